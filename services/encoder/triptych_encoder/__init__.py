@@ -1,0 +1,1 @@
+"""The encoder stage: images in, tickets for embeddings out."""

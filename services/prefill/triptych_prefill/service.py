@@ -1,0 +1,68 @@
+"""PrefillService."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from triptych import v1 as pb
+from triptych.backends.embeddings import EmbeddingInbox
+from triptych.backends.hf import HfBackend
+from triptych.backends.interface import Backend, Job
+from triptych.errors import InvalidRequest
+from triptych.media.sources import blaming_image
+from triptych.ranges import positions_of, total_count
+from triptych.serving.server import Context
+from triptych.serving.settings import PrefillSettings
+from triptych.serving.worker import Worker
+
+
+class PrefillService(pb.PrefillServiceServicer):
+    def __init__(self, worker: Worker, backend: Backend) -> None:
+        self._worker = worker
+        self._backend = backend
+
+    async def Prefill(self, request: pb.PrefillRequest, context: Context) -> pb.PrefillResponse:
+        with self._worker.handling(request.request_id):
+            job = Job.read(request, self._worker.checkpoint, self._backend.context_tokens)
+            rendezvous = request.rendezvous if request.HasField("rendezvous") else None
+            return await self._backend.prefill(
+                job, _segments(request), rendezvous, request.holder_id
+            )
+
+
+def _segments(request: pb.PrefillRequest) -> list[pb.Segment]:
+    """Every image's segments, once they are known to fill its placeholders."""
+    layouts = request.prompt.images
+    if len(request.images) != len(layouts):
+        raise InvalidRequest(
+            f"the prompt has {len(layouts)} images, but embeddings came for {len(request.images)}"
+        )
+    for index, (image, layout) in enumerate(zip(request.images, layouts, strict=True)):
+        with blaming_image(index):
+            _check_image(image, layout)
+    return [segment for image in request.images for segment in image.segments]
+
+
+def _check_image(image: pb.EncodedImage, layout: pb.ImageLayout) -> None:
+    spans = [span for segment in image.segments for span in segment.spans]
+    same_count = total_count(spans) == total_count(layout.spans)
+    if not same_count or positions_of(spans) != positions_of(layout.spans):
+        raise InvalidRequest(
+            "its segments' spans differ from the prompt's; give Encode the layouts"
+        )
+    for segment in image.segments:
+        if not segment.ticket.HasField("embedding"):
+            raise InvalidRequest("a segment has no ticket for embeddings")
+        if segment.rows.count != total_count(segment.spans):
+            raise InvalidRequest("a segment must have one row for each position in its spans")
+        if segment.ticket.embedding.grid != layout.grid:
+            raise InvalidRequest("it was encoded at another grid than the prompt's")
+
+
+@asynccontextmanager
+async def serve(settings: PrefillSettings) -> AsyncIterator[Worker]:
+    worker = Worker(pb.STAGE_PREFILL, settings)
+    pool = worker.device.embedding_pool(settings, worker.checkpoint.family.embedding_shapes)
+    inbox = EmbeddingInbox(await worker.register(pool), worker.redeemer)
+    backend = await HfBackend.load(worker, settings, inbox)
+    async with worker.serve(PrefillService(worker, backend), backend.describe):
+        yield worker

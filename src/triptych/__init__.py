@@ -1,0 +1,19 @@
+"""Triptych serves vision-language models as encoder, prefill and decode stages."""
+
+from typing import TYPE_CHECKING, Any
+
+from triptych.errors import TriptychError
+
+if TYPE_CHECKING:
+    from triptych.client import Answer, AsyncClient, Client, message
+
+__all__ = ["Answer", "AsyncClient", "Client", "TriptychError", "message"]
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on demand, so that importing the engine does not import gRPC.
+    if name in __all__:
+        from triptych import client
+
+        return getattr(client, name)
+    raise AttributeError(f"module 'triptych' has no attribute {name!r}")

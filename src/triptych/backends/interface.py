@@ -1,0 +1,55 @@
+"""The interface that a back end implements."""
+
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from triptych import v1 as pb
+from triptych.errors import InvalidRequest
+from triptych.models.checkpoint import Checkpoint
+from triptych.prompts import check_prompt, check_token_ids, read_sampling
+from triptych.sampling import Sampling
+
+
+@dataclass(frozen=True)
+class Job:
+    """A checked prompt, and an answer to it that is not complete yet."""
+
+    prompt: pb.Prompt
+    generated: list[int]
+    sampling: Sampling
+
+    @classmethod
+    def read(
+        cls, request: pb.PrefillRequest | pb.DecodeRequest, checkpoint: Checkpoint, context: int
+    ) -> "Job":
+        sampling = read_sampling(
+            request.sampling, checkpoint, len(request.prompt.token_ids), context
+        )
+        check_prompt(request.prompt, checkpoint)
+        generated = request.generated_token_ids
+        if len(generated) >= sampling.max_tokens:
+            raise InvalidRequest("generated_token_ids has already reached max_tokens")
+        check_token_ids(generated, checkpoint.vocabulary_size)
+        if not sampling.ignore_eos and checkpoint.eos_token_ids.intersection(generated):
+            raise InvalidRequest("generated_token_ids has already ended with end-of-text")
+        return cls(request.prompt, list(generated), sampling)
+
+
+class Backend(Protocol):
+    context_tokens: int
+
+    def describe(self) -> pb.WorkerInfo:
+        """The back end, its capabilities and its counters."""
+
+    async def prefill(
+        self,
+        job: Job,
+        segments: Sequence[pb.Segment],
+        rendezvous: pb.Rendezvous | None,
+        holder_id: str,
+    ) -> pb.PrefillResponse:
+        """`segments` fill the prompt's placeholders exactly and in order."""
+
+    def decode(self, job: Job, handoff: pb.KvHandoff) -> AsyncGenerator[list[pb.Token]]:
+        """The tokens after `job.generated`, up to one with a finish reason."""

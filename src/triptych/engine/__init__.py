@@ -1,0 +1,1 @@
+"""Continuous batching over a paged KV pool. Prefill and decode run the same engine."""

@@ -1,0 +1,124 @@
+"""The step loop.
+
+The event loop owns the scheduler, the allocator and every sequence. One thread does the
+arithmetic of one plan at a time, and while it does, nothing that the plan names is changed or
+freed.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from concurrent.futures import Executor
+from contextlib import asynccontextmanager
+
+import torch
+
+from triptych.engine.batch import pack
+from triptych.engine.runner import Runner
+from triptych.engine.sampler import sample
+from triptych.engine.scheduler import Plan, Scheduler
+from triptych.engine.sequence import Sequence, State, Token
+from triptych.errors import TriptychError
+from triptych.memory.pool import Pool
+
+logger = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(
+        self,
+        runner: Runner,
+        kv: Pool,
+        thread: Executor,
+        block_size: int,
+        max_batch_size: int,
+        max_batch_tokens: int,
+    ) -> None:
+        self.scheduler = Scheduler(kv.allocator, block_size, max_batch_size, max_batch_tokens)
+        self.steps = 0
+        self.preemptions = 0
+        self._runner = runner
+        self._kv = kv
+        self._thread = thread
+        self._block_size = block_size
+        self._leaving: list[Sequence] = []
+        self._work = asyncio.Event()
+        kv.allocator.on_free = self._work.set
+
+    @asynccontextmanager
+    async def admit(self, sequence: Sequence) -> AsyncIterator[None]:
+        """Wait until the sequence has its blocks. They are freed after the step in progress."""
+        self.scheduler.add(sequence)
+        self._work.set()
+        try:
+            await sequence.admitted.wait()
+            yield
+        finally:
+            self._leaving.append(sequence)
+            self._work.set()
+
+    async def generate(self, sequence: Sequence) -> AsyncIterator[list[Token]]:
+        """Run an admitted sequence whose inputs are in place. Yields all the tokens that wait."""
+        sequence.state = State.RUNNING
+        self._work.set()
+        while sequence.state is not State.ENDED or not sequence.outputs.empty():
+            outputs = [await sequence.outputs.get()]
+            outputs += [sequence.outputs.get_nowait() for _ in range(sequence.outputs.qsize())]
+            if tokens := [output for output in outputs if isinstance(output, Token)]:
+                yield tokens
+            if isinstance(outputs[-1], Exception):
+                raise outputs[-1]
+
+    async def run(self) -> None:
+        while True:
+            while self._leaving:
+                self.scheduler.remove(self._leaving.pop())
+            plan = self.scheduler.schedule()
+            if plan.sequences:
+                await self._step(plan)
+            else:
+                self._work.clear()
+                await self._work.wait()
+
+    async def _step(self, plan: Plan) -> None:
+        try:
+            chosen = await asyncio.wrap_future(self._thread.submit(self._compute, plan))
+        except Exception as error:
+            logger.exception("a step failed")
+            for sequence in plan.sequences:
+                _fail(sequence, f"the model's step failed: {error}")
+            return
+        self.steps += bool(plan.chunks)
+        self.preemptions += len(plan.swap_out)
+        for chunk in plan.chunks:
+            chunk.sequence.computed = chunk.end
+        for sequence, token_id in chosen.items():
+            if token_id is None:
+                _fail(sequence, "the model's logits are not finite; try a wider --dtype")
+                continue
+            token = sequence.append(token_id)
+            sequence.outputs.put_nowait(token)
+            if token.finish or sequence.prefill_only:
+                sequence.state = State.ENDED
+
+    @torch.inference_mode()
+    def _compute(self, plan: Plan) -> dict[Sequence, int | None]:
+        blocks = self._kv.rows
+        for sequence, block_table in plan.swap_out:
+            sequence.swapped = blocks[block_table].cpu()
+        for sequence in plan.swap_in:
+            if (saved := sequence.swapped) is not None:
+                blocks[sequence.block_table[: len(saved)]] = saved.to(blocks.device)
+                sequence.swapped = None
+        chosen = {}
+        if plan.chunks:
+            logits = self._runner(pack(plan.chunks, self._block_size, blocks.device))
+            sampling = [chunk.sequence for chunk in plan.chunks if chunk.samples]
+            chosen = dict(zip(sampling, sample(logits, sampling), strict=True))
+        self._kv.synchronize()
+        return chosen
+
+
+def _fail(sequence: Sequence, message: str) -> None:
+    sequence.state = State.ENDED
+    sequence.outputs.put_nowait(TriptychError(message))

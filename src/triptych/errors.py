@@ -1,0 +1,48 @@
+"""The errors that cross a process boundary."""
+
+
+class TriptychError(Exception):
+    """A failure with a message for the caller. `code` is the name of its gRPC status."""
+
+    code = "INTERNAL"
+
+    @staticmethod
+    def with_code(code: str, message: str) -> "TriptychError":
+        kinds = {kind.code: kind for kind in TriptychError.__subclasses__()}
+        error = kinds.get(code, TriptychError)(message)
+        error.code = code
+        return error
+
+
+class InvalidRequest(TriptychError):
+    """The request is wrong, and sending it again will not help."""
+
+    code = "INVALID_ARGUMENT"
+
+
+class NotFound(TriptychError):
+    """A model or a lease that is not there."""
+
+    code = "NOT_FOUND"
+
+
+class Mismatch(TriptychError):
+    """Two parts that do not belong together, such as a ticket and another model."""
+
+    code = "FAILED_PRECONDITION"
+
+
+class Forbidden(TriptychError):
+    """The settings do not allow it."""
+
+    code = "PERMISSION_DENIED"
+
+
+class Unavailable(TriptychError):
+    """A worker cannot be reached. The same request may succeed later."""
+
+    code = "UNAVAILABLE"
+
+
+class StartupError(Exception):
+    """A service cannot start. The message says what to change."""

@@ -1,0 +1,1 @@
+"""Fixed pools of tensor rows, shared by the engine and the transfers."""

@@ -1,0 +1,1 @@
+"""Checkpoints and model families. No other package knows a family's name."""

@@ -1,0 +1,115 @@
+"""A model's files, and what can be read from them without loading weights."""
+
+import hashlib
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, GenerationConfig
+
+from triptych.errors import StartupError
+from triptych.models.registry import check_servable, family_for
+
+SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
+DIGESTED_FILES = [
+    "config.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "tokenizer.json",
+]
+SAMPLING_DEFAULTS = ["temperature", "top_p", "top_k", "repetition_penalty"]
+# `generate` would apply these and we do not, so our answers would differ from its.
+UNSUPPORTED_GENERATION = [
+    "bad_words_ids",
+    "begin_suppress_tokens",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "min_length",
+    "min_new_tokens",
+    "no_repeat_ngram_size",
+    "sequence_bias",
+    "stop_strings",
+    "suppress_tokens",
+]
+
+
+class Checkpoint:
+    """Opens a folder or a hub name. Weights are downloaded only when `weight_files` is read."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.folder = self._fetch(SMALL_FILES)
+        try:
+            model_type = json.loads((self.folder / "config.json").read_bytes()).get("model_type")
+        except (OSError, ValueError) as error:
+            raise StartupError(f"cannot read the config.json of {name}: {error}") from error
+        family = family_for(model_type)
+        self.config = AutoConfig.from_pretrained(self.folder)
+        check_servable(self.config)
+        self.family = family(self.folder, self.config)
+        self.context_tokens: int = self.config.text_config.max_position_embeddings
+        self.vocabulary_size: int = self.config.text_config.vocab_size
+
+        generation = self._generation_config()
+        if unsupported := [key for key in UNSUPPORTED_GENERATION if generation.get(key)]:
+            raise StartupError(
+                f"the generation config of {name} sets {', '.join(unsupported)}, which is not "
+                "supported"
+            )
+        self.sampling_defaults = {
+            key: generation[key] for key in SAMPLING_DEFAULTS if generation.get(key) is not None
+        }
+        eos = generation.get("eos_token_id", [])
+        self.eos_token_ids = frozenset([eos] if isinstance(eos, int) else eos)
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        files = sorted(self._fetch([*SMALL_FILES, "*.safetensors"]).glob("*.safetensors"))
+        if not files:
+            raise StartupError(f"{self.name} has no .safetensors weights")
+        return files
+
+    @cached_property
+    def config_digest(self) -> str:
+        digest = hashlib.sha256()
+        for path in (self.folder / name for name in DIGESTED_FILES):
+            digest.update(path.read_bytes() if path.exists() else b"-")
+        return digest.hexdigest()[:32]
+
+    @cached_property
+    def weights_digest(self) -> str:
+        """Samples every tensor, which tells fine-tunes apart without reading gigabytes."""
+        digest = hashlib.sha256()
+        for path in self.weight_files:
+            with path.open("rb") as file:
+                header = file.read(int.from_bytes(file.read(8), "little"))
+                digest.update(header)
+                for tensor in json.loads(header).values():
+                    start, end = tensor.get("data_offsets", (0, 0))
+                    file.seek(8 + len(header) + start)
+                    digest.update(file.read(min(end - start, 4096)))
+        return digest.hexdigest()[:32]
+
+    def _generation_config(self) -> dict[str, Any]:
+        if (self.folder / "generation_config.json").exists():
+            return dict(GenerationConfig.from_pretrained(self.folder).to_diff_dict())
+        return dict(GenerationConfig.from_model_config(self.config).to_diff_dict())
+
+    def _fetch(self, patterns: list[str]) -> Path:
+        if (folder := Path(self.name).expanduser()).is_dir():
+            return folder
+        # Weights come from the revision that the small files came from.
+        revision = self.folder.name if hasattr(self, "folder") else None
+        try:
+            return Path(
+                snapshot_download(
+                    self.name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+                )
+            )
+        except Exception as error:  # the hub client raises its own, httpx's and the system's
+            raise StartupError(
+                f"{self.name} is not a folder, and cannot be fetched from the hub: {error}"
+            ) from error

@@ -1,0 +1,97 @@
+"""What differs between model families. Imports no torch: the gateway uses it too."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from triptych import v1 as pb
+from triptych.errors import InvalidRequest
+from triptych.models.processor import load_processor
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from torch import Tensor
+
+# One picture's `[rows, hidden]` tensors, which lie side by side in its embedding rows.
+Features = tuple["Tensor", ...]
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """What stands in the prompt for one image."""
+
+    token_ids: list[int]  # placeholders, and any tokens that frame them
+    rows: int  # how many are placeholders
+    tiles: int = 1
+    grid: pb.Grid = field(default_factory=pb.Grid)
+
+
+class Family(ABC):
+    title: ClassVar[str]
+    model_types: ClassVar[tuple[str, ...]]
+    # Attributes of the stock model's `.model`.
+    vision_modules: ClassVar[tuple[str, ...]]
+    language_module: ClassVar[str] = "language_model"
+
+    def __init__(self, folder: Path, config: Any) -> None:
+        self._folder = folder
+        self.config = config
+        self.image_token_id: int = config.image_token_id
+
+    @cached_property
+    def processor(self) -> Any:
+        return load_processor(self._folder)
+
+    # Prompts
+
+    def expand(self, width: int, height: int, low_detail: bool) -> Expansion:
+        """From an image's size alone, by the processor's own arithmetic."""
+        try:
+            return self._expand(width, height, low_detail)
+        except (ValueError, ZeroDivisionError) as error:
+            raise InvalidRequest(
+                f"{self.title} cannot read {width} x {height} pixels: {error}"
+            ) from None
+
+    @abstractmethod
+    def _expand(self, width: int, height: int, low_detail: bool) -> Expansion: ...
+
+    def _placeholders(self, rows: int, **details: Any) -> Expansion:
+        return Expansion([self.image_token_id] * rows, rows, **details)
+
+    def _count_rows(self, width: int, height: int, **options: Any) -> int:
+        counts = self.processor._get_num_multimodal_tokens(image_sizes=[(height, width)], **options)
+        return int(counts.num_image_tokens[0])
+
+    def fits(self, image: pb.ImageLayout, token_ids: Sequence[int]) -> bool:
+        """Whether a caller's grid agrees with its spans."""
+        return image.grid == pb.Grid()
+
+    # The vision half
+
+    @property
+    def embedding_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The tensors that make up one embedding row."""
+        return {"embeddings": (self.config.text_config.hidden_size,)}
+
+    def preprocess(self, pictures: list[Image], low_detail: bool) -> Any:
+        return self.processor.image_processor(pictures, return_tensors="pt")
+
+    def embed(self, model: Any, inputs: Any, low_detail: bool) -> list[Features]:
+        output = model.model.get_image_features(**inputs, return_dict=True)
+        return [(embeddings,) for embeddings in output.pooler_output]
+
+    # The language half
+
+    def positions(self, model: Any, prompt: pb.Prompt) -> list[list[int]]:
+        """The rotary position of each prompt token, along each of the model's axes."""
+        return [list(range(len(prompt.token_ids)))]
+
+    def decoder_arguments(self, is_image: Tensor, image_rows: Tensor) -> dict[str, Any]:
+        """What the language model needs from embedding rows beyond `inputs_embeds`."""
+        return {}

@@ -1,0 +1,64 @@
+"""Reads and checks the `Prompt` and `Sampling` messages."""
+
+import hashlib
+from array import array
+from collections.abc import Iterable, Sequence
+
+from triptych import v1 as pb
+from triptych.errors import InvalidRequest
+from triptych.models.checkpoint import Checkpoint
+from triptych.ranges import positions_of, total_count
+from triptych.sampling import Sampling
+
+
+def read_sampling(
+    message: pb.Sampling, checkpoint: Checkpoint, prompt_tokens: int, context_tokens: int
+) -> Sampling:
+    chosen = {field.name: value for field, value in message.ListFields()}
+    return Sampling.resolve(checkpoint.sampling_defaults | chosen, prompt_tokens, context_tokens)
+
+
+def check_token_ids(token_ids: Iterable[int], vocabulary_size: int) -> None:
+    if (largest := max(token_ids, default=0)) >= vocabulary_size:
+        raise InvalidRequest(f"token id {largest} is past the vocabulary of {vocabulary_size}")
+
+
+def check_prompt(prompt: pb.Prompt, checkpoint: Checkpoint) -> None:
+    """Refuse a prompt that the model would misread."""
+    if not prompt.token_ids:
+        raise InvalidRequest("prompt.token_ids is empty")
+    check_token_ids(prompt.token_ids, checkpoint.vocabulary_size)
+    family = checkpoint.family
+    image_token_id = family.image_token_id
+    placeholders = [at for at, token in enumerate(prompt.token_ids) if token == image_token_id]
+    spans = [span for image in prompt.images for span in image.spans]
+    if total_count(spans) != len(placeholders) or positions_of(spans) != placeholders:
+        raise InvalidRequest(
+            "the spans in prompt.images must cover the prompt's image placeholders exactly and "
+            "in order"
+        )
+    for number, image in enumerate(prompt.images, start=1):
+        if not image.spans or not family.fits(image, prompt.token_ids):
+            raise InvalidRequest(f"the grid of image {number} does not fit its spans")
+
+
+def prompt_digest(prompt: pb.Prompt, generated_token_ids: Sequence[int]) -> str:
+    """Identifies what a KV cache was computed from, short of the pixels."""
+    layouts = [
+        (
+            [(span.start, span.count) for span in image.spans],
+            (image.grid.temporal_patches, image.grid.height_patches, image.grid.width_patches),
+        )
+        for image in prompt.images
+    ]
+    digest = hashlib.sha256(repr(layouts).encode())
+    digest.update(array("I", [*prompt.token_ids, *generated_token_ids]))
+    return digest.hexdigest()
+
+
+def check_image_tokens(count: int, capacity: int) -> None:
+    if count > capacity:
+        raise InvalidRequest(
+            f"the images take {count} tokens, but the embedding pool holds {capacity} "
+            "(--embedding-pool-tokens)"
+        )

@@ -1,0 +1,58 @@
+"""How tokens are chosen, with every default filled in and every value checked."""
+
+import dataclasses
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from triptych.errors import InvalidRequest
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Field for field the `Sampling` message."""
+
+    max_tokens: int
+    seed: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    repetition_penalty: float = 1.0
+
+    def __post_init__(self) -> None:
+        # Written as what must hold, so that NaN fails too.
+        for name, holds, rule in [
+            ("max_tokens", self.max_tokens >= 1, "at least 1"),
+            ("temperature", 0 <= self.temperature <= 100, "from 0 to 100"),
+            ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
+            ("top_k", self.top_k >= -1, "positive, or 0 or -1 for no limit"),
+            ("min_tokens", 0 <= self.min_tokens <= self.max_tokens, "from 0 to max_tokens"),
+            ("repetition_penalty", 0.01 <= self.repetition_penalty <= 100, "from 0.01 to 100"),
+        ]:
+            if not holds:
+                raise InvalidRequest(f"{name} must be {rule}, not {getattr(self, name)}")
+
+    @classmethod
+    def resolve(
+        cls, chosen: Mapping[str, Any], prompt_tokens: int, context_tokens: int
+    ) -> "Sampling":
+        """Complete the chosen values for a prompt, and check that the answer fits beside it."""
+        room = context_tokens - prompt_tokens
+        if room < 1:
+            raise InvalidRequest(
+                f"the prompt has {prompt_tokens} tokens with its images expanded, which leaves no "
+                f"room for an answer in the context of {context_tokens}"
+            )
+        sampling = cls(**{"max_tokens": room, "seed": secrets.randbits(63), **chosen})
+        if sampling.max_tokens > room:
+            raise InvalidRequest(
+                f"max_tokens is {sampling.max_tokens}, but the prompt's {prompt_tokens} tokens "
+                f"leave only {room} of the context of {context_tokens}"
+            )
+        return sampling
+
+    def as_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)

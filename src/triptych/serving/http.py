@@ -1,0 +1,43 @@
+"""Runs an ASGI application beside the gRPC server, on the same event loop."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
+from typing import Any
+
+import uvicorn
+
+from triptych.errors import StartupError
+from triptych.serving.addresses import join_address
+
+
+class _Uvicorn(uvicorn.Server):
+    def capture_signals(self) -> Any:
+        return nullcontext()  # the process handles signals, for both servers
+
+
+@asynccontextmanager
+async def serve_http(app: Any, host: str, port: int) -> AsyncIterator[str]:
+    """Yields the server's URL."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        raise StartupError(f"cannot listen on {join_address(host, port)}: {error}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # a token is a tiny packet
+    config = uvicorn.Config(
+        app,
+        lifespan="off",
+        log_config=None,
+        log_level="warning",
+        timeout_keep_alive=75,  # longer than clients keep theirs, or a reuse races with the close
+        timeout_graceful_shutdown=1,
+    )
+    server = _Uvicorn(config)
+    serving = asyncio.create_task(server.serve([listener]))
+    try:
+        yield f"http://{join_address(host, listener.getsockname()[1])}"
+    finally:
+        server.should_exit = True
+        await serving

@@ -1,0 +1,118 @@
+"""A gRPC server with health, reflection and our errors as status codes."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from triptych import v1 as pb
+from triptych.errors import StartupError, TriptychError
+from triptych.serving.addresses import join_address
+from triptych.serving.settings import ServiceSettings
+from triptych.serving.tasks import Tasks
+
+logger = logging.getLogger(__name__)
+
+Context = grpc.aio.ServicerContext[Any, Any]
+MAX_MESSAGE_CHARACTERS = 2000  # a status travels in a header, and headers have a size limit
+
+
+class Server:
+    def __init__(self, settings: ServiceSettings) -> None:
+        self.tasks = Tasks()
+        self.address = ""
+        self.draining = False
+        self._settings = settings
+        self._health: Any = health.aio.HealthServicer()
+        self._names = [""]  # the empty name stands for the whole server
+        self._grpc = grpc.aio.server(
+            interceptors=[_Interceptor()],
+            options=[
+                ("grpc.max_receive_message_length", settings.max_request_bytes),
+                ("grpc.so_reuseport", 0),  # or a second server would silently share the port
+            ],
+        )
+
+    def add(self, servicer: object) -> None:
+        """Serve a subclass of one of the generated `...Servicer` classes."""
+        base = type(servicer).__bases__[0].__name__
+        getattr(pb, f"add_{base}_to_server")(servicer, self._grpc)
+        self._names.append(f"triptych.v1.{base.removesuffix('Servicer')}")
+
+    async def start(self, port: int) -> int:
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
+        reflected = [*self._names[1:], health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(reflected, self._grpc)
+        address = join_address(self._settings.host, port)
+        try:
+            port = self._grpc.add_insecure_port(address)
+        except RuntimeError:
+            raise StartupError(f"cannot listen on {address}; is the port in use?") from None
+        self.address = join_address(self._settings.host, port)
+        await self._grpc.start()
+        return port
+
+    async def set_healthy(self, healthy: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        for name in self._names:
+            await self._health.set(name, statuses.SERVING if healthy else statuses.NOT_SERVING)
+
+    async def drain(self, is_busy: Callable[[], bool], quiet_seconds: float = 0) -> None:
+        """Turn health off, and carry on until idle for `quiet_seconds` or out of time."""
+        self.draining = True
+        await self._health.enter_graceful_shutdown()
+        clock = asyncio.get_running_loop().time
+        last_busy = started = clock()
+        while clock() - started < self._settings.drain_seconds and not self.tasks.crashed.is_set():
+            if is_busy():
+                last_busy = clock()
+            elif clock() - last_busy >= quiet_seconds:
+                return
+            await asyncio.sleep(0.05)
+
+    async def stop(self) -> None:
+        await self._grpc.stop(grace=0.2)
+        await self.tasks.cancel()
+
+
+class _Interceptor(grpc.aio.ServerInterceptor):
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
+    ) -> Any:
+        handler = await continuation(handler_call_details)
+        if handler is None or not handler_call_details.method.startswith("/triptych."):
+            return handler
+
+        async def unary(request: Any, context: Context) -> Any:
+            async with _reporting_errors(context):
+                return await handler.unary_unary(request, context)
+
+        async def stream(request: Any, context: Context) -> None:
+            # Closed here and now on a cancel. Left to gRPC, it would wait for the collector.
+            responses = aclosing(handler.unary_stream(request, context))
+            async with _reporting_errors(context), responses as messages:
+                async for message in messages:
+                    await context.write(message)
+
+        codecs = handler.request_deserializer, handler.response_serializer
+        if handler.response_streaming:
+            return grpc.unary_stream_rpc_method_handler(stream, *codecs)
+        return grpc.unary_unary_rpc_method_handler(unary, *codecs)
+
+
+@asynccontextmanager
+async def _reporting_errors(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except TriptychError as error:
+        await context.abort(grpc.StatusCode[error.code], str(error)[:MAX_MESSAGE_CHARACTERS])
+    except grpc.aio.BaseError:
+        raise  # the caller has gone
+    except Exception as error:
+        logger.exception("a call failed")
+        await context.abort(grpc.StatusCode.INTERNAL, repr(error)[:MAX_MESSAGE_CHARACTERS])

@@ -1,0 +1,123 @@
+"""Every setting. Each is a flag, and a `TRIPTYCH_*` variable of the same name."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+MIB = 2**20
+
+
+def _split_commas(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+CommaList = Annotated[list[str], NoDecode, BeforeValidator(_split_commas)]
+Port = Annotated[int, Field(ge=0, le=65535)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="TRIPTYCH_", env_ignore_empty=True, use_attribute_docstrings=True
+    )
+
+
+class Limits(Settings):
+    max_request_bytes: int = Field(128 * MIB, gt=0, lt=2**31)
+    """The largest HTTP body or gRPC message."""
+    max_image_bytes: int = Field(32 * MIB, gt=0)
+    """The largest image file."""
+    max_image_pixels: int = Field(8192 * 8192, gt=0)
+    """The most pixels in one image."""
+    max_images: int = Field(32, ge=0)
+    """The most images in one request."""
+
+
+class ServiceSettings(Limits):
+    model: str = DEFAULT_MODEL
+    """A hub name or a folder."""
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least severe messages to log."""
+    drain_seconds: float = Field(30, ge=0)
+    """How long requests in progress may go on after SIGTERM."""
+
+
+class FrontSettings(ServiceSettings):
+    http_port: Port = 8000
+    """The port of the OpenAI-compatible API."""
+    grpc_port: Port = 50051
+    """The port of GatewayService."""
+
+
+class GatewaySettings(FrontSettings):
+    encoder_addresses: CommaList = ["127.0.0.1:50061"]
+    """The encoders, as host:port with commas between. A name may resolve to many."""
+    prefill_addresses: CommaList = ["127.0.0.1:50062"]
+    """The prefill workers, likewise."""
+    decode_addresses: CommaList = ["127.0.0.1:50063"]
+    """The decode workers, likewise."""
+
+
+class ComputeSettings(Settings):
+    device: str = "auto"
+    """cpu, cuda or cuda:N; auto is cuda when there is one. `up` deals out a list in turn."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """auto is bfloat16 on a GPU and float32 on a CPU."""
+    threads: int | None = Field(None, gt=0)
+    """CPU threads for arithmetic. One for each core by default."""
+    max_batch_tokens: int | None = Field(None, gt=0)
+    """The most tokens in one forward pass. 8192 on a GPU; on a CPU 512, or 64 on an encoder."""
+    lease_ttl_seconds: float = Field(120, gt=0)
+    """How long a ticket lasts unless it is renewed."""
+
+
+class EmbeddingPoolSettings(Settings):
+    embedding_memory_fraction: float = Field(0.02, gt=0, lt=1)
+    """The share of a GPU's memory for one worker's embedding pool."""
+    embedding_pool_tokens: int | None = Field(None, gt=0)
+    """The embedding pool's size, in place of the share. 32768 on a CPU."""
+
+
+class EngineSettings(Settings):
+    backend: Literal["hf"] = "hf"
+    """What runs the language model."""
+    block_size: int = Field(16, gt=0)
+    """Tokens in a KV block. Prefill and decode must agree."""
+    kv_memory_fraction: float = Field(0.2, gt=0, lt=1)
+    """The share of a GPU's memory for one worker's KV pool."""
+    kv_pool_tokens: int | None = Field(None, gt=0)
+    """The KV pool's size, in place of the share. 16384 on a CPU."""
+    max_batch_size: int = Field(256, gt=0)
+    """The most sequences that run at once."""
+
+
+class WorkerSettings(ComputeSettings, ServiceSettings):
+    port: Port
+    advertise_host: str | None = None
+    """The host to put in tickets. By default --host, or for 0.0.0.0 this host name's address."""
+    allowed_peers: CommaList = ["127.0.0.0/8", "::1"]
+    """The networks and host names whose tickets this worker redeems."""
+    nice: int = Field(0, ge=0, le=19)
+    """Lowers this process's CPU priority."""
+
+
+class EncoderSettings(EmbeddingPoolSettings, WorkerSettings):
+    port: Port = 50061
+    """The gRPC port."""
+
+
+class LanguageSettings(EngineSettings, WorkerSettings):
+    pass
+
+
+class PrefillSettings(EmbeddingPoolSettings, LanguageSettings):
+    port: Port = 50062
+    """The gRPC port."""
+
+
+class DecodeSettings(LanguageSettings):
+    port: Port = 50063
+    """The gRPC port."""

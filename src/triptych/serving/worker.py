@@ -1,0 +1,121 @@
+"""What the encoder, prefill and decode processes have in common."""
+
+import hashlib
+import logging
+import os
+import secrets
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+from triptych import v1 as pb
+from triptych.memory.pool import Pool
+from triptych.models.checkpoint import Checkpoint
+from triptych.serving.addresses import advertised_host, is_loopback, join_address
+from triptych.serving.device import Device
+from triptych.serving.server import Context, Server
+from triptych.serving.settings import WorkerSettings
+from triptych.transfer.agent import Agent
+from triptych.transfer.leases import Leases
+from triptych.transfer.redeemer import Redeemer
+from triptych.transfer.service import TransferService
+from triptych.transfer.tensors import DATA_TYPES
+
+logger = logging.getLogger(__name__)
+
+# Gateways ask once a second, and may send requests until they learn that a worker drains.
+QUIET_SECONDS = 2.5
+
+
+class Worker(pb.WorkerServiceServicer):
+    def __init__(self, role: "pb.Stage.ValueType", settings: WorkerSettings) -> None:
+        self._role = role
+        self._settings = settings
+        self._host = settings.advertise_host or advertised_host(settings.host)
+        self._owner = pb.Owner(instance_id=secrets.token_hex(8))
+        self._pools: list[Pool] = []
+        self._active_requests = 0
+        self.device = Device(settings)
+        self.checkpoint = Checkpoint(settings.model)
+        self.model = _identify(self.checkpoint, self.device)
+        self.server = Server(settings)
+        self._agent = Agent(
+            self._owner.instance_id, self.device.new_thread("nixl"), is_loopback(settings.host)
+        )
+        self.leases = Leases(self._owner, self.model.fingerprint, settings.lease_ttl_seconds)
+        self.transfers = TransferService(self._agent, self.leases)
+        self.redeemer = Redeemer(
+            self._agent, self.model.fingerprint, settings.allowed_peers, self.server.tasks
+        )
+
+    async def register(self, pool: Pool) -> Pool:
+        await self._agent.register(pool)
+        self._pools.append(pool)
+        size = pool.rows.nbytes / 2**20
+        logger.info("%s pool: %d rows, %.0f MiB", pool.name, pool.allocator.capacity, size)
+        return pool
+
+    @asynccontextmanager
+    async def serve(
+        self, stage: object, describe: Callable[[], pb.WorkerInfo]
+    ) -> AsyncIterator["Worker"]:
+        """Serve a stage. `describe` gives the part of the worker's description that it knows."""
+        self._describe_stage = describe
+        for servicer in (stage, self, self.transfers):
+            self.server.add(servicer)
+        self._owner.address = join_address(self._host, await self.server.start(self._settings.port))
+        await self.server.set_healthy(True)
+        logger.info("serving on %s, on %s", self.server.address, self.device.torch)
+        try:
+            yield self
+        finally:
+            await self.server.drain(self._is_busy, QUIET_SECONDS)
+            await self.server.stop()
+            await self.redeemer.close()
+
+    @contextmanager
+    def handling(self, request_id: str) -> Iterator[None]:
+        logger.debug("request %.64r begins", request_id)
+        self._active_requests += 1
+        try:
+            yield
+        finally:
+            self._active_requests -= 1
+
+    async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
+        return pb.DescribeResponse(worker=self.describe())
+
+    def describe(self) -> pb.WorkerInfo:
+        pools = [
+            pb.PoolUsage(
+                name=pool.name, used_rows=pool.allocator.used, total_rows=pool.allocator.capacity
+            )
+            for pool in self._pools
+        ]
+        info = pb.WorkerInfo(
+            roles=[self._role],
+            owner=self._owner,
+            pid=os.getpid(),
+            device=str(self.device.torch),
+            model=self.model,
+            capabilities=pb.Capabilities(lease_ttl_seconds=self.leases.ttl_seconds),
+            load=pb.Load(
+                active_requests=self._active_requests, leases=len(self.leases), pools=pools
+            ),
+            draining=self.server.draining,
+        )
+        info.MergeFrom(self._describe_stage())
+        return info
+
+    def _is_busy(self) -> bool:
+        return bool(self._active_requests or len(self.leases) or self.transfers.writes)
+
+
+def _identify(checkpoint: Checkpoint, device: Device) -> pb.ModelIdentity:
+    parts = f"{checkpoint.config_digest} {checkpoint.weights_digest} {device.dtype}"
+    return pb.ModelIdentity(
+        name=checkpoint.name,
+        config_digest=checkpoint.config_digest,
+        weights_digest=checkpoint.weights_digest,
+        dtype=DATA_TYPES[device.dtype],
+        fingerprint=hashlib.sha256(parts.encode()).hexdigest()[:32],
+    )

@@ -1,0 +1,41 @@
+"""The state of a stack as plain data: the body of `/status`."""
+
+from typing import Any
+
+from triptych import v1 as pb
+
+
+def stage_name(stage: "pb.Stage.ValueType") -> str:
+    return pb.Stage.Name(stage).removeprefix("STAGE_").lower()
+
+
+def status_document(status: pb.StatusResponse) -> dict[str, Any]:
+    return {
+        "model": status.model,
+        "ready": status.ready,
+        "problem": status.problem or None,
+        "workers": [_worker(worker) for worker in status.workers],
+    }
+
+
+def _worker(worker: pb.WorkerStatus) -> dict[str, Any]:
+    info, load = worker.info, worker.info.load
+    return {
+        "role": stage_name(worker.role),
+        "address": worker.address,
+        "pid": info.pid or None,
+        "healthy": worker.healthy,
+        "problem": worker.problem or None,
+        "device": info.device or None,
+        "fingerprint": info.model.fingerprint or None,
+        "active_requests": load.active_requests,
+        "waiting_requests": load.waiting_requests,
+        "leases": load.leases,
+        "tiles_encoded": load.tiles_encoded,
+        "batches": load.batches,
+        "preemptions": load.preemptions,
+        "pools": {
+            pool.name: {"used_rows": pool.used_rows, "total_rows": pool.total_rows}
+            for pool in load.pools
+        },
+    }

@@ -1,0 +1,1 @@
+"""Moves tensors between workers: tickets and leases over gRPC, the bytes by NIXL."""

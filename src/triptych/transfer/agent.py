@@ -1,0 +1,161 @@
+"""This process's NIXL agent. It only ever WRITEs: over TCP a dying reader can crash its source."""
+
+import asyncio
+import hashlib
+import os
+from collections.abc import Callable
+from concurrent.futures import Executor
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import numpy as np
+
+from triptych import v1 as pb
+from triptych.errors import InvalidRequest, StartupError, Unavailable
+from triptych.memory.pool import Pool
+from triptych.ranges import ranges_of
+
+Result = TypeVar("Result")
+
+# The Python API fixes this at 0, which spins a whole core; hence the bindings below. Traffic
+# wakes the thread at once whatever the delay.
+PROGRESS_DELAY_MICROSECONDS = 100_000
+LONGEST_POLL_SECONDS = 0.02
+
+
+class Agent:
+    """`name` must be new at each start: peers refuse a known name with new addresses."""
+
+    def __init__(self, name: str, thread: Executor, loopback_only: bool) -> None:
+        os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")  # read on import
+        os.environ.setdefault("UCX_TCP_USER_TIMEOUT", "3s")  # else a cut link hangs for good
+        if loopback_only:
+            os.environ.setdefault("UCX_NET_DEVICES", "lo")  # else UCX listens everywhere
+        from nixl import _bindings
+
+        self._nixl: Any = _bindings
+        self._thread = thread
+        self._peers: dict[str, str] = {}  # agent names, by the checksum of their metadata
+        config = self._nixl.nixlAgentConfig()
+        config.useProgThread = True
+        config.pthrDelay = PROGRESS_DELAY_MICROSECONDS
+        config.syncMode = self._nixl.NIXL_THREAD_SYNC_STRICT  # the default crashes under threads
+        try:
+            self._agent = self._nixl.nixlAgent(name, config)
+            self._agent.createBackend("UCX", {})
+        except Exception as error:
+            raise StartupError(f"NIXL cannot start (is $HOME readable?): {error}") from error
+
+    async def register(self, pool: Pool) -> None:
+        """Register every pool before the first `destination`: peers load our metadata once."""
+        region = (pool.address_of(0), pool.rows.nbytes, _device_index(pool), "")
+        regions = self._nixl.nixlRegDList(self._segment(_memory_kind(pool)), [region])
+        await self._call(self._agent.registerMem, regions)
+        self._metadata: bytes = await self._call(self._agent.getLocalMD)
+
+    def destination(self, pool: Pool, rows: list[int]) -> pb.Destination:
+        return pb.Destination(
+            agent_metadata=self._metadata,
+            agent_metadata_sha256=hashlib.sha256(self._metadata).hexdigest(),
+            memory_kind=_memory_kind(pool),
+            device_index=_device_index(pool),
+            descriptors=[
+                pb.Descriptor(
+                    address=pool.address_of(run.start), length_bytes=run.count * pool.row_bytes
+                )
+                for run in ranges_of(rows)
+            ],
+        )
+
+    async def write(self, pool: Pool, rows: list[int], destination: pb.Destination) -> None:
+        """Return once nothing more can land. Never cancel this: the write would go on."""
+        _check_destination(destination, len(rows), pool.row_bytes)
+        handle = await self._call(self._prepare, pool, rows, destination)
+        try:
+            status = await self._call(self._agent.postXferReq, handle)
+            delay = 0.0002
+            while status == self._nixl.NIXL_IN_PROG:
+                await asyncio.sleep(delay)
+                delay = min(delay * 1.5, LONGEST_POLL_SECONDS)
+                status = await self._call(self._agent.getXferStatus, handle)
+        except Exception as error:  # NIXL's exceptions share no base of their own
+            status = error
+        await self._call(self._finish, handle, destination, status == self._nixl.NIXL_SUCCESS)
+        if status != self._nixl.NIXL_SUCCESS:
+            raise Unavailable(f"the NIXL write failed: {status}")
+
+    def _prepare(self, pool: Pool, rows: list[int], destination: pb.Destination) -> int:
+        sources, targets, lengths = _pieces(pool, rows, destination)
+
+        def descriptors(kind: "pb.MemoryKind.ValueType", addresses: Any, device: int) -> Any:
+            table = np.stack([addresses, lengths, np.full_like(lengths, device)], axis=1)
+            return self._nixl.nixlXferDList(self._segment(kind), table)
+
+        checksum = destination.agent_metadata_sha256
+        try:
+            if checksum not in self._peers:
+                self._peers[checksum] = self._agent.loadRemoteMD(destination.agent_metadata)
+            handle: int = self._agent.createXferReq(
+                self._nixl.NIXL_WRITE,
+                descriptors(_memory_kind(pool), sources, _device_index(pool)),
+                descriptors(destination.memory_kind, targets, destination.device_index),
+                self._peers[checksum],
+            )
+        except (self._nixl.nixlNotFoundError, self._nixl.nixlMismatchError) as error:
+            raise InvalidRequest(f"the destination is not registered memory: {error}") from None
+        except Exception as error:
+            raise Unavailable(f"NIXL cannot reach the destination: {error}") from None
+        return handle
+
+    def _finish(self, handle: int, destination: pb.Destination, succeeded: bool) -> None:
+        with suppress(Exception):  # NIXL may have dropped a dead peer and its requests already
+            self._agent.releaseXferReq(handle)
+        if not succeeded and (peer := self._peers.pop(destination.agent_metadata_sha256, None)):
+            with suppress(Exception):
+                self._agent.invalidateRemoteMD(peer)
+
+    def _segment(self, kind: "pb.MemoryKind.ValueType") -> Any:
+        return self._nixl.VRAM_SEG if kind == pb.MEMORY_KIND_VRAM else self._nixl.DRAM_SEG
+
+    async def _call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Off the event loop, since a write may copy inline while it holds the agent's lock."""
+        return await asyncio.wrap_future(self._thread.submit(function, *arguments))
+
+
+def _memory_kind(pool: Pool) -> "pb.MemoryKind.ValueType":
+    return pb.MEMORY_KIND_VRAM if pool.rows.is_cuda else pb.MEMORY_KIND_DRAM
+
+
+def _device_index(pool: Pool) -> int:
+    return pool.rows.device.index or 0
+
+
+def _check_destination(destination: pb.Destination, rows: int, row_bytes: int) -> None:
+    # Damaged metadata can poison its agent's name for good, and NIXL accepts lengths that wrap.
+    if hashlib.sha256(destination.agent_metadata).hexdigest() != destination.agent_metadata_sha256:
+        raise InvalidRequest("destination.agent_metadata does not match its checksum")
+    if destination.memory_kind not in (pb.MEMORY_KIND_DRAM, pb.MEMORY_KIND_VRAM):
+        raise InvalidRequest("destination.memory_kind is not set")
+    for piece in destination.descriptors:
+        if piece.length_bytes % row_bytes or piece.address + piece.length_bytes >= 2**64:
+            raise InvalidRequest(f"each descriptor must hold whole rows of {row_bytes} bytes")
+    if (room := sum(piece.length_bytes for piece in destination.descriptors)) != rows * row_bytes:
+        raise InvalidRequest(f"the rows take {rows * row_bytes} bytes, but the room has {room}")
+
+
+def _pieces(pool: Pool, rows: list[int], destination: pb.Destination) -> tuple[Any, Any, Any]:
+    """The sources, targets and lengths of the fewest copies that place the rows."""
+    size = pool.row_bytes
+    sources = np.array([pool.address_of(row) for row in rows], np.uint64)
+    targets = np.array(
+        [
+            address
+            for piece in destination.descriptors
+            for address in range(piece.address, piece.address + piece.length_bytes, size)
+        ],
+        np.uint64,
+    )
+    breaks = (np.diff(sources) != size) | (np.diff(targets) != size)
+    starts = np.flatnonzero(np.r_[True, breaks])
+    lengths = np.diff(np.r_[starts, len(rows)]) * size
+    return sources[starts], targets[starts], lengths.astype(np.uint64)

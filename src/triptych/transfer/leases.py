@@ -1,0 +1,97 @@
+"""Keeps rows in place for as long as a ticket may be redeemed."""
+
+import asyncio
+import secrets
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from triptych import v1 as pb
+from triptych.errors import NotFound
+from triptych.memory.pool import Pool
+from triptych.transfer.tensors import tensor_specs
+
+
+@dataclass
+class Lease:
+    ticket: pb.Ticket
+    pool: Pool
+    rows: list[int]
+    holder_id: str
+    expiry: asyncio.TimerHandle
+    used_transfer_ids: set[str] = field(default_factory=set)
+
+
+class Leases:
+    def __init__(self, owner: pb.Owner, fingerprint: str, ttl_seconds: float) -> None:
+        self.ttl_seconds = ttl_seconds
+        self._owner = owner
+        self._fingerprint = fingerprint
+        self._leases: dict[str, Lease] = {}
+        self._by_holder: defaultdict[str, set[str]] = defaultdict(set)
+        self._departed_holders: set[str] = set()
+
+    def __len__(self) -> int:
+        return len(self._leases)
+
+    def issue(
+        self,
+        pool: Pool,
+        rows: list[int],
+        content: pb.EmbeddingContent | pb.KvContent,
+        holder_id: str,
+    ) -> pb.Ticket:
+        if holder_id in self._departed_holders:
+            raise NotFound(f"holder {holder_id} has been released; use a new holder_id")
+        ticket = pb.Ticket(
+            owner=self._owner,
+            lease_id=secrets.token_hex(16),
+            model_fingerprint=self._fingerprint,
+            tensors=tensor_specs(pool, len(rows)),
+            embedding=content if isinstance(content, pb.EmbeddingContent) else None,
+            kv=content if isinstance(content, pb.KvContent) else None,
+        )
+        pool.allocator.retain(rows)
+        expiry = self._expire_later(ticket.lease_id)
+        self._leases[ticket.lease_id] = Lease(ticket, pool, list(rows), holder_id, expiry)
+        self._by_holder[holder_id].add(ticket.lease_id)
+        return ticket
+
+    def find(self, lease_id: str) -> Lease | None:
+        return self._leases.get(lease_id)
+
+    def get(self, lease_id: str) -> Lease:
+        if lease := self.find(lease_id):
+            return lease
+        raise NotFound(
+            f"the ticket is stale: its lease was released, expired after {self.ttl_seconds:g} s "
+            "(--lease-ttl-seconds), or belonged to a worker that has restarted"
+        )
+
+    def held_by(self, holder_id: str) -> list[str]:
+        return list(self._by_holder.get(holder_id, ())) if holder_id else []
+
+    def renew(self, lease_id: str) -> None:
+        lease = self.get(lease_id)
+        lease.expiry.cancel()
+        lease.expiry = self._expire_later(lease_id)
+
+    def release(self, lease_id: str) -> None:
+        if lease := self._leases.pop(lease_id, None):
+            lease.expiry.cancel()
+            lease.pool.allocator.release(lease.rows)
+            self._by_holder[lease.holder_id].remove(lease_id)
+            if not self._by_holder[lease.holder_id]:
+                del self._by_holder[lease.holder_id]
+
+    def release_holder(self, holder_id: str) -> None:
+        if held := self.held_by(holder_id):
+            for lease_id in held:
+                self.release(lease_id)
+        elif holder_id:
+            # The release may have overtaken the call that is about to issue its leases.
+            self._departed_holders.add(holder_id)
+            loop = asyncio.get_running_loop()
+            loop.call_later(self.ttl_seconds, self._departed_holders.discard, holder_id)
+
+    def _expire_later(self, lease_id: str) -> asyncio.TimerHandle:
+        return asyncio.get_running_loop().call_later(self.ttl_seconds, self.release, lease_id)

@@ -1,0 +1,102 @@
+"""The consumer's side of a transfer."""
+
+import asyncio
+import logging
+import secrets
+
+import grpc
+
+from triptych import v1 as pb
+from triptych.errors import InvalidRequest, Mismatch
+from triptych.memory.pool import Pool
+from triptych.serving.addresses import check_allowed, split_address
+from triptych.serving.calls import calling, open_channel
+from triptych.serving.tasks import Tasks
+from triptych.transfer.agent import Agent
+from triptych.transfer.tensors import tensor_specs, ticket_rows
+
+logger = logging.getLogger(__name__)
+
+TRANSFER_TIMEOUT_SECONDS = 60
+ABORT_TIMEOUT_SECONDS = 10
+# A dead owner's last bytes may still be in our socket buffers.
+SETTLE_SECONDS = 1
+
+
+class Redeemer:
+    def __init__(
+        self, agent: Agent, fingerprint: str, allowed_peers: list[str], tasks: Tasks
+    ) -> None:
+        self._agent = agent
+        self._fingerprint = fingerprint
+        self._allowed_peers = allowed_peers
+        self._tasks = tasks
+        self._channels: dict[str, grpc.aio.Channel] = {}
+
+    def check(self, ticket: pb.Ticket, rows: pb.Range, pool: Pool) -> None:
+        """Refuse a ticket before any room is reserved for it."""
+        check_allowed(ticket.owner.address, self._allowed_peers)
+        if ticket.model_fingerprint != self._fingerprint:
+            raise Mismatch(
+                f"the ticket comes from model {ticket.model_fingerprint}, but this worker runs "
+                f"{self._fingerprint}: the configuration, weights or dtype differ"
+            )
+        available = ticket_rows(ticket)
+        if list(ticket.tensors) != tensor_specs(pool, available):
+            raise Mismatch(f"the ticket's tensors do not fit this worker's {pool.name} pool")
+        if not rows.count or rows.start + rows.count > available:
+            raise InvalidRequest(f"rows must name some of the ticket's {available} rows")
+
+    async def redeem(self, ticket: pb.Ticket, rows: pb.Range, pool: Pool, room: list[int]) -> None:
+        """Have a checked ticket's rows written into `room`, which the caller holds."""
+        request = pb.TransferRequest(
+            ticket=ticket,
+            transfer_id=secrets.token_hex(16),
+            rows=[rows],
+            destination=self._agent.destination(pool, room),
+        )
+        address = ticket.owner.address
+        try:
+            with calling(f"the ticket's owner {address}"):
+                await self._owner(address).Transfer(request, timeout=TRANSFER_TIMEOUT_SECONDS)
+        except BaseException:
+            # The write may still land, so nobody else gets the room until we know that it cannot.
+            pool.allocator.retain(room)
+            self._tasks.spawn(self._reclaim(request, pool, list(room)))
+            raise
+
+    async def _reclaim(self, request: pb.TransferRequest, pool: Pool, room: list[int]) -> None:
+        address = request.ticket.owner.address
+        abort = pb.AbortRequest(lease_id=request.ticket.lease_id, transfer_id=request.transfer_id)
+        while True:
+            try:
+                await self._owner(address).Abort(abort, timeout=ABORT_TIMEOUT_SECONDS)
+                break
+            except grpc.aio.AioRpcError as error:
+                # Whatever answers there without a TransferService is not the owner any more.
+                gone = error.code() == grpc.StatusCode.UNIMPLEMENTED or await _refuses(address)
+                logger.debug("abort at %s: %s", address, error.details())
+            await asyncio.sleep(SETTLE_SECONDS)
+            if gone:
+                break
+        pool.allocator.release(room)
+
+    def _owner(self, address: str) -> "pb.TransferServiceAsyncStub":
+        if address not in self._channels:
+            self._channels[address] = open_channel(address)
+        return pb.TransferServiceStub(self._channels[address])
+
+    async def close(self) -> None:
+        for channel in self._channels.values():
+            await channel.close()
+
+
+async def _refuses(address: str) -> bool:
+    """A closed port proves that the owner has stopped. Silence proves nothing."""
+    try:
+        async with asyncio.timeout(ABORT_TIMEOUT_SECONDS):
+            _, writer = await asyncio.open_connection(*split_address(address))
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    writer.close()
+    return False

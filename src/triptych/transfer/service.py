@@ -1,0 +1,67 @@
+"""The owner's side of a transfer."""
+
+import asyncio
+
+from triptych import v1 as pb
+from triptych.errors import InvalidRequest
+from triptych.memory.pool import Pool
+from triptych.ranges import positions_of, total_count
+from triptych.serving.server import Context
+from triptych.transfer.agent import Agent
+from triptych.transfer.leases import Leases
+
+
+class TransferService(pb.TransferServiceServicer):
+    def __init__(self, agent: Agent, leases: Leases) -> None:
+        self._agent = agent
+        self._leases = leases
+        self.writes: dict[tuple[str, str], asyncio.Task[None]] = {}  # by lease and transfer id
+
+    async def Transfer(self, request: pb.TransferRequest, context: Context) -> pb.TransferResponse:
+        lease = self._leases.get(request.ticket.lease_id)
+        if request.ticket != lease.ticket:
+            raise InvalidRequest("the ticket differs from the one that was issued")
+        if not request.transfer_id or request.transfer_id in lease.used_transfer_ids:
+            raise InvalidRequest("transfer_id is empty, has been used, or has been aborted")
+        available = len(lease.rows)
+        if not 0 < total_count(request.rows) <= available or any(
+            run.start + run.count > available for run in request.rows
+        ):
+            raise InvalidRequest(f"rows must name some of the ticket's {available} rows")
+        lease.used_transfer_ids.add(request.transfer_id)
+        rows = [lease.rows[at] for at in positions_of(request.rows)]
+        key = (lease.ticket.lease_id, request.transfer_id)
+        await asyncio.shield(self._start_write(key, lease.pool, rows, request.destination))
+        return pb.TransferResponse(written_bytes=len(rows) * lease.pool.row_bytes)
+
+    def _start_write(
+        self, key: tuple[str, str], pool: Pool, rows: list[int], destination: pb.Destination
+    ) -> asyncio.Task[None]:
+        """The write outlives its call and its lease: a source reused early gives mixed data."""
+
+        def unpin(write: asyncio.Task[None]) -> None:
+            del self.writes[key]
+            pool.allocator.release(rows)
+
+        pool.allocator.retain(rows)
+        self.writes[key] = asyncio.create_task(self._agent.write(pool, rows, destination))
+        self.writes[key].add_done_callback(unpin)
+        return self.writes[key]
+
+    async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
+        if lease := self._leases.find(request.lease_id):  # without one, no write can begin
+            lease.used_transfer_ids.add(request.transfer_id)
+        if write := self.writes.get((request.lease_id, request.transfer_id)):
+            await asyncio.wait([write])
+        return pb.AbortResponse()
+
+    async def Renew(self, request: pb.RenewRequest, context: Context) -> pb.RenewResponse:
+        for lease_id in [*self._leases.held_by(request.holder_id), *request.lease_ids]:
+            self._leases.renew(lease_id)
+        return pb.RenewResponse(ttl_seconds=self._leases.ttl_seconds)
+
+    async def Release(self, request: pb.ReleaseRequest, context: Context) -> pb.ReleaseResponse:
+        self._leases.release_holder(request.holder_id)
+        for lease_id in request.lease_ids:
+            self._leases.release(lease_id)
+        return pb.ReleaseResponse()
