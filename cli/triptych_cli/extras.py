@@ -1,0 +1,18 @@
+"""Says which extra to install, before an import fails less helpfully."""
+
+from importlib.util import find_spec
+
+from triptych.errors import StartupError
+
+SERVICE = ["grpc_health", "grpc_reflection", "jinja2", "num2words", "PIL", "transformers"]
+GATEWAY = [*SERVICE, "fastapi", "uvicorn"]
+HF = [*SERVICE, "nixl", "torch", "torchvision"]
+MODULES = {"gateway": GATEWAY, "hf": HF, "serve": [*GATEWAY, *HF]}
+
+
+def require(extra: str) -> None:
+    if missing := next((module for module in MODULES[extra] if not find_spec(module)), None):
+        raise StartupError(
+            f"this command needs the `{extra}` extra ({missing} is missing). "
+            f'In a clone of Triptych: pip install ".[{extra}]"'
+        )

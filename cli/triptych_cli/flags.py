@@ -1,0 +1,53 @@
+"""Makes a command's flags from a settings class, so that each setting is declared once."""
+
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+import typer
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from triptych.serving.settings import Settings
+
+SomeSettings = TypeVar("SomeSettings", bound=Settings)
+
+
+def variable_name(setting: str) -> str:
+    return f"TRIPTYCH_{setting.upper()}"
+
+
+def as_text(value: object) -> str:
+    return ",".join(value) if isinstance(value, list) else str(value)
+
+
+def with_flags(
+    kind: type[SomeSettings],
+) -> Callable[[Callable[[SomeSettings], None]], Callable[..., None]]:
+    def decorate(run: Callable[[SomeSettings], None]) -> Callable[..., None]:
+        def command(**values: Any) -> None:
+            try:
+                settings = kind(**values)
+            except ValidationError as error:
+                first = error.errors()[0]
+                flag = "--" + str(first["loc"][0]).replace("_", "-")
+                raise typer.BadParameter(first["msg"], param_hint=flag) from None
+            run(settings)
+
+        flags = [_flag(name, field) for name, field in kind.model_fields.items()]
+        command.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+        command.__name__, command.__doc__ = run.__name__, run.__doc__
+        return command
+
+    return decorate
+
+
+def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
+    is_list = isinstance(field.default, list)
+    option = typer.Option(help=field.description, envvar=variable_name(name), show_envvar=False)
+    return inspect.Parameter(
+        name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=as_text(field.default) if is_list else field.default,
+        annotation=Annotated[str if is_list else field.annotation, option],
+    )

@@ -1,0 +1,64 @@
+"""The commands. Each imports what it needs when it runs, so the bare client stays light."""
+
+import sys
+
+import typer
+
+from triptych.errors import StartupError, TriptychError
+from triptych.serving.settings import (
+    DecodeSettings,
+    EncoderSettings,
+    GatewaySettings,
+    PrefillSettings,
+)
+from triptych_cli.ask import ask
+from triptych_cli.flags import with_flags
+from triptych_cli.process import run_service
+from triptych_cli.status import status
+from triptych_cli.supervisor import UpSettings
+from triptych_cli.up import up
+
+app = typer.Typer(
+    help="Serves vision-language models as encoder, prefill and decode stages.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(with_flags(UpSettings)(up))
+app.command()(ask)
+app.command()(status)
+
+
+@app.command(rich_help_panel="One service")
+@with_flags(GatewaySettings)
+def gateway(settings: GatewaySettings) -> None:
+    """Run the gateway: prompts, routing, and the gRPC and HTTP fronts."""
+    run_service("gateway", settings)
+
+
+@app.command(rich_help_panel="One service")
+@with_flags(EncoderSettings)
+def encoder(settings: EncoderSettings) -> None:
+    """Run an encoder: the vision tower and projector."""
+    run_service("encoder", settings)
+
+
+@app.command(rich_help_panel="One service")
+@with_flags(PrefillSettings)
+def prefill(settings: PrefillSettings) -> None:
+    """Run a prefill worker: reads prompts and samples the first token."""
+    run_service("prefill", settings)
+
+
+@app.command(rich_help_panel="One service")
+@with_flags(DecodeSettings)
+def decode(settings: DecodeSettings) -> None:
+    """Run a decode worker: generates the rest of each answer."""
+    run_service("decode", settings)
+
+
+def main() -> None:
+    try:
+        app(prog_name="triptych")
+    except (StartupError, TriptychError) as error:
+        sys.exit(f"error: {error}")

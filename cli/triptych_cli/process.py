@@ -1,0 +1,79 @@
+"""Runs one service as this process."""
+
+import asyncio
+import ctypes
+import importlib
+import logging
+import os
+import signal
+import sys
+from contextlib import AbstractAsyncContextManager
+from typing import Any, NoReturn
+
+from triptych.errors import StartupError
+from triptych.serving.settings import ServiceSettings, WorkerSettings
+from triptych_cli.extras import require
+
+SUPERVISOR_PID = "TRIPTYCH_SUPERVISOR_PID"
+PR_SET_PDEATHSIG = 1
+
+
+def run_service(name: str, settings: ServiceSettings) -> None:
+    _die_with_supervisor()
+    if isinstance(settings, WorkerSettings):
+        require("hf")
+        os.nice(settings.nice)  # before any thread starts, since each has its own priority
+    else:
+        require("gateway")
+        hide_torch()
+    quieten_libraries()
+    logging.basicConfig(format=f"%(asctime)s {name} %(levelname)s %(message)s")
+    for package in ("triptych", f"triptych_{name}"):
+        logging.getLogger(package).setLevel(settings.log_level.upper())
+    service = importlib.import_module(f"triptych_{name}.service")
+    asyncio.run(_serve(name, service.serve(settings)))
+
+
+def hide_torch() -> None:
+    """transformers imports torch wherever it is installed, which costs seconds and 400 MB."""
+    for module in ("torch", "torchvision"):
+        sys.modules.setdefault(module, None)  # type: ignore[arg-type]
+
+
+def quieten_libraries() -> None:
+    # Loading half a model makes transformers list the other half as unexpected.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+
+
+async def _serve(name: str, service: AbstractAsyncContextManager[Any]) -> NoReturn:
+    try:
+        async with service as running:
+            await _until_stopped(running.server.tasks.crashed)
+        status = int(running.server.tasks.crashed.is_set())
+    except StartupError as error:
+        print(f"{name}: error: {error}", file=sys.stderr, flush=True)
+        status = 1
+    # No clean-up: a forward pass may have long to run, and NIXL can crash as its memory is freed.
+    os._exit(status)
+
+
+async def _until_stopped(crashed: asyncio.Event) -> None:
+    loop = asyncio.get_running_loop()
+    signals = (signal.SIGINT, signal.SIGTERM)
+    waiting = asyncio.create_task(crashed.wait())
+    for number in signals:
+        loop.add_signal_handler(number, waiting.cancel)
+    await asyncio.wait([waiting])
+    for number in signals:
+        loop.add_signal_handler(number, os._exit, 128 + number)  # a second one skips the drain
+
+
+def _die_with_supervisor() -> None:
+    """Even a SIGKILL of `triptych up` must leave no process."""
+    if supervisor := os.environ.get(SUPERVISOR_PID):
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != int(supervisor):
+            sys.exit(1)

@@ -1,0 +1,139 @@
+"""Starts a whole stack on this machine, and stops it."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import cycle
+from typing import Literal, Self
+
+from pydantic import Field
+
+from triptych.errors import StartupError
+from triptych.serving.addresses import join_address, local_host
+from triptych.serving.settings import (
+    ComputeSettings,
+    EmbeddingPoolSettings,
+    EngineSettings,
+    FrontSettings,
+)
+from triptych_cli.flags import as_text, variable_name
+from triptych_cli.process import SUPERVISOR_PID
+
+LOOPBACK = "127.0.0.1"
+KILL_AFTER_SECONDS = 5
+# On shared cores, answers in progress come first, then prompts, then images.
+NICENESS = {"encoder": 10, "prefill": 5, "decode": 0}
+
+
+class UpSettings(EngineSettings, EmbeddingPoolSettings, ComputeSettings, FrontSettings):
+    encoders: int = Field(1, gt=0)
+    """How many encoders."""
+    prefills: int = Field(1, gt=0)
+    """How many prefill workers."""
+    decoders: int = Field(1, gt=0)
+    """How many decode workers."""
+    topology: Literal["e+p+d"] = "e+p+d"
+    """Which stages run apart."""
+    log_level: Literal["debug", "info", "warning", "error"] = "warning"
+    """The least severe messages to log."""
+    drain_seconds: float = Field(0, ge=0)
+    """How long requests in progress may go on after Ctrl-C or SIGTERM."""
+
+
+@dataclass(frozen=True)
+class Child:
+    role: str
+    address: str
+    process: subprocess.Popen[bytes]
+
+
+class Supervisor:
+    """The gateway listens on `--host`. The workers stay on loopback, on free ports."""
+
+    def __init__(self, settings: UpSettings) -> None:
+        self.children: list[Child] = []
+        self._settings = settings
+        self._reservations = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def start(self) -> None:
+        settings = self._settings
+        counts = zip(
+            NICENESS, (settings.encoders, settings.prefills, settings.decoders), strict=True
+        )
+        devices = cycle(settings.device.split(","))
+        addresses = {}
+        for role, count in counts:
+            workers = [self._start_worker(role, next(devices).strip()) for _ in range(count)]
+            addresses[f"{role}_addresses"] = [worker.address for worker in workers]
+        host = local_host(settings.host)
+        http_port = settings.http_port or self._reserve_port()
+        grpc_port = settings.grpc_port or self._reserve_port()
+        self.url = f"http://{join_address(host, http_port)}"
+        self.gateway = self._spawn(
+            "gateway",
+            join_address(host, grpc_port),
+            {**addresses, "http_port": http_port, "grpc_port": grpc_port},
+        )
+
+    def check(self) -> None:
+        for child in self.children:
+            if (status := child.process.poll()) is not None:
+                how = f"signal {-status}" if status < 0 else f"status {status}"
+                raise StartupError(f"the {child.role} ended with {how}, so the stack has stopped")
+
+    def __exit__(self, *error: object) -> None:
+        # The gateway goes first, so that the requests it drains still have their workers.
+        self._stop([child for child in self.children if child.role == "gateway"])
+        self._stop(self.children)
+        self._reservations.close()
+
+    def _start_worker(self, role: str, device: str) -> Child:
+        port = self._reserve_port()
+        own = {"host": LOOPBACK, "port": port, "device": device, "nice": NICENESS[role]}
+        # Threads that spin between operations would take the cores from decode.
+        environment = {"OMP_WAIT_POLICY": "PASSIVE"} if role != "decode" else {}
+        return self._spawn(role, f"{LOOPBACK}:{port}", own | {"drain_seconds": 0}, **environment)
+
+    def _spawn(self, role: str, address: str, own: dict[str, object], **defaults: str) -> Child:
+        settings = self._settings.model_dump(exclude_none=True) | own
+        environment = {
+            **defaults,
+            **os.environ,
+            **{variable_name(name): as_text(value) for name, value in settings.items()},
+            SUPERVISOR_PID: str(os.getpid()),
+            "HF_HUB_OFFLINE": "1",  # everything has been downloaded
+            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        }
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "triptych_cli", role],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            process_group=0,  # Ctrl-C comes to us alone, and we stop them in order
+        )
+        self.children.append(Child(role, address, process))
+        return self.children[-1]
+
+    def _reserve_port(self) -> int:
+        """Bound but not listening: the child can take the port, and no connection gets it first."""
+        reservation = self._reservations.enter_context(socket.socket())
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind((LOOPBACK, 0))
+        return int(reservation.getsockname()[1])
+
+    def _stop(self, children: list[Child]) -> None:
+        for child in children:
+            child.process.terminate()
+        deadline = time.monotonic() + self._settings.drain_seconds + KILL_AFTER_SECONDS
+        for child in children:
+            try:
+                child.process.wait(max(0, deadline - time.monotonic()))
+            except subprocess.TimeoutExpired:
+                child.process.kill()
+                child.process.wait()

@@ -1,0 +1,83 @@
+"""`triptych up`."""
+
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+from rich.console import Console
+
+from triptych import v1 as pb
+from triptych.client import DEFAULT_ADDRESS, Client
+from triptych.errors import StartupError, TriptychError
+from triptych_cli.extras import require
+from triptych_cli.process import hide_torch, quieten_libraries
+from triptych_cli.supervisor import Supervisor, UpSettings
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+
+
+def up(settings: UpSettings) -> None:
+    """Start the gateway and its workers on this machine, until Ctrl-C."""
+    with suppress(KeyboardInterrupt), running_stack(settings) as stack:
+        address = stack.gateway.address
+        flag = "" if address == DEFAULT_ADDRESS else f" --gateway {address}"
+        console.print(f"  OpenAI API  {stack.url}/v1\n  gRPC        {address}")
+        console.print(f'Try: triptych ask{flag} --image photo.jpg "What is this?"')
+        while True:
+            stack.check()
+            time.sleep(0.5)
+
+
+@contextmanager
+def running_stack(settings: UpSettings) -> Iterator[Supervisor]:
+    """A stack that is ready to answer. A stop signal raises `KeyboardInterrupt`."""
+    require("serve")
+    for number in STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, _interrupt_once)
+    _download(settings.model)
+    with Supervisor(settings) as stack:
+        stack.start()
+        _wait_until_ready(stack)
+        yield stack
+
+
+def _interrupt_once(*_: object) -> NoReturn:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)  # a second one must not cut the clean-up short
+    raise KeyboardInterrupt
+
+
+def _download(model: str) -> None:
+    hide_torch()
+    quieten_libraries()
+    from triptych.models.checkpoint import Checkpoint
+
+    console.print(f"Fetching {model}")
+    checkpoint = Checkpoint(model)
+    size = sum(file.stat().st_size for file in checkpoint.weight_files)
+    console.print(f"Starting {checkpoint.family.title} ({size / 1e6:,.0f} MB of weights)")
+
+
+def _wait_until_ready(stack: Supervisor) -> None:
+    started = time.monotonic()
+    pending = {child.address: child for child in stack.children}
+    status = pb.StatusResponse()
+    with Client(stack.gateway.address, timeout=10) as client, console.status("") as spinner:
+        while pending or not status.ready:
+            spinner.update("Loading " + ", ".join(child.role for child in pending.values()))
+            time.sleep(0.25)
+            stack.check()
+            with suppress(TriptychError):
+                status = client.status()
+                ready = {each.address: each.info.device for each in status.workers if each.healthy}
+                for address, device in {stack.gateway.address: "", **ready}.items():
+                    if child := pending.pop(address, None):
+                        took = time.monotonic() - started
+                        console.print(f"  {child.role:8} {address:22} {device:7} {took:4.1f} s")
+                if not pending and not status.ready:
+                    raise StartupError(status.problem)
+    console.print("Ready", style="bold green")

@@ -1,0 +1,29 @@
+"""GatewayService."""
+
+from collections.abc import AsyncIterator
+
+from triptych import v1 as pb
+from triptych.serving.server import Context
+from triptych_gateway.pipeline import Pipeline
+
+
+class GatewayService(pb.GatewayServiceServicer):
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+
+    def Generate(
+        self, request: pb.GenerateRequest, context: Context
+    ) -> AsyncIterator[pb.GenerateResponse]:
+        return self._pipeline.generate(request)
+
+    async def Prepare(self, request: pb.PrepareRequest, context: Context) -> pb.PrepareResponse:
+        prepared = await self._pipeline.prepare(request)
+        return pb.PrepareResponse(prompt=prepared.prompt, sampling=prepared.sampling)
+
+    async def Detokenize(
+        self, request: pb.DetokenizeRequest, context: Context
+    ) -> pb.DetokenizeResponse:
+        return pb.DetokenizeResponse(text=await self._pipeline.detokenize(request.token_ids))
+
+    async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
+        return await self._pipeline.status()

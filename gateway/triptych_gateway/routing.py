@@ -1,0 +1,83 @@
+"""Pairs workers that agree, and picks among them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from triptych import v1 as pb
+from triptych.errors import Unavailable
+from triptych.status import stage_name
+from triptych_gateway.replica import Replica
+
+
+@dataclass(frozen=True)
+class Route:
+    """The workers that agree with one decode worker. Each is picked only when it is needed."""
+
+    replicas: Callable[[], list[Replica]]
+    anchor: pb.WorkerInfo
+
+    def pick(self, stage: "pb.Stage.ValueType") -> Replica:
+        return min(self.candidates(stage), key=_busyness)
+
+    @property
+    def context_tokens(self) -> int:
+        replicas = [*self.candidates(pb.STAGE_PREFILL), *self.candidates(pb.STAGE_DECODE)]
+        return min(replica.info.capabilities.max_context_tokens for replica in replicas)
+
+    def candidates(self, stage: "pb.Stage.ValueType") -> list[Replica]:
+        healthy = _healthy(self.replicas(), stage)
+        differences = {replica: self._differences(replica) for replica in healthy}
+        if agreeing := [replica for replica in healthy if not differences[replica]]:
+            return agreeing
+        raise Unavailable(
+            f"no {stage_name(stage)} worker agrees with decode {self.anchor.owner.address}: "
+            + "; ".join(f"{replica} has {found}" for replica, found in differences.items())
+        )
+
+    def _differences(self, replica: Replica) -> str:
+        expected = _traits(self.anchor, replica.stage)
+        return ", ".join(
+            f"{name} {value}, not {expected[name]}"
+            for name, value in _traits(replica.info, replica.stage).items()
+            if value != expected[name]
+        )
+
+
+def find_route(replicas: Callable[[], list[Replica]], with_encoder: bool) -> Route:
+    stages = [pb.STAGE_PREFILL, pb.STAGE_ENCODER] if with_encoder else [pb.STAGE_PREFILL]
+    problems = []
+    for decode in sorted(_healthy(replicas(), pb.STAGE_DECODE), key=_busyness):
+        route = Route(replicas, decode.info)
+        try:
+            for stage in stages:
+                route.candidates(stage)
+        except Unavailable as problem:
+            problems.append(problem)
+        else:
+            return route
+    raise problems[0]
+
+
+def _healthy(replicas: list[Replica], stage: "pb.Stage.ValueType") -> list[Replica]:
+    known = [replica for replica in replicas if replica.stage == stage]
+    if healthy := [replica for replica in known if not replica.problem]:
+        return healthy
+    reasons = "; ".join(f"{replica.address}: {replica.problem}" for replica in known)
+    raise Unavailable(f"no {stage_name(stage)} worker is ready ({reasons or 'none was found'})")
+
+
+def _busyness(replica: Replica) -> tuple[int, int]:
+    return replica.calls, replica.turns
+
+
+def _traits(info: pb.WorkerInfo, stage: "pb.Stage.ValueType") -> dict[str, object]:
+    """What a worker in `stage` must have in common with the rest of a route."""
+    traits: dict[str, object] = {
+        "weights": info.model.weights_digest,
+        "dtype": pb.DataType.Name(info.model.dtype),
+    }
+    if stage != pb.STAGE_ENCODER:
+        traits["back end"] = pb.Backend.Name(info.backend)
+        traits["hand-off"] = pb.HandoffKind.Name(info.capabilities.handoff_kind)
+        traits["block size"] = info.capabilities.block_size_tokens
+    return traits

@@ -1,0 +1,66 @@
+"""The calls that one request makes to the three stages."""
+
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+
+from triptych import v1 as pb
+from triptych_gateway.holder import Holder
+from triptych_gateway.routing import Route
+
+
+@dataclass(frozen=True)
+class Prepared:
+    prompt: pb.Prompt
+    images: list[pb.Image]
+    sampling: pb.Sampling
+
+
+@dataclass(frozen=True)
+class Stages:
+    request_id: str
+    prepared: Prepared
+    route: Route
+
+    async def encode(self, holder: Holder) -> Sequence[pb.EncodedImage]:
+        replica = self.route.pick(pb.STAGE_ENCODER)
+        request = pb.EncodeRequest(
+            request_id=self.request_id,
+            holder_id=holder.hold_at(replica),
+            images=self.prepared.images,
+            layouts=self.prepared.prompt.images,
+        )
+        with replica.call():
+            return (await pb.EncoderServiceStub(replica.channel).Encode(request)).images
+
+    async def prefill(
+        self, images: Sequence[pb.EncodedImage], holder: Holder
+    ) -> pb.PrefillResponse:
+        replica = self.route.pick(pb.STAGE_PREFILL)
+        request = pb.PrefillRequest(
+            request_id=self.request_id,
+            holder_id=holder.hold_at(replica),
+            prompt=self.prepared.prompt,
+            images=images,
+            sampling=self.prepared.sampling,
+        )
+        with replica.call():
+            return await pb.PrefillServiceStub(replica.channel).Prefill(request)
+
+    async def decode(
+        self, handoff: pb.KvHandoff, generated: list[int]
+    ) -> AsyncGenerator[Sequence[pb.Token]]:
+        replica = self.route.pick(pb.STAGE_DECODE)
+        request = pb.DecodeRequest(
+            request_id=self.request_id,
+            prompt=self.prepared.prompt,
+            sampling=self.prepared.sampling,
+            generated_token_ids=generated,
+            handoff=handoff,
+        )
+        with replica.call():
+            call = pb.DecodeServiceStub(replica.channel).Decode(request)
+            try:
+                async for response in call:
+                    yield response.tokens
+            finally:
+                call.cancel()
