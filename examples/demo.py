@@ -12,7 +12,7 @@ from triptych_cli.up import running_stack
 
 # Eileen Collins, by NASA. Public domain.
 PHOTOGRAPH = Path(__file__).with_name("astronaut.jpg")
-QUESTION = "Describe this photograph."
+QUESTION = "Describe this photograph briefly."
 
 
 def main() -> None:
@@ -20,7 +20,7 @@ def main() -> None:
     with running_stack(settings) as stack, Client(stack.gateway.address) as client:
         print(f"\n[{PHOTOGRAPH.name}] {QUESTION}\n")
         answer = client.stream(
-            QUESTION, images=[PHOTOGRAPH], detail="low", temperature=0, max_tokens=100
+            QUESTION, images=[PHOTOGRAPH], detail="low", temperature=0, max_tokens=200
         )
         print_timings(print_answer(answer))
 

@@ -1,5 +1,6 @@
 """`triptych up`."""
 
+import gc
 import signal
 import time
 from collections.abc import Iterator
@@ -59,6 +60,7 @@ def _download(model: str) -> None:
     console.print(f"Fetching {model}")
     checkpoint = Checkpoint(model)
     size = sum(file.stat().st_size for file in checkpoint.weight_files)
+    gc.collect()  # the hub's progress bars close only then, and would draw over our output
     console.print(f"Starting {checkpoint.family.title} ({size / 1e6:,.0f} MB of weights)")
 
 

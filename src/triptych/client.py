@@ -170,6 +170,8 @@ def _image(image: ImageInput) -> pb.Image:
         return pb.Image(url=image)
     if isinstance(image, str | os.PathLike):
         return pb.Image(data=Path(image).expanduser().read_bytes())
+    if image.mode == "HSV":  # no file format holds it
+        image = image.convert("RGB")
     file = io.BytesIO()
     # Both formats are lossless, and the EXIF keeps a photograph upright.
     fits_png = image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
+from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, GenerationConfig
 
 from triptych.errors import StartupError
@@ -41,7 +43,8 @@ class Checkpoint:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.folder = self._fetch(SMALL_FILES)
+        with disable_progress_bars():
+            self.folder = self._fetch(SMALL_FILES)
         try:
             model_type = json.loads((self.folder / "config.json").read_bytes()).get("model_type")
         except (OSError, ValueError) as error:
@@ -70,6 +73,11 @@ class Checkpoint:
         files = sorted(self._fetch([*SMALL_FILES, "*.safetensors"]).glob("*.safetensors"))
         if not files:
             raise StartupError(f"{self.name} has no .safetensors weights")
+        for file in files:
+            try:
+                safe_open(file, "numpy")  # checks the header against the file's length
+            except (OSError, SafetensorError) as error:
+                raise StartupError(f"{file} is damaged or incomplete: {error}") from error
         return files
 
     @cached_property

@@ -10,7 +10,8 @@ from triptych.models.family import Expansion, Family, Features
 class LlavaNext(Family):
     title = "LLaVA-NeXT"
     model_types = ("llava_next",)
-    vision_modules = ("vision_tower", "multi_modal_projector", "image_newline")
+    # Both halves keep `image_newline`, one vector, because the stock initialiser insists on it.
+    vision_modules = ("vision_tower", "multi_modal_projector")
 
     def _expand(self, width: int, height: int, low_detail: bool) -> Expansion:
         vision = self.config.vision_config

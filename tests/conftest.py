@@ -1,0 +1,37 @@
+import os
+from functools import cache
+
+import pytest
+
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # tests fork only to run other programs
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives the folder of a family's tiny checkpoint."""
+    from tests.support.checkpoints import build
+
+    @cache
+    def folder(family, seed=0):
+        return build(family, tmp_path_factory.mktemp(family), seed)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+async def shared_stack(tiny):
+    from tests.support.stack import running_stack
+
+    async with running_stack(tiny("qwen2_5_vl")) as stack:
+        yield stack
+
+
+@pytest.fixture
+async def stack(shared_stack):
+    """A tiny Qwen2.5-VL. Whatever a test does to it must leave nothing held."""
+    yield shared_stack
+    await shared_stack.assert_nothing_held()

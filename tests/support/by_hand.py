@@ -1,0 +1,57 @@
+"""Walks a request through the stages with no help from the gateway but Prepare."""
+
+import secrets
+
+from triptych import v1 as pb
+
+
+class ByHand:
+    """Builds each stage's request from the replies before it."""
+
+    def __init__(self, stack, messages, **sampling):
+        self.stack = stack
+        self.messages = messages
+        self.sampling = pb.Sampling(**{"temperature": 0, "max_tokens": 8} | sampling)
+        self.holder_id = secrets.token_hex(8)
+
+    async def __aenter__(self):
+        request = pb.PrepareRequest(messages=self.messages, sampling=self.sampling)
+        self.prepared = await self.stack.stub("gateway").Prepare(request)
+        return self
+
+    async def __aexit__(self, *error):
+        for role in ("encoder", "prefill"):
+            release = pb.ReleaseRequest(holder_id=self.holder_id)
+            await self.stack.stub(role, "Transfer").Release(release)
+
+    def encode_request(self):
+        images = [part.image for each in self.messages for part in each.parts if part.image.data]
+        layouts = self.prepared.prompt.images
+        return pb.EncodeRequest(images=images, layouts=layouts, holder_id=self.holder_id)
+
+    async def prefill_request(self):
+        images = []
+        if self.prepared.prompt.images:
+            images = (await self.stack.stub("encoder").Encode(self.encode_request())).images
+        return pb.PrefillRequest(
+            prompt=self.prepared.prompt,
+            sampling=self.prepared.sampling,
+            images=images,
+            holder_id=self.holder_id,
+        )
+
+    async def decode_request(self, prefill_request=None):
+        prefill_request = prefill_request or await self.prefill_request()
+        reply = await self.stack.stub("prefill").Prefill(prefill_request)
+        return pb.DecodeRequest(
+            prompt=self.prepared.prompt,
+            sampling=self.prepared.sampling,
+            generated_token_ids=[*prefill_request.generated_token_ids, reply.token.id],
+            handoff=reply.handoff,
+        )
+
+    async def decode(self, request):
+        """The whole answer's ids."""
+        stream = self.stack.stub("decode").Decode(request)
+        decoded = [token.id async for response in stream for token in response.tokens]
+        return [*request.generated_token_ids, *decoded]

@@ -1,0 +1,76 @@
+"""Runs the `triptych` command as a user does."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[2]
+TRIPTYCH = str(Path(sys.executable).with_name("triptych"))
+
+
+def run(*arguments, command=TRIPTYCH, cwd=None, **environment):
+    return subprocess.run(
+        [command, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=200,
+        cwd=cwd,
+        env=os.environ | {"COLUMNS": "200"} | environment,
+    )
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the wait timed out"
+        time.sleep(0.1)
+    return result
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@dataclass
+class Up:
+    process: subprocess.Popen
+    log: Path
+
+    def wait_until_ready(self):
+        wait_until(lambda: "Try:" in self.log.read_text() or self.process.poll() is not None)
+        output = self.log.read_text()
+        assert self.process.poll() is None, output
+        self.url = re.search(r"OpenAI API\s+(\S+)/v1", output)[1]
+        self.address = re.search(r"gRPC\s+(\S+)", output)[1]
+        return self
+
+    def children(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+
+@contextmanager
+def triptych_up(folder, *arguments, command=TRIPTYCH, **environment):
+    log = folder / "up.log"
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [command, "up", "--http-port=0", "--grpc-port=0", "--device=cpu", *arguments],
+            stdout=output,
+            stderr=output,
+            cwd=folder,
+            env=os.environ | environment,
+        )
+    try:
+        yield Up(process, log)
+    finally:
+        process.terminate()
+        process.wait(30)

@@ -1,0 +1,74 @@
+"""transformers' own processor and `generate`: the other side of the parity rule."""
+
+import io
+from functools import cache
+
+import torch
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from triptych import v1 as pb
+
+NEAR_TIE = 0.01
+
+
+class Reference:
+    def __init__(self, model):
+        self.processor = AutoProcessor.from_pretrained(model)
+        self.model = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
+
+    def inputs(self, messages, **processor_options):
+        conversation = [
+            {
+                "role": pb.Role.Name(message.role).removeprefix("ROLE_").lower(),
+                "content": [_part(part) for part in message.parts],
+            }
+            for message in messages
+        ]
+        return self.processor.apply_chat_template(
+            conversation,
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+            processor_kwargs=processor_options,
+        )
+
+    def generate(self, inputs, max_tokens, **options):
+        """The greedy tokens, and at each step the gap between the two best logits."""
+        output = self.model.generate(
+            **inputs,
+            do_sample=False,
+            max_new_tokens=max_tokens,
+            output_scores=True,
+            return_dict_in_generate=True,
+            **options,
+        )
+        best = [scores[0].topk(2).values for scores in output.scores]
+        token_ids = output.sequences[0, inputs["input_ids"].shape[1] :].tolist()
+        return token_ids, [float(first - second) for first, second in best]
+
+    def assert_parity(self, answer, messages, max_tokens, processor_options=None, **options):
+        inputs = self.inputs(messages, **processor_options or {})
+        assert answer.usage.prompt_tokens == inputs["input_ids"].shape[1]
+        assert_same_tokens(answer.token_ids, *self.generate(inputs, max_tokens, **options))
+        assert answer.text == self.processor.tokenizer.decode(
+            answer.token_ids, skip_special_tokens=True
+        )
+
+
+def assert_same_tokens(ours, theirs, gaps):
+    for index, (our, their) in enumerate(zip(ours, theirs, strict=False)):
+        if our != their:
+            assert gaps[index] < NEAR_TIE, f"token {index} differs: {ours} != {theirs}"
+            return
+    assert len(ours) == len(theirs)
+
+
+def _part(part):
+    if part.HasField("image"):
+        return {"type": "image", "image": Image.open(io.BytesIO(part.image.data)).convert("RGB")}
+    return {"type": "text", "text": part.text}
+
+
+reference_for = cache(Reference)

@@ -1,0 +1,121 @@
+"""The four services in the test's own process, over real gRPC and real NIXL."""
+
+import asyncio
+import threading
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass
+
+import grpc
+import httpx
+import pytest
+
+from triptych import AsyncClient
+from triptych import v1 as pb
+from triptych.serving import settings as kinds
+from triptych.serving.calls import open_channel
+from triptych_decode import service as decode_service
+from triptych_encoder import service as encoder_service
+from triptych_gateway import service as gateway_service
+from triptych_prefill import service as prefill_service
+
+SERVICES = {
+    "encoder": (encoder_service, kinds.EncoderSettings),
+    "prefill": (prefill_service, kinds.PrefillSettings),
+    "decode": (decode_service, kinds.DecodeSettings),
+    "gateway": (gateway_service, kinds.GatewaySettings),
+}
+DEFAULTS = {
+    "port": 0,
+    "http_port": 0,
+    "grpc_port": 0,
+    "drain_seconds": 0,
+    "device": "cpu",
+    "threads": 1,
+}
+
+
+def serve(role, model, **options):
+    """Each service takes the options that it has."""
+    service, kind = SERVICES[role]
+    options = {"model": model} | DEFAULTS | options
+    return service.serve(kind(**{key: options[key] for key in options if key in kind.model_fields}))
+
+
+@dataclass
+class Stack:
+    model: str
+    encoder: object
+    prefill: object
+    decode: object
+    gateway: object
+    client: AsyncClient
+    http: httpx.AsyncClient
+    channels: dict
+
+    def stub(self, role, service=None):
+        return getattr(pb, f"{service or role.title()}ServiceStub")(self.channels[role])
+
+    def held(self):
+        """Requests, leases and rows that any worker still holds."""
+        loads = [worker.describe().load for worker in (self.encoder, self.prefill, self.decode)]
+        return sum(
+            load.active_requests + load.leases + sum(pool.used_rows for pool in load.pools)
+            for load in loads
+        )
+
+    async def assert_nothing_held(self):
+        await eventually(lambda: self.held() == 0)
+
+
+@asynccontextmanager
+async def running_stack(model, **options):
+    """An option named after a role holds options for that service alone."""
+    async with AsyncExitStack() as held:
+
+        async def start(role, **more):
+            own = {"model": model} | options | more | options.get(role, {})
+            return await held.enter_async_context(serve(role, **own))
+
+        services = {role: await start(role) for role in ("encoder", "prefill", "decode")}
+        addresses = {f"{role}_addresses": [each.server.address] for role, each in services.items()}
+        services["gateway"] = gateway = await start("gateway", **addresses)
+        client = await held.enter_async_context(AsyncClient(gateway.server.address))
+        http = httpx.AsyncClient(base_url=gateway.url, timeout=60, trust_env=False)
+        channels = {
+            role: await held.enter_async_context(open_channel(each.server.address))
+            for role, each in services.items()
+        }
+        await wait_for_workers(client, 3)
+        await held.enter_async_context(http)
+        yield Stack(model, **services, client=client, http=http, channels=channels)
+
+
+async def wait_for_workers(client, count):
+    async with asyncio.timeout(30):
+        while len((await client.status()).workers) < count:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+
+
+async def eventually(condition, seconds=20):
+    async with asyncio.timeout(seconds):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
+
+@contextmanager
+def paused(thread):
+    """Keeps a worker's thread from starting anything new."""
+    resume = threading.Event()
+    thread.submit(resume.wait)
+    try:
+        yield
+    finally:
+        resume.set()
+
+
+@contextmanager
+def refused(code, cause):
+    with pytest.raises(grpc.aio.AioRpcError) as raised:
+        yield
+    assert raised.value.code().name == code, raised.value.details()
+    assert cause in raised.value.details()

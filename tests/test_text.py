@@ -1,0 +1,33 @@
+"""Streamed text against a one-shot decode."""
+
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
+
+from tests.support.checkpoints import byte_tokenizer
+from triptych_gateway.text import TextStream
+
+BYTES = byte_tokenizer([]).backend_tokenizer
+
+
+def pieces(tokenizer, token_ids):
+    stream = TextStream(tokenizer)
+    return [*map(stream.push, token_ids), stream.flush()]
+
+
+@settings(deadline=None, derandomize=True, max_examples=300)
+@given(st.lists(st.integers(0, BYTES.get_vocab_size() - 1)))
+@example(BYTES.encode("猫🌍").ids[:-1])
+def test_any_tokens_join_to_a_one_shot_decode(token_ids):
+    assert "".join(pieces(BYTES, token_ids)) == BYTES.decode(token_ids)
+
+
+def test_a_character_is_held_until_it_is_whole():
+    assert pieces(BYTES, BYTES.encode("a猫").ids) == ["a", "", "", "猫", ""]
+
+
+def test_a_stray_byte_under_byte_fallback_loses_nothing():
+    vocabulary = {"<0xC3>": 0, "<0xA9>": 1, "a": 2}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    assert "".join(pieces(tokenizer, [2, 0, 1, 1, 2, 0, 1])) == "aé\ufffdaé"
