@@ -51,6 +51,7 @@ def quieten_libraries() -> None:
 async def _serve(name: str, service: AbstractAsyncContextManager[Any]) -> NoReturn:
     try:
         async with service as running:
+            _return_freed_memory()
             await _until_stopped(running.server.tasks.crashed)
         status = int(running.server.tasks.crashed.is_set())
     except StartupError as error:
@@ -69,6 +70,12 @@ async def _until_stopped(crashed: asyncio.Event) -> None:
     await asyncio.wait([waiting])
     for number in signals:
         loop.add_signal_handler(number, os._exit, 128 + number)  # a second one skips the drain
+
+
+def _return_freed_memory() -> None:
+    """Loading converts every weight, and glibc would keep the space of the originals."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _die_with_supervisor() -> None:
