@@ -4,10 +4,19 @@ from importlib.util import find_spec
 
 from triptych.errors import StartupError
 
-SERVICE = ["grpc_health", "grpc_reflection", "jinja2", "num2words", "PIL", "transformers"]
+SERVICE = [
+    "opentelemetry",
+    "prometheus_client",
+    "grpc_health",
+    "grpc_reflection",
+    "jinja2",
+    "num2words",
+    "PIL",
+    "transformers",
+]
 GATEWAY = [*SERVICE, "fastapi", "uvicorn"]
 HF = [*SERVICE, "nixl", "torch", "torchvision"]
-MODULES = {"gateway": GATEWAY, "hf": HF, "serve": [*GATEWAY, *HF]}
+MODULES = {"service": SERVICE, "gateway": GATEWAY, "hf": HF, "serve": [*GATEWAY, *HF]}
 
 
 def require(extra: str) -> None:

@@ -12,7 +12,9 @@ from triptych.serving.settings import (
     PrefillSettings,
 )
 from triptych_cli.ask import ask
+from triptych_cli.doctor import doctor
 from triptych_cli.flags import with_flags
+from triptych_cli.health import health
 from triptych_cli.process import run_service
 from triptych_cli.status import status
 from triptych_cli.supervisor import UpSettings
@@ -27,6 +29,8 @@ app = typer.Typer(
 app.command()(with_flags(UpSettings)(up))
 app.command()(ask)
 app.command()(status)
+app.command()(doctor)
+app.command()(health)
 
 
 @app.command(rich_help_panel="One service")

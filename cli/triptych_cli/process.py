@@ -3,7 +3,6 @@
 import asyncio
 import ctypes
 import importlib
-import logging
 import os
 import signal
 import sys
@@ -20,6 +19,8 @@ PR_SET_PDEATHSIG = 1
 
 def run_service(name: str, settings: ServiceSettings) -> None:
     _die_with_supervisor()
+    # While it loads there is nothing to drain, and a container's first process would ignore this.
+    signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
     if isinstance(settings, WorkerSettings):
         require("hf")
         os.nice(settings.nice)  # before any thread starts, since each has its own priority
@@ -27,9 +28,9 @@ def run_service(name: str, settings: ServiceSettings) -> None:
         require("gateway")
         hide_torch()
     quieten_libraries()
-    logging.basicConfig(format=f"%(asctime)s {name} %(levelname)s %(message)s")
-    for package in ("triptych", f"triptych_{name}"):
-        logging.getLogger(package).setLevel(settings.log_level.upper())
+    from triptych.telemetry.logs import configure_logging
+
+    configure_logging(name, settings.log_level)
     service = importlib.import_module(f"triptych_{name}.service")
     asyncio.run(_serve(name, service.serve(settings)))
 
@@ -49,10 +50,13 @@ def quieten_libraries() -> None:
 
 
 async def _serve(name: str, service: AbstractAsyncContextManager[Any]) -> NoReturn:
+    from triptych.telemetry.export import exporting_spans
+
     try:
-        async with service as running:
-            _return_freed_memory()
-            await _until_stopped(running.server.tasks.crashed)
+        with exporting_spans(name):
+            async with service as running:
+                _return_freed_memory()
+                await _until_stopped(running.server.tasks.crashed)
         status = int(running.server.tasks.crashed.is_set())
     except StartupError as error:
         print(f"{name}: error: {error}", file=sys.stderr, flush=True)

@@ -99,7 +99,9 @@ class Supervisor:
         own = {"host": LOOPBACK, "port": port, "device": device, "nice": NICENESS[role]}
         # Threads that spin between operations would take the cores from decode.
         environment = {"OMP_WAIT_POLICY": "PASSIVE"} if role != "decode" else {}
-        return self._spawn(role, f"{LOOPBACK}:{port}", own | {"drain_seconds": 0}, **environment)
+        return self._spawn(
+            role, f"{LOOPBACK}:{port}", own | {"drain_seconds": 0, "metrics_port": 0}, **environment
+        )
 
     def _spawn(self, role: str, address: str, own: dict[str, object], **defaults: str) -> Child:
         settings = self._settings.model_dump(exclude_none=True) | own

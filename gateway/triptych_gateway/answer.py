@@ -1,8 +1,6 @@
 """Assembles the messages of one answer."""
 
-import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 from triptych import v1 as pb
 from triptych.errors import TriptychError
@@ -15,13 +13,6 @@ class Answer:
         self.finish_reason = pb.FINISH_REASON_UNSPECIFIED
         self._request_id = request_id
         self._text = text
-        self._seconds: dict[str, float] = {}
-
-    @contextmanager
-    def stage(self, name: str) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self._seconds[f"{name}_seconds"] = time.perf_counter() - started
 
     def extend(self, tokens: Iterable[pb.Token]) -> pb.GenerateResponse:
         """The message for the tokens that the client has not had yet."""
@@ -43,6 +34,5 @@ class Answer:
             text=self._text.flush(),
             finish_reason=self.finish_reason,
             usage=pb.Usage(prompt_tokens=prompt_tokens, completion_tokens=len(self.token_ids)),
-            timings=pb.Timings(**self._seconds),
             request_id=self._request_id,
         )

@@ -36,8 +36,14 @@ class Fleet:
         except InvalidRequest as error:
             raise StartupError(f"a worker's address is wrong: {error}") from None
 
+    def replicas(self) -> list[Replica]:
+        return [self._replicas[key] for key in sorted(self._replicas)]
+
+    def count_healthy(self, stage: "pb.Stage.ValueType") -> int:
+        return sum(replica.stage == stage and not replica.problem for replica in self.replicas())
+
     def route(self, with_encoder: bool) -> Route:
-        return find_route(lambda: list(self._replicas.values()), with_encoder)
+        return find_route(self.replicas, with_encoder)
 
     def problem(self) -> str:
         """Why a request with images cannot be served; empty when it can."""
@@ -49,7 +55,7 @@ class Fleet:
 
     async def statuses(self) -> list[pb.WorkerStatus]:
         await self._refresh()
-        return [replica.status() for _, replica in sorted(self._replicas.items())]
+        return [replica.status() for replica in self.replicas()]
 
     async def watch(self, report_ready: Callable[[bool], Awaitable[None]]) -> None:
         while True:

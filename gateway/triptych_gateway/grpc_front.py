@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 
 from triptych import v1 as pb
 from triptych.serving.server import Context
+from triptych_gateway.links import measure_links
 from triptych_gateway.pipeline import Pipeline
 
 
@@ -27,3 +28,8 @@ class GatewayService(pb.GatewayServiceServicer):
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
         return await self._pipeline.status()
+
+    async def MeasureLinks(
+        self, request: pb.MeasureLinksRequest, context: Context
+    ) -> pb.MeasureLinksResponse:
+        return pb.MeasureLinksResponse(links=await measure_links(self._pipeline.fleet.replicas()))

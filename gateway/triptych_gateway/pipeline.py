@@ -4,17 +4,23 @@ import asyncio
 import secrets
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
+from functools import partial
 
 from triptych import v1 as pb
 from triptych.errors import NotFound, Unavailable
 from triptych.models.checkpoint import Checkpoint
+from triptych.names import stage_name
 from triptych.prompts import check_token_ids, read_sampling
 from triptych.serving.settings import Limits
 from triptych.serving.tasks import Tasks
+from triptych.telemetry.tracing import span
 from triptych_gateway.answer import Answer
 from triptych_gateway.fleet import Fleet
 from triptych_gateway.holder import Holder
+from triptych_gateway.metrics import GatewayMetrics
+from triptych_gateway.observer import Observer
 from triptych_gateway.prompt import PromptBuilder
+from triptych_gateway.replica import STAGES
 from triptych_gateway.stages import Prepared, Stages
 from triptych_gateway.text import TextStream
 
@@ -24,41 +30,50 @@ class Pipeline:
         self.model_name = checkpoint.name
         self.fleet = fleet
         self.active_requests = 0
+        self.metrics = GatewayMetrics()
+        self.metrics.active.labels("gateway").set_function(lambda: self.active_requests)
+        for stage in STAGES:
+            healthy = self.metrics.workers.labels(stage_name(stage))
+            healthy.set_function(partial(fleet.count_healthy, stage))
         self._checkpoint = checkpoint
         self._tasks = tasks
         self._prompts = PromptBuilder(checkpoint, limits)
         self._tokenizer = checkpoint.family.processor.tokenizer.backend_tokenizer
 
     async def generate(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse]:
+        request_id, observer = secrets.token_hex(12), Observer(self.metrics)
         self.active_requests += 1
         try:
-            async with aclosing(self._generate(request, secrets.token_hex(12))) as responses:
-                async for response in responses:
-                    yield response
+            with observer.request(request_id, self.model_name):
+                async with aclosing(self._generate(request, request_id, observer)) as responses:
+                    async for response in responses:
+                        observer.see_response(response)
+                        yield response
         finally:
             self.active_requests -= 1
 
     async def _generate(
-        self, request: pb.GenerateRequest, request_id: str
+        self, request: pb.GenerateRequest, request_id: str, observer: Observer
     ) -> AsyncGenerator[pb.GenerateResponse]:
         answer = Answer(request_id, TextStream(self._tokenizer))
-        with answer.stage("prepare"):
+        with observer.stage("prepare"):
             prepared = await self.prepare(request)
+        observer.see_prepared(prepared.prompt, prepared.sampling)
         stages = Stages(request_id, prepared, self.fleet.route(bool(prepared.images)))
 
         with Holder(self._tasks) as embeddings, Holder(self._tasks) as kv:
             images: Sequence[pb.EncodedImage] = []
             if prepared.images:
-                with answer.stage("encode"):
+                with observer.stage("encode"):
                     images = await stages.encode(embeddings)
 
-            with answer.stage("prefill"):
+            with observer.stage("prefill"):
                 prefilled = await stages.prefill(images, kv)
             embeddings.release()
             yield answer.extend([prefilled.token])
 
             if not answer.finish_reason:
-                with answer.stage("decode"):
+                with observer.stage("decode"):
                     async with aclosing(stages.decode(prefilled.handoff, answer.token_ids)) as rest:
                         async for tokens in rest:
                             kv.release()
@@ -69,9 +84,11 @@ class Pipeline:
     async def prepare(self, request: pb.GenerateRequest | pb.PrepareRequest) -> Prepared:
         if request.model and request.model != self.model_name:
             raise NotFound(f"model {request.model[:200]!r} is not served, only {self.model_name!r}")
-        read = await asyncio.to_thread(self._prompts.read_images, request.messages)
+        with span("load images"):
+            read = await asyncio.to_thread(self._prompts.read_images, request.messages)
         expansions = [expansion for _, expansion in read]
-        prompt = await asyncio.to_thread(self._prompts.build, request.messages, expansions)
+        with span("expand prompt"):
+            prompt = await asyncio.to_thread(self._prompts.build, request.messages, expansions)
         sampling = read_sampling(
             request.sampling, self._checkpoint, len(prompt.token_ids), self._context_tokens()
         )

@@ -5,10 +5,11 @@ from contextlib import contextmanager
 
 from triptych import v1 as pb
 from triptych.errors import TriptychError
+from triptych.names import stage_name
 from triptych.serving.calls import calling, open_channel
-from triptych.status import stage_name
 
 DESCRIBE_TIMEOUT_SECONDS = 5
+STAGES = (pb.STAGE_ENCODER, pb.STAGE_PREFILL, pb.STAGE_DECODE)
 
 
 class Replica:

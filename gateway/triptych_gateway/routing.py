@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from triptych import v1 as pb
 from triptych.errors import Unavailable
-from triptych.status import stage_name
+from triptych.names import stage_name
 from triptych_gateway.replica import Replica
 
 

@@ -6,12 +6,12 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from triptych.models.checkpoint import Checkpoint
-from triptych.serving.http import serve_http
 from triptych.serving.server import Server
 from triptych.serving.settings import GatewaySettings
 from triptych_gateway.fleet import Fleet
 from triptych_gateway.grpc_front import GatewayService
 from triptych_gateway.http.app import create_app
+from triptych_gateway.http.server import serve_http
 from triptych_gateway.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)

@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 
 from triptych import v1 as pb
+from triptych.telemetry.tracing import trace_metadata
 from triptych_gateway.holder import Holder
 from triptych_gateway.routing import Route
 
@@ -30,7 +31,8 @@ class Stages:
             layouts=self.prepared.prompt.images,
         )
         with replica.call():
-            return (await pb.EncoderServiceStub(replica.channel).Encode(request)).images
+            encoder = pb.EncoderServiceStub(replica.channel)
+            return (await encoder.Encode(request, metadata=trace_metadata())).images
 
     async def prefill(
         self, images: Sequence[pb.EncodedImage], holder: Holder
@@ -44,7 +46,8 @@ class Stages:
             sampling=self.prepared.sampling,
         )
         with replica.call():
-            return await pb.PrefillServiceStub(replica.channel).Prefill(request)
+            prefill = pb.PrefillServiceStub(replica.channel)
+            return await prefill.Prefill(request, metadata=trace_metadata())
 
     async def decode(
         self, handoff: pb.KvHandoff, generated: list[int]
@@ -58,7 +61,7 @@ class Stages:
             handoff=handoff,
         )
         with replica.call():
-            call = pb.DecodeServiceStub(replica.channel).Decode(request)
+            call = pb.DecodeServiceStub(replica.channel).Decode(request, metadata=trace_metadata())
             try:
                 async for response in call:
                     yield response.tokens

@@ -7,6 +7,7 @@ with Client() as client:
 import asyncio
 import io
 import os
+import sys
 from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Literal, Self, TypeAlias, TypedDict, Unpack
 import grpc
 
 from triptych import v1 as pb
+from triptych.names import finish_name
 from triptych.serving.calls import CHANNEL_OPTIONS, calling
 
 if TYPE_CHECKING:
@@ -56,7 +58,7 @@ class Answer:
         return cls(
             text="".join(response.text for response in responses),
             token_ids=[token.id for response in responses for token in response.tokens],
-            finish_reason=pb.FinishReason.Name(last.finish_reason).rpartition("_")[2].lower(),
+            finish_reason=finish_name(last.finish_reason),
             usage=last.usage,
             timings=last.timings,
         )
@@ -93,7 +95,9 @@ class Client:
     def stream(
         self, prompt: Conversation, **options: Unpack[Options]
     ) -> Generator[pb.GenerateResponse]:
-        call = self._gateway.Generate(_request(prompt, options), timeout=self._timeout)
+        call = self._gateway.Generate(
+            _request(prompt, options), timeout=self._timeout, metadata=_trace_metadata()
+        )
         try:
             with calling():
                 yield from call
@@ -106,6 +110,11 @@ class Client:
     def status(self) -> pb.StatusResponse:
         with calling():
             return self._gateway.Status(pb.StatusRequest(), timeout=self._timeout)
+
+    def measure_links(self) -> list[pb.Link]:
+        with calling():
+            request = pb.MeasureLinksRequest()
+            return list(self._gateway.MeasureLinks(request, timeout=self._timeout).links)
 
     def close(self) -> None:
         self._channel.close()
@@ -129,7 +138,7 @@ class AsyncClient:
         self, prompt: Conversation, **options: Unpack[Options]
     ) -> AsyncGenerator[pb.GenerateResponse]:
         request = await asyncio.to_thread(_request, prompt, options)  # it reads files
-        call = self._gateway.Generate(request, timeout=self._timeout)
+        call = self._gateway.Generate(request, timeout=self._timeout, metadata=_trace_metadata())
         try:
             with calling():
                 async for response in call:
@@ -144,6 +153,11 @@ class AsyncClient:
         with calling():
             return await self._gateway.Status(pb.StatusRequest(), timeout=self._timeout)
 
+    async def measure_links(self) -> list[pb.Link]:
+        with calling():
+            request = pb.MeasureLinksRequest()
+            return list((await self._gateway.MeasureLinks(request, timeout=self._timeout)).links)
+
     async def close(self) -> None:
         await self._channel.close()
 
@@ -152,6 +166,15 @@ class AsyncClient:
 
     async def __aexit__(self, *error: object) -> None:
         await self.close()
+
+
+def _trace_metadata() -> tuple[tuple[str, str], ...]:
+    """Join the caller's trace, if the caller uses OpenTelemetry."""
+    if "opentelemetry.trace" not in sys.modules:
+        return ()
+    from triptych.telemetry.tracing import trace_metadata
+
+    return trace_metadata()
 
 
 def _request(prompt: Conversation, options: Options) -> pb.GenerateRequest:

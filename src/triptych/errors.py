@@ -46,3 +46,10 @@ class Unavailable(TriptychError):
 
 class StartupError(Exception):
     """A service cannot start. The message says what to change."""
+
+
+def error_code(error: BaseException) -> str:
+    """The name of the gRPC status that a call ends with when this is raised."""
+    if isinstance(error, TriptychError):
+        return error.code
+    return "INTERNAL" if isinstance(error, Exception) else "CANCELLED"

@@ -3,10 +3,7 @@
 from typing import Any
 
 from triptych import v1 as pb
-
-
-def stage_name(stage: "pb.Stage.ValueType") -> str:
-    return pb.Stage.Name(stage).removeprefix("STAGE_").lower()
+from triptych.names import stage_name
 
 
 def status_document(status: pb.StatusResponse) -> dict[str, Any]:
@@ -28,6 +25,7 @@ def _worker(worker: pb.WorkerStatus) -> dict[str, Any]:
         "problem": worker.problem or None,
         "device": info.device or None,
         "fingerprint": info.model.fingerprint or None,
+        "metrics_address": info.metrics_address or None,
         "active_requests": load.active_requests,
         "waiting_requests": load.waiting_requests,
         "leases": load.leases,

@@ -7,6 +7,7 @@ from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -16,17 +17,25 @@ from triptych.status import status_document
 from triptych_gateway.http.chat_request import read_chat_request
 from triptych_gateway.http.chat_response import ChatResponse
 from triptych_gateway.http.errors import error_response
+from triptych_gateway.http.traced import Traced
 from triptych_gateway.pipeline import Pipeline
+
+CHAT_COMPLETIONS = "/v1/chat/completions"
 
 
 def create_app(pipeline: Pipeline, limits: Limits, is_draining: Callable[[], bool]) -> FastAPI:
     app = FastAPI(openapi_url=None)
+    app.add_middleware(Traced, path=CHAT_COMPLETIONS)
     started = int(time.time())
 
-    @app.post("/v1/chat/completions")
+    @app.post(CHAT_COMPLETIONS)
     async def chat_completions(request: Request) -> Response:
         body = await _read_body(request, limits.max_request_bytes)
-        chat, message = await asyncio.to_thread(read_chat_request, body)
+        try:
+            chat, message = await asyncio.to_thread(read_chat_request, body)
+        except InvalidRequest as error:
+            pipeline.metrics.count_request("gateway", error.code)
+            raise
         return ChatResponse(chat, pipeline.model_name, pipeline.generate(message))
 
     @app.get("/v1/models")
@@ -43,6 +52,16 @@ def create_app(pipeline: Pipeline, limits: Limits, is_draining: Callable[[], boo
     @app.get("/status")
     async def status() -> dict[str, Any]:
         return status_document(await pipeline.status())
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(pipeline.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/metrics/targets")
+    async def metrics_targets() -> list[dict[str, Any]]:
+        """The workers, for Prometheus's HTTP service discovery."""
+        addresses = {replica.info.metrics_address for replica in pipeline.fleet.replicas()}
+        return [{"targets": sorted(addresses - {""})}]
 
     @app.exception_handler(TriptychError)
     async def our_error(request: Request, error: TriptychError) -> Response:

@@ -11,10 +11,10 @@ from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from triptych import v1 as pb
+from triptych.names import finish_name
 from triptych_gateway.http.chat_request import ChatRequest
 from triptych_gateway.http.errors import error_body, error_response
 
-FINISH_REASONS = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
 EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -90,7 +90,7 @@ async def _wait_for(receive: Receive) -> None:
 
 
 def _choice(response: pb.GenerateResponse) -> dict[str, Any]:
-    reason = FINISH_REASONS.get(response.finish_reason)
+    reason = finish_name(response.finish_reason) if response.finish_reason else None
     return {"index": response.choice_index, "logprobs": None, "finish_reason": reason}
 
 

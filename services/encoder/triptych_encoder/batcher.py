@@ -3,11 +3,12 @@
 import asyncio
 import logging
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from triptych.errors import InvalidRequest, TriptychError
 from triptych.memory.allocator import Allocator
 from triptych.serving.device import Device
+from triptych.telemetry.tracing import span
 from triptych_encoder.tower import Picture, Tower
 
 logger = logging.getLogger(__name__)
@@ -17,6 +18,7 @@ logger = logging.getLogger(__name__)
 class Entry:
     picture: Picture
     done: asyncio.Future[None]  # cancelled when its request has gone
+    started: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Batcher:
@@ -37,7 +39,10 @@ class Batcher:
         self.waiting += entries
         self._work.set()
         try:
-            await asyncio.gather(*(entry.done for entry in entries))
+            with span("queue"):
+                await entries[0].started.wait()
+            with span("run encoder", {"triptych.tiles": sum(each.tiles for each in pictures)}):
+                await asyncio.gather(*(entry.done for entry in entries))
         finally:
             for entry in entries:
                 entry.done.cancel()
@@ -63,6 +68,8 @@ class Batcher:
     async def _encode(self, entries: list[Entry]) -> None:
         if not (batch := [entry for entry in entries if not entry.done.done()]):
             return
+        for entry in batch:
+            entry.started.set()
         try:
             await self._run_tower([entry.picture for entry in batch])
         except Exception as error:

@@ -18,6 +18,7 @@ from triptych.ranges import total_count
 from triptych.serving.server import Context
 from triptych.serving.settings import EncoderSettings
 from triptych.serving.worker import Worker
+from triptych.telemetry.tracing import span
 from triptych_encoder.batcher import Batcher
 from triptych_encoder.tower import Picture, Tower
 
@@ -50,7 +51,8 @@ class EncoderService(pb.EncoderServiceServicer):
             # All rows at once, so that two requests cannot each hold half of what they need. The
             # pixels come after, so that the pool also bounds how many are in memory.
             async with self._pool.allocator.reserve(count) as rows:
-                pictures = await asyncio.to_thread(self._load, images, rows)
+                with span("load images"):
+                    pictures = await asyncio.to_thread(self._load, images, rows)
                 await self._batcher.encode(pictures)
                 return pb.EncodeResponse(
                     images=[
@@ -64,7 +66,7 @@ class EncoderService(pb.EncoderServiceServicer):
             backend=pb.BACKEND_HF,
             capabilities=pb.Capabilities(max_image_tokens=self._pool.allocator.capacity),
             load=pb.Load(
-                waiting_requests=len(self._batcher.waiting),
+                waiting_requests=len(self._batcher.waiting) + self._pool.allocator.waiting,
                 tiles_encoded=self._batcher.tiles_encoded,
                 batches=self._batcher.batches,
             ),

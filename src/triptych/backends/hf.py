@@ -18,6 +18,7 @@ from triptych.prompts import prompt_digest
 from triptych.ranges import positions_of
 from triptych.serving.settings import LanguageSettings
 from triptych.serving.worker import Worker
+from triptych.telemetry.tracing import span
 
 CPU_BATCH_TOKENS = 512
 FINISH_REASONS = {
@@ -112,7 +113,8 @@ class HfBackend:
             # Blocks before rows, always: whoever holds rows can then finish and give them back.
             await held.enter_async_context(self._engine.admit(sequence))
             sequence.image_rows = await held.enter_async_context(self._inbox.receive(segments))
-            [[token]] = [tokens async for tokens in self._engine.generate(sequence)]
+            with span("run prefill", {"triptych.tokens": len(sequence)}):
+                [[token]] = [tokens async for tokens in self._engine.generate(sequence)]
             response = pb.PrefillResponse(token=_token_message(token))
             if not token.finish:
                 content = self._kv_content(job.prompt, job.generated)
@@ -134,8 +136,9 @@ class HfBackend:
             room = sequence.block_table[: blocks.count]
             await self._worker.redeemer.redeem(handoff.ticket, blocks, self._kv, room)
             sequence.computed = content.token_count
-            async for tokens in self._engine.generate(sequence):
-                yield [_token_message(token) for token in tokens]
+            with span("run decode"):
+                async for tokens in self._engine.generate(sequence):
+                    yield [_token_message(token) for token in tokens]
 
     def _sequence(self, job: Job, prefill_only: bool) -> Sequence:
         return Sequence(

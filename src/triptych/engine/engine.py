@@ -20,6 +20,7 @@ from triptych.engine.scheduler import Plan, Scheduler
 from triptych.engine.sequence import Sequence, State, Token
 from triptych.errors import TriptychError
 from triptych.memory.pool import Pool
+from triptych.telemetry.tracing import span
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +52,8 @@ class Engine:
         self.scheduler.add(sequence)
         self._work.set()
         try:
-            await sequence.admitted.wait()
+            with span("queue"):
+                await sequence.admitted.wait()
             yield
         finally:
             self._leaving.append(sequence)

@@ -18,6 +18,7 @@ class Allocator:
         # Lowest first: rows then lie in long runs, which NIXL moves ten times faster.
         self._free = list(range(capacity))
         self._references = [0] * capacity
+        self.waiting = 0  # reservations in line
         self._queue = asyncio.Lock()
         self._freed = asyncio.Event()
 
@@ -42,13 +43,8 @@ class Allocator:
         """Wait in line for rows, and hold them for the length of the block."""
         if count > self.capacity:
             raise RuntimeError(f"{count} rows wanted, but the pool has {self.capacity}")
-        rows: list[int] = []
-        if count:  # text needs no rows, so it does not queue behind images
-            async with self._queue:
-                while self.free < count:
-                    self._freed.clear()
-                    await self._freed.wait()
-                rows = self.allocate(count)
+        # Text needs no rows, so it does not queue behind images.
+        rows = await self._allocate_in_turn(count) if count else []
         try:
             yield rows
         finally:
@@ -64,6 +60,17 @@ class Allocator:
                 heapq.heappush(self._free, row)
         self._freed.set()
         self.on_free()
+
+    async def _allocate_in_turn(self, count: int) -> list[int]:
+        self.waiting += 1
+        try:
+            async with self._queue:
+                while self.free < count:
+                    self._freed.clear()
+                    await self._freed.wait()
+                return self.allocate(count)
+        finally:
+            self.waiting -= 1
 
     def _count(self, row: int, change: int) -> int:
         if self._references[row] == 0:

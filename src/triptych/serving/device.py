@@ -10,7 +10,8 @@ import torch
 
 from triptych.errors import StartupError
 from triptych.memory.pool import Pool, RowShapes, row_bytes
-from triptych.serving.settings import ComputeSettings, EmbeddingPoolSettings, EngineSettings
+from triptych.serving.claims import claim_device
+from triptych.serving.settings import EmbeddingPoolSettings, EngineSettings, WorkerSettings
 
 Result = TypeVar("Result")
 
@@ -20,9 +21,12 @@ GPU_BATCH_TOKENS = 8192
 
 
 class Device:
-    def __init__(self, settings: ComputeSettings) -> None:
+    def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
-        self.torch = _choose_device(settings.device)
+        name = settings.device
+        if len(names := name.replace(",", " ").split()) > 1:
+            name = claim_device(names, settings.claims_folder.expanduser())
+        self.torch = _choose_device(name)
         self.is_gpu = self.torch.type == "cuda"
         default = "bfloat16" if self.is_gpu else "float32"
         self.dtype: torch.dtype = getattr(

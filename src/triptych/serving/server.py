@@ -3,23 +3,28 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, nullcontext
 from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
+from opentelemetry.trace import SpanKind
 
 from triptych import v1 as pb
 from triptych.errors import StartupError, TriptychError
 from triptych.serving.addresses import join_address
 from triptych.serving.settings import ServiceSettings
 from triptych.serving.tasks import Tasks
+from triptych.telemetry.tracing import span
 
 logger = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
 MAX_MESSAGE_CHARACTERS = 2000  # a status travels in a header, and headers have a size limit
+# The others are polls and housekeeping, each of which would start a trace of its own.
+TRACED_METHODS = ("/Generate", "/Prepare", "/Encode", "/Prefill", "/Decode", "/Transfer")
+LIVENESS = "liveness"  # a health name that is SERVING whether or not requests can be served
 
 
 class Server:
@@ -59,13 +64,15 @@ class Server:
 
     async def set_healthy(self, healthy: bool) -> None:
         statuses = health_pb2.HealthCheckResponse
+        healthy = healthy and not self.draining
+        await self._health.set(LIVENESS, statuses.SERVING)
         for name in self._names:
             await self._health.set(name, statuses.SERVING if healthy else statuses.NOT_SERVING)
 
     async def drain(self, is_busy: Callable[[], bool], quiet_seconds: float = 0) -> None:
         """Turn health off, and carry on until idle for `quiet_seconds` or out of time."""
         self.draining = True
-        await self._health.enter_graceful_shutdown()
+        await self.set_healthy(False)
         clock = asyncio.get_running_loop().time
         last_busy = started = clock()
         while clock() - started < self._settings.drain_seconds and not self.tasks.crashed.is_set():
@@ -85,17 +92,18 @@ class _Interceptor(grpc.aio.ServerInterceptor):
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
         handler = await continuation(handler_call_details)
-        if handler is None or not handler_call_details.method.startswith("/triptych."):
+        method = handler_call_details.method.removeprefix("/")
+        if handler is None or not method.startswith("triptych."):
             return handler
 
         async def unary(request: Any, context: Context) -> Any:
-            async with _reporting_errors(context):
+            async with _handling(method, context):
                 return await handler.unary_unary(request, context)
 
         async def stream(request: Any, context: Context) -> None:
             # Closed here and now on a cancel. Left to gRPC, it would wait for the collector.
             responses = aclosing(handler.unary_stream(request, context))
-            async with _reporting_errors(context), responses as messages:
+            async with _handling(method, context), responses as messages:
                 async for message in messages:
                     await context.write(message)
 
@@ -106,9 +114,12 @@ class _Interceptor(grpc.aio.ServerInterceptor):
 
 
 @asynccontextmanager
-async def _reporting_errors(context: Context) -> AsyncIterator[None]:
+async def _handling(method: str, context: Context) -> AsyncIterator[None]:
+    attributes = {"rpc.system.name": "grpc", "rpc.method": method}
+    traced = span(method, attributes, SpanKind.SERVER, context.invocation_metadata() or ())
     try:
-        yield
+        with traced if method.endswith(TRACED_METHODS) else nullcontext():
+            yield
     except TriptychError as error:
         await context.abort(grpc.StatusCode[error.code], str(error)[:MAX_MESSAGE_CHARACTERS])
     except grpc.aio.BaseError:

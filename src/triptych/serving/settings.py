@@ -1,5 +1,6 @@
 """Every setting. Each is a flag, and a `TRIPTYCH_*` variable of the same name."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
@@ -63,7 +64,7 @@ class GatewaySettings(FrontSettings):
 
 class ComputeSettings(Settings):
     device: str = "auto"
-    """cpu, cuda or cuda:N; auto is cuda when there is one. `up` deals out a list in turn."""
+    """cpu, cuda or cuda:N; auto is cuda when there is one. Workers take one each from a list."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """auto is bfloat16 on a GPU and float32 on a CPU."""
     threads: int | None = Field(None, gt=0)
@@ -100,6 +101,10 @@ class WorkerSettings(ComputeSettings, ServiceSettings):
     """The host to put in tickets. By default --host, or for 0.0.0.0 this host name's address."""
     allowed_peers: CommaList = ["127.0.0.0/8", "::1"]
     """The networks and host names whose tickets this worker redeems."""
+    metrics_port: Port = 0
+    """The port of Prometheus's /metrics; 0 takes a free one."""
+    claims_folder: Path = Path("~/.cache/triptych/claims")
+    """Where replicas that share a list of devices lock the one that each takes."""
     nice: int = Field(0, ge=0, le=19)
     """Lowers this process's CPU priority."""
 

@@ -7,6 +7,8 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
+import torch
+
 from triptych import v1 as pb
 from triptych.memory.pool import Pool
 from triptych.models.checkpoint import Checkpoint
@@ -14,6 +16,8 @@ from triptych.serving.addresses import advertised_host, is_loopback, join_addres
 from triptych.serving.device import Device
 from triptych.serving.server import Context, Server
 from triptych.serving.settings import WorkerSettings
+from triptych.telemetry.logs import logged_request
+from triptych.telemetry.metrics import WorkerMetrics
 from triptych.transfer.agent import Agent
 from triptych.transfer.leases import Leases
 from triptych.transfer.redeemer import Redeemer
@@ -24,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 # Gateways ask once a second, and may send requests until they learn that a worker drains.
 QUIET_SECONDS = 2.5
+PROBE_BYTES = 16 * 2**20
 
 
 class Worker(pb.WorkerServiceServicer):
@@ -42,9 +47,16 @@ class Worker(pb.WorkerServiceServicer):
             self._owner.instance_id, self.device.new_thread("nixl"), is_loopback(settings.host)
         )
         self.leases = Leases(self._owner, self.model.fingerprint, settings.lease_ttl_seconds)
-        self.transfers = TransferService(self._agent, self.leases)
+        self._metrics = WorkerMetrics(role, self.describe)
+        self._metrics_address = ""
+        self._scratch = Pool("probe", 1, {"probe": (PROBE_BYTES,)}, torch.uint8, self.device.torch)
+        self.transfers = TransferService(self._agent, self.leases, self._scratch)
         self.redeemer = Redeemer(
-            self._agent, self.model.fingerprint, settings.allowed_peers, self.server.tasks
+            self._agent,
+            self.model.fingerprint,
+            settings.allowed_peers,
+            self.server.tasks,
+            self._metrics,
         )
 
     async def register(self, pool: Pool) -> Pool:
@@ -62,24 +74,34 @@ class Worker(pb.WorkerServiceServicer):
         self._describe_stage = describe
         for servicer in (stage, self, self.transfers):
             self.server.add(servicer)
-        self._owner.address = join_address(self._host, await self.server.start(self._settings.port))
-        await self.server.set_healthy(True)
-        logger.info("serving on %s, on %s", self.server.address, self.device.torch)
-        try:
-            yield self
-        finally:
-            await self.server.drain(self._is_busy, QUIET_SECONDS)
-            await self.server.stop()
-            await self.redeemer.close()
+        await self._agent.register(self._scratch)
+        self.server.tasks.spawn(self._agent.relay_log())
+        settings = self._settings
+        with self._metrics.serve(settings.host, settings.metrics_port) as metrics_port:
+            self._metrics_address = join_address(self._host, metrics_port)
+            self._owner.address = join_address(self._host, await self.server.start(settings.port))
+            await self.server.set_healthy(True)
+            logger.info("serving as %s, on %s", self._owner.address, self.device.torch)
+            try:
+                yield self
+            finally:
+                await self.server.drain(self._is_busy, QUIET_SECONDS)
+                await self.server.stop()
+                await self.redeemer.close()
 
     @contextmanager
     def handling(self, request_id: str) -> Iterator[None]:
-        logger.debug("request %.64r begins", request_id)
         self._active_requests += 1
         try:
-            yield
+            with logged_request(request_id, self._metrics.count_request):
+                yield
         finally:
             self._active_requests -= 1
+
+    async def MeasureLink(
+        self, request: pb.MeasureLinkRequest, context: Context
+    ) -> pb.MeasureLinkResponse:
+        return await self.redeemer.measure(request.source_address, self._scratch)
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
         return pb.DescribeResponse(worker=self.describe())
@@ -102,6 +124,7 @@ class Worker(pb.WorkerServiceServicer):
                 active_requests=self._active_requests, leases=len(self.leases), pools=pools
             ),
             draining=self.server.draining,
+            metrics_address=self._metrics_address,
         )
         info.MergeFrom(self._describe_stage())
         return info

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import suppress
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest, StartupError, Unavailable
 from triptych.memory.pool import Pool
 from triptych.ranges import ranges_of
+from triptych.transfer.transports import UNKNOWN, ucx_log
 
 Result = TypeVar("Result")
 
@@ -21,6 +23,8 @@ Result = TypeVar("Result")
 # wakes the thread at once whatever the delay.
 PROGRESS_DELAY_MICROSECONDS = 100_000
 LONGEST_POLL_SECONDS = 0.02
+LOG_INTERVAL_SECONDS = 2
+UCX_MEMORY = {pb.MEMORY_KIND_DRAM: "host", pb.MEMORY_KIND_VRAM: "cuda"}
 
 
 class Agent:
@@ -31,11 +35,18 @@ class Agent:
         os.environ.setdefault("UCX_TCP_USER_TIMEOUT", "3s")  # else a cut link hangs for good
         if loopback_only:
             os.environ.setdefault("UCX_NET_DEVICES", "lo")  # else UCX listens everywhere
+        self._thread = thread
+        self._log = ucx_log()
+        # Both by the checksum of the peer's metadata.
+        self._peers: dict[str, str] = {}
+        self._transports: dict[str, str] = {}
+        with patch.dict(os.environ, self._log.environment):
+            self._start(name)
+
+    def _start(self, name: str) -> None:
         from nixl import _bindings
 
         self._nixl: Any = _bindings
-        self._thread = thread
-        self._peers: dict[str, str] = {}  # agent names, by the checksum of their metadata
         config = self._nixl.nixlAgentConfig()
         config.useProgThread = True
         config.pthrDelay = PROGRESS_DELAY_MICROSECONDS
@@ -44,7 +55,17 @@ class Agent:
             self._agent = self._nixl.nixlAgent(name, config)
             self._agent.createBackend("UCX", {})
         except Exception as error:
+            self._log.read()
             raise StartupError(f"NIXL cannot start (is $HOME readable?): {error}") from error
+
+    @property
+    def plugins(self) -> list[str]:
+        return list(self._agent.getAvailPlugins())
+
+    async def relay_log(self) -> None:
+        while True:
+            await self._call(self._log.read)
+            await asyncio.sleep(LOG_INTERVAL_SECONDS)
 
     async def register(self, pool: Pool) -> None:
         """Register every pool before the first `destination`: peers load our metadata once."""
@@ -67,12 +88,11 @@ class Agent:
             ],
         )
 
-    async def write(self, pool: Pool, rows: list[int], destination: pb.Destination) -> None:
-        """Return once nothing more can land. Never cancel this: the write would go on."""
+    async def write(self, pool: Pool, rows: list[int], destination: pb.Destination) -> str:
+        """Return the transport once nothing more can land. Never cancel this: the write goes on."""
         _check_destination(destination, len(rows), pool.row_bytes)
-        handle = await self._call(self._prepare, pool, rows, destination)
+        handle, status, transport = await self._call(self._post, pool, rows, destination)
         try:
-            status = await self._call(self._agent.postXferReq, handle)
             delay = 0.0002
             while status == self._nixl.NIXL_IN_PROG:
                 await asyncio.sleep(delay)
@@ -83,6 +103,20 @@ class Agent:
         await self._call(self._finish, handle, destination, status == self._nixl.NIXL_SUCCESS)
         if status != self._nixl.NIXL_SUCCESS:
             raise Unavailable(f"the NIXL write failed: {status}")
+        return transport
+
+    def _post(
+        self, pool: Pool, rows: list[int], destination: pb.Destination
+    ) -> tuple[int, Any, str]:
+        handle = self._prepare(pool, rows, destination)
+        try:
+            status = self._agent.postXferReq(handle)
+        except Exception as error:
+            return handle, error, UNKNOWN
+        if (peer := destination.agent_metadata_sha256) not in self._transports:
+            direction = UCX_MEMORY[_memory_kind(pool)], UCX_MEMORY[destination.memory_kind]
+            self._transports[peer] = self._log.transport(direction)
+        return handle, status, self._transports[peer]
 
     def _prepare(self, pool: Pool, rows: list[int], destination: pb.Destination) -> int:
         sources, targets, lengths = _pieces(pool, rows, destination)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import secrets
+import time
 
 import grpc
 
@@ -12,6 +13,8 @@ from triptych.memory.pool import Pool
 from triptych.serving.addresses import check_allowed, split_address
 from triptych.serving.calls import calling, open_channel
 from triptych.serving.tasks import Tasks
+from triptych.telemetry.metrics import WorkerMetrics
+from triptych.telemetry.tracing import span, trace_metadata
 from triptych.transfer.agent import Agent
 from triptych.transfer.tensors import tensor_specs, ticket_rows
 
@@ -21,16 +24,24 @@ TRANSFER_TIMEOUT_SECONDS = 60
 ABORT_TIMEOUT_SECONDS = 10
 # A dead owner's last bytes may still be in our socket buffers.
 SETTLE_SECONDS = 1
+PROBES = 4  # the first also connects and touches the pages
 
 
 class Redeemer:
     def __init__(
-        self, agent: Agent, fingerprint: str, allowed_peers: list[str], tasks: Tasks
+        self,
+        agent: Agent,
+        fingerprint: str,
+        allowed_peers: list[str],
+        tasks: Tasks,
+        metrics: WorkerMetrics,
     ) -> None:
         self._agent = agent
         self._fingerprint = fingerprint
         self._allowed_peers = allowed_peers
         self._tasks = tasks
+        self._metrics = metrics
+        self._warned_of: set[str] = set()
         self._channels: dict[str, grpc.aio.Channel] = {}
 
     def check(self, ticket: pb.Ticket, rows: pb.Range, pool: Pool) -> None:
@@ -55,15 +66,39 @@ class Redeemer:
             rows=[rows],
             destination=self._agent.destination(pool, room),
         )
-        address = ticket.owner.address
         try:
-            with calling(f"the ticket's owner {address}"):
-                await self._owner(address).Transfer(request, timeout=TRANSFER_TIMEOUT_SECONDS)
+            await self._transfer(request, pool.name)
         except BaseException:
             # The write may still land, so nobody else gets the room until we know that it cannot.
             pool.allocator.retain(room)
             self._tasks.spawn(self._reclaim(request, pool, list(room)))
             raise
+
+    async def measure(self, address: str, scratch: Pool) -> pb.MeasureLinkResponse:
+        """Time writes from a worker into a pool of one row that nothing else uses."""
+        check_allowed(address, self._allowed_peers)
+        request = pb.ProbeRequest(destination=self._agent.destination(scratch, [0]))
+        with calling(address):
+            probes = [await self._owner(address).Probe(request) for _ in range(PROBES)]
+        seconds = min(probe.write_seconds for probe in probes)
+        return pb.MeasureLinkResponse(
+            transport=probes[-1].transport, bytes_per_second=scratch.row_bytes / seconds
+        )
+
+    async def _transfer(self, request: pb.TransferRequest, pool: str) -> None:
+        address, started = request.ticket.owner.address, time.perf_counter()
+        with span(f"transfer {pool}", {"triptych.transfer.source": address}) as current:
+            with calling(f"the ticket's owner {address}"):
+                done = await self._owner(address).Transfer(
+                    request, timeout=TRANSFER_TIMEOUT_SECONDS, metadata=trace_metadata()
+                )
+            current.set_attribute("triptych.transfer.bytes", done.written_bytes)
+            current.set_attribute("triptych.transfer.transport", done.transport)
+        seconds = time.perf_counter() - started
+        self._metrics.count_transfer(pool, done.transport, done.written_bytes, seconds)
+        if "tcp" in done.transport and address not in self._warned_of:
+            self._warned_of.add(address)
+            logger.warning("tensors from %s come over TCP; see `triptych doctor`", address)
 
     async def _reclaim(self, request: pb.TransferRequest, pool: Pool, room: list[int]) -> None:
         address = request.ticket.owner.address

@@ -1,6 +1,7 @@
 """The owner's side of a transfer."""
 
 import asyncio
+import time
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
@@ -12,10 +13,11 @@ from triptych.transfer.leases import Leases
 
 
 class TransferService(pb.TransferServiceServicer):
-    def __init__(self, agent: Agent, leases: Leases) -> None:
+    def __init__(self, agent: Agent, leases: Leases, scratch: Pool) -> None:
         self._agent = agent
         self._leases = leases
-        self.writes: dict[tuple[str, str], asyncio.Task[None]] = {}  # by lease and transfer id
+        self._scratch = scratch
+        self.writes: dict[tuple[str, str], asyncio.Task[str]] = {}  # by lease and transfer id
 
     async def Transfer(self, request: pb.TransferRequest, context: Context) -> pb.TransferResponse:
         lease = self._leases.get(request.ticket.lease_id)
@@ -31,15 +33,17 @@ class TransferService(pb.TransferServiceServicer):
         lease.used_transfer_ids.add(request.transfer_id)
         rows = [lease.rows[at] for at in positions_of(request.rows)]
         key = (lease.ticket.lease_id, request.transfer_id)
-        await asyncio.shield(self._start_write(key, lease.pool, rows, request.destination))
-        return pb.TransferResponse(written_bytes=len(rows) * lease.pool.row_bytes)
+        write = self._start_write(key, lease.pool, rows, request.destination)
+        transport = await asyncio.shield(write)
+        size = len(rows) * lease.pool.row_bytes
+        return pb.TransferResponse(written_bytes=size, transport=transport)
 
     def _start_write(
         self, key: tuple[str, str], pool: Pool, rows: list[int], destination: pb.Destination
-    ) -> asyncio.Task[None]:
+    ) -> asyncio.Task[str]:
         """The write outlives its call and its lease: a source reused early gives mixed data."""
 
-        def unpin(write: asyncio.Task[None]) -> None:
+        def unpin(write: asyncio.Task[str]) -> None:
             del self.writes[key]
             pool.allocator.release(rows)
 
@@ -65,3 +69,8 @@ class TransferService(pb.TransferServiceServicer):
         for lease_id in request.lease_ids:
             self._leases.release(lease_id)
         return pb.ReleaseResponse()
+
+    async def Probe(self, request: pb.ProbeRequest, context: Context) -> pb.ProbeResponse:
+        started = time.perf_counter()
+        transport = await asyncio.shield(self._agent.write(self._scratch, [0], request.destination))
+        return pb.ProbeResponse(transport=transport, write_seconds=time.perf_counter() - started)

@@ -55,6 +55,11 @@ class GatewayServiceStub:
                 request_serializer=triptych_dot_v1_dot_gateway__pb2.StatusRequest.SerializeToString,
                 response_deserializer=triptych_dot_v1_dot_gateway__pb2.StatusResponse.FromString,
                 _registered_method=True)
+        self.MeasureLinks = channel.unary_unary(
+                '/triptych.v1.GatewayService/MeasureLinks',
+                request_serializer=triptych_dot_v1_dot_gateway__pb2.MeasureLinksRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_gateway__pb2.MeasureLinksResponse.FromString,
+                _registered_method=True)
 
 
 class GatewayServiceServicer:
@@ -89,6 +94,13 @@ class GatewayServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def MeasureLinks(self, request, context):
+        """Measures the NIXL link from each encoder to each prefill worker, and from those to each decode worker.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_GatewayServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -111,6 +123,11 @@ def add_GatewayServiceServicer_to_server(servicer, server):
                     servicer.Status,
                     request_deserializer=triptych_dot_v1_dot_gateway__pb2.StatusRequest.FromString,
                     response_serializer=triptych_dot_v1_dot_gateway__pb2.StatusResponse.SerializeToString,
+            ),
+            'MeasureLinks': grpc.unary_unary_rpc_method_handler(
+                    servicer.MeasureLinks,
+                    request_deserializer=triptych_dot_v1_dot_gateway__pb2.MeasureLinksRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_gateway__pb2.MeasureLinksResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -222,6 +239,33 @@ class GatewayService:
             '/triptych.v1.GatewayService/Status',
             triptych_dot_v1_dot_gateway__pb2.StatusRequest.SerializeToString,
             triptych_dot_v1_dot_gateway__pb2.StatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MeasureLinks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.GatewayService/MeasureLinks',
+            triptych_dot_v1_dot_gateway__pb2.MeasureLinksRequest.SerializeToString,
+            triptych_dot_v1_dot_gateway__pb2.MeasureLinksResponse.FromString,
             options,
             channel_credentials,
             insecure,

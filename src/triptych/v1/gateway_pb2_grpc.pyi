@@ -41,6 +41,8 @@ class GatewayServiceStub:
     """Turns token ids into text."""
     Status: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.StatusRequest, _gateway_pb2.StatusResponse]
     """Asks every worker how it is."""
+    MeasureLinks: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.MeasureLinksRequest, _gateway_pb2.MeasureLinksResponse]
+    """Measures the NIXL link from each encoder to each prefill worker, and from those to each decode worker."""
 
 @_typing.type_check_only
 class GatewayServiceAsyncStub(GatewayServiceStub):
@@ -55,6 +57,8 @@ class GatewayServiceAsyncStub(GatewayServiceStub):
     """Turns token ids into text."""
     Status: _aio.UnaryUnaryMultiCallable[_gateway_pb2.StatusRequest, _gateway_pb2.StatusResponse]  # type: ignore[assignment]
     """Asks every worker how it is."""
+    MeasureLinks: _aio.UnaryUnaryMultiCallable[_gateway_pb2.MeasureLinksRequest, _gateway_pb2.MeasureLinksResponse]  # type: ignore[assignment]
+    """Measures the NIXL link from each encoder to each prefill worker, and from those to each decode worker."""
 
 class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
     """The front door."""
@@ -90,5 +94,13 @@ class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_gateway_pb2.StatusResponse, _abc.Awaitable[_gateway_pb2.StatusResponse]]:
         """Asks every worker how it is."""
+
+    @_abc_1.abstractmethod
+    def MeasureLinks(
+        self,
+        request: _gateway_pb2.MeasureLinksRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_gateway_pb2.MeasureLinksResponse, _abc.Awaitable[_gateway_pb2.MeasureLinksResponse]]:
+        """Measures the NIXL link from each encoder to each prefill worker, and from those to each decode worker."""
 
 def add_GatewayServiceServicer_to_server(servicer: GatewayServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -55,6 +55,11 @@ class TransferServiceStub:
                 request_serializer=triptych_dot_v1_dot_transfer__pb2.ReleaseRequest.SerializeToString,
                 response_deserializer=triptych_dot_v1_dot_transfer__pb2.ReleaseResponse.FromString,
                 _registered_method=True)
+        self.Probe = channel.unary_unary(
+                '/triptych.v1.TransferService/Probe',
+                request_serializer=triptych_dot_v1_dot_transfer__pb2.ProbeRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_transfer__pb2.ProbeResponse.FromString,
+                _registered_method=True)
 
 
 class TransferServiceServicer:
@@ -90,6 +95,13 @@ class TransferServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Probe(self, request, context):
+        """Writes meaningless bytes into the caller's memory, to measure the link.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TransferServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -112,6 +124,11 @@ def add_TransferServiceServicer_to_server(servicer, server):
                     servicer.Release,
                     request_deserializer=triptych_dot_v1_dot_transfer__pb2.ReleaseRequest.FromString,
                     response_serializer=triptych_dot_v1_dot_transfer__pb2.ReleaseResponse.SerializeToString,
+            ),
+            'Probe': grpc.unary_unary_rpc_method_handler(
+                    servicer.Probe,
+                    request_deserializer=triptych_dot_v1_dot_transfer__pb2.ProbeRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_transfer__pb2.ProbeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -223,6 +240,33 @@ class TransferService:
             '/triptych.v1.TransferService/Release',
             triptych_dot_v1_dot_transfer__pb2.ReleaseRequest.SerializeToString,
             triptych_dot_v1_dot_transfer__pb2.ReleaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Probe(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.TransferService/Probe',
+            triptych_dot_v1_dot_transfer__pb2.ProbeRequest.SerializeToString,
+            triptych_dot_v1_dot_transfer__pb2.ProbeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -43,6 +43,8 @@ class TransferServiceStub:
     """Restarts the leases' time to live. A named lease that has gone is NOT_FOUND."""
     Release: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.ReleaseRequest, _transfer_pb2.ReleaseResponse]
     """Ends leases. Ending one twice is harmless."""
+    Probe: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.ProbeRequest, _transfer_pb2.ProbeResponse]
+    """Writes meaningless bytes into the caller's memory, to measure the link."""
 
 @_typing.type_check_only
 class TransferServiceAsyncStub(TransferServiceStub):
@@ -59,6 +61,8 @@ class TransferServiceAsyncStub(TransferServiceStub):
     """Restarts the leases' time to live. A named lease that has gone is NOT_FOUND."""
     Release: _aio.UnaryUnaryMultiCallable[_transfer_pb2.ReleaseRequest, _transfer_pb2.ReleaseResponse]  # type: ignore[assignment]
     """Ends leases. Ending one twice is harmless."""
+    Probe: _aio.UnaryUnaryMultiCallable[_transfer_pb2.ProbeRequest, _transfer_pb2.ProbeResponse]  # type: ignore[assignment]
+    """Writes meaningless bytes into the caller's memory, to measure the link."""
 
 class TransferServiceServicer(metaclass=_abc_1.ABCMeta):
     """Served by every worker that issues tickets."""
@@ -96,5 +100,13 @@ class TransferServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_transfer_pb2.ReleaseResponse, _abc.Awaitable[_transfer_pb2.ReleaseResponse]]:
         """Ends leases. Ending one twice is harmless."""
+
+    @_abc_1.abstractmethod
+    def Probe(
+        self,
+        request: _transfer_pb2.ProbeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_transfer_pb2.ProbeResponse, _abc.Awaitable[_transfer_pb2.ProbeResponse]]:
+        """Writes meaningless bytes into the caller's memory, to measure the link."""
 
 def add_TransferServiceServicer_to_server(servicer: TransferServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

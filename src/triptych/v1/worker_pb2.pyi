@@ -261,6 +261,7 @@ class WorkerInfo(_message.Message):
     CAPABILITIES_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
+    METRICS_ADDRESS_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     """Its process id."""
     backend: Global___Backend.ValueType
@@ -269,6 +270,8 @@ class WorkerInfo(_message.Message):
     """"cpu", or "cuda:N"."""
     draining: _builtins.bool
     """It is about to stop, and wants no new requests."""
+    metrics_address: _builtins.str
+    """The host:port that serves its Prometheus metrics at /metrics."""
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[Global___Stage.ValueType]:
         """The stages that it serves."""
@@ -301,10 +304,11 @@ class WorkerInfo(_message.Message):
         capabilities: Global___Capabilities | None = ...,
         load: Global___Load | None = ...,
         draining: _builtins.bool = ...,
+        metrics_address: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capabilities", b"capabilities", "load", b"load", "model", b"model", "owner", b"owner"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "capabilities", b"capabilities", "device", b"device", "draining", b"draining", "load", b"load", "model", b"model", "owner", b"owner", "pid", b"pid", "roles", b"roles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "capabilities", b"capabilities", "device", b"device", "draining", b"draining", "load", b"load", "metrics_address", b"metrics_address", "model", b"model", "owner", b"owner", "pid", b"pid", "roles", b"roles"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -350,3 +354,51 @@ class DescribeResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DescribeResponse: _TypeAlias = DescribeResponse  # noqa: Y015
+
+@_typing.final
+class MeasureLinkRequest(_message.Message):
+    """Names the other end of a link."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_ADDRESS_FIELD_NUMBER: _builtins.int
+    source_address: _builtins.str
+    """The other worker's advertised address."""
+    def __init__(
+        self,
+        *,
+        source_address: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["source_address", b"source_address"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MeasureLinkRequest: _TypeAlias = MeasureLinkRequest  # noqa: Y015
+
+@_typing.final
+class MeasureLinkResponse(_message.Message):
+    """Describes a link."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TRANSPORT_FIELD_NUMBER: _builtins.int
+    BYTES_PER_SECOND_FIELD_NUMBER: _builtins.int
+    transport: _builtins.str
+    """As in TransferResponse."""
+    bytes_per_second: _builtins.float
+    """The best of a few writes of 16 MiB."""
+    def __init__(
+        self,
+        *,
+        transport: _builtins.str = ...,
+        bytes_per_second: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_per_second", b"bytes_per_second", "transport", b"transport"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MeasureLinkResponse: _TypeAlias = MeasureLinkResponse  # noqa: Y015

@@ -40,6 +40,11 @@ class WorkerServiceStub:
                 request_serializer=triptych_dot_v1_dot_worker__pb2.DescribeRequest.SerializeToString,
                 response_deserializer=triptych_dot_v1_dot_worker__pb2.DescribeResponse.FromString,
                 _registered_method=True)
+        self.MeasureLink = channel.unary_unary(
+                '/triptych.v1.WorkerService/MeasureLink',
+                request_serializer=triptych_dot_v1_dot_worker__pb2.MeasureLinkRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_worker__pb2.MeasureLinkResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer:
@@ -53,6 +58,13 @@ class WorkerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def MeasureLink(self, request, context):
+        """Has another worker write to this one, as it would for a ticket, and times it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +72,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.Describe,
                     request_deserializer=triptych_dot_v1_dot_worker__pb2.DescribeRequest.FromString,
                     response_serializer=triptych_dot_v1_dot_worker__pb2.DescribeResponse.SerializeToString,
+            ),
+            'MeasureLink': grpc.unary_unary_rpc_method_handler(
+                    servicer.MeasureLink,
+                    request_deserializer=triptych_dot_v1_dot_worker__pb2.MeasureLinkRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_worker__pb2.MeasureLinkResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +107,33 @@ class WorkerService:
             '/triptych.v1.WorkerService/Describe',
             triptych_dot_v1_dot_worker__pb2.DescribeRequest.SerializeToString,
             triptych_dot_v1_dot_worker__pb2.DescribeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MeasureLink(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.WorkerService/MeasureLink',
+            triptych_dot_v1_dot_worker__pb2.MeasureLinkRequest.SerializeToString,
+            triptych_dot_v1_dot_worker__pb2.MeasureLinkResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -35,6 +35,8 @@ class WorkerServiceStub:
     def __new__(cls, channel: _aio.Channel) -> WorkerServiceAsyncStub: ...
     Describe: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DescribeRequest, _worker_pb2.DescribeResponse]
     """Says what this worker is and how busy it is."""
+    MeasureLink: _grpc.UnaryUnaryMultiCallable[_worker_pb2.MeasureLinkRequest, _worker_pb2.MeasureLinkResponse]
+    """Has another worker write to this one, as it would for a ticket, and times it."""
 
 @_typing.type_check_only
 class WorkerServiceAsyncStub(WorkerServiceStub):
@@ -43,6 +45,8 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Describe: _aio.UnaryUnaryMultiCallable[_worker_pb2.DescribeRequest, _worker_pb2.DescribeResponse]  # type: ignore[assignment]
     """Says what this worker is and how busy it is."""
+    MeasureLink: _aio.UnaryUnaryMultiCallable[_worker_pb2.MeasureLinkRequest, _worker_pb2.MeasureLinkResponse]  # type: ignore[assignment]
+    """Has another worker write to this one, as it would for a ticket, and times it."""
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
     """Served by every encoder, prefill and decode worker."""
@@ -54,5 +58,13 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.DescribeResponse, _abc.Awaitable[_worker_pb2.DescribeResponse]]:
         """Says what this worker is and how busy it is."""
+
+    @_abc_1.abstractmethod
+    def MeasureLink(
+        self,
+        request: _worker_pb2.MeasureLinkRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.MeasureLinkResponse, _abc.Awaitable[_worker_pb2.MeasureLinkResponse]]:
+        """Has another worker write to this one, as it would for a ticket, and times it."""
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,0 +1,38 @@
+"""`triptych doctor`."""
+
+from collections.abc import Iterable
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from triptych_cli.doctor.finding import Finding, Verdict
+from triptych_cli.doctor.host import check_host
+from triptych_cli.doctor.stack import check_stack
+
+STYLES = {Verdict.OK: "green", Verdict.WARN: "yellow", Verdict.FAIL: "bold red"}
+
+
+def doctor(
+    gateway: Annotated[
+        str | None,
+        typer.Option(
+            envvar="TRIPTYCH_GATEWAY",
+            help="The gateway's gRPC host:port. Without it, the local one if it runs.",
+        ),
+    ] = None,
+) -> None:
+    """Say what is wrong with this host and with a running stack. Exits with 1 on a failure."""
+    verdicts = _report("This host", check_host()) | _report("The stack", check_stack(gateway))
+    raise typer.Exit(int(Verdict.FAIL in verdicts))
+
+
+def _report(title: str, findings: Iterable[Finding]) -> set[Verdict]:
+    console = Console(highlight=False, soft_wrap=True)
+    console.print(title, style="bold")
+    verdicts = set()
+    for verdict, text in findings:
+        console.print(Text.assemble((f"  {verdict.name.lower():5}", STYLES[verdict]), text))
+        verdicts.add(verdict)
+    return verdicts

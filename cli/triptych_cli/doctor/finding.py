@@ -1,0 +1,12 @@
+"""One line of the doctor's report."""
+
+from enum import Enum, auto
+
+
+class Verdict(Enum):
+    OK = auto()
+    WARN = auto()  # it works, but slowly or only in part
+    FAIL = auto()
+
+
+Finding = tuple[Verdict, str]

@@ -1,0 +1,49 @@
+"""Checks a running stack, through its gateway."""
+
+from collections.abc import Iterator
+
+from triptych import v1 as pb
+from triptych.client import DEFAULT_ADDRESS, Client
+from triptych.errors import TriptychError
+from triptych.names import stage_name
+from triptych_cli.doctor.finding import Finding, Verdict
+
+TCP_ADVICE = (
+    "On one host, share the workers' PID and IPC namespaces and user, and show each all the GPUs. "
+    "Between hosts, use RDMA."
+)
+
+
+def check_stack(gateway: str | None) -> Iterator[Finding]:
+    address = gateway or DEFAULT_ADDRESS
+    with Client(address, timeout=300) as client:
+        try:
+            status, links = client.status(), client.measure_links()
+        except TriptychError as error:
+            verdict = Verdict.FAIL if gateway else Verdict.WARN
+            yield verdict, f"no gateway answers at {address} ({error.code})"
+            return
+    if status.ready:
+        yield Verdict.OK, f"{address} serves {status.model}"
+    else:
+        yield Verdict.FAIL, f"{address} cannot serve: {status.problem}"
+    for worker in status.workers:
+        if worker.healthy:
+            yield Verdict.OK, f"{_name(worker)} runs on {worker.info.device}"
+        else:
+            yield Verdict.FAIL, f"{_name(worker)}: {worker.problem}"
+    yield from map(_judge, links)
+    if any("tcp" in link.transport for link in links):
+        yield Verdict.WARN, f"TCP is the slowest transport. {TCP_ADVICE}"
+
+
+def _judge(link: pb.Link) -> Finding:
+    pair = f"{_name(link.source)} -> {_name(link.target)}"
+    if link.problem:
+        return Verdict.FAIL, f"{pair}: {link.problem}"
+    verdict = Verdict.WARN if "tcp" in link.transport else Verdict.OK
+    return verdict, f"{pair}: {link.transport}, {link.bytes_per_second / 1e9:.2f} GB/s"
+
+
+def _name(worker: pb.WorkerStatus) -> str:
+    return f"{stage_name(worker.role)} {worker.address}"

@@ -1,0 +1,32 @@
+"""Measures the NIXL link between each pair of workers that may exchange tensors."""
+
+from itertools import pairwise, product
+
+from triptych import v1 as pb
+from triptych.errors import TriptychError
+from triptych.serving.calls import calling
+from triptych_gateway.replica import STAGES, Replica
+
+TIMEOUT_SECONDS = 30
+
+
+async def measure_links(replicas: list[Replica]) -> list[pb.Link]:
+    by_stage = [
+        [replica for replica in replicas if replica.stage == stage and not replica.problem]
+        for stage in STAGES
+    ]
+    # One at a time, so that they do not slow each other.
+    return [await _measure(*pair) for sides in pairwise(by_stage) for pair in product(*sides)]
+
+
+async def _measure(source: Replica, target: Replica) -> pb.Link:
+    link = pb.Link(source=source.status(), target=target.status())
+    request = pb.MeasureLinkRequest(source_address=source.info.owner.address)
+    try:
+        with calling():
+            measure = pb.WorkerServiceStub(target.channel).MeasureLink
+            result = await measure(request, timeout=TIMEOUT_SECONDS)
+        link.transport, link.bytes_per_second = result.transport, result.bytes_per_second
+    except TriptychError as error:
+        link.problem = str(error)
+    return link

@@ -1,0 +1,85 @@
+"""A worker's Prometheus metrics."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from triptych import v1 as pb
+from triptych.errors import StartupError
+from triptych.names import stage_name
+from triptych.serving.addresses import join_address
+
+# From half a millisecond, for a transfer on a GPU, to minutes, for a large image on a CPU.
+SECONDS_BUCKETS = [round(0.0005 * 1.5**step, 5) for step in range(32)]
+GAUGES = {
+    "active_requests": "Requests in progress, waiting ones included.",
+    "waiting_requests": "Requests, or on an encoder images, that wait for room or their turn.",
+    "leases": "Live leases.",
+}
+COUNTERS = {
+    "tiles_encoded": "Tiles that went through the vision tower.",
+    "batches": "Forward passes.",
+    "preemptions": "Sequences moved out of a full KV pool.",
+}
+
+
+class WorkerMetrics(Collector):
+    def __init__(self, role: "pb.Stage.ValueType", describe: Callable[[], pb.WorkerInfo]) -> None:
+        self._stage = stage_name(role)
+        self._describe = describe
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        labels = ["stage", "pool", "transport"]
+        self._transfer_bytes = Counter(
+            "triptych_transfer_bytes", "Bytes received by NIXL.", labels, registry=self._registry
+        )
+        self._transfer_seconds = Histogram(
+            "triptych_transfer_seconds",
+            "Time from asking for a tensor to having it.",
+            labels,
+            registry=self._registry,
+            buckets=SECONDS_BUCKETS,
+        )
+        self._requests = Counter(
+            "triptych_worker_requests",
+            "Finished requests, by gRPC status.",
+            ["stage", "code"],
+            registry=self._registry,
+        )
+
+    def count_request(self, code: str) -> None:
+        self._requests.labels(self._stage, code).inc()
+
+    def count_transfer(self, pool: str, transport: str, size_bytes: int, seconds: float) -> None:
+        self._transfer_bytes.labels(self._stage, pool, transport).inc(size_bytes)
+        self._transfer_seconds.labels(self._stage, pool, transport).observe(seconds)
+
+    def collect(self) -> Iterator[Metric]:
+        load = self._describe().load
+        for kind, fields in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
+            for field, meaning in fields.items():
+                family = kind(f"triptych_{field}", meaning, labels=["stage"])
+                family.add_metric([self._stage], getattr(load, field))
+                yield family
+        pools = GaugeMetricFamily(
+            "triptych_pool_used_ratio", "The share of a pool in use.", labels=["stage", "pool"]
+        )
+        for pool in load.pools:
+            pools.add_metric([self._stage, pool.name], pool.used_rows / pool.total_rows)
+        yield pools
+
+    @contextmanager
+    def serve(self, host: str, port: int) -> Iterator[int]:
+        """Serve /metrics from a thread, and yield the port."""
+        try:
+            server, _ = start_http_server(port, host, self._registry)
+        except OSError as error:
+            raise StartupError(f"cannot listen on {join_address(host, port)}: {error}") from None
+        try:
+            yield server.server_port
+        finally:
+            threading.Thread(target=server.shutdown, daemon=True).start()  # it takes half a second

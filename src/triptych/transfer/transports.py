@@ -1,0 +1,60 @@
+"""Finds out which transport UCX chose for a peer. Its fall-back to TCP is otherwise silent.
+
+NIXL has no call for this, so UCX is told to log its choices to a file in memory.
+"""
+
+import logging
+import os
+import re
+from collections import defaultdict
+from functools import cache
+
+logger = logging.getLogger(__name__)
+
+UNKNOWN = "unknown"
+USERS_OWN_LOGGING = ("UCX_LOG_FILE", "UCX_LOG_LEVEL", "UCX_PROTO_INFO")
+TABLE_TITLE = re.compile(r"remote memory write by ucp_put\S* from (\w+).* to (\w+)")
+LARGEST_SIZES = re.compile(r"\.\.inf *\|[^|]*\|([^|]*)\|")
+LANE = re.compile(r"(\w+)/")  # as in "cma/memory" or "50% on rc_mlx5/mlx5_0:1"
+
+Direction = tuple[str, str]  # the source's and the target's memory: "host" or "cuda"
+
+
+class UcxLog:
+    def __init__(self) -> None:
+        self._file = os.memfd_create("ucx-log")
+        self._offset = 0
+        self._table: Direction | None = None
+        self._seen: defaultdict[Direction, set[str]] = defaultdict(set)
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """Variables for UCX's start only. A child process must not inherit them."""
+        if any(name in os.environ for name in USERS_OWN_LOGGING):
+            return {}
+        return {"UCX_PROTO_INFO": "y", "UCX_LOG_FILE": f"/proc/self/fd/{self._file}"}
+
+    def transport(self, direction: Direction) -> str:
+        """Call it straight after posting the first write to a peer."""
+        # UCX logs each choice once, so without a new table the peer is like an earlier one.
+        return self.read().get(direction) or " or ".join(sorted(self._seen[direction])) or UNKNOWN
+
+    def read(self) -> dict[Direction, str]:
+        """The choices logged since the last call. Anything else goes on to our own log."""
+        data = os.pread(self._file, os.fstat(self._file).st_size - self._offset, self._offset)
+        data = data[: data.rfind(b"\n") + 1]
+        self._offset += len(data)
+        chosen = {}
+        for line in data.decode(errors="replace").splitlines():
+            if title := TABLE_TITLE.search(line):
+                self._table = (title[1], title[2])
+            elif self._table and (row := LARGEST_SIZES.search(line)):
+                chosen[self._table] = "+".join(sorted(set(LANE.findall(row[1])))) or UNKNOWN
+                self._seen[self._table].add(chosen[self._table])
+                self._table = None
+            elif " UCX " in line:
+                logger.warning("UCX %s", line.partition(" UCX ")[2].strip())
+        return chosen
+
+
+ucx_log = cache(UcxLog)  # UCX has one log for the whole process
