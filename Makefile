@@ -8,7 +8,7 @@ comma := ,
 # The services start much faster from .pyc files.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo up test lint format stubs install
+.PHONY: demo up test lint format stubs install tools sdk sdk-python sdk-typescript sdk-go
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -17,7 +17,7 @@ up: install
 	$(BIN)/triptych up $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -26,6 +26,7 @@ lint: install
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/buf lint
 	$(BIN)/buf format --diff --exit-code
+	scripts/check_breaking.sh $(BIN)/buf
 	$(BIN)/python scripts/generate_stubs.py --check
 
 format: install
@@ -35,6 +36,28 @@ format: install
 
 stubs: install
 	$(BIN)/python scripts/generate_stubs.py
+
+sdk: sdk-python sdk-typescript sdk-go
+
+sdk-python: install
+	rm -rf sdk/python/gen && mkdir -p sdk/python/gen
+	$(BIN)/python -m grpc_tools.protoc -Iprotos protos/triptych/v1/*.proto \
+		--python_out=sdk/python/gen --pyi_out=sdk/python/gen --grpc_python_out=sdk/python/gen
+	touch sdk/python/gen/triptych/__init__.py sdk/python/gen/triptych/v1/__init__.py
+
+sdk-typescript: install
+	cd sdk/typescript && npm install --no-audit --no-fund
+	$(BIN)/buf generate --template sdk/typescript/buf.gen.yaml
+
+sdk-go: install
+	$(BIN)/buf generate --template sdk/go/buf.gen.yaml
+
+# The programs that the deployment tests drive.
+tools: .tools/bin/grpcurl
+
+.tools/bin/grpcurl:
+	micromamba create -y -q -p $(CURDIR)/.tools -c conda-forge \
+		docker-compose grpcurl jq kustomize prometheus
 
 install: $(VENV)/.installed$(EXTRAS)
 

@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from functools import cache
 
 import pytest
@@ -35,3 +37,31 @@ async def stack(shared_stack):
     """A tiny Qwen2.5-VL. Whatever a test does to it must leave nothing held."""
     yield shared_stack
     await shared_stack.assert_nothing_held()
+
+
+@pytest.fixture(scope="session")
+def smolvlm(tmp_path_factory):
+    """`triptych up` with the real default model, exporting its spans to a file."""
+    from tests.support.processes import ROOT, triptych_up
+
+    folder = tmp_path_factory.mktemp("up")
+    command = [
+        sys.executable,
+        "-m",
+        "tests.support.otlp",
+        "http",
+        "127.0.0.1",
+        "0",
+        folder / "spans",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=ROOT) as receiver:
+        try:
+            tracing = {
+                "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{int(receiver.stdout.readline())}",
+                "OTEL_BSP_SCHEDULE_DELAY": "200",
+            }
+            with triptych_up(folder, "--log-level=info", **tracing) as up:
+                up.spans = folder / "spans"
+                yield up.wait_until_ready()
+        finally:
+            receiver.terminate()

@@ -4,23 +4,15 @@ import signal
 import subprocess
 import sys
 import sysconfig
-import venv
 import zipfile
 from pathlib import Path
 
 import pytest
 
 from tests.support.pictures import photo
-from tests.support.processes import ROOT, is_gone, run, triptych_up
+from tests.support.processes import ROOT, install, is_gone, run, triptych_up
 from tests.support.reference import reference_for
 from triptych import message
-
-
-def install(folder, *arguments):
-    venv.create(folder)
-    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--quiet"]
-    subprocess.run([*pip, *arguments], check=True)
-    return folder / "bin/triptych"
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +52,7 @@ def test_up_and_ask(wheel, tiny, tmp_path, source):
         up.process.send_signal(signal.SIGINT if source == "wheel" else signal.SIGTERM)
         assert up.process.wait(30) == 0
     assert all(map(is_gone, children))
+    assert up.log.read_text().splitlines()[-1].startswith("Try:")  # quiet, with no OTEL_* set
     reference = reference_for(model)
     token_ids, _ = reference.generate(reference.inputs([message("user", "What?", [photo()])]), 16)
     text = reference.processor.tokenizer.decode(token_ids, skip_special_tokens=True)

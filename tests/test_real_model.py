@@ -3,29 +3,17 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
-import pytest
 
 from tests.support.pictures import photo
-from tests.support.processes import ROOT, run, triptych_up
-from tests.support.reference import Reference
+from tests.support.processes import ROOT, run
+from tests.support.reference import reference_for
 from triptych import Client, message
 from triptych.serving.settings import DEFAULT_MODEL
 
 ONE_TILE = {"do_image_splitting": False}
 
 
-@pytest.fixture(scope="module")
-def up(tmp_path_factory):
-    with triptych_up(tmp_path_factory.mktemp("up")) as stack:
-        yield stack.wait_until_ready()
-
-
-@pytest.fixture(scope="module")
-def reference(up):
-    return Reference(DEFAULT_MODEL)
-
-
-def test_parity_on_photographs(up, reference):
+def test_parity_on_photographs(smolvlm):
     cat, rocket = photo("chelsea", None), photo("rocket", None)
     strip = photo("coffee", None).crop((0, 100, 600, 240))  # four tiles and the overview
     follow_up = [
@@ -39,18 +27,19 @@ def test_parity_on_photographs(up, reference):
         (follow_up, ONE_TILE),
         ([message("user", "Write a short history of Rome.")], {}),
     ]
-    with Client(up.address) as client, ThreadPoolExecutor(len(cases)) as pool:
+    with Client(smolvlm.address) as client, ThreadPoolExecutor(len(cases)) as pool:
+        before = client.status().workers[0].info.load.tiles_encoded
         answers = list(
             pool.map(lambda c: client.generate(c[0], temperature=0, max_tokens=32), cases)
         )
-        assert client.status().workers[0].info.load.tiles_encoded == 5 + 1 + 2
+        assert client.status().workers[0].info.load.tiles_encoded == before + 5 + 1 + 2
     for answer, (messages, options) in zip(answers, cases, strict=True):
-        reference.assert_parity(answer, messages, 32, options)
+        reference_for(DEFAULT_MODEL).assert_parity(answer, messages, 32, options)
     assert "cat" in answers[1].text
 
 
-def test_ask(up):
-    arguments = ["--gateway", up.address, "--detail=low", "--max-tokens=20", "--timings"]
+def test_ask(smolvlm):
+    arguments = ["--gateway", smolvlm.address, "--detail=low", "--max-tokens=20", "--timings"]
     result = run(
         "ask", *arguments, "--image", ROOT / "examples/astronaut.jpg", "What is she wearing?"
     )
@@ -58,8 +47,8 @@ def test_ask(up):
     assert all(stage in result.stderr for stage in ("prepare", "encode", "prefill", "decode"))
 
 
-def test_the_gateway_loads_no_torch_and_all_listens_on_loopback(up):
-    children = {child.cmdline()[-1]: child for child in up.children()}
+def test_the_gateway_loads_no_torch_and_all_listens_on_loopback(smolvlm):
+    children = {child.cmdline()[-1]: child for child in smolvlm.children()}
     assert children.keys() == {"gateway", "encoder", "prefill", "decode"}
     for role, child in children.items():
         has_torch = any("libtorch" in region.path for region in child.memory_maps())

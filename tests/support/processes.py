@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import time
+import venv
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,3 +75,10 @@ def triptych_up(folder, *arguments, command=TRIPTYCH, **environment):
     finally:
         process.terminate()
         process.wait(30)
+
+
+def install(folder, *arguments):
+    venv.create(folder)
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--quiet"]
+    subprocess.run([*pip, *arguments], check=True)
+    return folder / "bin/triptych"

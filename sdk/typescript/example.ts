@@ -1,0 +1,25 @@
+// Streams an answer with the generated client:
+//   npm run --silent example -- 127.0.0.1:50051 cat.jpg "What is this?"
+import { readFileSync } from "node:fs";
+import { createClient } from "@connectrpc/connect";
+import { createGrpcTransport } from "@connectrpc/connect-node";
+import { GatewayService, Role } from "./gen/triptych/v1/gateway_pb.js";
+import { ImageDetail } from "./gen/triptych/v1/prompt_pb.js";
+
+const [address, imageFile, question] = process.argv.slice(2);
+const gateway = createClient(GatewayService, createGrpcTransport({ baseUrl: `http://${address}` }));
+const image = { source: { case: "data", value: readFileSync(imageFile) }, detail: ImageDetail.LOW } as const;
+
+const answer = gateway.generate({
+  messages: [
+    {
+      role: Role.USER,
+      parts: [{ content: { case: "image", value: image } }, { content: { case: "text", value: question } }],
+    },
+  ],
+  sampling: { maxTokens: 64, temperature: 0 },
+});
+for await (const response of answer) {
+  process.stdout.write(response.text);
+}
+process.stdout.write("\n");
