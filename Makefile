@@ -2,13 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 # On a GPU host: make up EXTRAS=cuda13
 EXTRAS ?=
+# Outside the checkout: it takes 11 GB.
+SGLANG_VENV ?= $(HOME)/.cache/triptych/sglang-env
 BIN := $(VENV)/bin
 comma := ,
 
 # The services start much faster from .pyc files.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo up test lint format stubs install tools sdk sdk-python sdk-typescript sdk-go
+.PHONY: demo up test test-sglang lint format stubs install install-sglang tools sdk sdk-python sdk-typescript sdk-go
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -18,6 +20,9 @@ up: install
 
 test: install
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest $(ARGS)
+
+test-sglang: install-sglang
+	SGLANG_PYTHON=$(SGLANG_VENV)/bin/python $(BIN)/pytest tests/backends $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -60,6 +65,12 @@ tools: .tools/bin/grpcurl
 		docker-compose grpcurl jq kustomize prometheus
 
 install: $(VENV)/.installed$(EXTRAS)
+
+# Each time, since the environment may last have pointed at another checkout.
+install-sglang: install
+	test -x $(SGLANG_VENV)/bin/python || $(BIN)/uv venv --clear --python $(PYTHON) $(SGLANG_VENV)
+	$(BIN)/uv pip install --quiet --python $(SGLANG_VENV) -c constraints-sglang.txt \
+		-e ".[sglang$(if $(EXTRAS),$(comma)$(EXTRAS))]"
 
 $(VENV)/.installed$(EXTRAS): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

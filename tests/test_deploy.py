@@ -46,6 +46,17 @@ def test_the_cpu_stack_asks_for_no_gpu():
     assert {services[role]["environment"]["TRIPTYCH_DEVICE"] for role in WORKERS} == {"cpu"}
 
 
+def test_the_sglang_override_switches_prefill_and_decode():
+    services = compose("sglang", DECODE_SGLANG_ARGS="tp_size=2 quantization=fp8")
+    assert services["encoder"]["image"] == "triptych-worker"
+    for role in ("prefill", "decode"):
+        assert services[role]["build"].keys() == {"context", "dockerfile"}
+        assert services[role]["build"]["dockerfile"] == "Dockerfile.sglang"
+        settings = settings_of(role, services[role]["environment"])
+        assert settings.backend == "sglang"
+    assert settings.sglang_arg == ("tp_size=2", "quantization=fp8")
+
+
 @pytest.mark.parametrize(
     ("file", "gpus", "gigabytes"), [("one-gpu", 1, 80), ("two-gpus", 2, 40), (None, 3, 40)]
 )

@@ -14,13 +14,17 @@ from triptych.engine.batch import pack
 from triptych.engine.sampler import sample
 from triptych.engine.scheduler import Chunk, Scheduler
 from triptych.engine.sequence import Sequence, State
+from triptych.engine.transcript import Transcript
 from triptych.memory.allocator import Allocator
 from triptych.sampling import Sampling
 
 
+def transcript(length, max_tokens=1, seed=0, **sampling):
+    return Transcript([1] * length, length, Sampling(max_tokens, seed, **sampling), frozenset())
+
+
 def sequence(length, max_tokens=1, seed=0, **sampling):
-    settings = Sampling(max_tokens, seed, **sampling)
-    return Sequence([1] * length, [list(range(length))], settings, frozenset())
+    return Sequence(transcript(length, max_tokens, seed, **sampling), [list(range(length))])
 
 
 @settings(deadline=None, derandomize=True, max_examples=200)
@@ -50,7 +54,7 @@ def test_every_sequence_ends_and_no_block_has_two_owners(shapes, budget):
         for chunk in plan.chunks:
             assert chunk.end <= 4 * len(chunk.sequence.block_table)
             chunk.sequence.computed = chunk.end
-            if chunk.samples and chunk.sequence.append(2).finish:
+            if chunk.samples and chunk.sequence.transcript.append(2).finish:
                 scheduler.remove(chunk.sequence)
                 unfinished.remove(chunk.sequence)
     assert blocks.used == 0
@@ -116,8 +120,8 @@ def test_draws_follow_transformers_distribution(temperature, top_k, top_p):
     warped = TemperatureLogitsWarper(temperature)(None, logits)
     warped = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k)(None, warped))
     options = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-    by_seed = [sequence(1, seed=seed, **options) for seed in range(draws // 2)]
-    by_index = [sequence(1, **options) for _ in range(draws // 2)]
+    by_seed = [transcript(1, seed=seed, **options) for seed in range(draws // 2)]
+    by_index = [transcript(1, **options) for _ in range(draws // 2)]
     for index, each in enumerate(by_index):
         each.token_ids += [1] * index
     counts = Counter(sample(logits.repeat(draws, 1), by_seed + by_index))

@@ -16,12 +16,19 @@ SERVICE = [
 ]
 GATEWAY = [*SERVICE, "fastapi", "uvicorn"]
 HF = [*SERVICE, "nixl", "torch", "torchvision"]
-MODULES = {"service": SERVICE, "gateway": GATEWAY, "hf": HF, "serve": [*GATEWAY, *HF]}
+MODULES = {
+    "service": SERVICE,
+    "gateway": GATEWAY,
+    "hf": HF,
+    "sglang": ["sglang", *HF],
+    "serve": [*GATEWAY, *HF],
+}
 
 
 def require(extra: str) -> None:
     if missing := next((module for module in MODULES[extra] if not find_spec(module)), None):
+        where = ", in an environment of its own" if extra == "sglang" else ""
         raise StartupError(
             f"this command needs the `{extra}` extra ({missing} is missing). "
-            f'In a clone of Triptych: pip install ".[{extra}]"'
+            f'In a clone of Triptych{where}: pip install ".[{extra}]"'
         )

@@ -1,6 +1,7 @@
 """Makes a command's flags from a settings class, so that each setting is declared once."""
 
 import inspect
+import shlex
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
@@ -18,6 +19,8 @@ def variable_name(setting: str) -> str:
 
 
 def as_text(value: object) -> str:
+    if isinstance(value, tuple):
+        return shlex.join(value)
     return ",".join(value) if isinstance(value, list) else str(value)
 
 
@@ -27,7 +30,7 @@ def with_flags(
     def decorate(run: Callable[[SomeSettings], None]) -> Callable[..., None]:
         def command(**values: Any) -> None:
             try:
-                settings = kind(**values)
+                settings = kind(**{name: each for name, each in values.items() if each is not None})
             except ValidationError as error:
                 first = error.errors()[0]
                 flag = "--" + str(first["loc"][0]).replace("_", "-")
@@ -43,11 +46,14 @@ def with_flags(
 
 
 def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
-    is_list = isinstance(field.default, list)
-    option = typer.Option(help=field.description, envvar=variable_name(name), show_envvar=False)
+    kind: Any = field.annotation
+    default, variable = field.default, variable_name(name)
+    if isinstance(default, list):
+        kind, default = str, as_text(default)
+    elif isinstance(default, tuple):
+        # The settings class reads this variable itself: Typer would split it inside quotes.
+        kind, default, variable = list[str] | None, None, ""
+    option = typer.Option(help=field.description, envvar=variable or None, show_envvar=False)
     return inspect.Parameter(
-        name,
-        inspect.Parameter.KEYWORD_ONLY,
-        default=as_text(field.default) if is_list else field.default,
-        annotation=Annotated[str if is_list else field.annotation, option],
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
     )

@@ -10,19 +10,20 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, NoReturn
 
 from triptych.errors import StartupError
-from triptych.serving.settings import ServiceSettings, WorkerSettings
+from triptych.serving.lifetime import die_with_parent, exit_now
+from triptych.serving.settings import LanguageSettings, ServiceSettings, WorkerSettings
 from triptych_cli.extras import require
 
 SUPERVISOR_PID = "TRIPTYCH_SUPERVISOR_PID"
-PR_SET_PDEATHSIG = 1
 
 
 def run_service(name: str, settings: ServiceSettings) -> None:
-    _die_with_supervisor()
+    if supervisor := os.environ.get(SUPERVISOR_PID):
+        die_with_parent(int(supervisor))
     # While it loads there is nothing to drain, and a container's first process would ignore this.
-    signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
+    signal.signal(signal.SIGTERM, lambda number, _: exit_now(128 + number))
     if isinstance(settings, WorkerSettings):
-        require("hf")
+        require(settings.backend if isinstance(settings, LanguageSettings) else "hf")
         os.nice(settings.nice)  # before any thread starts, since each has its own priority
     else:
         require("gateway")
@@ -61,8 +62,7 @@ async def _serve(name: str, service: AbstractAsyncContextManager[Any]) -> NoRetu
     except StartupError as error:
         print(f"{name}: error: {error}", file=sys.stderr, flush=True)
         status = 1
-    # No clean-up: a forward pass may have long to run, and NIXL can crash as its memory is freed.
-    os._exit(status)
+    exit_now(status)
 
 
 async def _until_stopped(crashed: asyncio.Event) -> None:
@@ -73,18 +73,10 @@ async def _until_stopped(crashed: asyncio.Event) -> None:
         loop.add_signal_handler(number, waiting.cancel)
     await asyncio.wait([waiting])
     for number in signals:
-        loop.add_signal_handler(number, os._exit, 128 + number)  # a second one skips the drain
+        loop.add_signal_handler(number, exit_now, 128 + number)  # a second one skips the drain
 
 
 def _return_freed_memory() -> None:
     """Loading converts every weight, and glibc would keep the space of the originals."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
-
-
-def _die_with_supervisor() -> None:
-    """Even a SIGKILL of `triptych up` must leave no process."""
-    if supervisor := os.environ.get(SUPERVISOR_PID):
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != int(supervisor):
-            sys.exit(1)

@@ -8,6 +8,7 @@ import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import cycle
+from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import Field
@@ -38,6 +39,8 @@ class UpSettings(EngineSettings, EmbeddingPoolSettings, ComputeSettings, FrontSe
     """How many decode workers."""
     topology: Literal["e+p+d"] = "e+p+d"
     """Which stages run apart."""
+    sglang_python: Path | None = None
+    """With --backend sglang, the Python of the environment that has the sglang extra."""
     log_level: Literal["debug", "info", "warning", "error"] = "warning"
     """The least severe messages to log."""
     drain_seconds: float = Field(0, ge=0)
@@ -99,9 +102,8 @@ class Supervisor:
         own = {"host": LOOPBACK, "port": port, "device": device, "nice": NICENESS[role]}
         # Threads that spin between operations would take the cores from decode.
         environment = {"OMP_WAIT_POLICY": "PASSIVE"} if role != "decode" else {}
-        return self._spawn(
-            role, f"{LOOPBACK}:{port}", own | {"drain_seconds": 0, "metrics_port": 0}, **environment
-        )
+        own |= {"drain_seconds": 0, "metrics_port": 0, "rendezvous_port": 0}
+        return self._spawn(role, f"{LOOPBACK}:{port}", own, **environment)
 
     def _spawn(self, role: str, address: str, own: dict[str, object], **defaults: str) -> Child:
         settings = self._settings.model_dump(exclude_none=True) | own
@@ -114,13 +116,18 @@ class Supervisor:
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         }
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "triptych_cli", role],
+            [self._python(role), "-P", "-m", "triptych_cli", role],
             env=environment,
             stdin=subprocess.DEVNULL,
             process_group=0,  # Ctrl-C comes to us alone, and we stop them in order
         )
         self.children.append(Child(role, address, process))
         return self.children[-1]
+
+    def _python(self, role: str) -> str:
+        on_sglang = self._settings.backend == "sglang" and role in ("prefill", "decode")
+        python = self._settings.sglang_python
+        return str(python.expanduser()) if on_sglang and python else sys.executable
 
     def _reserve_port(self) -> int:
         """Bound but not listening: the child can take the port, and no connection gets it first."""

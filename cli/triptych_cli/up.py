@@ -1,6 +1,7 @@
 """`triptych up`."""
 
 import gc
+import shutil
 import signal
 import time
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from typing import NoReturn
 from rich.console import Console
 
 from triptych import v1 as pb
+from triptych.backends.sglang.arguments import parse_arguments
 from triptych.client import DEFAULT_ADDRESS, Client
 from triptych.errors import StartupError, TriptychError
 from triptych_cli.extras import require
@@ -39,7 +41,9 @@ def running_stack(settings: UpSettings) -> Iterator[Supervisor]:
     for number in STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, _interrupt_once)
-    _download(settings.model)
+    if settings.backend == "sglang":
+        _check_sglang_settings(settings)
+    _download(settings)
     with Supervisor(settings) as stack:
         stack.start()
         _wait_until_ready(stack)
@@ -52,13 +56,25 @@ def _interrupt_once(*_: object) -> NoReturn:
     raise KeyboardInterrupt
 
 
-def _download(model: str) -> None:
+def _check_sglang_settings(settings: UpSettings) -> None:
+    parse_arguments(settings.sglang_arg)
+    if not (python := settings.sglang_python) or not shutil.which(python.expanduser()):
+        raise StartupError(
+            "--backend sglang needs --sglang-python: the Python of a second environment, with "
+            'pip install ".[sglang]"'
+        )
+
+
+def _download(settings: UpSettings) -> None:
     hide_torch()
     quieten_libraries()
+    from triptych.backends.sglang.support import check_runs_on_sglang
     from triptych.models.checkpoint import Checkpoint
 
-    console.print(f"Fetching {model}")
-    checkpoint = Checkpoint(model)
+    console.print(f"Fetching {settings.model}")
+    checkpoint = Checkpoint(settings.model)
+    if settings.backend == "sglang":
+        check_runs_on_sglang(checkpoint)
     size = sum(file.stat().st_size for file in checkpoint.weight_files)
     gc.collect()  # the hub's progress bars close only then, and would draw over our output
     console.print(f"Starting {checkpoint.family.title} ({size / 1e6:,.0f} MB of weights)")

@@ -16,6 +16,7 @@ from triptych.serving.tasks import Tasks
 from triptych.telemetry.tracing import span
 from triptych_gateway.answer import Answer
 from triptych_gateway.fleet import Fleet
+from triptych_gateway.handoff import handoff_for
 from triptych_gateway.holder import Holder
 from triptych_gateway.metrics import GatewayMetrics
 from triptych_gateway.observer import Observer
@@ -67,17 +68,18 @@ class Pipeline:
                 with observer.stage("encode"):
                     images = await stages.encode(embeddings)
 
-            with observer.stage("prefill"):
-                prefilled = await stages.prefill(images, kv)
-            embeddings.release()
-            yield answer.extend([prefilled.token])
+            async with aclosing(handoff_for(stages, kv)) as handoff:
+                with observer.stage("prefill"):
+                    token = await handoff.prefill(images)
+                embeddings.release()
+                yield answer.extend([token])
 
-            if not answer.finish_reason:
-                with observer.stage("decode"):
-                    async with aclosing(stages.decode(prefilled.handoff, answer.token_ids)) as rest:
-                        async for tokens in rest:
-                            kv.release()
-                            yield answer.extend(tokens)
+                if not answer.finish_reason:
+                    with observer.stage("decode"):
+                        async with aclosing(handoff.decode()) as rest:
+                            async for tokens in rest:
+                                if (response := answer.extend(tokens)).tokens:
+                                    yield response
 
         yield answer.end(len(prepared.prompt.token_ids))
 

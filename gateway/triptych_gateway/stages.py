@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from triptych import v1 as pb
 from triptych.telemetry.tracing import trace_metadata
 from triptych_gateway.holder import Holder
+from triptych_gateway.replica import Replica
 from triptych_gateway.routing import Route
 
 
@@ -35,12 +36,16 @@ class Stages:
             return (await encoder.Encode(request, metadata=trace_metadata())).images
 
     async def prefill(
-        self, images: Sequence[pb.EncodedImage], holder: Holder
+        self,
+        replica: Replica,
+        images: Sequence[pb.EncodedImage],
+        holder_id: str = "",
+        rendezvous: pb.Rendezvous | None = None,
     ) -> pb.PrefillResponse:
-        replica = self.route.pick(pb.STAGE_PREFILL)
         request = pb.PrefillRequest(
             request_id=self.request_id,
-            holder_id=holder.hold_at(replica),
+            holder_id=holder_id,
+            rendezvous=rendezvous,
             prompt=self.prepared.prompt,
             images=images,
             sampling=self.prepared.sampling,
@@ -50,7 +55,7 @@ class Stages:
             return await prefill.Prefill(request, metadata=trace_metadata())
 
     async def decode(
-        self, handoff: pb.KvHandoff, generated: list[int]
+        self, handoff: pb.KvHandoff, generated: list[int], trace: tuple[tuple[str, str], ...]
     ) -> AsyncGenerator[Sequence[pb.Token]]:
         replica = self.route.pick(pb.STAGE_DECODE)
         request = pb.DecodeRequest(
@@ -61,7 +66,7 @@ class Stages:
             handoff=handoff,
         )
         with replica.call():
-            call = pb.DecodeServiceStub(replica.channel).Decode(request, metadata=trace_metadata())
+            call = pb.DecodeServiceStub(replica.channel).Decode(request, metadata=trace)
             try:
                 async for response in call:
                     yield response.tokens

@@ -1,5 +1,6 @@
 """Walks a request through the stages with no help from the gateway but Prepare."""
 
+import asyncio
 import secrets
 
 from triptych import v1 as pb
@@ -49,6 +50,22 @@ class ByHand:
             generated_token_ids=[*prefill_request.generated_token_ids, reply.token.id],
             handoff=reply.handoff,
         )
+
+    async def prefill_and_decode(self, request):
+        """The whole answer's ids, by whichever hand-off the workers use."""
+        place = self.stack.prefill.describe().capabilities.rendezvous
+        if not place.port:
+            return await self.decode(await self.decode_request(request))
+        request.rendezvous.MergeFrom(place)
+        request.rendezvous.room = secrets.randbits(63)
+        decoding = pb.DecodeRequest(
+            prompt=request.prompt,
+            sampling=request.sampling,
+            generated_token_ids=request.generated_token_ids,
+            handoff=pb.KvHandoff(rendezvous=request.rendezvous),
+        )
+        prefilling = self.stack.stub("prefill").Prefill(request)
+        return (await asyncio.gather(prefilling, self.decode(decoding)))[1]
 
     async def decode(self, request):
         """The whole answer's ids."""

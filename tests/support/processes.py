@@ -47,8 +47,10 @@ class Up:
     process: subprocess.Popen
     log: Path
 
-    def wait_until_ready(self):
-        wait_until(lambda: "Try:" in self.log.read_text() or self.process.poll() is not None)
+    def wait_until_ready(self, seconds=120):
+        wait_until(
+            lambda: "Try:" in self.log.read_text() or self.process.poll() is not None, seconds
+        )
         output = self.log.read_text()
         assert self.process.poll() is None, output
         self.url = re.search(r"OpenAI API\s+(\S+)/v1", output)[1]

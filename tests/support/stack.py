@@ -24,6 +24,7 @@ SERVICES = {
     "decode": (decode_service, kinds.DecodeSettings),
     "gateway": (gateway_service, kinds.GatewaySettings),
 }
+WORKERS = ("encoder", "prefill", "decode")
 DEFAULTS = {
     "port": 0,
     "http_port": 0,
@@ -55,11 +56,14 @@ class Stack:
     def stub(self, role, service=None):
         return getattr(pb, f"{service or role.title()}ServiceStub")(self.channels[role])
 
-    def held(self):
-        """Requests, leases and rows that any worker still holds."""
-        loads = [worker.describe().load for worker in (self.encoder, self.prefill, self.decode)]
+    def held(self, *roles):
+        """Requests, leases and rows that these workers, or all, still hold."""
+        loads = [getattr(self, role).describe().load for role in roles or WORKERS]
         return sum(
-            load.active_requests + load.leases + sum(pool.used_rows for pool in load.pools)
+            load.active_requests
+            + load.waiting_requests
+            + load.leases
+            + sum(pool.used_rows for pool in load.pools)
             for load in loads
         )
 
@@ -68,15 +72,15 @@ class Stack:
 
 
 @asynccontextmanager
-async def running_stack(model, **options):
-    """An option named after a role holds options for that service alone."""
+async def running_stack(model, running=None, **options):
+    """An option named after a role is for that service alone. `running` has workers to reuse."""
     async with AsyncExitStack() as held:
 
         async def start(role, **more):
             own = {"model": model} | options | more | options.get(role, {})
             return await held.enter_async_context(serve(role, **own))
 
-        services = {role: await start(role) for role in ("encoder", "prefill", "decode")}
+        services = {role: (running or {}).get(role) or await start(role) for role in WORKERS}
         addresses = {f"{role}_addresses": [each.server.address] for role, each in services.items()}
         services["gateway"] = gateway = await start("gateway", **addresses)
         client = await held.enter_async_context(AsyncClient(gateway.server.address))

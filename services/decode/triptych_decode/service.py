@@ -4,9 +4,8 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
 from triptych import v1 as pb
-from triptych.backends.hf import HfBackend
 from triptych.backends.interface import Backend, Job
-from triptych.errors import InvalidRequest
+from triptych.backends.loading import load_backend
 from triptych.serving.server import Context
 from triptych.serving.settings import DecodeSettings
 from triptych.serving.worker import Worker
@@ -22,8 +21,6 @@ class DecodeService(pb.DecodeServiceServicer):
     ) -> AsyncIterator[pb.DecodeResponse]:
         with self._worker.handling(request.request_id):
             job = Job.read(request, self._worker.checkpoint, self._backend.context_tokens)
-            if request.handoff.HasField("ticket") and not job.generated:
-                raise InvalidRequest("generated_token_ids must end with the token from Prefill")
             async with aclosing(self._backend.decode(job, request.handoff)) as stream:
                 async for tokens in stream:
                     yield pb.DecodeResponse(tokens=tokens)
@@ -32,6 +29,6 @@ class DecodeService(pb.DecodeServiceServicer):
 @asynccontextmanager
 async def serve(settings: DecodeSettings) -> AsyncIterator[Worker]:
     worker = Worker(pb.STAGE_DECODE, settings)
-    backend = await HfBackend.load(worker, settings)
+    backend = await load_backend(worker, settings)
     async with worker.serve(DecodeService(worker, backend), backend.describe):
         yield worker

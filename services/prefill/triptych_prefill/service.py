@@ -5,8 +5,8 @@ from contextlib import asynccontextmanager
 
 from triptych import v1 as pb
 from triptych.backends.embeddings import EmbeddingInbox
-from triptych.backends.hf import HfBackend
 from triptych.backends.interface import Backend, Job
+from triptych.backends.loading import load_backend
 from triptych.errors import InvalidRequest
 from triptych.media.sources import blaming_image
 from triptych.ranges import positions_of, total_count
@@ -63,6 +63,6 @@ async def serve(settings: PrefillSettings) -> AsyncIterator[Worker]:
     worker = Worker(pb.STAGE_PREFILL, settings)
     pool = worker.device.embedding_pool(settings, worker.checkpoint.family.embedding_shapes)
     inbox = EmbeddingInbox(await worker.register(pool), worker.redeemer)
-    backend = await HfBackend.load(worker, settings, inbox)
+    backend = await load_backend(worker, settings, inbox)
     async with worker.serve(PrefillService(worker, backend), backend.describe):
         yield worker

@@ -5,12 +5,12 @@ from contextlib import AsyncExitStack
 
 from triptych import v1 as pb
 from triptych.backends.embeddings import EmbeddingInbox
-from triptych.backends.interface import Job
+from triptych.backends.interface import Job, token_message
 from triptych.engine.attention import block_shape
 from triptych.engine.engine import Engine
 from triptych.engine.packed import pack_linears
 from triptych.engine.runner import ATTENTION, StockRunner
-from triptych.engine.sequence import Finish, Sequence, Token
+from triptych.engine.sequence import Sequence
 from triptych.errors import InvalidRequest, Mismatch
 from triptych.memory.pool import Pool
 from triptych.models.halves import load_language_half
@@ -21,11 +21,6 @@ from triptych.serving.worker import Worker
 from triptych.telemetry.tracing import span
 
 CPU_BATCH_TOKENS = 512
-FINISH_REASONS = {
-    None: pb.FINISH_REASON_UNSPECIFIED,
-    Finish.STOP: pb.FINISH_REASON_STOP,
-    Finish.LENGTH: pb.FINISH_REASON_LENGTH,
-}
 
 
 class HfBackend:
@@ -115,7 +110,7 @@ class HfBackend:
             sequence.image_rows = await held.enter_async_context(self._inbox.receive(segments))
             with span("run prefill", {"triptych.tokens": len(sequence)}):
                 [[token]] = [tokens async for tokens in self._engine.generate(sequence)]
-            response = pb.PrefillResponse(token=_token_message(token))
+            response = pb.PrefillResponse(token=token_message(token))
             if not token.finish:
                 content = self._kv_content(job.prompt, job.generated)
                 ticket = self._worker.leases.issue(
@@ -127,6 +122,8 @@ class HfBackend:
     async def decode(self, job: Job, handoff: pb.KvHandoff) -> abc.AsyncGenerator[list[pb.Token]]:
         if not handoff.HasField("ticket"):
             raise InvalidRequest("the HF back end needs handoff.ticket, and takes no rendezvous")
+        if not job.generated:
+            raise InvalidRequest("generated_token_ids must end with the token from Prefill")
         content = self._kv_content(job.prompt, job.generated[:-1])
         _check_kv(handoff.ticket, content)
         blocks = pb.Range(count=-(-content.token_count // self._block_size))
@@ -138,16 +135,11 @@ class HfBackend:
             sequence.computed = content.token_count
             with span("run decode"):
                 async for tokens in self._engine.generate(sequence):
-                    yield [_token_message(token) for token in tokens]
+                    yield [token_message(token) for token in tokens]
 
     def _sequence(self, job: Job, prefill_only: bool) -> Sequence:
-        return Sequence(
-            token_ids=[*job.prompt.token_ids, *job.generated],
-            prompt_positions=self._checkpoint.family.positions(self._model, job.prompt),
-            sampling=job.sampling,
-            eos_token_ids=self._checkpoint.eos_token_ids,
-            prefill_only=prefill_only,
-        )
+        positions = self._checkpoint.family.positions(self._model, job.prompt)
+        return Sequence(job.transcript(), positions, prefill_only)
 
     def _kv_content(self, prompt: pb.Prompt, generated: list[int]) -> pb.KvContent:
         return pb.KvContent(
@@ -171,7 +163,3 @@ def _check_kv(ticket: pb.Ticket, expected: pb.KvContent) -> None:
             "the ticket is for another prompt. Send what Prefill was given, with its token added "
             "to generated_token_ids"
         )
-
-
-def _token_message(token: Token) -> pb.Token:
-    return pb.Token(id=token.id, index=token.index, finish_reason=FINISH_REASONS[token.finish])

@@ -5,10 +5,17 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from triptych import v1 as pb
+from triptych.engine.transcript import Finish, Token, Transcript
 from triptych.errors import InvalidRequest
 from triptych.models.checkpoint import Checkpoint
 from triptych.prompts import check_prompt, check_token_ids, read_sampling
 from triptych.sampling import Sampling
+
+FINISH_REASONS = {
+    None: pb.FINISH_REASON_UNSPECIFIED,
+    Finish.STOP: pb.FINISH_REASON_STOP,
+    Finish.LENGTH: pb.FINISH_REASON_LENGTH,
+}
 
 
 @dataclass(frozen=True)
@@ -18,6 +25,7 @@ class Job:
     prompt: pb.Prompt
     generated: list[int]
     sampling: Sampling
+    checkpoint: Checkpoint
 
     @classmethod
     def read(
@@ -33,7 +41,15 @@ class Job:
         check_token_ids(generated, checkpoint.vocabulary_size)
         if not sampling.ignore_eos and checkpoint.eos_token_ids.intersection(generated):
             raise InvalidRequest("generated_token_ids has already ended with end-of-text")
-        return cls(request.prompt, list(generated), sampling)
+        return cls(request.prompt, list(generated), sampling, checkpoint)
+
+    def transcript(self) -> Transcript:
+        prompt, eos = self.prompt.token_ids, self.checkpoint.eos_token_ids
+        return Transcript([*prompt, *self.generated], len(prompt), self.sampling, eos)
+
+
+def token_message(token: Token) -> pb.Token:
+    return pb.Token(id=token.id, index=token.index, finish_reason=FINISH_REASONS[token.finish])
 
 
 class Backend(Protocol):

@@ -37,7 +37,7 @@ def pack(chunks: list[Chunk], block_size: int, device: torch.device) -> Batch:
         images = slice(*(bisect_left(sequence.image_positions, edge) for edge in (start, end)))
         image_indices += [len(token_ids) + at - start for at in sequence.image_positions[images]]
         image_rows += sequence.image_rows[images]
-        token_ids += sequence.token_ids[start:end]
+        token_ids += sequence.transcript.token_ids[start:end]
         for axis, values in enumerate(positions):
             values += sequence.positions(axis, start, end)
         slots += [

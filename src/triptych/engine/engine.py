@@ -15,9 +15,10 @@ import torch
 
 from triptych.engine.batch import pack
 from triptych.engine.runner import Runner
-from triptych.engine.sampler import sample
+from triptych.engine.sampler import NOT_FINITE, sample
 from triptych.engine.scheduler import Plan, Scheduler
-from triptych.engine.sequence import Sequence, State, Token
+from triptych.engine.sequence import Sequence, State
+from triptych.engine.transcript import Token
 from triptych.errors import TriptychError
 from triptych.memory.pool import Pool
 from triptych.telemetry.tracing import span
@@ -96,9 +97,9 @@ class Engine:
             chunk.sequence.computed = chunk.end
         for sequence, token_id in chosen.items():
             if token_id is None:
-                _fail(sequence, "the model's logits are not finite; try a wider --dtype")
+                _fail(sequence, NOT_FINITE)
                 continue
-            token = sequence.append(token_id)
+            token = sequence.transcript.append(token_id)
             sequence.outputs.put_nowait(token)
             if token.finish or sequence.prefill_only:
                 sequence.state = State.ENDED
@@ -116,7 +117,8 @@ class Engine:
         if plan.chunks:
             logits = self._runner(pack(plan.chunks, self._block_size, blocks.device))
             sampling = [chunk.sequence for chunk in plan.chunks if chunk.samples]
-            chosen = dict(zip(sampling, sample(logits, sampling), strict=True))
+            token_ids = sample(logits, [sequence.transcript for sequence in sampling])
+            chosen = dict(zip(sampling, token_ids, strict=True))
         self._kv.synchronize()
         return chosen
 

@@ -37,6 +37,8 @@ class Family(ABC):
     # Attributes of the stock model's `.model`.
     vision_modules: ClassVar[tuple[str, ...]]
     language_module: ClassVar[str] = "language_model"
+    # Whether SGLang takes this family's embeddings and then matches transformers.
+    runs_on_sglang: ClassVar[bool] = False
 
     def __init__(self, folder: Path, config: Any) -> None:
         self._folder = folder

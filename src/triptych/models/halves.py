@@ -24,6 +24,12 @@ def load_language_half(
     return model.to(device)
 
 
+def load_skeleton(checkpoint: Checkpoint) -> Any:
+    """Neither half: the stock model's shapes and methods, with no weights."""
+    with torch.device("meta"):
+        return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(checkpoint.config)](checkpoint.config)
+
+
 def _load_without(dropped: Iterable[str], checkpoint: Checkpoint, **options: Any) -> Any:
     stock = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(checkpoint.config)]
     prefixes = tuple(dropped)

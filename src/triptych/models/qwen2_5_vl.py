@@ -21,6 +21,7 @@ class Qwen25Vl(Family):
     title = "Qwen2.5-VL"
     model_types: ClassVar[tuple[str, ...]] = ("qwen2_5_vl",)
     vision_modules = ("visual",)
+    runs_on_sglang = True
 
     def _expand(self, width: int, height: int, low_detail: bool) -> Expansion:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize

@@ -43,11 +43,18 @@ def advertised_host(listening_host: str) -> str:
     raise StartupError(f"{name} has no address that others can reach; set --advertise-host")
 
 
+def free_port(host: str) -> int:
+    """For a server that cannot be told to take any port."""
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+        probe.bind((host, 0))
+        return int(probe.getsockname()[1])
+
+
 def check_allowed(address: str, allowed: list[str]) -> None:
     """Names are compared as written and never resolved, so DNS cannot widen the list."""
     host, _ = split_address(address)
     if not any(host == entry or _in_network(host, entry) for entry in allowed):
-        raise Forbidden(f"the ticket's owner {address} is not in --allowed-peers")
+        raise Forbidden(f"the worker {address} is not in --allowed-peers")
 
 
 def _in_network(host: str, network: str) -> bool:

@@ -53,11 +53,14 @@ class Device:
         return Pool("embeddings", rows, shapes, self.dtype, self.torch)
 
     def kv_pool(self, settings: EngineSettings, block_shape: tuple[int, ...]) -> Pool:
-        shapes = {"kv": block_shape}
+        blocks = self.kv_blocks(settings, block_shape)
+        return Pool("kv", blocks, {"kv": block_shape}, self.dtype, self.torch)
+
+    def kv_blocks(self, settings: EngineSettings, block_shape: tuple[int, ...]) -> int:
         blocks = -(-(settings.kv_pool_tokens or CPU_KV_POOL_TOKENS) // settings.block_size)
-        if not settings.kv_pool_tokens:
-            blocks = self._default_rows(shapes, settings.kv_memory_fraction, blocks)
-        return Pool("kv", blocks, shapes, self.dtype, self.torch)
+        if settings.kv_pool_tokens:
+            return blocks
+        return self._default_rows({"kv": block_shape}, settings.kv_memory_fraction, blocks)
 
     def _default_rows(self, shapes: RowShapes, gpu_fraction: float, on_cpu: int) -> int:
         if not self.is_gpu:

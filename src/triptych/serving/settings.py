@@ -1,5 +1,6 @@
 """Every setting. Each is a flag, and a `TRIPTYCH_*` variable of the same name."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -14,7 +15,13 @@ def _split_commas(value: object) -> object:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
+def _split_words(value: object) -> object:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
 CommaList = Annotated[list[str], NoDecode, BeforeValidator(_split_commas)]
+# A flag that may be repeated. Its variable holds the values as a shell would split them.
+Repeated = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split_words)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 
 
@@ -83,8 +90,10 @@ class EmbeddingPoolSettings(Settings):
 
 
 class EngineSettings(Settings):
-    backend: Literal["hf"] = "hf"
+    backend: Literal["hf", "sglang"] = "hf"
     """What runs the language model."""
+    sglang_arg: Repeated = ()
+    """An option of SGLang's engine, such as tp_size=2. May be repeated."""
     block_size: int = Field(16, gt=0)
     """Tokens in a KV block. Prefill and decode must agree."""
     kv_memory_fraction: float = Field(0.2, gt=0, lt=1)
@@ -100,7 +109,7 @@ class WorkerSettings(ComputeSettings, ServiceSettings):
     advertise_host: str | None = None
     """The host to put in tickets. By default --host, or for 0.0.0.0 this host name's address."""
     allowed_peers: CommaList = ["127.0.0.0/8", "::1"]
-    """The networks and host names whose tickets this worker redeems."""
+    """The networks and host names whose tickets and rendezvous this worker accepts."""
     metrics_port: Port = 0
     """The port of Prometheus's /metrics; 0 takes a free one."""
     claims_folder: Path = Path("~/.cache/triptych/claims")
@@ -121,6 +130,8 @@ class LanguageSettings(EngineSettings, WorkerSettings):
 class PrefillSettings(EmbeddingPoolSettings, LanguageSettings):
     port: Port = 50062
     """The gRPC port."""
+    rendezvous_port: Port = 0
+    """On SGLang, the port where decode workers meet this one; 0 takes a free one."""
 
 
 class DecodeSettings(LanguageSettings):

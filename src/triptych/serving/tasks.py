@@ -2,10 +2,24 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Awaitable, Coroutine
+from typing import Any, TypeVar
 
 logger = logging.getLogger(__name__)
+
+First = TypeVar("First")
+Second = TypeVar("Second")
+
+
+async def together(first: Awaitable[First], second: Awaitable[Second]) -> tuple[First, Second]:
+    """Both results, or the first error once the other has been cancelled and has ended."""
+    tasks = asyncio.ensure_future(first), asyncio.ensure_future(second)
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class Tasks:

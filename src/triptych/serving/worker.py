@@ -35,7 +35,7 @@ class Worker(pb.WorkerServiceServicer):
     def __init__(self, role: "pb.Stage.ValueType", settings: WorkerSettings) -> None:
         self._role = role
         self._settings = settings
-        self._host = settings.advertise_host or advertised_host(settings.host)
+        self.host = settings.advertise_host or advertised_host(settings.host)
         self._owner = pb.Owner(instance_id=secrets.token_hex(8))
         self._pools: list[Pool] = []
         self._active_requests = 0
@@ -78,8 +78,8 @@ class Worker(pb.WorkerServiceServicer):
         self.server.tasks.spawn(self._agent.relay_log())
         settings = self._settings
         with self._metrics.serve(settings.host, settings.metrics_port) as metrics_port:
-            self._metrics_address = join_address(self._host, metrics_port)
-            self._owner.address = join_address(self._host, await self.server.start(settings.port))
+            self._metrics_address = join_address(self.host, metrics_port)
+            self._owner.address = join_address(self.host, await self.server.start(settings.port))
             await self.server.set_healthy(True)
             logger.info("serving as %s, on %s", self._owner.address, self.device.torch)
             try:

@@ -44,7 +44,9 @@ class DecodeRequest(_message.Message):
 
     @_builtins.property
     def generated_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The answer so far, ending with the token from Prefill."""
+        """The answer so far. With a ticket it ends with the token from Prefill. With a rendezvous it is
+        what Prefill is given, and the stream begins with Prefill's token.
+        """
 
     @_builtins.property
     def handoff(self) -> _ticket_pb2.KvHandoff:

@@ -56,7 +56,9 @@ class PrefillRequest(_message.Message):
 
     @_builtins.property
     def rendezvous(self) -> _ticket_pb2.Rendezvous:
-        """For workers that hand off by rendezvous. The HF back end refuses it."""
+        """For workers that hand off by rendezvous. The call then waits for a Decode call with the same
+        rendezvous, prompt and answer so far. The HF back end refuses it.
+        """
 
     def __init__(
         self,

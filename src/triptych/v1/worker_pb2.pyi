@@ -58,6 +58,8 @@ class _BackendEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Backend.Value
     """Not set."""
     BACKEND_HF: _Backend.ValueType  # 1
     """Hugging Face transformers."""
+    BACKEND_SGLANG: _Backend.ValueType  # 2
+    """SGLang."""
 
 class Backend(_Backend, metaclass=_BackendEnumTypeWrapper):
     """What runs the model."""
@@ -66,6 +68,8 @@ BACKEND_UNSPECIFIED: Backend.ValueType  # 0
 """Not set."""
 BACKEND_HF: Backend.ValueType  # 1
 """Hugging Face transformers."""
+BACKEND_SGLANG: Backend.ValueType  # 2
+"""SGLang."""
 Global___Backend: _TypeAlias = Backend  # noqa: Y015
 
 class _HandoffKind:
@@ -141,6 +145,7 @@ class Capabilities(_message.Message):
     BLOCK_SIZE_TOKENS_FIELD_NUMBER: _builtins.int
     HANDOFF_KIND_FIELD_NUMBER: _builtins.int
     LEASE_TTL_SECONDS_FIELD_NUMBER: _builtins.int
+    RENDEZVOUS_FIELD_NUMBER: _builtins.int
     max_context_tokens: _builtins.int
     """The most tokens of one request that it can hold, prompt and answer together. 0 on an encoder."""
     max_image_tokens: _builtins.int
@@ -151,6 +156,10 @@ class Capabilities(_message.Message):
     """How it hands KV blocks over or takes them."""
     lease_ttl_seconds: _builtins.float
     """How long its leases last unless renewed."""
+    @_builtins.property
+    def rendezvous(self) -> _ticket_pb2.Rendezvous:
+        """On a prefill worker that hands off by rendezvous: its host and port. The caller adds a room."""
+
     def __init__(
         self,
         *,
@@ -159,10 +168,11 @@ class Capabilities(_message.Message):
         block_size_tokens: _builtins.int = ...,
         handoff_kind: Global___HandoffKind.ValueType = ...,
         lease_ttl_seconds: _builtins.float = ...,
+        rendezvous: _ticket_pb2.Rendezvous | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["rendezvous", b"rendezvous"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size_tokens", b"block_size_tokens", "handoff_kind", b"handoff_kind", "lease_ttl_seconds", b"lease_ttl_seconds", "max_context_tokens", b"max_context_tokens", "max_image_tokens", b"max_image_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size_tokens", b"block_size_tokens", "handoff_kind", b"handoff_kind", "lease_ttl_seconds", b"lease_ttl_seconds", "max_context_tokens", b"max_context_tokens", "max_image_tokens", b"max_image_tokens", "rendezvous", b"rendezvous"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,170 @@
+"""Prefill and decode on SGLang, which moves the KV itself between two calls that meet."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triptych import v1 as pb
+from triptych.backends.embeddings import EmbeddingInbox
+from triptych.backends.interface import Job, token_message
+from triptych.backends.sglang.arguments import FIXED, parse_arguments
+from triptych.backends.sglang.engine import Engine
+from triptych.backends.sglang.images import image_data
+from triptych.backends.sglang.support import check_runs_on_sglang, check_weights_are_whole
+from triptych.engine.attention import block_shape
+from triptych.errors import InvalidRequest, Mismatch
+from triptych.models.halves import load_skeleton
+from triptych.prompts import prompt_digest
+from triptych.ranges import total_count
+from triptych.serving.addresses import check_allowed, free_port, is_loopback, join_address
+from triptych.serving.settings import LanguageSettings, PrefillSettings
+from triptych.serving.worker import Worker
+from triptych.telemetry.tracing import span
+
+
+class SglangBackend:
+    """With an inbox for embeddings it prefills, and without one it decodes."""
+
+    def __init__(
+        self, worker: Worker, settings: LanguageSettings, inbox: EmbeddingInbox | None
+    ) -> None:
+        check_runs_on_sglang(worker.checkpoint)
+        self._skeleton = load_skeleton(worker.checkpoint)
+        check_weights_are_whole(worker.checkpoint, self._skeleton)
+        self._worker = worker
+        self._allowed_peers = settings.allowed_peers
+        self._inbox = inbox
+        self._rendezvous = None
+        arguments = _engine_arguments(worker, settings)
+        if isinstance(settings, PrefillSettings):
+            port = settings.rendezvous_port or free_port(settings.host)
+            self._rendezvous = pb.Rendezvous(host=worker.host, port=port)
+            arguments["disaggregation_bootstrap_port"] = port
+        os.environ["SGLANG_HOST_IP"] = worker.host  # else it takes the default route's
+        if is_loopback(settings.host):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            # torch's default store would listen on every interface.
+            store = f"file://{tempfile.mkdtemp(prefix='triptych-')}/store"
+            os.environ.setdefault("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", store)
+        self._engine = Engine(arguments | parse_arguments(settings.sglang_arg))
+        self.context_tokens = min(worker.checkpoint.context_tokens, self._engine.context_tokens)
+        worker.server.tasks.spawn(self._engine.watch())
+
+    def describe(self) -> pb.WorkerInfo:
+        return pb.WorkerInfo(
+            backend=pb.BACKEND_SGLANG,
+            capabilities=pb.Capabilities(
+                max_context_tokens=self.context_tokens,
+                max_image_tokens=self._inbox.pool.allocator.capacity if self._inbox else 0,
+                block_size_tokens=self._engine.page_size,
+                handoff_kind=pb.HANDOFF_KIND_RENDEZVOUS,
+                rendezvous=self._rendezvous,
+            ),
+            load=_load(self._engine),
+        )
+
+    async def prefill(
+        self,
+        job: Job,
+        segments: Sequence[pb.Segment],
+        rendezvous: pb.Rendezvous | None,
+        holder_id: str,
+    ) -> pb.PrefillResponse:
+        if self._inbox is None or self._rendezvous is None:
+            raise Mismatch("this worker cannot prefill")
+        own = self._rendezvous.host, self._rendezvous.port
+        if rendezvous is None or (rendezvous.host, rendezvous.port) != own:
+            raise InvalidRequest(
+                f"the SGLang back end needs a rendezvous at this worker's {join_address(*own)}"
+            )
+        self._inbox.check(segments)
+        # Copied out at once: rows held while waiting for decode could deadlock the two stages.
+        async with self._inbox.receive(segments) as rows:
+            embeddings, digest = await self._worker.device.run(_copy, self._inbox.pool.rows, rows)
+        # SGLang's prefix cache tells images apart by 30 bits of a hash, so give it the rest.
+        grids = " ".join(str(image.grid.width_patches) for image in job.prompt.images)
+        salt = f"{digest} {grids}" if rows else None
+        with span("run prefill", {"triptych.tokens": len(job.prompt.token_ids)}):
+            async with aclosing(self._generate(job, rendezvous, embeddings, salt)) as stream:
+                [token, *_] = await anext(stream)
+        handoff = None if token.finish_reason else pb.KvHandoff(rendezvous=rendezvous)
+        return pb.PrefillResponse(token=token, handoff=handoff)
+
+    async def decode(self, job: Job, handoff: pb.KvHandoff) -> AsyncGenerator[list[pb.Token]]:
+        if not handoff.HasField("rendezvous"):
+            raise InvalidRequest(
+                "the SGLang back end needs handoff.rendezvous, and takes no ticket"
+            )
+        rendezvous = handoff.rendezvous
+        check_allowed(join_address(rendezvous.host, rendezvous.port), self._allowed_peers)
+        # Decode reads no embeddings. But given only ids, it misplaces every token after the first.
+        rows = total_count(span for image in job.prompt.images for span in image.spans)
+        with span("run decode"):
+            async with aclosing(self._generate(job, rendezvous, torch.zeros(rows, 1))) as stream:
+                async for tokens in stream:
+                    yield tokens
+
+    async def _generate(
+        self, job: Job, rendezvous: pb.Rendezvous, embeddings: Tensor, salt: str | None = None
+    ) -> AsyncGenerator[list[pb.Token]]:
+        stream = self._engine.generate(
+            job.transcript(),
+            image_data=image_data(job, embeddings, self._skeleton),
+            cache_salt=salt,
+            bootstrap_host=rendezvous.host,
+            bootstrap_port=rendezvous.port,
+            bootstrap_room=self._room(job, rendezvous),
+        )
+        async with aclosing(stream):
+            async for tokens in stream:
+                yield [token_message(token) for token in tokens]
+
+    def _room(self, job: Job, rendezvous: pb.Rendezvous) -> int:
+        """Two calls meet only if they agree on the prompt and the model: SGLang checks neither."""
+        digest = prompt_digest(job.prompt, job.generated)
+        key = f"{rendezvous.room} {digest} {self._worker.model.fingerprint}"
+        return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest()) >> 1
+
+
+def _engine_arguments(worker: Worker, settings: LanguageSettings) -> dict[str, Any]:
+    device, checkpoint = worker.device, worker.checkpoint
+    block = block_shape(checkpoint.config.text_config, settings.block_size)
+    return FIXED | {
+        "model_path": str(checkpoint.weight_files[0].parent),
+        "dtype": str(device.dtype).removeprefix("torch."),
+        "device": device.torch.type,
+        "base_gpu_id": device.torch.index or 0,
+        "host": settings.host,
+        "disaggregation_mode": "prefill" if isinstance(settings, PrefillSettings) else "decode",
+        "disaggregation_decode_retraction_backup": "cpu_tensor",
+        "max_total_tokens": device.kv_blocks(settings, block) * settings.block_size,
+        "max_running_requests": settings.max_batch_size,
+        "chunked_prefill_size": settings.max_batch_tokens,
+        "page_size": settings.block_size,
+        "sleep_on_idle": True,
+    }
+
+
+def _load(engine: Engine) -> pb.Load:
+    loads = engine.loads()
+    kv = pb.PoolUsage(
+        name="kv",
+        used_rows=-(-sum(load.num_used_tokens for load in loads) // engine.page_size),
+        total_rows=sum(load.max_total_num_tokens for load in loads) // engine.page_size,
+    )
+    return pb.Load(
+        waiting_requests=sum(load.num_waiting_reqs for load in loads),
+        batches=sum(int(load.decode_moments[0]) for load in loads if load.decode_moments),
+        pools=[kv] if kv.total_rows else [],
+    )
+
+
+def _copy(pool: Tensor, rows: list[int]) -> tuple[Tensor, str]:
+    embeddings = pool[rows].cpu()
+    return embeddings, hashlib.sha256(embeddings.view(torch.uint8).numpy().data).hexdigest()

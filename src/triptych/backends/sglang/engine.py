@@ -1,0 +1,95 @@
+"""One `sglang.Engine`, living inside our process and on our event loop."""
+
+import asyncio
+import logging
+import secrets
+import signal
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
+from functools import partial
+from typing import Any
+
+import sglang
+from sglang.srt.entrypoints.engine import Engine as StockEngine
+
+from triptych.backends.sglang.children import run_child
+from triptych.backends.sglang.sampler import generation_options
+from triptych.engine.transcript import Token, Transcript
+from triptych.errors import StartupError, TriptychError, Unavailable
+
+MANAGERS = "sglang.srt.managers"
+
+
+class _Engine(StockEngine):  # type: ignore[misc]
+    run_scheduler_process_func = partial(run_child, f"{MANAGERS}.scheduler:run_scheduler_process")
+    run_detokenizer_process_func = partial(
+        run_child, f"{MANAGERS}.detokenizer_manager:run_detokenizer_process"
+    )
+
+
+class Engine:
+    """Create it on the main thread: its processes end with the thread that started them."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self._died = asyncio.Event()
+        try:
+            with _keeping_our_logging():
+                self._engine = _Engine(**arguments)
+        except Exception as error:  # SGLang raises many kinds for an option that it dislikes
+            raise StartupError(f"SGLang {sglang.__version__} cannot start: {error}") from error
+        manager = self._engine.tokenizer_manager
+        # It installs signal handlers here. Left to the first request, they would replace ours.
+        manager.auto_create_handle_loop()
+        # SGLang reports a dead child with SIGQUIT.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGQUIT, self._died.set)
+        self.page_size: int = self._engine.server_args.page_size
+        # Past this SGLang shortens an answer without saying so.
+        self.context_tokens: int = manager.max_req_input_len - 2 * (self.page_size - 1)
+
+    def loads(self) -> list[Any]:
+        """What each data-parallel scheduler last said of itself."""
+        return list(self._engine.tokenizer_manager.load_snapshot_reader.read_all())
+
+    async def watch(self) -> None:
+        await self._died.wait()
+        raise RuntimeError("a process of the SGLang engine has died")
+
+    async def generate(self, transcript: Transcript, **inputs: Any) -> AsyncGenerator[list[Token]]:
+        """Extends the transcript. Closing the stream, or the answer's end, aborts the request."""
+        outputs = await self._engine.async_generate(
+            rid=secrets.token_hex(16),  # of one length, because aborts match by prefix
+            input_ids=list(transcript.token_ids),
+            stream=True,
+            **generation_options(transcript),
+            **inputs,
+        )
+        given = len(transcript)
+        async with aclosing(outputs):
+            async for output in outputs:
+                _check(output["meta_info"]["finish_reason"])
+                tokens = []
+                for token_id in output["output_ids"][len(transcript) - given :]:
+                    if not transcript.finish:
+                        tokens.append(transcript.append(token_id))
+                if tokens:
+                    yield tokens
+                if transcript.finish:
+                    return
+        raise TriptychError(f"SGLang ended the answer after {transcript.generated} tokens")
+
+
+def _check(finish_reason: dict[str, Any] | None) -> None:
+    if finish_reason and finish_reason["type"] == "abort":
+        message = f"SGLang aborted the request: {finish_reason.get('message')}"
+        raise Unavailable(message) if "transfer" in message.lower() else TriptychError(message)
+
+
+@contextmanager
+def _keeping_our_logging() -> Iterator[None]:
+    root = logging.getLogger()
+    handlers, level = list(root.handlers), root.level
+    try:
+        yield
+    finally:
+        root.handlers = handlers
+        root.setLevel(level)

@@ -1,0 +1,23 @@
+"""Ends processes together."""
+
+import ctypes
+import multiprocessing
+import os
+import signal
+from typing import NoReturn
+
+PR_SET_PDEATHSIG = 1
+
+
+def die_with_parent(parent_pid: int) -> None:
+    """Even a SIGKILL of the parent then ends this process."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent_pid:
+        os._exit(1)
+
+
+def exit_now(status: int) -> NoReturn:
+    """No clean-up: a forward pass may have long to run, and NIXL can crash as memory is freed."""
+    for child in multiprocessing.active_children():
+        child.kill()
+    os._exit(status)

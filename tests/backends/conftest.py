@@ -1,0 +1,42 @@
+from contextlib import ExitStack
+
+import pytest
+
+from tests.backends import sglang_on_cpu
+from tests.support.stack import running_stack
+from tests.support.workers import WorkerProcess
+
+# Small enough for a chunk edge inside an image, and for prefill to refuse a large one.
+PREFILL_FLAGS = ["--max-batch-tokens=32", "--embedding-pool-tokens=200"]
+
+
+@pytest.fixture(scope="module", params=["hf", "sglang"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+async def backend_stack(backend, tiny, tmp_path_factory):
+    model, folder = tiny("qwen2_5_vl"), tmp_path_factory.mktemp(backend)
+    flags, options = [], {}
+    if backend == "sglang":
+        flags = sglang_on_cpu.FLAGS
+        options = {"python": sglang_on_cpu.python(), **sglang_on_cpu.environment()}
+    with ExitStack() as processes:
+        workers = {
+            role: processes.enter_context(
+                WorkerProcess(role, model, folder, *flags, *own, **options)
+            )
+            for role, own in [("prefill", PREFILL_FLAGS), ("decode", [])]
+        }
+        for worker in workers.values():
+            worker.wait_until_ready()
+        async with running_stack(model, running=workers) as stack:
+            yield stack
+
+
+@pytest.fixture
+async def stack(backend_stack):
+    """Prefill and decode are processes on each back end in turn. A test must leave nothing held."""
+    yield backend_stack
+    await backend_stack.assert_nothing_held()

@@ -1,0 +1,24 @@
+"""What the real SGLang engine needs in order to run without a GPU, and on loopback alone."""
+
+import os
+from pathlib import Path
+
+FLAGS = ["--backend=sglang", "--sglang-arg=attention_backend=torch_native"]
+NEEDED_MODELS = ("qwen2", "qwen2_5_vl", "qwen3", "qwen3_vl")
+
+
+def python():
+    assert "SGLANG_PYTHON" in os.environ, "run these tests with `make test-sglang`"
+    return Path(os.environ["SGLANG_PYTHON"])
+
+
+def environment():
+    models = python().parents[1].glob("lib/*/site-packages/sglang/srt/models/*.py")
+    unused = [path.stem for path in models if path.stem not in NEEDED_MODELS]
+    return {
+        "PYTHONPATH": str(Path(__file__).with_name("cpu_shims")),
+        "SGLANG_USE_CPU_ENGINE": "1",
+        "SGLANG_DISABLED_MODEL_ARCHS": ",".join(unused),  # importing them all takes a minute
+        "UCX_TLS": "tcp,self",
+        "HOST_IP": "127.0.0.1",
+    }

@@ -1,0 +1,63 @@
+"""What only the SGLang back end has to get right."""
+
+import grpc
+import pytest
+
+from tests.backends import sglang_on_cpu
+from tests.support.pictures import photo
+from tests.support.processes import is_gone, triptych_up, wait_until
+from tests.support.reference import reference_for
+from tests.support.workers import WorkerProcess
+from triptych import Client, message
+
+pytestmark = pytest.mark.timeout(900)
+
+
+def worker(role, model, folder, *flags):
+    options = {"python": sglang_on_cpu.python(), **sglang_on_cpu.environment()}
+    return WorkerProcess(role, model, folder, *sglang_on_cpu.FLAGS, *flags, **options)
+
+
+def test_up_serves_qwen3_vl_on_loopback_and_leaves_no_process(tiny, tmp_path):
+    model = tiny("qwen3_vl")
+    flags = [f"--model={model}", f"--sglang-python={sglang_on_cpu.python()}", *sglang_on_cpu.FLAGS]
+    pictures = [photo("chelsea", (200, 90)), photo("rocket", (70, 180))]
+    with triptych_up(
+        tmp_path, *flags, "--max-batch-tokens=32", **sglang_on_cpu.environment()
+    ) as up:
+        children = up.wait_until_ready(seconds=600).children()
+        with Client(up.address) as client:
+            for count in range(3):
+                messages = [message("user", "What is this?", pictures[:count])]
+                answer = client.generate(messages, temperature=0, max_tokens=48)
+                reference_for(model).assert_parity(answer, messages, 48)
+        sockets = [each for child in children for each in child.net_connections()]
+    hosts = {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == "LISTEN"}
+    assert hosts <= {"127.0.0.1", "::1"}
+    assert len(children) >= 8
+    wait_until(lambda: all(map(is_gone, children)), seconds=10)
+
+
+def test_a_dead_engine_ends_its_worker(tiny, tmp_path):
+    with worker("prefill", tiny("qwen2_5_vl"), tmp_path, "--sglang-arg=page_size=4") as prefill:
+        assert prefill.wait_until_ready().describe().capabilities.block_size_tokens == 4
+        children = prefill.children()
+        next(each for each in children if "scheduler" in " ".join(each.cmdline())).kill()
+        assert prefill.process.wait(20) == 1
+        with pytest.raises(grpc.RpcError):
+            prefill.describe()
+    assert "the SGLang engine has died" in prefill.log.read_text()
+    wait_until(lambda: all(map(is_gone, children)), seconds=10)
+
+
+@pytest.mark.parametrize(
+    ("family", "flag", "cause"),
+    [
+        ("llava", "--nice=0", "Use --backend hf"),
+        ("qwen2_5_vl", "--sglang-arg=no_such_option=1", "no_such_option"),
+    ],
+)
+def test_a_worker_says_why_it_cannot_start(tiny, tmp_path, family, flag, cause):
+    with worker("decode", tiny(family), tmp_path, flag) as decode:
+        assert decode.process.wait(300) == 1
+    assert cause in decode.log.read_text().splitlines()[-1]
