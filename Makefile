@@ -4,6 +4,7 @@ VENV ?= .venv
 EXTRAS ?=
 # Outside the checkout: it takes 11 GB.
 SGLANG_VENV ?= $(HOME)/.cache/triptych/sglang-env
+JOBS ?= 2
 BIN := $(VENV)/bin
 comma := ,
 
@@ -19,7 +20,8 @@ up: install
 	$(BIN)/triptych up $(ARGS)
 
 test: install
-	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest $(ARGS)
+	PATH="$(CURDIR)/.tools/bin:$$PATH" OMP_NUM_THREADS=1 \
+		$(BIN)/pytest -n $(JOBS) --dist loadgroup $(ARGS)
 
 test-sglang: install-sglang
 	SGLANG_PYTHON=$(SGLANG_VENV)/bin/python $(BIN)/pytest tests/backends $(ARGS)

@@ -5,6 +5,7 @@ x-environment: &environment
   TRIPTYCH_MODEL: ${TRIPTYCH_MODEL:-Qwen/Qwen2.5-VL-7B-Instruct}
   TRIPTYCH_HOST: 0.0.0.0
   HF_TOKEN: ${HF_TOKEN:-}
+  TRIPTYCH_WORKER_TOKEN: ${TRIPTYCH_WORKER_TOKEN:-}
   # An empty value turns tracing off.
   OTEL_EXPORTER_OTLP_ENDPOINT: ${OTEL_EXPORTER_OTLP_ENDPOINT-http://jaeger:4317}
 
@@ -61,6 +62,7 @@ services:
     init: true
     environment:
       <<: *environment
+      TRIPTYCH_API_KEY: ${TRIPTYCH_API_KEY:-}
       TRIPTYCH_ENCODER_ADDRESSES: encoder:50061
       TRIPTYCH_PREFILL_ADDRESSES: prefill:50062
       TRIPTYCH_DECODE_ADDRESSES: decode:50063

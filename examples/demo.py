@@ -6,7 +6,7 @@ from pathlib import Path
 
 from triptych import Client, TriptychError
 from triptych.errors import StartupError
-from triptych_cli.ask import print_answer, print_timings
+from triptych_cli.printing import print_answer, print_timings
 from triptych_cli.supervisor import UpSettings
 from triptych_cli.up import running_stack
 

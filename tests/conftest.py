@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +11,14 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # tests fork only to run other programs
 pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a costly fixture run in one process."""
+    for item in items:
+        group = "smolvlm" if "smolvlm" in item.fixturenames else item.module.__name__
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session")
@@ -37,6 +46,32 @@ async def stack(shared_stack):
     """A tiny Qwen2.5-VL. Whatever a test does to it must leave nothing held."""
     yield shared_stack
     await shared_stack.assert_nothing_held()
+
+
+@pytest.fixture
+async def sdk(stack):
+    import openai
+
+    async with openai.AsyncOpenAI(base_url=f"{stack.gateway.url}/v1", api_key="none") as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def certificates(tmp_path_factory):
+    """An authority, a certificate from it with its key, and a stranger's with the key inside."""
+    import trustme
+
+    folder, authority = tmp_path_factory.mktemp("tls"), trustme.CA()
+    ours = authority.issue_cert("triptych.test", "127.0.0.1")
+    contents = {
+        "ca": authority.cert_pem,
+        "cert": ours.cert_chain_pems[0],
+        "key": ours.private_key_pem,
+        "stranger": trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem,
+    }
+    for name, content in contents.items():
+        content.write_to_path(folder / name)
+    return SimpleNamespace(**{name: folder / name for name in contents})
 
 
 @pytest.fixture(scope="session")

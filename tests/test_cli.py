@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests.support.processes import is_gone, run, triptych_up, wait_until
-from triptych import Client, TriptychError
+from triptych import Client, Tls, TriptychError
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
@@ -22,9 +22,13 @@ def test_a_signal_during_start_up_leaves_no_process(tiny, tmp_path, number):
     wait_until(lambda: all(map(is_gone, children)), seconds=20)
 
 
-def test_replicas_status_and_a_dead_worker(tiny, tmp_path):
-    with triptych_up(tmp_path, "--decoders=2", TRIPTYCH_MODEL=tiny("qwen3_vl")) as up:
+def test_replicas_status_and_a_dead_worker(tiny, tmp_path, certificates, monkeypatch):
+    monkeypatch.setenv("TRIPTYCH_API_KEY", "secret")
+    monkeypatch.setenv("TRIPTYCH_CA", str(certificates.ca))
+    flags = ["--decoders=2", f"--tls-cert={certificates.cert}", f"--tls-key={certificates.key}"]
+    with triptych_up(tmp_path, *flags, TRIPTYCH_MODEL=tiny("qwen3_vl")) as up:
         children = up.wait_until_ready().children()
+        assert "--api-key" in run("status", "--gateway", up.address, "--api-key=wrong").stderr
         status = json.loads(run("status", "--json", TRIPTYCH_GATEWAY=up.address).stdout)
         assert [each["role"] for each in status["workers"]] == [
             "encoder",
@@ -37,7 +41,7 @@ def test_replicas_status_and_a_dead_worker(tiny, tmp_path):
         assert (refused.returncode, refused.stderr.count("\n")) == (1, 1)
         assert "not an image" in refused.stderr
 
-        with Client(up.address) as client:
+        with Client(up.address, api_key="secret", tls=Tls(certificates.ca)) as client:
             stream = client.stream("Hi", max_tokens=1000, ignore_eos=True)
             next(stream), next(stream)
             for child in children:

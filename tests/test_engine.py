@@ -7,7 +7,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from triptych.engine.attention import PagedAttention
 from triptych.engine.batch import pack
@@ -112,18 +117,19 @@ def test_attention_reads_only_a_sequences_own_slots(window):
 
 
 @pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p"),
-    [(1.0, 8, 1.0), (0.5, 3, 1.0), (2.0, 6, 0.7), (1.0, 99, 1e-9)],
+    ("temperature", "top_k", "top_p", "min_p"),
+    [(1.0, 8, 1.0, 0), (0.5, 3, 1.0, 0), (2.0, 6, 0.7, 0), (1.0, 99, 1e-9, 0), (1.5, 8, 1.0, 0.4)],
 )
-def test_draws_follow_transformers_distribution(temperature, top_k, top_p):
+def test_draws_follow_transformers_distribution(temperature, top_k, top_p, min_p):
     logits, draws = torch.tensor([[0.1, 2.0, -1.0, 1.5, 0.7, 1.0, -0.5, 0.4]]), 4000
     warped = TemperatureLogitsWarper(temperature)(None, logits)
     warped = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k)(None, warped))
-    options = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    warped = MinPLogitsWarper(min_p)(None, warped)
+    options = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     by_seed = [transcript(1, seed=seed, **options) for seed in range(draws // 2)]
     by_index = [transcript(1, **options) for _ in range(draws // 2)]
     for index, each in enumerate(by_index):
         each.token_ids += [1] * index
-    counts = Counter(sample(logits.repeat(draws, 1), by_seed + by_index))
+    counts = Counter(each.token_id for each in sample(logits.repeat(draws, 1), by_seed + by_index))
     for token_id, probability in enumerate(warped.softmax(-1)[0].tolist()):
         assert counts[token_id] / draws == pytest.approx(probability, abs=0.03 * (probability > 0))

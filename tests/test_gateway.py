@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from tests.support.reference import reference_for
 from tests.support.stack import refused, running_stack, serve, wait_for_workers
 from triptych import AsyncClient, TriptychError, message
 from triptych import v1 as pb
+from triptych.media import loader
 
 HELLO = [message("user", "Hello")]
 
@@ -88,7 +90,7 @@ async def test_an_answer_may_fill_the_context(stack):
         ({"images": [photo()] * 33}, "--max-images"),
         ({"images": [photo(size=(4000, 1))]}, "aspect ratio"),
         ({"images": [photo(size=(560, 560))] * 3}, "with its images expanded"),
-        ({"images": ["https://127.0.0.1:1/cat.png"]}, "image URLs are not supported"),
+        ({"images": ["file:///cat.png"]}, "--allowed-media-path"),
         ({"images": ["data:image/png;base64,***"]}, "base64"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": CONTEXT_TOKENS}, "leave only"),
@@ -98,6 +100,16 @@ async def test_an_answer_may_fill_the_context(stack):
         ({"top_p": 0}, "top_p"),
         ({"top_k": -2}, "top_k"),
         ({"repetition_penalty": 0}, "repetition_penalty"),
+        ({"min_p": 1.1}, "min_p"),
+        ({"presence_penalty": float("nan")}, "presence_penalty"),
+        ({"frequency_penalty": 3}, "frequency_penalty"),
+        ({"logit_bias": {5: 101}}, "logit_bias"),
+        ({"logit_bias": {10**6: 1}}, "past the vocabulary"),
+        ({"stop_token_ids": [1] * 4097}, "--max-listed-tokens"),
+        ({"logprobs": 21}, "--max-logprobs"),
+        ({"stop": ["a"] * 65}, "--max-stop-strings"),
+        ({"stop": "a" * 1001}, "--max-stop-characters"),
+        ({"n": 0}, "--max-choices"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -141,13 +153,39 @@ async def test_a_5_mib_png_passes_every_hop(stack):
     assert answer.usage.prompt_tokens > 400
 
 
-async def test_small_pools_refuse_what_they_cannot_hold(stack):
+async def test_the_largest_image_that_the_limits_allow_is_served(stack):
+    picture = saved(Image.new("1", (8192, 8192)))
+    assert (
+        await stack.client.generate("Hi", images=[picture], max_tokens=1)
+    ).usage.prompt_tokens > 400
+
+
+async def test_decoding_an_image_holds_up_no_text(stack, monkeypatch):
+    resume, images = threading.Event(), [photo()] * 16
+
+    def slowly(*arguments, original=loader.load_picture):
+        resume.wait()
+        return original(*arguments)
+
+    monkeypatch.setattr(loader, "load_picture", slowly)
+    waiting = asyncio.create_task(stack.client.generate("Hi", images=images, max_tokens=1))
+    try:
+        await asyncio.sleep(0.2)
+        assert (await stack.client.generate("Hi", max_tokens=1)).token_ids
+    finally:
+        resume.set()
+    assert (await waiting).token_ids
+
+
+async def test_small_pools_say_so_at_start_and_refuse_what_they_cannot_hold(stack, caplog):
     options = {"decode": {"kv_pool_tokens": 128}, "embedding_pool_tokens": 8}
     async with running_stack(stack.model, **options) as small:
         with pytest.raises(TriptychError, match="context of 128"):
             await small.client.generate("x" * 200)
         with pytest.raises(TriptychError, match="--embedding-pool-tokens"):
             await small.client.generate("Hi", images=[photo()])
+        for flag in ("--embedding-pool-tokens", "--kv-pool-tokens"):
+            assert f"takes 400 and would be refused; raise its {flag}" in caplog.text
         await small.assert_nothing_held()
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.pictures import data_url, photo
 from tests.support.stack import eventually, paused, running_stack
+from triptych import TriptychError
 from triptych.engine.runner import StockRunner
 
 CHAT = "/v1/chat/completions"
@@ -17,12 +18,6 @@ HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4, "t
 
 def saying(*parts):
     return {"messages": [{"role": "user", "content": list(parts)}]}
-
-
-@pytest.fixture
-async def sdk(stack):
-    async with openai.AsyncOpenAI(base_url=f"{stack.gateway.url}/v1", api_key="none") as client:
-        yield client
 
 
 @pytest.mark.parametrize("detail", ["low", "auto"])
@@ -54,6 +49,7 @@ async def test_whole_streamed_and_grpc_answers_agree(stack, sdk, detail):
 
 async def test_options_that_change_nothing_are_taken(stack):
     neutral = {"n": 1, "stop": None, "user": "u", "presence_penalty": 0.0, "tools": []}
+    neutral |= {"metadata": {"team": "a"}, "request_id": "b", "x_from_the_future": [1]}
     options = {"ignore_eos": True, "min_tokens": 4, "top_k": -1, "seed": 1}
     response = await stack.http.post(CHAT, json=HELLO | neutral | options)
     assert response.json()["usage"]["completion_tokens"] == 4
@@ -62,16 +58,22 @@ async def test_options_that_change_nothing_are_taken(stack):
 @pytest.mark.parametrize(
     ("change", "status", "cause"),
     [
-        ({"n": 2}, 400, "`n`"),
-        ({"stop": ["."]}, 400, "`stop`"),
-        ({"presence_penalty": 0.5}, 400, "`presence_penalty`"),
-        ({"logit_bias": {"5": 1}}, 400, "`logit_bias`"),
-        ({"logprobs": True}, 400, "`logprobs`"),
-        ({"response_format": {"type": "json_object"}}, 400, "`response_format`"),
+        ({"n": 129}, 400, "--max-choices"),
+        ({"logit_bias": {"cat": 1}}, 400, "logit_bias"),
+        ({"top_logprobs": 2}, 400, "needs"),
+        ({"response_format": {"type": "json_schema"}}, 400, "needs json_schema.schema"),
+        ({"response_format": {"type": "json_object"}, "regex": "a"}, 400, "more than one"),
+        ({"structured_outputs": {"grammar": "a"}}, 400, "`grammar`"),
+        ({"temprature": 0}, 400, "did you mean `temperature`"),
+        ({"metadata": json.loads("[" * 100 + "]" * 100)}, 400, "--max-json-depth"),
+        ({"metadata": [[]] * 200_000}, 400, "--max-json-items"),
+        ({"modalities": ["audio"]}, 400, "`modalities`"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, 400, "`tool_calls`"),
+        (saying({"type": "video_url"}), 400, "video_url"),
         ({"tools": [{"type": "function"}]}, 400, "`tools`"),
         ({"use_beam_search": True}, 400, "`use_beam_search`"),
         (saying({"type": "input_audio"}), 400, "input_audio"),
-        (saying({"type": "image_url", "image_url": "http://127.0.0.1:1/a"}), 400, "image URLs"),
+        (saying({"type": "image_url", "image_url": "cat.png"}), 400, "must begin with"),
         (saying({"type": "text", "text": "\ud83d"}), 400, "surrogate"),
         ({"messages": [{"role": "tool", "content": "4"}]}, 400, "role"),
         ({"messages": []}, 400, "messages is empty"),
@@ -95,6 +97,20 @@ async def test_a_body_that_is_no_request(stack, body):
     assert (response.status_code, response.json()["error"]["code"]) == (400, "invalid_argument")
 
 
+async def test_bodies_saved_in_other_ways_give_the_same_answer(stack):
+    image = {"type": "image_url", "image_url": {"url": data_url(photo())}}
+    document = HELLO | saying(image, {"type": "text", "text": 'Это 猫, "قطة" 🌍\\ [{\n'})
+    plain = json.dumps(document, ensure_ascii=False)
+    bodies = [
+        *(plain.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32")),
+        json.dumps(document).replace("/", "\\/"),
+        json.dumps(document, indent="\t", sort_keys=True).replace("\n", "\r\n") + "\r\n",
+        json.dumps(document | {"max_tokens": 4.0, "temperature": "0", "stop": None}),
+    ]
+    answers = [(await stack.http.post(CHAT, content=body)).json() for body in bodies]
+    assert len({json.dumps([each["choices"], each["usage"]]) for each in answers}) == 1
+
+
 async def test_the_body_limit(stack):
     async def chunks():
         for _ in range(3):
@@ -105,6 +121,8 @@ async def test_the_body_limit(stack):
             response = await limited.http.post(CHAT, content=body)
             assert response.status_code == 413
             assert "--max-request-bytes" in response.text
+        with pytest.raises(TriptychError, match="--max-request-bytes"):
+            await limited.client.generate("x" * 1001)
 
 
 async def test_a_failure_in_mid_stream_is_an_error_event(stack, sdk, monkeypatch):
@@ -117,7 +135,7 @@ async def test_a_failure_in_mid_stream_is_an_error_event(stack, sdk, monkeypatch
     stream = await sdk.chat.completions.create(model=stack.model, stream=True, **HELLO)
     await anext(stream)
     with pytest.raises(openai.APIError, match=r"decode .* fell off the bus"):
-        await anext(stream)
+        _ = [chunk async for chunk in stream]
     assert (await stack.http.post(CHAT, json=HELLO)).status_code == 500
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import cache
 
 import pytest
 import torch
@@ -17,34 +18,40 @@ from triptych import message
 from triptych.engine.packed import PackedLinear, pack_linears
 from triptych.engine.runner import ATTENTION
 from triptych.errors import StartupError
+from triptych.media.pictures import upright_size
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.halves import load_language_half, load_vision_half
 from triptych.serving.settings import Limits
 from triptych_gateway.prompt import PromptBuilder
 
 CPU = torch.device("cpu")
+builder_for = cache(PromptBuilder)
+# Multiples of the tiny checkpoints' patch and tile sizes, and a pixel either side.
+EDGES = [step * times + by for step in (28, 32) for times in range(1, 22) for by in (-1, 0, 1)]
+SIDES = st.integers(4, 700) | st.sampled_from(EDGES)
 
 
-def prompt_ids(builder, messages):
-    expansions = [expansion for _, expansion in builder.read_images(messages)]
+def prompt_ids(checkpoint, messages):
+    builder = builder_for(checkpoint)
+    sizes = [upright_size(image.data, Limits()) for image in builder.images(messages)]
+    expansions = [checkpoint.family.expand(*size, low_detail=False) for size in sizes]
     return list(builder.build(messages, expansions).token_ids)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_prompts_equal_the_processors(tiny, family):
-    builder, reference = (
-        PromptBuilder(Checkpoint(tiny(family)), Limits()),
-        reference_for(tiny(family)),
-    )
+    checkpoint, reference = Checkpoint(tiny(family)), reference_for(tiny(family))
 
-    @settings(max_examples=60, deadline=None, derandomize=True)
-    @given(st.integers(16, 400), st.integers(16, 400))
+    @settings(max_examples=120, deadline=None, derandomize=True)
+    @given(SIDES, SIDES)
     @example(161, 184)
     @example(96, 32)
     @example(96, 33)
     def check(width, height):
         messages = [message("user", "Hi", [Image.new("RGB", (width, height))])]
-        assert prompt_ids(builder, messages) == reference.inputs(messages)["input_ids"][0].tolist()
+        assert (
+            prompt_ids(checkpoint, messages) == reference.inputs(messages)["input_ids"][0].tolist()
+        )
 
     check()
 
@@ -53,10 +60,10 @@ def test_prompts_equal_the_processors(tiny, family):
 @pytest.mark.parametrize("images", [0, 1])
 def test_typed_control_tokens_stay_text(tiny, family, images):
     checkpoint = Checkpoint(tiny(family))
-    builder, processor = PromptBuilder(checkpoint, Limits()), checkpoint.family.processor
+    processor = checkpoint.family.processor
     typed = f"{processor.image_token} and </s>"
     plain, loaded = (
-        prompt_ids(builder, [message("user", text, [photo()] * images)]) for text in ("", typed)
+        prompt_ids(checkpoint, [message("user", text, [photo()] * images)]) for text in ("", typed)
     )
     assert len(loaded) == len(plain) + len(typed)  # one token for each byte
     assert typed in processor.tokenizer.decode(loaded, skip_special_tokens=True)

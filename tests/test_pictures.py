@@ -12,7 +12,7 @@ from triptych import message
 from triptych import v1 as pb
 from triptych.media.pictures import FORMATS, load_picture, upright_size
 from triptych.media.sources import image_bytes
-from triptych.serving.settings import Limits
+from triptych.serving.settings import Limits, MediaSettings
 
 LIMITS = Limits()
 UPRIGHT = photo(size=(64, 40))
@@ -41,12 +41,16 @@ def test_formats(kind):
     assert_shows(saved(UPRIGHT, kind), UPRIGHT, tolerance=12)
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
 @pytest.mark.parametrize("orientation", STORED_AS)
 def test_orientations(kind, orientation):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
-    data = saved(UPRIGHT.transpose(STORED_AS[orientation]), kind, exif=exif)
+    data = saved(
+        UPRIGHT.transpose(STORED_AS[orientation]),
+        kind,
+        exif=exif.tobytes() if kind == "HEIF" else exif,
+    )
     assert_shows(data, UPRIGHT, tolerance=12)
 
 
@@ -66,13 +70,27 @@ def test_deep_greys_are_scaled_not_clipped(dtype, scale, kind):
     assert_shows(saved(Image.fromarray(np.asarray(grey, dtype) * scale), kind), grey)
 
 
+@pytest.mark.parametrize(
+    ("mode", "kind"),
+    [
+        *[(mode, "TIFF") for mode in ("1", "PA", "CMYK", "YCbCr", "LAB", "RGBX")],
+        *[(mode, "JPEG") for mode in ("L", "CMYK")],
+        ("RGBA", "HEIF"),
+        ("RGB", "MPO"),
+    ],
+)
+def test_other_modes(mode, kind):
+    stored = UPRIGHT.convert("P").convert(mode) if mode == "PA" else UPRIGHT.convert(mode)
+    assert_shows(saved(stored, kind), stored if mode in ("1", "L", "PA") else UPRIGHT, tolerance=12)
+
+
 @pytest.mark.parametrize("mode", ["RGB", "L", "P", "CMYK", "YCbCr", "HSV"])
 def test_the_client_sends_pillow_images_whole(mode):
     picture = UPRIGHT.convert(mode)
     assert_shows(message("user", "", [picture]).parts[0].image.data, picture, tolerance=1)
 
 
-def test_data_urls_as_people_write_them():
+async def test_data_urls_as_people_write_them():
     data = saved(UPRIGHT) + b"\0"
     standard = base64.b64encode(data).decode()
     for url in [
@@ -81,4 +99,4 @@ def test_data_urls_as_people_write_them():
         f"data:image/png;base64,{base64.urlsafe_b64encode(data).decode().rstrip('=')}",
         f"data:image/png;base64,{standard.replace('+', '%2B')}",
     ]:
-        assert image_bytes(pb.Image(url=url), LIMITS) == data
+        assert await image_bytes(pb.Image(url=url), MediaSettings()) == data

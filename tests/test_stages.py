@@ -71,6 +71,8 @@ def segment(request):
         (lambda r: setattr(segment(r).rows, "start", 1), "rows must name"),
         (lambda r: setattr(segment(r).ticket.owner, "address", "nowhere"), "not host:port"),
         (lambda r: setattr(r.sampling, "temperature", float("nan")), "temperature"),
+        (lambda r: setattr(r.sampling, "logprobs", 21), "--max-logprobs"),
+        (lambda r: setattr(r.sampling.format, "regex", "("), "format"),
         (lambda r: r.generated_token_ids.extend([5] * 8), "already reached"),
         (lambda r: setattr(r.rendezvous, "room", 1), "rendezvous"),
     ],
@@ -108,7 +110,7 @@ async def test_decode_checks_its_request(stack, spoil, cause):
         (lambda r: r.layouts.add(), "one entry for each image"),
         (lambda r: setattr(r.images[0], "data", saved(photo(size=(300, 300)))), "do not fit"),
         (lambda r: setattr(r.images[0], "data", saved(photo(), "JPEG")[:1500]), "truncated"),
-        (lambda r: setattr(r.images[0], "url", "http://127.0.0.1:1/a.png"), "URLs are not"),
+        (lambda r: setattr(r.images[0], "url", "file:///a.png"), "--allowed-media-path"),
     ],
 )
 async def test_the_encoder_checks_its_request(stack, spoil, cause):

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from tests.support.checkpoints import byte_tokenizer
+from triptych_gateway.stops import StopFilter
 from triptych_gateway.text import TextStream
 
 BYTES = byte_tokenizer([]).backend_tokenizer
@@ -31,3 +32,19 @@ def test_a_stray_byte_under_byte_fallback_loses_nothing():
     tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     assert "".join(pieces(tokenizer, [2, 0, 1, 1, 2, 0, 1])) == "aé\ufffdaé"
+
+
+@settings(deadline=None, derandomize=True, max_examples=500)
+@given(st.lists(st.text("ab猫", max_size=4)), st.lists(st.text("ab猫", min_size=1, max_size=5)))
+def test_stop_strings_cut_as_in_one_shot_and_hold_back_only_a_prefix(parts, stops):
+    whole, stream, sent = "".join(parts), StopFilter(stops), ""
+    for part in parts:
+        sent += stream.push(part)
+        if stream.stopped:
+            break
+        assert not stream.held or any(stop.startswith(stream.held) for stop in stops)
+    for end in range(len(whole) + 1):
+        if lengths := [len(stop) for stop in stops if whole[:end].endswith(stop)]:
+            whole = whole[: end - max(lengths)]
+            break
+    assert sent + stream.held == whole

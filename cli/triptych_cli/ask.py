@@ -1,70 +1,48 @@
 """`triptych ask`."""
 
+import json
 import sys
-from collections.abc import Iterable
 from typing import Annotated
 
 import typer
 
-from triptych import v1 as pb
-from triptych.client import DEFAULT_ADDRESS, Detail, message
-from triptych_cli.gateway_option import GatewayOption, connect
+from triptych.client import message
+from triptych_cli import question as options
+from triptych_cli.connection import Connection
+from triptych_cli.printing import print_answer, print_timings
 
 
 def ask(
-    question: Annotated[str, typer.Argument(help="What to ask.")],
-    image: Annotated[
-        list[str] | None, typer.Option("--image", "-i", help="An image file. May be repeated.")
-    ] = None,
-    detail: Annotated[Detail, typer.Option(help="low reads each image as one tile.")] = "auto",
-    max_tokens: Annotated[
-        int | None, typer.Option(max=2**31 - 1, min=1, help="The longest answer.")
-    ] = None,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0,
-    seed: Annotated[
-        int | None, typer.Option(min=-(2**63), max=2**63 - 1, help="Fixes the random draws.")
-    ] = None,
+    connection: Connection,
+    question: Annotated[str, typer.Argument(help="What to ask; - for standard input.")] = "-",
+    image: options.Images = None,
+    detail: options.DetailOption = "auto",
+    system: options.System = None,
+    max_tokens: options.MaxTokens = None,
+    temperature: options.Temperature = 0,
+    seed: options.Seed = None,
     timings: Annotated[bool, typer.Option("--timings", help="Show each stage's time.")] = False,
-    gateway: GatewayOption = DEFAULT_ADDRESS,
 ) -> None:
     """Ask a running gateway a question, and stream the answer."""
-    try:
-        turn = message("user", question, image or (), detail)
-    except OSError as error:
-        reason = f"{error.filename}: {error.strerror}"
-        raise typer.BadParameter(reason, param_hint="--image") from None
-    with connect(gateway) as client:
-        last = print_answer(
-            client.stream([turn], max_tokens=max_tokens, temperature=temperature, seed=seed)
+    if [question, *(image or ())].count("-") > 1:
+        raise typer.BadParameter("standard input can hold the question or one image, not more")
+    images = [options.read_image(source) for source in image or ()]
+    messages = [message("system", system)] if system else []
+    messages.append(message("user", _read() if question == "-" else question, images, detail))
+    with connection.open() as client:
+        answer = print_answer(
+            client.stream(messages, max_tokens=max_tokens, temperature=temperature, seed=seed)
         )
     if timings:
-        print_timings(last)
+        print_timings(answer)
 
 
-def print_answer(responses: Iterable[pb.GenerateResponse]) -> pb.GenerateResponse:
-    """Returns the last message."""
-    response, begun = pb.GenerateResponse(), False
+def _read() -> str:
+    data = b"" if sys.stdin.isatty() else sys.stdin.buffer.read()
     try:
-        for response in responses:
-            text = response.text if begun else response.text.lstrip()
-            begun = begun or bool(text)
-            print(text, end="", flush=True)
-    finally:
-        if begun:
-            print()
-    return response
-
-
-def print_timings(last: pb.GenerateResponse) -> None:
-    timings, usage = last.timings, last.usage
-    stages = [
-        ("prepare", timings.prepare_seconds, ""),
-        ("encode", timings.encode_seconds, ""),
-        ("prefill", timings.prefill_seconds, f"{usage.prompt_tokens} tokens"),
-        ("decode", timings.decode_seconds, f"{usage.completion_tokens - 1} tokens"),
-    ]
-    longest = max(seconds for _, seconds, _ in stages)
-    print(file=sys.stderr)
-    for name, seconds, note in stages:
-        bar = "#" * round(30 * seconds / longest)
-        print(f"{name:8}{seconds:7.2f} s  {bar} {note}".rstrip(), file=sys.stderr)
+        question = data.decode(json.detect_encoding(data)).replace("\r\n", "\n").strip()
+    except UnicodeError:
+        raise typer.BadParameter("standard input is not text; for an image, use -i -") from None
+    if not question:
+        raise typer.BadParameter("give a question, as an argument or on standard input")
+    return question

@@ -9,9 +9,12 @@ SERVICE = [
     "prometheus_client",
     "grpc_health",
     "grpc_reflection",
+    "httpx",
     "jinja2",
+    "llguidance",
     "num2words",
     "PIL",
+    "pillow_heif",
     "transformers",
 ]
 GATEWAY = [*SERVICE, "fastapi", "uvicorn"]

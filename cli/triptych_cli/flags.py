@@ -3,7 +3,7 @@
 import inspect
 import shlex
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 from pydantic import ValidationError
@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 
 from triptych.serving.settings import Settings
 
-SomeSettings = TypeVar("SomeSettings", bound=Settings)
+Command = Callable[..., None]
 
 
 def variable_name(setting: str) -> str:
@@ -24,21 +24,23 @@ def as_text(value: object) -> str:
     return ",".join(value) if isinstance(value, list) else str(value)
 
 
-def with_flags(
-    kind: type[SomeSettings],
-) -> Callable[[Callable[[SomeSettings], None]], Callable[..., None]]:
-    def decorate(run: Callable[[SomeSettings], None]) -> Callable[..., None]:
+def with_flags(kind: type[Settings]) -> Callable[[Command], Command]:
+    """The function's first parameter gets the settings. Any others are Typer's as usual."""
+
+    def decorate(run: Command) -> Command:
         def command(**values: Any) -> None:
+            given = {name: values.pop(name) for name in kind.model_fields}
             try:
-                settings = kind(**{name: each for name, each in values.items() if each is not None})
+                settings = kind(**{name: each for name, each in given.items() if each is not None})
             except ValidationError as error:
                 first = error.errors()[0]
                 flag = "--" + str(first["loc"][0]).replace("_", "-")
                 raise typer.BadParameter(first["msg"], param_hint=flag) from None
-            run(settings)
+            run(settings, **values)
 
+        _, *own = inspect.signature(run).parameters.values()
         flags = [_flag(name, field) for name, field in kind.model_fields.items()]
-        command.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+        command.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
         command.__name__, command.__doc__ = run.__name__, run.__doc__
         return command
 

@@ -12,7 +12,10 @@ from triptych.serving.settings import (
     PrefillSettings,
 )
 from triptych_cli.ask import ask
+from triptych_cli.chat import chat
+from triptych_cli.connection import Connection
 from triptych_cli.doctor import doctor
+from triptych_cli.encode import encode
 from triptych_cli.flags import with_flags
 from triptych_cli.health import health
 from triptych_cli.process import run_service
@@ -27,9 +30,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(with_flags(UpSettings)(up))
-app.command()(ask)
-app.command()(status)
-app.command()(doctor)
+for command in (ask, chat, encode, status, doctor):
+    app.command()(with_flags(Connection)(command))
 app.command()(health)
 
 

@@ -7,9 +7,8 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from triptych.client import DEFAULT_ADDRESS
 from triptych.status import status_document
-from triptych_cli.gateway_option import GatewayOption, connect
+from triptych_cli.connection import Connection
 
 COLUMNS = {
     "role": "role",
@@ -23,11 +22,11 @@ COLUMNS = {
 
 
 def status(
+    connection: Connection,
     as_json: Annotated[bool, typer.Option("--json", help="Print the body of /status.")] = False,
-    gateway: GatewayOption = DEFAULT_ADDRESS,
 ) -> None:
     """Show every worker. Exits with 1 unless a request can be served."""
-    with connect(gateway) as client:
+    with connection.open() as client:
         document = status_document(client.status())
     if as_json:
         print(json.dumps(document, indent=2))

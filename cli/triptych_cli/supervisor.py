@@ -1,6 +1,7 @@
 """Starts a whole stack on this machine, and stops it."""
 
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -9,10 +10,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Literal, Self
 
 from pydantic import Field
 
+from triptych.client import Client
 from triptych.errors import StartupError
 from triptych.serving.addresses import join_address, local_host
 from triptych.serving.settings import (
@@ -55,15 +58,23 @@ class Child:
 
 
 class Supervisor:
-    """The gateway listens on `--host`. The workers stay on loopback, on free ports."""
+    """The gateway listens on `--host`. The workers stay on loopback, without TLS."""
 
     def __init__(self, settings: UpSettings) -> None:
         self.children: list[Child] = []
-        self._settings = settings
+        # A key on the gateway would be worth little beside open workers.
+        token = settings.worker_token or (settings.api_key and secrets.token_hex(16))
+        self._settings = settings.model_copy(update={"worker_token": token})
         self._reservations = ExitStack()
+        folder = self._reservations.enter_context(TemporaryDirectory(prefix="triptych-"))
+        self._socket_file = f"{folder}/gateway"
 
     def __enter__(self) -> Self:
         return self
+
+    def client(self, timeout: float | None = None) -> Client:
+        """Reaches the gateway whatever its TLS settings."""
+        return Client(f"unix:{self._socket_file}", timeout, self._settings.api_key)
 
     def start(self) -> None:
         settings = self._settings
@@ -78,11 +89,16 @@ class Supervisor:
         host = local_host(settings.host)
         http_port = settings.http_port or self._reserve_port()
         grpc_port = settings.grpc_port or self._reserve_port()
-        self.url = f"http://{join_address(host, http_port)}"
+        self.url = f"{settings.scheme}://{join_address(host, http_port)}"
         self.gateway = self._spawn(
             "gateway",
             join_address(host, grpc_port),
-            {**addresses, "http_port": http_port, "grpc_port": grpc_port},
+            {
+                **addresses,
+                "http_port": http_port,
+                "grpc_port": grpc_port,
+                "unix_socket": self._socket_file,
+            },
         )
 
     def check(self) -> None:
@@ -103,10 +119,11 @@ class Supervisor:
         # Threads that spin between operations would take the cores from decode.
         environment = {"OMP_WAIT_POLICY": "PASSIVE"} if role != "decode" else {}
         own |= {"drain_seconds": 0, "metrics_port": 0, "rendezvous_port": 0}
+        own |= dict.fromkeys(["tls_cert", "tls_key", "tls_client_ca", "unix_socket"], "")
         return self._spawn(role, f"{LOOPBACK}:{port}", own, **environment)
 
     def _spawn(self, role: str, address: str, own: dict[str, object], **defaults: str) -> Child:
-        settings = self._settings.model_dump(exclude_none=True) | own
+        settings = self._settings.model_dump(exclude_none=True) | own | {"worker_ca": ""}
         environment = {
             **defaults,
             **os.environ,

@@ -12,7 +12,7 @@ from rich.console import Console
 
 from triptych import v1 as pb
 from triptych.backends.sglang.arguments import parse_arguments
-from triptych.client import DEFAULT_ADDRESS, Client
+from triptych.client import DEFAULT_ADDRESS
 from triptych.errors import StartupError, TriptychError
 from triptych_cli.extras import require
 from triptych_cli.process import hide_torch, quieten_libraries
@@ -27,6 +27,7 @@ def up(settings: UpSettings) -> None:
     with suppress(KeyboardInterrupt), running_stack(settings) as stack:
         address = stack.gateway.address
         flag = "" if address == DEFAULT_ADDRESS else f" --gateway {address}"
+        console.print(f"  Web page    {stack.url}")
         console.print(f"  OpenAI API  {stack.url}/v1\n  gRPC        {address}")
         console.print(f'Try: triptych ask{flag} --image photo.jpg "What is this?"')
         while True:
@@ -84,7 +85,7 @@ def _wait_until_ready(stack: Supervisor) -> None:
     started = time.monotonic()
     pending = {child.address: child for child in stack.children}
     status = pb.StatusResponse()
-    with Client(stack.gateway.address, timeout=10) as client, console.status("") as spinner:
+    with stack.client(timeout=10) as client, console.status("") as spinner:
         while pending or not status.ready:
             spinner.update("Loading " + ", ".join(child.role for child in pending.values()))
             time.sleep(0.25)

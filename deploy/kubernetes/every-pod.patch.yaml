@@ -21,6 +21,8 @@ spec:
           envFrom:
             - configMapRef: {name: triptych}
             - secretRef: {name: huggingface, optional: true} # with the key HF_TOKEN
+            # With TRIPTYCH_API_KEY and TRIPTYCH_WORKER_TOKEN.
+            - secretRef: {name: triptych-access, optional: true}
           volumeMounts:
             - {name: models, mountPath: /models}
       volumes:

@@ -4,35 +4,59 @@ from collections.abc import Iterable
 
 from triptych import v1 as pb
 from triptych.errors import TriptychError
-from triptych_gateway.text import TextStream
+from triptych_gateway.stops import StopFilter
+from triptych_gateway.text import Spelling
 
 
 class Answer:
-    def __init__(self, request_id: str, text: TextStream) -> None:
+    def __init__(
+        self, choice_index: int, sampling: pb.Sampling, stops: list[str], spelling: Spelling
+    ) -> None:
+        self.sampling = sampling
         self.token_ids: list[int] = []
         self.finish_reason = pb.FINISH_REASON_UNSPECIFIED
-        self._request_id = request_id
-        self._text = text
+        self._choice_index = choice_index
+        self._spelling = spelling
+        self._text = spelling.stream()
+        self._stops = StopFilter(stops)
+
+    @property
+    def cut_short(self) -> bool:
+        """A stop string has ended it, which decode knows nothing of."""
+        return self._stops.stopped
 
     def extend(self, tokens: Iterable[pb.Token]) -> pb.GenerateResponse:
         """The message for the tokens that the client has not had yet."""
-        response = pb.GenerateResponse(request_id="" if self.token_ids else self._request_id)
+        response = pb.GenerateResponse(choice_index=self._choice_index)
         for token in tokens:
             if token.index > len(self.token_ids):
                 raise TriptychError(f"a worker skipped token {len(self.token_ids)}")
-            if token.index == len(self.token_ids):
-                self.token_ids.append(token.id)
-                self.finish_reason = token.finish_reason
+            if token.index == len(self.token_ids) and not self.finish_reason:
+                response.text += self._add(token)
                 response.tokens.append(token)
-                response.text += self._text.push(token.id)
         return response
 
-    def end(self, prompt_tokens: int) -> pb.GenerateResponse:
+    def end(self) -> pb.GenerateResponse:
         if not self.finish_reason:
             raise TriptychError("decode's stream ended before the answer did")
         return pb.GenerateResponse(
-            text=self._text.flush(),
-            finish_reason=self.finish_reason,
-            usage=pb.Usage(prompt_tokens=prompt_tokens, completion_tokens=len(self.token_ids)),
-            request_id=self._request_id,
+            text=self._stops.held, finish_reason=self.finish_reason, choice_index=self._choice_index
         )
+
+    def _add(self, token: pb.Token) -> str:
+        self.token_ids.append(token.id)
+        piece = self._text.push(token.id) if self._has_text(token) else ""
+        if token.finish_reason:
+            piece += self._text.flush()
+        text = self._stops.push(piece, may_stop=len(self.token_ids) > self.sampling.min_tokens)
+        if self._stops.stopped:
+            token.finish_reason = pb.FINISH_REASON_STOP
+        self.finish_reason, token.choice_index = token.finish_reason, self._choice_index
+        if token.HasField("logprob"):
+            for logprob in (token.logprob, *token.top_logprobs):
+                logprob.utf8 = self._spelling.bytes_of(logprob.id)
+        return text
+
+    def _has_text(self, token: pb.Token) -> bool:
+        stops = token.finish_reason == pb.FINISH_REASON_STOP
+        return not (stops and token.id in self.sampling.stop_token_ids)

@@ -7,9 +7,12 @@ from collections.abc import Awaitable, Callable
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, StartupError, Unavailable
+from triptych.models.checkpoint import Checkpoint
 from triptych.serving.addresses import join_address, split_address
+from triptych.serving.dialer import Dialer
 from triptych.serving.settings import GatewaySettings
 from triptych.serving.tasks import Tasks
+from triptych_gateway.capacity import Capacity
 from triptych_gateway.replica import Replica
 from triptych_gateway.routing import Route, find_route
 
@@ -19,8 +22,10 @@ REFRESH_SECONDS = 1
 
 
 class Fleet:
-    def __init__(self, settings: GatewaySettings, config_digest: str, tasks: Tasks) -> None:
-        self._config_digest = config_digest
+    def __init__(self, settings: GatewaySettings, checkpoint: Checkpoint, tasks: Tasks) -> None:
+        self._config_digest = checkpoint.config_digest
+        self._capacity = Capacity(checkpoint, settings)
+        self._dialer = Dialer(settings)
         self._tasks = tasks
         self._names = {
             pb.STAGE_ENCODER: settings.encoder_addresses,
@@ -74,6 +79,10 @@ class Fleet:
         for replica, problem in before.items():
             if replica.problem != problem:
                 logger.info("%s: %s", replica, replica.problem or "ready")
+                if not replica.problem and (
+                    shortfall := self._capacity.shortfall(replica.info.capabilities)
+                ):
+                    logger.warning("%s: %s", replica, shortfall)
 
     async def _discover(self) -> None:
         await asyncio.gather(*map(self._resolve, self._hosts))
@@ -84,7 +93,9 @@ class Fleet:
             for address in self._resolved.get(name, ())
         }
         for stage, address in found - self._replicas.keys():
-            self._replicas[stage, address] = Replica(stage, address, self._config_digest)
+            self._replicas[stage, address] = Replica(
+                stage, address, self._config_digest, self._dialer
+            )
         for key in self._replicas.keys() - found:
             self._tasks.spawn(_retire(self._replicas.pop(key)))
 

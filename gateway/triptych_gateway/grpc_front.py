@@ -19,7 +19,10 @@ class GatewayService(pb.GatewayServiceServicer):
 
     async def Prepare(self, request: pb.PrepareRequest, context: Context) -> pb.PrepareResponse:
         prepared = await self._pipeline.prepare(request)
-        return pb.PrepareResponse(prompt=prepared.prompt, sampling=prepared.sampling)
+        return pb.PrepareResponse(prompt=prepared.prompt, sampling=prepared.samplings[0])
+
+    async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
+        return pb.EmbedResponse(safetensors=await self._pipeline.embed(request.image))
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest, context: Context

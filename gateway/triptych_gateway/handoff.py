@@ -3,10 +3,10 @@
 import secrets
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from typing import Any
 
 from triptych import v1 as pb
-from triptych.serving.tasks import together
-from triptych.telemetry.tracing import trace_metadata
+from triptych.serving.tasks import Tasks, all_of
 from triptych_gateway.holder import Holder
 from triptych_gateway.stages import Stages
 
@@ -14,18 +14,21 @@ from triptych_gateway.stages import Stages
 class ByTicket:
     """Prefill answers with a ticket, and then decode is called with it."""
 
-    def __init__(self, stages: Stages, kv: Holder) -> None:
+    def __init__(self, stages: Stages, sampling: pb.Sampling, kv: Holder) -> None:
         self._stages = stages
+        self._sampling = sampling
         self._kv = kv
 
     async def prefill(self, images: Sequence[pb.EncodedImage]) -> pb.Token:
         replica = self._stages.route.pick(pb.STAGE_PREFILL)
-        self._prefilled = await self._stages.prefill(replica, images, self._kv.hold_at(replica))
+        self._prefilled = await self._stages.prefill(
+            replica, self._sampling, images, self._kv.hold_at(replica)
+        )
         return self._prefilled.token
 
     async def decode(self) -> AsyncGenerator[Sequence[pb.Token]]:
         handoff, token = self._prefilled.handoff, self._prefilled.token
-        async with aclosing(self._stages.decode(handoff, [token.id], trace_metadata())) as stream:
+        async with aclosing(self._stages.decode(handoff, self._sampling, [token.id])) as stream:
             async for tokens in stream:
                 self._kv.release()
                 yield tokens
@@ -37,19 +40,20 @@ class ByTicket:
 class ByRendezvous:
     """Both are called at once. Each would wait minutes for the other, so a failure cancels both."""
 
-    def __init__(self, stages: Stages) -> None:
+    def __init__(self, stages: Stages, sampling: pb.Sampling) -> None:
         self._stages = stages
-        self._trace = trace_metadata()  # the request's own span, not prefill's
+        self._sampling = sampling
         self._stream: AsyncGenerator[Sequence[pb.Token]] | None = None
 
     async def prefill(self, images: Sequence[pb.EncodedImage]) -> pb.Token:
         replica = self._stages.route.pick(pb.STAGE_PREFILL)
         place = replica.info.capabilities.rendezvous
         rendezvous = pb.Rendezvous(host=place.host, port=place.port, room=secrets.randbits(63))
-        self._stream = self._stages.decode(pb.KvHandoff(rendezvous=rendezvous), [], self._trace)
-        prefilled, self._first = await together(
-            self._stages.prefill(replica, images, rendezvous=rendezvous), anext(self._stream)
-        )
+        self._stream = self._stages.decode(pb.KvHandoff(rendezvous=rendezvous), self._sampling, [])
+        prefilling = self._stages.prefill(replica, self._sampling, images, rendezvous=rendezvous)
+        results: list[Any] = await all_of([prefilling, anext(self._stream)])
+        prefilled: pb.PrefillResponse = results[0]
+        self._first: Sequence[pb.Token] = results[1]
         return prefilled.token
 
     async def decode(self) -> AsyncGenerator[Sequence[pb.Token]]:
@@ -63,6 +67,7 @@ class ByRendezvous:
             await self._stream.aclose()
 
 
-def handoff_for(stages: Stages, kv: Holder) -> ByTicket | ByRendezvous:
-    kind = stages.route.anchor.capabilities.handoff_kind
-    return ByRendezvous(stages) if kind == pb.HANDOFF_KIND_RENDEZVOUS else ByTicket(stages, kv)
+def handoff_for(stages: Stages, sampling: pb.Sampling, tasks: Tasks) -> ByTicket | ByRendezvous:
+    if stages.route.anchor.capabilities.handoff_kind == pb.HANDOFF_KIND_RENDEZVOUS:
+        return ByRendezvous(stages, sampling)
+    return ByTicket(stages, sampling, Holder(tasks))

@@ -22,7 +22,8 @@ class Holder:
     It names them by its own id, so it can also free tickets whose reply it never saw.
     """
 
-    def __init__(self, tasks: Tasks) -> None:
+    def __init__(self, tasks: Tasks, users: int = 1) -> None:
+        self._users = users
         self._tasks = tasks
         self._id = secrets.token_hex(16)
         self._released = asyncio.Event()
@@ -40,18 +41,29 @@ class Holder:
         self._tasks.spawn(self._keep(replica))
         return self._id
 
+    def leave(self) -> None:
+        """One user has no more need of the leases. The last one releases them."""
+        self._users -= 1
+        if not self._users:
+            self.release()
+
     def release(self) -> None:
         self._released.set()
 
     async def _keep(self, replica: Replica) -> None:
         owner = pb.TransferServiceStub(replica.channel)
+        metadata = replica.dialer.metadata()
         interval = replica.info.capabilities.lease_ttl_seconds / 3
         while not await self._is_released_within(interval):
             with suppress(grpc.RpcError):  # if the lease is lost, whoever redeems it will say so
-                await owner.Renew(pb.RenewRequest(holder_id=self._id), timeout=interval)
+                await owner.Renew(
+                    pb.RenewRequest(holder_id=self._id), timeout=interval, metadata=metadata
+                )
         try:
             release = pb.ReleaseRequest(holder_id=self._id)
-            await owner.Release(release, timeout=RELEASE_TIMEOUT_SECONDS, wait_for_ready=True)
+            await owner.Release(
+                release, timeout=RELEASE_TIMEOUT_SECONDS, wait_for_ready=True, metadata=metadata
+            )
         except grpc.RpcError as error:
             logger.warning("%s: leases are left to expire: %s", replica, error.code().name)
         replica.holders -= 1

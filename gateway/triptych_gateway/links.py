@@ -25,7 +25,9 @@ async def _measure(source: Replica, target: Replica) -> pb.Link:
     try:
         with calling():
             measure = pb.WorkerServiceStub(target.channel).MeasureLink
-            result = await measure(request, timeout=TIMEOUT_SECONDS)
+            result = await measure(
+                request, timeout=TIMEOUT_SECONDS, metadata=target.dialer.metadata()
+            )
         link.transport, link.bytes_per_second = result.transport, result.bytes_per_second
     except TriptychError as error:
         link.problem = str(error)

@@ -2,33 +2,35 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing, suppress
 from functools import partial
 
 from triptych import v1 as pb
-from triptych.errors import NotFound, Unavailable
+from triptych.errors import Unavailable
 from triptych.models.checkpoint import Checkpoint
 from triptych.names import stage_name
-from triptych.prompts import check_token_ids, read_sampling
-from triptych.serving.settings import Limits
-from triptych.serving.tasks import Tasks
-from triptych.telemetry.tracing import span
+from triptych.prompts import check_token_ids
+from triptych.serving.settings import FrontSettings
+from triptych.serving.tasks import Tasks, merged
 from triptych_gateway.answer import Answer
 from triptych_gateway.fleet import Fleet
 from triptych_gateway.handoff import handoff_for
 from triptych_gateway.holder import Holder
 from triptych_gateway.metrics import GatewayMetrics
 from triptych_gateway.observer import Observer
-from triptych_gateway.prompt import PromptBuilder
+from triptych_gateway.preparer import Prepared, Preparer, Request
 from triptych_gateway.replica import STAGES
-from triptych_gateway.stages import Prepared, Stages
-from triptych_gateway.text import TextStream
+from triptych_gateway.stages import Stages, export
+from triptych_gateway.text import Spelling
+
+Responses = AsyncGenerator[pb.GenerateResponse]
 
 
 class Pipeline:
-    def __init__(self, checkpoint: Checkpoint, limits: Limits, fleet: Fleet, tasks: Tasks) -> None:
-        self.model_name = checkpoint.name
+    def __init__(
+        self, checkpoint: Checkpoint, settings: FrontSettings, fleet: Fleet, tasks: Tasks
+    ) -> None:
         self.fleet = fleet
         self.active_requests = 0
         self.metrics = GatewayMetrics()
@@ -38,73 +40,87 @@ class Pipeline:
             healthy.set_function(partial(fleet.count_healthy, stage))
         self._checkpoint = checkpoint
         self._tasks = tasks
-        self._prompts = PromptBuilder(checkpoint, limits)
-        self._tokenizer = checkpoint.family.processor.tokenizer.backend_tokenizer
+        self._preparer = Preparer(checkpoint, settings)
+        self._spelling = Spelling(checkpoint)
+        self.model_names = self._preparer.model_names
 
-    async def generate(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse]:
-        request_id, observer = secrets.token_hex(12), Observer(self.metrics)
+    async def generate(self, request: pb.GenerateRequest) -> Responses:
+        observer = Observer(self.metrics, secrets.token_hex(12))
         self.active_requests += 1
         try:
-            with observer.request(request_id, self.model_name):
-                async with aclosing(self._generate(request, request_id, observer)) as responses:
+            with observer.request(self.model_names[0]):
+                async with aclosing(self._generate(request, observer)) as responses:
                     async for response in responses:
-                        observer.see_response(response)
-                        yield response
+                        yield observer.stamp(response)
         finally:
             self.active_requests -= 1
 
-    async def _generate(
-        self, request: pb.GenerateRequest, request_id: str, observer: Observer
-    ) -> AsyncGenerator[pb.GenerateResponse]:
-        answer = Answer(request_id, TextStream(self._tokenizer))
+    async def _generate(self, request: pb.GenerateRequest, observer: Observer) -> Responses:
         with observer.stage("prepare"):
             prepared = await self.prepare(request)
-        observer.see_prepared(prepared.prompt, prepared.sampling)
-        stages = Stages(request_id, prepared, self.fleet.route(bool(prepared.images)))
+        observer.see_prepared(prepared)
+        stages = Stages(observer.request_id, prepared, self.fleet.route(bool(prepared.images)))
 
-        with Holder(self._tasks) as embeddings, Holder(self._tasks) as kv:
+        with Holder(self._tasks, users=len(prepared.samplings)) as embeddings:
             images: Sequence[pb.EncodedImage] = []
             if prepared.images:
                 with observer.stage("encode"):
                     images = await stages.encode(embeddings)
 
-            async with aclosing(handoff_for(stages, kv)) as handoff:
-                with observer.stage("prefill"):
-                    token = await handoff.prefill(images)
-                embeddings.release()
-                yield answer.extend([token])
+            streams = [
+                self._answer(
+                    Answer(index, sampling, list(request.stop), self._spelling),
+                    stages,
+                    images,
+                    embeddings.leave,
+                    observer,
+                )
+                for index, sampling in enumerate(prepared.samplings)
+            ]
+            async with aclosing(streams[0] if len(streams) == 1 else merged(streams)) as responses:
+                async for response in responses:
+                    yield response
 
-                if not answer.finish_reason:
-                    with observer.stage("decode"):
-                        async with aclosing(handoff.decode()) as rest:
-                            async for tokens in rest:
-                                if (response := answer.extend(tokens)).tokens:
-                                    yield response
+    async def _answer(
+        self,
+        answer: Answer,
+        stages: Stages,
+        images: Sequence[pb.EncodedImage],
+        prefilled: Callable[[], None],
+        observer: Observer,
+    ) -> Responses:
+        async with aclosing(handoff_for(stages, answer.sampling, self._tasks)) as handoff:
+            with observer.stage("prefill"):
+                token = await handoff.prefill(images)
+            prefilled()
+            yield answer.extend([token])
 
-        yield answer.end(len(prepared.prompt.token_ids))
+            if not answer.finish_reason:
+                with observer.stage("decode"):
+                    async with aclosing(handoff.decode()) as rest:
+                        async for tokens in rest:
+                            if (response := answer.extend(tokens)).tokens:
+                                yield response
+                            if answer.cut_short:
+                                break
+        yield answer.end()
 
-    async def prepare(self, request: pb.GenerateRequest | pb.PrepareRequest) -> Prepared:
-        if request.model and request.model != self.model_name:
-            raise NotFound(f"model {request.model[:200]!r} is not served, only {self.model_name!r}")
-        with span("load images"):
-            read = await asyncio.to_thread(self._prompts.read_images, request.messages)
-        expansions = [expansion for _, expansion in read]
-        with span("expand prompt"):
-            prompt = await asyncio.to_thread(self._prompts.build, request.messages, expansions)
-        sampling = read_sampling(
-            request.sampling, self._checkpoint, len(prompt.token_ids), self._context_tokens()
-        )
-        return Prepared(prompt, [image for image, _ in read], pb.Sampling(**sampling.as_dict()))
+    async def prepare(self, request: Request) -> Prepared:
+        return await self._preparer.prepare(request, self._context_tokens())
+
+    async def embed(self, image: pb.Image) -> bytes:
+        [loaded] = await self._preparer.loader.load([image])
+        return await export(self.fleet.route(with_encoder=True), loaded.image)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         check_token_ids(token_ids, self._checkpoint.vocabulary_size)
-        return str(await asyncio.to_thread(self._tokenizer.decode, list(token_ids)))
+        return await asyncio.to_thread(self._spelling.text_of, token_ids)
 
     async def status(self) -> pb.StatusResponse:
         workers = await self.fleet.statuses()
         problem = self.fleet.problem()
         return pb.StatusResponse(
-            model=self.model_name, ready=not problem, problem=problem, workers=workers
+            model=self.model_names[0], ready=not problem, problem=problem, workers=workers
         )
 
     def _context_tokens(self) -> int:

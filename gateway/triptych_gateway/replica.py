@@ -4,19 +4,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from triptych import v1 as pb
-from triptych.errors import TriptychError
+from triptych.errors import TriptychError, Unauthenticated
 from triptych.names import stage_name
-from triptych.serving.calls import calling, open_channel
+from triptych.serving.calls import calling
+from triptych.serving.dialer import Dialer
 
 DESCRIBE_TIMEOUT_SECONDS = 5
 STAGES = (pb.STAGE_ENCODER, pb.STAGE_PREFILL, pb.STAGE_DECODE)
 
 
 class Replica:
-    def __init__(self, stage: "pb.Stage.ValueType", address: str, config_digest: str) -> None:
+    def __init__(
+        self, stage: "pb.Stage.ValueType", address: str, config_digest: str, dialer: Dialer
+    ) -> None:
         self.stage = stage
         self.address = address
-        self.channel = open_channel(address)
+        self.dialer = dialer
+        self.channel = dialer.channel(address)
         self.info = pb.WorkerInfo()
         self.problem = "it has not answered yet"
         self.calls = 0  # in progress, from this gateway
@@ -42,9 +46,13 @@ class Replica:
         describe = pb.WorkerServiceStub(self.channel).Describe
         try:
             with calling():
-                response = await describe(pb.DescribeRequest(), timeout=DESCRIBE_TIMEOUT_SECONDS)
+                response = await describe(
+                    pb.DescribeRequest(),
+                    timeout=DESCRIBE_TIMEOUT_SECONDS,
+                    metadata=self.dialer.metadata(),
+                )
         except TriptychError as error:
-            self._answers, self.problem = False, f"it does not answer ({error.code})"
+            self._answers, self.problem = False, _why_silent(error)
         else:
             self.info = response.worker
             self._answers, self.problem = True, self._find_problem()
@@ -64,3 +72,11 @@ class Replica:
         if self.info.model.config_digest != self._config_digest:
             return f"its model, {self.info.model.name}, has other files than the gateway's"
         return "it is draining" if self.info.draining else ""
+
+
+def _why_silent(error: TriptychError) -> str:
+    if isinstance(error, Unauthenticated):
+        return "it has another --worker-token"
+    if any(word in str(error).lower() for word in ("ssl", "tls", "handshake", "verification")):
+        return f"TLS fails: {error}"
+    return f"it does not answer ({error.code})"

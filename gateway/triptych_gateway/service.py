@@ -26,13 +26,13 @@ class Gateway:
 @asynccontextmanager
 async def serve(settings: GatewaySettings) -> AsyncIterator[Gateway]:
     checkpoint = Checkpoint(settings.model)
-    server = Server(settings)
-    fleet = Fleet(settings, checkpoint.config_digest, server.tasks)
+    server = Server(settings, settings.api_key, "--api-key")
+    fleet = Fleet(settings, checkpoint, server.tasks)
     pipeline = Pipeline(checkpoint, settings, fleet, server.tasks)
     app = create_app(pipeline, settings, is_draining=lambda: server.draining)
     server.add(GatewayService(pipeline))
     await server.set_healthy(False)
-    async with serve_http(app, settings.host, settings.http_port) as url:
+    async with serve_http(app, settings) as url:
         await server.start(settings.grpc_port)
         server.tasks.spawn(fleet.watch(server.set_healthy))
         logger.info("serving on %s and, for gRPC, %s", url, server.address)

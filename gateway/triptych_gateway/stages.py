@@ -4,17 +4,18 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 
 from triptych import v1 as pb
-from triptych.telemetry.tracing import trace_metadata
 from triptych_gateway.holder import Holder
+from triptych_gateway.preparer import Prepared
 from triptych_gateway.replica import Replica
 from triptych_gateway.routing import Route
 
 
-@dataclass(frozen=True)
-class Prepared:
-    prompt: pb.Prompt
-    images: list[pb.Image]
-    sampling: pb.Sampling
+async def export(route: Route, image: pb.Image) -> bytes:
+    replica = route.pick(pb.STAGE_ENCODER)
+    with replica.call():
+        call = pb.EncoderServiceStub(replica.channel).Export
+        response = await call(pb.ExportRequest(image=image), metadata=replica.dialer.metadata())
+    return response.safetensors
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,12 @@ class Stages:
         )
         with replica.call():
             encoder = pb.EncoderServiceStub(replica.channel)
-            return (await encoder.Encode(request, metadata=trace_metadata())).images
+            return (await encoder.Encode(request, metadata=replica.dialer.metadata())).images
 
     async def prefill(
         self,
         replica: Replica,
+        sampling: pb.Sampling,
         images: Sequence[pb.EncodedImage],
         holder_id: str = "",
         rendezvous: pb.Rendezvous | None = None,
@@ -48,25 +50,27 @@ class Stages:
             rendezvous=rendezvous,
             prompt=self.prepared.prompt,
             images=images,
-            sampling=self.prepared.sampling,
+            sampling=sampling,
         )
         with replica.call():
             prefill = pb.PrefillServiceStub(replica.channel)
-            return await prefill.Prefill(request, metadata=trace_metadata())
+            return await prefill.Prefill(request, metadata=replica.dialer.metadata())
 
     async def decode(
-        self, handoff: pb.KvHandoff, generated: list[int], trace: tuple[tuple[str, str], ...]
+        self, handoff: pb.KvHandoff, sampling: pb.Sampling, generated: list[int]
     ) -> AsyncGenerator[Sequence[pb.Token]]:
         replica = self.route.pick(pb.STAGE_DECODE)
         request = pb.DecodeRequest(
             request_id=self.request_id,
             prompt=self.prepared.prompt,
-            sampling=self.prepared.sampling,
+            sampling=sampling,
             generated_token_ids=generated,
             handoff=handoff,
         )
         with replica.call():
-            call = pb.DecodeServiceStub(replica.channel).Decode(request, metadata=trace)
+            call = pb.DecodeServiceStub(replica.channel).Decode(
+                request, metadata=replica.dialer.metadata()
+            )
             try:
                 async for response in call:
                     yield response.tokens

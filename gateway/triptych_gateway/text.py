@@ -1,8 +1,27 @@
-"""Turns a stream of tokens into a stream of text."""
+"""Turns tokens into text."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
+
+from triptych.formats import vocabulary_of
+from triptych.models.checkpoint import Checkpoint
+
+
+class Spelling:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._tokenizer = checkpoint.family.processor.tokenizer.backend_tokenizer
+        self._vocabulary = vocabulary_of(checkpoint)
+
+    def stream(self) -> "TextStream":
+        return TextStream(self._tokenizer)
+
+    def text_of(self, token_ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(token_ids)))
+
+    def bytes_of(self, token_id: int) -> bytes:
+        return self._vocabulary.decode_bytes([token_id])
 
 
 class TextStream:

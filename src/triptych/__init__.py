@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 from triptych.errors import TriptychError
 
 if TYPE_CHECKING:
-    from triptych.client import Answer, AsyncClient, Client, message
+    from triptych.client import Answer, AsyncClient, Client, Tls, message
 
-__all__ = ["Answer", "AsyncClient", "Client", "TriptychError", "message"]
+__all__ = ["Answer", "AsyncClient", "Client", "Tls", "TriptychError", "message"]
 
 
 def __getattr__(name: str) -> Any:

@@ -5,99 +5,61 @@ with Client() as client:
 """
 
 import asyncio
-import io
-import os
 import sys
-from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self, TypeAlias, TypedDict, Unpack
-
-import grpc
+from collections.abc import AsyncGenerator, Generator
+from typing import Any, Self, Unpack
 
 from triptych import v1 as pb
-from triptych.names import finish_name
-from triptych.serving.calls import CHANNEL_OPTIONS, calling
+from triptych.conversation import (
+    Answer,
+    Conversation,
+    Detail,
+    ImageInput,
+    Options,
+    generate_request,
+    image_message,
+    message,
+)
+from triptych.serving.calls import calling, open_blocking_channel, open_channel
+from triptych.serving.security import Tls, bearer
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
+__all__ = ["DEFAULT_ADDRESS", "Answer", "AsyncClient", "Client", "Tls", "message"]
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
-ImageInput: TypeAlias = "str | os.PathLike[str] | bytes | Image"
-Conversation: TypeAlias = str | Sequence[pb.Message]
-Detail = Literal["auto", "low", "high"]
 
+class _CallOptions:
+    def __init__(self, timeout: float | None, api_key: str | None) -> None:
+        self._timeout = timeout
+        self._metadata = bearer(api_key)
 
-class Options(TypedDict, total=False):
-    """`images` and their `detail` go with a prompt given as text. The rest is `Sampling`."""
+    def __call__(self) -> dict[str, Any]:
+        metadata = self._metadata
+        if "opentelemetry.trace" in sys.modules:  # join the caller's trace
+            from triptych.telemetry.tracing import trace_metadata
 
-    images: Iterable[ImageInput]
-    detail: Detail
-    max_tokens: int | None
-    min_tokens: int | None
-    ignore_eos: bool | None
-    temperature: float | None
-    top_p: float | None
-    top_k: int | None
-    seed: int | None
-    repetition_penalty: float | None
-
-
-@dataclass(frozen=True)
-class Answer:
-    text: str
-    token_ids: list[int]
-    finish_reason: str  # "stop" or "length"
-    usage: pb.Usage
-    timings: pb.Timings
-
-    @classmethod
-    def join(cls, responses: Sequence[pb.GenerateResponse]) -> Self:
-        last = responses[-1]
-        return cls(
-            text="".join(response.text for response in responses),
-            token_ids=[token.id for response in responses for token in response.tokens],
-            finish_reason=finish_name(last.finish_reason),
-            usage=last.usage,
-            timings=last.timings,
-        )
-
-
-def message(
-    role: Literal["system", "user", "assistant"],
-    text: str,
-    images: Iterable[ImageInput] = (),
-    detail: Detail = "auto",
-) -> pb.Message:
-    """One turn of a conversation, with its images before its text."""
-    if isinstance(images, str | bytes | os.PathLike):
-        raise TypeError("images must be a list")
-    if detail not in ("auto", "low", "high"):
-        raise ValueError(f"detail must be auto, low or high, not {detail!r}")
-    parts = [pb.Part(image=_image(image)) for image in images]
-    if detail == "low":
-        for part in parts:
-            part.image.detail = pb.IMAGE_DETAIL_LOW
-    return pb.Message(
-        role=pb.Role.Value(f"ROLE_{role.upper()}"), parts=[*parts, pb.Part(text=text)]
-    )
+            metadata += trace_metadata()
+        return {"timeout": self._timeout, "metadata": metadata}
 
 
 class Client:
     """A failed call raises `TriptychError`. `timeout` is in seconds, for a whole answer."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, timeout: float | None = None) -> None:
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        timeout: float | None = None,
+        api_key: str | None = None,
+        tls: Tls | None = None,
+    ) -> None:
+        self._options = _CallOptions(timeout, api_key)
+        self._channel = open_blocking_channel(address, tls)
         self._gateway = pb.GatewayServiceStub(self._channel)
-        self._timeout = timeout
 
     def stream(
         self, prompt: Conversation, **options: Unpack[Options]
     ) -> Generator[pb.GenerateResponse]:
-        call = self._gateway.Generate(
-            _request(prompt, options), timeout=self._timeout, metadata=_trace_metadata()
-        )
+        call = self._gateway.Generate(generate_request(prompt, options), **self._options())
         try:
             with calling():
                 yield from call
@@ -107,14 +69,20 @@ class Client:
     def generate(self, prompt: Conversation, **options: Unpack[Options]) -> Answer:
         return Answer.join(list(self.stream(prompt, **options)))
 
+    def embed(self, image: ImageInput, detail: Detail = "auto") -> bytes:
+        """A safetensors file that can stand in for the image."""
+        request = pb.EmbedRequest(image=image_message(image, detail))
+        with calling():
+            return self._gateway.Embed(request, **self._options()).safetensors
+
     def status(self) -> pb.StatusResponse:
         with calling():
-            return self._gateway.Status(pb.StatusRequest(), timeout=self._timeout)
+            return self._gateway.Status(pb.StatusRequest(), **self._options())
 
     def measure_links(self) -> list[pb.Link]:
         with calling():
             request = pb.MeasureLinksRequest()
-            return list(self._gateway.MeasureLinks(request, timeout=self._timeout).links)
+            return list(self._gateway.MeasureLinks(request, **self._options()).links)
 
     def close(self) -> None:
         self._channel.close()
@@ -129,16 +97,22 @@ class Client:
 class AsyncClient:
     """`Client` for asyncio. Create it on the event loop that will use it."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, timeout: float | None = None) -> None:
-        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        timeout: float | None = None,
+        api_key: str | None = None,
+        tls: Tls | None = None,
+    ) -> None:
+        self._options = _CallOptions(timeout, api_key)
+        self._channel = open_channel(address, tls)
         self._gateway = pb.GatewayServiceStub(self._channel)
-        self._timeout = timeout
 
     async def stream(
         self, prompt: Conversation, **options: Unpack[Options]
     ) -> AsyncGenerator[pb.GenerateResponse]:
-        request = await asyncio.to_thread(_request, prompt, options)  # it reads files
-        call = self._gateway.Generate(request, timeout=self._timeout, metadata=_trace_metadata())
+        request = await asyncio.to_thread(generate_request, prompt, options)  # it reads files
+        call = self._gateway.Generate(request, **self._options())
         try:
             with calling():
                 async for response in call:
@@ -149,14 +123,19 @@ class AsyncClient:
     async def generate(self, prompt: Conversation, **options: Unpack[Options]) -> Answer:
         return Answer.join([response async for response in self.stream(prompt, **options)])
 
+    async def embed(self, image: ImageInput, detail: Detail = "auto") -> bytes:
+        request = pb.EmbedRequest(image=await asyncio.to_thread(image_message, image, detail))
+        with calling():
+            return (await self._gateway.Embed(request, **self._options())).safetensors
+
     async def status(self) -> pb.StatusResponse:
         with calling():
-            return await self._gateway.Status(pb.StatusRequest(), timeout=self._timeout)
+            return await self._gateway.Status(pb.StatusRequest(), **self._options())
 
     async def measure_links(self) -> list[pb.Link]:
         with calling():
             request = pb.MeasureLinksRequest()
-            return list((await self._gateway.MeasureLinks(request, timeout=self._timeout)).links)
+            return list((await self._gateway.MeasureLinks(request, **self._options())).links)
 
     async def close(self) -> None:
         await self._channel.close()
@@ -166,37 +145,3 @@ class AsyncClient:
 
     async def __aexit__(self, *error: object) -> None:
         await self.close()
-
-
-def _trace_metadata() -> tuple[tuple[str, str], ...]:
-    """Join the caller's trace, if the caller uses OpenTelemetry."""
-    if "opentelemetry.trace" not in sys.modules:
-        return ()
-    from triptych.telemetry.tracing import trace_metadata
-
-    return trace_metadata()
-
-
-def _request(prompt: Conversation, options: Options) -> pb.GenerateRequest:
-    if isinstance(prompt, str):
-        prompt = [message("user", prompt, options.get("images", ()), options.get("detail", "auto"))]
-    elif "images" in options or "detail" in options:
-        raise TypeError("in a conversation, give images and detail to message()")
-    sampling = {name: value for name, value in options.items() if name not in ("images", "detail")}
-    return pb.GenerateRequest(messages=prompt, sampling=pb.Sampling(**sampling))  # type: ignore[arg-type]
-
-
-def _image(image: ImageInput) -> pb.Image:
-    if isinstance(image, bytes):
-        return pb.Image(data=image)
-    if isinstance(image, str) and image.lower().startswith(("data:", "http://", "https://")):
-        return pb.Image(url=image)
-    if isinstance(image, str | os.PathLike):
-        return pb.Image(data=Path(image).expanduser().read_bytes())
-    if image.mode == "HSV":  # no file format holds it
-        image = image.convert("RGB")
-    file = io.BytesIO()
-    # Both formats are lossless, and the EXIF keeps a photograph upright.
-    fits_png = image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
-    image.save(file, "PNG" if fits_png else "TIFF", exif=image.getexif(), compress_level=1)
-    return pb.Image(data=file.getvalue())

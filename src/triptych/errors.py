@@ -38,6 +38,12 @@ class Forbidden(TriptychError):
     code = "PERMISSION_DENIED"
 
 
+class Unauthenticated(TriptychError):
+    """The caller's key or token is missing or wrong."""
+
+    code = "UNAUTHENTICATED"
+
+
 class Unavailable(TriptychError):
     """A worker cannot be reached. The same request may succeed later."""
 

@@ -3,19 +3,57 @@
 import hashlib
 from array import array
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from typing import Any
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
+from triptych.formats import check_format
 from triptych.models.checkpoint import Checkpoint
 from triptych.ranges import positions_of, total_count
 from triptych.sampling import Sampling
+from triptych.serving.settings import Limits
 
 
-def read_sampling(
-    message: pb.Sampling, checkpoint: Checkpoint, prompt_tokens: int, context_tokens: int
-) -> Sampling:
-    chosen = {field.name: value for field, value in message.ListFields()}
-    return Sampling.resolve(checkpoint.sampling_defaults | chosen, prompt_tokens, context_tokens)
+def complete_sampling(
+    message: pb.Sampling,
+    checkpoint: Checkpoint,
+    prompt_tokens: int,
+    context_tokens: int,
+    limits: Limits,
+) -> pb.Sampling:
+    """Check a caller's sampling, and fill in the defaults and the seed."""
+    for name in ("logit_bias", "stop_token_ids"):
+        token_ids = getattr(message, name)
+        if len(token_ids) > limits.max_listed_tokens:
+            raise InvalidRequest(
+                f"{name} has {len(token_ids)} entries, over the limit of "
+                f"{limits.max_listed_tokens} (--max-listed-tokens)"
+            )
+        check_token_ids(token_ids, checkpoint.vocabulary_size)
+    if message.logprobs > limits.max_logprobs:
+        raise InvalidRequest(
+            f"{message.logprobs} logprobs for each token are over the limit of "
+            f"{limits.max_logprobs} (--max-logprobs)"
+        )
+    check_format(message, limits)
+    chosen = checkpoint.sampling_defaults | _chosen(message)
+    complete = pb.Sampling(**asdict(Sampling.resolve(chosen, prompt_tokens, context_tokens)))
+    if message.HasField("format"):
+        complete.format.CopyFrom(message.format)
+    return complete
+
+
+def read_sampling(complete: pb.Sampling) -> Sampling:
+    return Sampling(**_chosen(complete))
+
+
+def _chosen(message: pb.Sampling) -> dict[str, Any]:
+    chosen = {field.name: value for field, value in message.ListFields() if field.name != "format"}
+    return chosen | {
+        "logit_bias": dict(message.logit_bias),
+        "stop_token_ids": frozenset(message.stop_token_ids),
+    }
 
 
 def check_token_ids(token_ids: Iterable[int], vocabulary_size: int) -> None:

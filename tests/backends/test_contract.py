@@ -53,6 +53,10 @@ async def test_six_requests_at_once(stack):
     [
         {"temperature": 1.2, "top_k": 40, "top_p": 0.9, "seed": -3, "max_tokens": 40},
         {"temperature": 0, "repetition_penalty": 1.8, "max_tokens": 40},
+        {"seed": 1, "min_p": 0.1, "presence_penalty": 1, "frequency_penalty": 1, "max_tokens": 40},
+        {"seed": 2, "logit_bias": {70: 6}, "stop_token_ids": [70], "n": 3, "max_tokens": 900},
+        {"seed": 3, "regex": "[a-c]{80}", "stop": "ab", "max_tokens": 900},
+        {"seed": 4, "json_schema": {"enum": ["yes", "no"]}, "max_tokens": 900},
         {"temperature": 0, "max_tokens": 1},
         {"temperature": 100, "seed": 1, "max_tokens": 900},
         {"temperature": 100, "seed": 1, "max_tokens": 300, "min_tokens": 300},
@@ -66,6 +70,18 @@ async def test_sampling_and_stopping_mean_the_same(stack, shared_stack, options)
     ]
     assert (ours.token_ids, ours.text, ours.usage) == (plain.token_ids, plain.text, plain.usage)
     assert ours.finish_reason == ("stop" if options["max_tokens"] == 900 else "length")
+
+
+async def test_logprobs(stack):
+    answer = await stack.client.generate(TWO_IMAGES, logprobs=3, max_tokens=16, seed=1)
+    reference_for(stack.model).assert_logprobs(answer, TWO_IMAGES, 3)
+
+
+async def test_an_embedding_file(stack):
+    plain = await check(stack, TWO_IMAGES)
+    messages = [message("user", "What differs?", [await stack.client.embed(WIDE), TALL])]
+    answer = await stack.client.generate(messages, temperature=0, max_tokens=32)
+    assert answer.token_ids == plain.token_ids
 
 
 async def test_an_answer_may_fill_the_context(stack):

@@ -16,13 +16,14 @@ ROOT = Path(__file__).parents[2]
 TRIPTYCH = str(Path(sys.executable).with_name("triptych"))
 
 
-def run(*arguments, command=TRIPTYCH, cwd=None, **environment):
+def run(*arguments, command=TRIPTYCH, cwd=None, stdin=subprocess.DEVNULL, **environment):
     return subprocess.run(
         [command, *map(str, arguments)],
         capture_output=True,
         text=True,
         timeout=200,
         cwd=cwd,
+        stdin=stdin,
         env=os.environ | {"COLUMNS": "200"} | environment,
     )
 
@@ -81,6 +82,8 @@ def triptych_up(folder, *arguments, command=TRIPTYCH, **environment):
 
 def install(folder, *arguments):
     venv.create(folder)
-    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--quiet"]
-    subprocess.run([*pip, *arguments], check=True)
+    pip = ["pip", "--python", folder / "bin/python", "install"]
+    if "--no-deps" not in arguments:  # with dependencies, pip takes a minute longer
+        pip = ["uv", "pip", "install", "--python", folder, "--reinstall-package=triptych"]
+    subprocess.run([sys.executable, "-m", *pip, "--quiet", *arguments], check=True)
     return folder / "bin/triptych"

@@ -56,6 +56,26 @@ class Reference:
             answer.token_ids, skip_special_tokens=True
         )
 
+    def assert_logprobs(self, answer, messages, count):
+        inputs = self.inputs(messages)
+        start = inputs["input_ids"].shape[1]
+        output = self.model.generate(
+            **inputs,
+            do_sample=False,
+            max_new_tokens=len(answer.token_ids),
+            prefix_allowed_tokens_fn=lambda _, so_far: [answer.token_ids[len(so_far) - start]],
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        for token, logits in zip(answer.tokens, output.logits, strict=True):
+            expected = logits[0].log_softmax(dim=0)
+            reported = [token.logprob, *token.top_logprobs]
+            assert [each.id for each in reported] == [
+                token.id,
+                *expected.topk(count).indices.tolist(),
+            ]
+            assert all(abs(each.logprob - expected[each.id]) < 1e-3 for each in reported)
+
 
 def assert_same_tokens(ours, theirs, gaps):
     for index, (our, their) in enumerate(zip(ours, theirs, strict=False)):

@@ -83,7 +83,9 @@ async def running_stack(model, running=None, **options):
         services = {role: (running or {}).get(role) or await start(role) for role in WORKERS}
         addresses = {f"{role}_addresses": [each.server.address] for role, each in services.items()}
         services["gateway"] = gateway = await start("gateway", **addresses)
-        client = await held.enter_async_context(AsyncClient(gateway.server.address))
+        client = await held.enter_async_context(
+            AsyncClient(gateway.server.address, api_key=options.get("api_key"))
+        )
         http = httpx.AsyncClient(base_url=gateway.url, timeout=60, trust_env=False)
         channels = {
             role: await held.enter_async_context(open_channel(each.server.address))

@@ -1,12 +1,12 @@
 """`triptych doctor`."""
 
 from collections.abc import Iterable
-from typing import Annotated
 
 import typer
 from rich.console import Console
 from rich.text import Text
 
+from triptych_cli.connection import Connection
 from triptych_cli.doctor.finding import Finding, Verdict
 from triptych_cli.doctor.host import check_host
 from triptych_cli.doctor.stack import check_stack
@@ -14,17 +14,9 @@ from triptych_cli.doctor.stack import check_stack
 STYLES = {Verdict.OK: "green", Verdict.WARN: "yellow", Verdict.FAIL: "bold red"}
 
 
-def doctor(
-    gateway: Annotated[
-        str | None,
-        typer.Option(
-            envvar="TRIPTYCH_GATEWAY",
-            help="The gateway's gRPC host:port. Without it, the local one if it runs.",
-        ),
-    ] = None,
-) -> None:
+def doctor(connection: Connection) -> None:
     """Say what is wrong with this host and with a running stack. Exits with 1 on a failure."""
-    verdicts = _report("This host", check_host()) | _report("The stack", check_stack(gateway))
+    verdicts = _report("This host", check_host()) | _report("The stack", check_stack(connection))
     raise typer.Exit(int(Verdict.FAIL in verdicts))
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from triptych import v1 as pb
-from triptych.client import DEFAULT_ADDRESS, Client
+from triptych.client import DEFAULT_ADDRESS
 from triptych.errors import TriptychError
 from triptych.names import stage_name
+from triptych_cli.connection import Connection
 from triptych_cli.doctor.finding import Finding, Verdict
 
 TCP_ADVICE = (
@@ -14,15 +15,15 @@ TCP_ADVICE = (
 )
 
 
-def check_stack(gateway: str | None) -> Iterator[Finding]:
-    address = gateway or DEFAULT_ADDRESS
-    with Client(address, timeout=300) as client:
-        try:
+def check_stack(connection: Connection) -> Iterator[Finding]:
+    address = connection.gateway
+    try:
+        with connection.open(timeout=300) as client:
             status, links = client.status(), client.measure_links()
-        except TriptychError as error:
-            verdict = Verdict.FAIL if gateway else Verdict.WARN
-            yield verdict, f"no gateway answers at {address} ({error.code})"
-            return
+    except TriptychError as error:
+        # Checking the host alone is a fair use, so a local gateway need not be running.
+        yield Verdict.WARN if address == DEFAULT_ADDRESS else Verdict.FAIL, str(error)
+        return
     if status.ready:
         yield Verdict.OK, f"{address} serves {status.model}"
     else:

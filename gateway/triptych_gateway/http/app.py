@@ -3,45 +3,74 @@
 import asyncio
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse, Response
+from fastapi import Depends, FastAPI, Request
+from fastapi.responses import HTMLResponse, JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from triptych.errors import InvalidRequest, NotFound, TriptychError
-from triptych.serving.settings import Limits
+from triptych.errors import InvalidRequest, NotFound, TriptychError, Unauthenticated
+from triptych.serving.security import is_authorised
+from triptych.serving.settings import FrontSettings
 from triptych.status import status_document
-from triptych_gateway.http.chat_request import read_chat_request
+from triptych_gateway.http.chat_request import read_chat_request, read_image_request
 from triptych_gateway.http.chat_response import ChatResponse
 from triptych_gateway.http.errors import error_response
 from triptych_gateway.http.traced import Traced
 from triptych_gateway.pipeline import Pipeline
 
 CHAT_COMPLETIONS = "/v1/chat/completions"
+PAGE = Path(__file__).with_name("page.html")
+PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
+    "connect-src 'self'; frame-ancestors 'none'"
+)
 
 
-def create_app(pipeline: Pipeline, limits: Limits, is_draining: Callable[[], bool]) -> FastAPI:
+def create_app(
+    pipeline: Pipeline, settings: FrontSettings, is_draining: Callable[[], bool]
+) -> FastAPI:
+    async def check_key(request: Request) -> None:
+        if not is_authorised(request.headers.get("authorization"), settings.api_key):
+            raise Unauthenticated("send the server's --api-key as `Authorization: Bearer ...`")
+
     app = FastAPI(openapi_url=None)
     app.add_middleware(Traced, path=CHAT_COMPLETIONS)
-    started = int(time.time())
+    guarded = [Depends(check_key)]
+    started, page = int(time.time()), PAGE.read_bytes()
 
-    @app.post(CHAT_COMPLETIONS)
+    @app.post(CHAT_COMPLETIONS, dependencies=guarded)
     async def chat_completions(request: Request) -> Response:
-        body = await _read_body(request, limits.max_request_bytes)
+        body = await _read_body(request, settings.max_request_bytes)
         try:
-            chat, message = await asyncio.to_thread(read_chat_request, body)
+            chat, message = await asyncio.to_thread(read_chat_request, body, settings)
         except InvalidRequest as error:
             pipeline.metrics.count_request("gateway", error.code)
             raise
-        return ChatResponse(chat, pipeline.model_name, pipeline.generate(message))
+        return ChatResponse(chat, chat.model or pipeline.model_names[0], pipeline.generate(message))
 
-    @app.get("/v1/models")
+    @app.post("/embed", dependencies=guarded)
+    async def embed(request: Request) -> Response:
+        body = await _read_body(request, settings.max_request_bytes)
+        image = await asyncio.to_thread(read_image_request, body, settings)
+        return Response(await pipeline.embed(image), media_type="application/octet-stream")
+
+    @app.get("/v1/models", dependencies=guarded)
     async def models() -> dict[str, Any]:
-        model = {"id": pipeline.model_name, "created": started, "owned_by": "triptych"}
-        return {"object": "list", "data": [model | {"object": "model"}]}
+        return {"object": "list", "data": [await model(name) for name in pipeline.model_names]}
+
+    @app.get("/v1/models/{name:path}", dependencies=guarded)
+    async def model(name: str) -> dict[str, Any]:
+        if name not in pipeline.model_names:
+            raise NotFound(f"model {name[:200]!r} is not served")
+        return {"id": name, "object": "model", "created": started, "owned_by": "triptych"}
+
+    @app.get("/")
+    async def home() -> Response:
+        return HTMLResponse(page, headers={"content-security-policy": PAGE_POLICY})
 
     @app.get("/health")
     async def health() -> Response:
@@ -49,7 +78,7 @@ def create_app(pipeline: Pipeline, limits: Limits, is_draining: Callable[[], boo
             return JSONResponse({"status": "unavailable", "problem": problem}, 503)
         return JSONResponse({"status": "ok"})
 
-    @app.get("/status")
+    @app.get("/status", dependencies=guarded)
     async def status() -> dict[str, Any]:
         return status_document(await pipeline.status())
 
@@ -57,7 +86,7 @@ def create_app(pipeline: Pipeline, limits: Limits, is_draining: Callable[[], boo
     async def metrics() -> Response:
         return Response(generate_latest(pipeline.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    @app.get("/metrics/targets")
+    @app.get("/metrics/targets", dependencies=guarded)
     async def metrics_targets() -> list[dict[str, Any]]:
         """The workers, for Prometheus's HTTP service discovery."""
         addresses = {replica.info.metrics_address for replica in pipeline.fleet.replicas()}

@@ -3,7 +3,8 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncGenerator
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import Any
 
@@ -11,7 +12,7 @@ from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from triptych import v1 as pb
-from triptych.names import finish_name
+from triptych_gateway.http import chat_json
 from triptych_gateway.http.chat_request import ChatRequest
 from triptych_gateway.http.errors import error_body, error_response
 
@@ -31,7 +32,7 @@ class ChatResponse(Response):
         super().__init__()
         self._chat = chat
         self._answer = answer
-        self._heading = {"model": model, "created": int(time.time())}
+        self._heading: dict[str, Any] = {"model": model, "created": int(time.time())}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with asyncio.TaskGroup() as group:
@@ -56,47 +57,51 @@ class ChatResponse(Response):
                 await self._stream(first, send)
 
     async def _whole(self, first: pb.GenerateResponse) -> dict[str, Any]:
-        responses = [first, *[response async for response in self._answer]]
-        message = {"role": "assistant", "content": "".join(each.text for each in responses)}
+        last, choices = first, defaultdict(list, {first.choice_index: [first]})
+        async for last in self._answer:
+            choices[last.choice_index].append(last)
         return self._heading | {
             "object": "chat.completion",
-            "choices": [_choice(responses[-1]) | {"message": message}],
-            "usage": _usage(responses[-1].usage),
+            "choices": [self._whole_choice(choices[index]) for index in sorted(choices)],
+            "usage": chat_json.usage(last),
+            "timings": chat_json.timings(last),
         }
+
+    def _whole_choice(self, responses: list[pb.GenerateResponse]) -> dict[str, Any]:
+        message = {"role": "assistant", "content": "".join(each.text for each in responses)}
+        return chat_json.choice(responses, bool(self._chat.logprobs)) | {"message": message}
 
     async def _stream(self, first: pb.GenerateResponse, send: Send) -> None:
         async def event(data: object) -> None:
             body = f"data: {json.dumps(data)}\n\n".encode()
             await send({"type": "http.response.body", "body": body, "more_body": True})
 
-        heading = self._heading | {"object": "chat.completion.chunk"}
         await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
-        opening = {"role": "assistant", "content": first.text}
-        await event(heading | {"choices": [_choice(first) | {"delta": opening}]})
+        for chunk in self._chunks(first):
+            await event(chunk)
         try:
             async for response in self._answer:
-                if response.text or response.finish_reason:
-                    delta = {"content": response.text} if response.text else {}
-                    await event(heading | {"choices": [_choice(response) | {"delta": delta}]})
-                if response.finish_reason and self._chat.wants_usage:
-                    await event(heading | {"choices": [], "usage": _usage(response.usage)})
+                for chunk in self._chunks(response):
+                    await event(chunk)
         except Exception as error:
             await event(error_body(error)[1])
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
+    def _chunks(self, response: pb.GenerateResponse) -> Iterator[dict[str, Any]]:
+        heading = self._heading | {"object": "chat.completion.chunk"}
+        delta = {"content": response.text} if response.text else {}
+        if response.tokens and response.tokens[0].index == 0:
+            # In a chunk of its own: OpenAI's SDK would count a first chunk's logprobs twice.
+            opening = {"delta": {"role": "assistant", "content": ""}}
+            yield heading | {"choices": [chat_json.choice([response], False) | opening]}
+        is_last = response.HasField("usage")
+        if delta or response.finish_reason or self._chat.logprobs:
+            choice = chat_json.choice([response], bool(self._chat.logprobs)) | {"delta": delta}
+            timings = {"timings": chat_json.timings(response)} if is_last else {}
+            yield heading | {"choices": [choice]} | timings
+        if is_last and self._chat.wants_usage:
+            yield heading | {"choices": [], "usage": chat_json.usage(response)}
+
 
 async def _wait_for(receive: Receive) -> None:
     await receive()
-
-
-def _choice(response: pb.GenerateResponse) -> dict[str, Any]:
-    reason = finish_name(response.finish_reason) if response.finish_reason else None
-    return {"index": response.choice_index, "logprobs": None, "finish_reason": reason}
-
-
-def _usage(usage: pb.Usage) -> dict[str, int]:
-    return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-    }

@@ -12,10 +12,12 @@ logger = logging.getLogger(__name__)
 # Any other code is the stack's own fault, however a worker put it to the gateway.
 HTTP_STATUSES = {
     "INVALID_ARGUMENT": 400,
+    "UNAUTHENTICATED": 401,
     "NOT_FOUND": 404,
     "UNAVAILABLE": 503,
     "DEADLINE_EXCEEDED": 504,
 }
+HEADERS = {401: {"www-authenticate": "Bearer"}}
 
 
 def error_body(error: Exception, status: int | None = None) -> tuple[int, dict[str, Any]]:
@@ -30,4 +32,4 @@ def error_body(error: Exception, status: int | None = None) -> tuple[int, dict[s
 
 def error_response(error: Exception, status: int | None = None) -> JSONResponse:
     status, body = error_body(error, status)
-    return JSONResponse(body, status)
+    return JSONResponse(body, status, HEADERS.get(status))

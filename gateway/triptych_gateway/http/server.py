@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 from typing import Any
@@ -10,6 +11,7 @@ import uvicorn
 
 from triptych.errors import StartupError
 from triptych.serving.addresses import join_address
+from triptych.serving.settings import FrontSettings
 
 
 class _Uvicorn(uvicorn.Server):
@@ -18,8 +20,9 @@ class _Uvicorn(uvicorn.Server):
 
 
 @asynccontextmanager
-async def serve_http(app: Any, host: str, port: int) -> AsyncIterator[str]:
+async def serve_http(app: Any, settings: FrontSettings) -> AsyncIterator[str]:
     """Yields the server's URL."""
+    host, port = settings.host, settings.http_port
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, backlog=2048)
@@ -33,11 +36,15 @@ async def serve_http(app: Any, host: str, port: int) -> AsyncIterator[str]:
         log_level="warning",
         timeout_keep_alive=75,  # longer than clients keep theirs, or a reuse races with the close
         timeout_graceful_shutdown=1,
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
+        ssl_ca_certs=str(settings.tls_client_ca) if settings.tls_client_ca else None,
+        ssl_cert_reqs=ssl.CERT_REQUIRED if settings.tls_client_ca else ssl.CERT_NONE,
     )
     server = _Uvicorn(config)
     serving = asyncio.create_task(server.serve([listener]))
     try:
-        yield f"http://{join_address(host, listener.getsockname()[1])}"
+        yield f"{settings.scheme}://{join_address(host, listener.getsockname()[1])}"
     finally:
         server.should_exit = True
         await serving

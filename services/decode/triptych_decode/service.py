@@ -19,8 +19,9 @@ class DecodeService(pb.DecodeServiceServicer):
     async def Decode(
         self, request: pb.DecodeRequest, context: Context
     ) -> AsyncIterator[pb.DecodeResponse]:
-        with self._worker.handling(request.request_id):
-            job = Job.read(request, self._worker.checkpoint, self._backend.context_tokens)
+        worker, context_tokens = self._worker, self._backend.context_tokens
+        with worker.handling(request.request_id):
+            job = await Job.read(request, worker.checkpoint, context_tokens, worker.settings)
             async with aclosing(self._backend.decode(job, request.handoff)) as stream:
                 async for tokens in stream:
                     yield pb.DecodeResponse(tokens=tokens)

@@ -9,7 +9,7 @@ from triptych.errors import InvalidRequest, TriptychError
 from triptych.memory.allocator import Allocator
 from triptych.serving.device import Device
 from triptych.telemetry.tracing import span
-from triptych_encoder.tower import Picture, Tower
+from triptych_encoder.tower import Picture, Precomputed, Tower
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,13 @@ class Batcher:
         self._max_tokens = max_tokens
         self._work = asyncio.Event()
 
-    async def encode(self, pictures: list[Picture]) -> None:
+    async def encode(self, images: list[Picture | Precomputed]) -> None:
+        for image in images:
+            if isinstance(image, Precomputed):
+                # The device's one thread orders this before any later use of the rows.
+                await self._device.run(self._tower.store, image)
+        if not (pictures := [image for image in images if isinstance(image, Picture)]):
+            return
         entries = [Entry(picture, asyncio.Future()) for picture in pictures]
         self.waiting += entries
         self._work.set()

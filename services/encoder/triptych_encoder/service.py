@@ -1,37 +1,29 @@
 """EncoderService."""
 
-import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from itertools import islice
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
-from triptych.media.pictures import load_picture, upright_size
-from triptych.media.sources import blaming_image, check_image_count, image_bytes
+from triptych.media.loader import ImageLoader, Loaded
+from triptych.media.pictures import load_picture
+from triptych.media.sources import blaming_image
 from triptych.memory.pool import Pool
-from triptych.models.family import Expansion
 from triptych.models.halves import load_vision_half
 from triptych.prompts import check_image_tokens
 from triptych.ranges import total_count
 from triptych.serving.server import Context
 from triptych.serving.settings import EncoderSettings
+from triptych.serving.tasks import all_of
 from triptych.serving.worker import Worker
 from triptych.telemetry.tracing import span
 from triptych_encoder.batcher import Batcher
-from triptych_encoder.tower import Picture, Tower
+from triptych_encoder.export import export_file
+from triptych_encoder.tower import Picture, Precomputed, Tower
 
 # One SmolVLM tile. A CPU gains nothing from more, and the first image would wait for the rest.
 CPU_BATCH_TOKENS = 64
-
-
-@dataclass(frozen=True)
-class Measured:
-    data: bytes
-    low_detail: bool
-    expansion: Expansion
-    spans: list[pb.Range]
 
 
 class EncoderService(pb.EncoderServiceServicer):
@@ -42,24 +34,30 @@ class EncoderService(pb.EncoderServiceServicer):
         self._limits = settings
         self._pool = pool
         self._batcher = batcher
+        self._loader = ImageLoader(worker.checkpoint.family, settings, verify=False)
 
     async def Encode(self, request: pb.EncodeRequest, context: Context) -> pb.EncodeResponse:
         with self._worker.handling(request.request_id):
-            images = await asyncio.to_thread(self._measure, request)
-            count = sum(image.expansion.rows for image in images)
-            check_image_tokens(count, self._pool.allocator.capacity)
-            # All rows at once, so that two requests cannot each hold half of what they need. The
-            # pixels come after, so that the pool also bounds how many are in memory.
-            async with self._pool.allocator.reserve(count) as rows:
-                with span("load images"):
-                    pictures = await asyncio.to_thread(self._load, images, rows)
-                await self._batcher.encode(pictures)
+            if not request.images:
+                raise InvalidRequest("images is empty")
+            images = await self._loader.load(request.images)
+            spans = _spans(request.layouts, images)
+            async with self._encoded(images) as rows:
                 return pb.EncodeResponse(
                     images=[
-                        self._lease(image, picture.rows, request.holder_id)
-                        for image, picture in zip(images, pictures, strict=True)
+                        self._lease(*each, request.holder_id)
+                        for each in zip(images, rows, spans, strict=True)
                     ]
                 )
+
+    async def Export(self, request: pb.ExportRequest, context: Context) -> pb.ExportResponse:
+        with self._worker.handling(request.request_id):
+            [image] = await self._loader.load([request.image])
+            async with self._encoded([image]) as [rows]:
+                file = await self._worker.device.run(
+                    export_file, self._pool, rows, image.expansion, self._worker.checkpoint
+                )
+            return pb.ExportResponse(safetensors=file)
 
     def describe(self) -> pb.WorkerInfo:
         return pb.WorkerInfo(
@@ -72,47 +70,55 @@ class EncoderService(pb.EncoderServiceServicer):
             ),
         )
 
-    def _measure(self, request: pb.EncodeRequest) -> list[Measured]:
-        if not request.images:
-            raise InvalidRequest("images is empty")
-        check_image_count(len(request.images), self._limits)
-        if request.layouts and len(request.layouts) != len(request.images):
-            raise InvalidRequest("layouts must be empty or have one entry for each image")
-        measured = []
-        for index, image in enumerate(request.images):
-            with blaming_image(index):
-                data = image_bytes(image, self._limits)
-                low_detail = image.detail == pb.IMAGE_DETAIL_LOW
-                size = upright_size(data, self._limits)
-                expansion = self._worker.checkpoint.family.expand(*size, low_detail)
-                spans = _spans(request.layouts[index], expansion) if request.layouts else []
-                measured.append(Measured(data, low_detail, expansion, spans))
-        return measured
+    @asynccontextmanager
+    async def _encoded(self, images: list[Loaded]) -> AsyncIterator[list[list[int]]]:
+        """Each image's rows in the pool, filled."""
+        count = sum(image.expansion.rows for image in images)
+        check_image_tokens(count, self._pool.allocator.capacity)
+        # All rows at once, so that two requests cannot each hold half of what they need. The
+        # pixels come after, so that the pool also bounds how many are in memory.
+        async with self._pool.allocator.reserve(count) as rows:
+            unassigned = iter(rows)
+            shares = [list(islice(unassigned, image.expansion.rows)) for image in images]
+            with span("load images"):
+                work = await all_of(
+                    self._loader.run(self._work, index, image, shares[index])
+                    for index, image in enumerate(images)
+                )
+            await self._batcher.encode(work)
+            yield shares
 
-    def _load(self, images: list[Measured], rows: list[int]) -> list[Picture]:
-        unassigned = iter(rows)
-        pictures = []
-        for index, image in enumerate(images):
-            with blaming_image(index):
-                pixels = load_picture(image.data, self._limits)
-            own_rows = list(islice(unassigned, image.expansion.rows))
-            pictures.append(Picture(pixels, image.low_detail, image.expansion.tiles, own_rows))
-        return pictures
+    def _work(self, index: int, image: Loaded, rows: list[int]) -> Picture | Precomputed:
+        with blaming_image(index):
+            if file := image.embeddings:
+                if file.weights_digest not in (None, self._worker.model.weights_digest):
+                    raise InvalidRequest("its embeddings were made with other weights")
+                return Precomputed(file.rows, rows)
+            pixels = load_picture(image.image.data, self._limits)
+            return Picture(pixels, image.low_detail, image.expansion.tiles, rows)
 
-    def _lease(self, image: Measured, rows: list[int], holder_id: str) -> pb.EncodedImage:
+    def _lease(
+        self, image: Loaded, rows: list[int], spans: Sequence[pb.Range], holder_id: str
+    ) -> pb.EncodedImage:
         content = pb.EmbeddingContent(grid=image.expansion.grid)
         ticket = self._worker.leases.issue(self._pool, rows, content, holder_id)
-        segment = pb.Segment(ticket=ticket, rows=pb.Range(count=len(rows)), spans=image.spans)
+        segment = pb.Segment(ticket=ticket, rows=pb.Range(count=len(rows)), spans=spans)
         return pb.EncodedImage(segments=[segment])
 
 
-def _spans(layout: pb.ImageLayout, expansion: Expansion) -> list[pb.Range]:
-    if total_count(layout.spans) != expansion.rows or layout.grid != expansion.grid:
-        raise InvalidRequest(
-            f"its {expansion.rows} rows or its grid do not fit its layout of "
-            f"{total_count(layout.spans)} placeholders; was it prepared at another detail?"
-        )
-    return list(layout.spans)
+def _spans(layouts: Sequence[pb.ImageLayout], images: list[Loaded]) -> list[Sequence[pb.Range]]:
+    if not layouts:
+        return [()] * len(images)
+    if len(layouts) != len(images):
+        raise InvalidRequest("layouts must be empty or have one entry for each image")
+    for index, (layout, image) in enumerate(zip(layouts, images, strict=True)):
+        placeholders, rows = total_count(layout.spans), image.expansion.rows
+        if placeholders != rows or layout.grid != image.expansion.grid:
+            raise InvalidRequest(
+                f"image {index + 1}: its {rows} rows or its grid do not fit its layout of "
+                f"{placeholders} placeholders; was it prepared at another detail?"
+            )
+    return [layout.spans for layout in layouts]
 
 
 @asynccontextmanager

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL.Image import Image
 
-from triptych.errors import TriptychError
+from triptych.errors import InvalidRequest, TriptychError
 from triptych.memory.pool import Pool
 from triptych.models.family import Family
 
@@ -19,11 +21,25 @@ class Picture:
     rows: list[int]  # where its embeddings go
 
 
+@dataclass(frozen=True)
+class Precomputed:
+    values: NDArray[np.float32]
+    rows: list[int]
+
+
 class Tower:
     def __init__(self, model: Any, family: Family, pool: Pool) -> None:
         self._model = model
         self._family = family
         self._pool = pool
+
+    def store(self, embeddings: Precomputed) -> None:
+        pool = self._pool.rows
+        values = torch.from_numpy(embeddings.values).to(pool.device, pool.dtype)
+        if not values.isfinite().all():
+            raise InvalidRequest(f"an image's embeddings are too large for {pool.dtype}")
+        pool[embeddings.rows] = values
+        self._pool.synchronize()
 
     @torch.inference_mode()
     def encode(self, pictures: list[Picture]) -> None:

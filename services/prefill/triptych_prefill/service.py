@@ -21,8 +21,9 @@ class PrefillService(pb.PrefillServiceServicer):
         self._backend = backend
 
     async def Prefill(self, request: pb.PrefillRequest, context: Context) -> pb.PrefillResponse:
-        with self._worker.handling(request.request_id):
-            job = Job.read(request, self._worker.checkpoint, self._backend.context_tokens)
+        worker, context_tokens = self._worker, self._backend.context_tokens
+        with worker.handling(request.request_id):
+            job = await Job.read(request, worker.checkpoint, context_tokens, worker.settings)
             rendezvous = request.rendezvous if request.HasField("rendezvous") else None
             return await self._backend.prefill(
                 job, _segments(request), rendezvous, request.holder_id

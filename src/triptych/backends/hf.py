@@ -139,7 +139,7 @@ class HfBackend:
 
     def _sequence(self, job: Job, prefill_only: bool) -> Sequence:
         positions = self._checkpoint.family.positions(self._model, job.prompt)
-        return Sequence(job.transcript(), positions, prefill_only)
+        return Sequence(job.transcript, positions, prefill_only)
 
     def _kv_content(self, prompt: pb.Prompt, generated: list[int]) -> pb.KvContent:
         return pb.KvContent(

@@ -1,5 +1,6 @@
 """The interface that a back end implements."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -7,9 +8,10 @@ from typing import Protocol
 from triptych import v1 as pb
 from triptych.engine.transcript import Finish, Token, Transcript
 from triptych.errors import InvalidRequest
+from triptych.formats import compile_format
 from triptych.models.checkpoint import Checkpoint
-from triptych.prompts import check_prompt, check_token_ids, read_sampling
-from triptych.sampling import Sampling
+from triptych.prompts import check_prompt, check_token_ids, complete_sampling, read_sampling
+from triptych.serving.settings import Limits
 
 FINISH_REASONS = {
     None: pb.FINISH_REASON_UNSPECIFIED,
@@ -24,32 +26,53 @@ class Job:
 
     prompt: pb.Prompt
     generated: list[int]
-    sampling: Sampling
-    checkpoint: Checkpoint
+    sampling: pb.Sampling  # with every default filled in
+    transcript: Transcript  # grows as the back end generates
 
     @classmethod
-    def read(
-        cls, request: pb.PrefillRequest | pb.DecodeRequest, checkpoint: Checkpoint, context: int
+    async def read(
+        cls,
+        request: pb.PrefillRequest | pb.DecodeRequest,
+        checkpoint: Checkpoint,
+        context_tokens: int,
+        limits: Limits,
     ) -> "Job":
-        sampling = read_sampling(
-            request.sampling, checkpoint, len(request.prompt.token_ids), context
-        )
-        check_prompt(request.prompt, checkpoint)
-        generated = request.generated_token_ids
-        if len(generated) >= sampling.max_tokens:
-            raise InvalidRequest("generated_token_ids has already reached max_tokens")
-        check_token_ids(generated, checkpoint.vocabulary_size)
-        if not sampling.ignore_eos and checkpoint.eos_token_ids.intersection(generated):
-            raise InvalidRequest("generated_token_ids has already ended with end-of-text")
-        return cls(request.prompt, list(generated), sampling, checkpoint)
+        def checked() -> Job:
+            prompt, generated = request.prompt, request.generated_token_ids
+            sampling = complete_sampling(
+                request.sampling, checkpoint, len(prompt.token_ids), context_tokens, limits
+            )
+            check_prompt(prompt, checkpoint)
+            if len(generated) >= sampling.max_tokens:
+                raise InvalidRequest("generated_token_ids has already reached max_tokens")
+            check_token_ids(generated, checkpoint.vocabulary_size)
+            job = cls.trusting(prompt, list(generated), sampling, checkpoint)
+            if job.transcript.stop_token_ids.intersection(generated):
+                raise InvalidRequest("generated_token_ids has already ended with a stop token")
+            return job
 
-    def transcript(self) -> Transcript:
-        prompt, eos = self.prompt.token_ids, self.checkpoint.eos_token_ids
-        return Transcript([*prompt, *self.generated], len(prompt), self.sampling, eos)
+        return await asyncio.to_thread(checked)
+
+    @classmethod
+    def trusting(
+        cls, prompt: pb.Prompt, generated: list[int], sampling: pb.Sampling, checkpoint: Checkpoint
+    ) -> "Job":
+        transcript = Transcript(
+            token_ids=[*prompt.token_ids, *generated],
+            prompt_length=len(prompt.token_ids),
+            sampling=read_sampling(sampling),
+            eos_token_ids=checkpoint.eos_token_ids,
+            grammar=compile_format(sampling, checkpoint, generated),
+        )
+        return cls(prompt, generated, sampling, transcript)
 
 
 def token_message(token: Token) -> pb.Token:
-    return pb.Token(id=token.id, index=token.index, finish_reason=FINISH_REASONS[token.finish])
+    message = pb.Token(id=token.id, index=token.index, finish_reason=FINISH_REASONS[token.finish])
+    if token.logprobs:
+        own, *top = (pb.Logprob(id=token_id, logprob=value) for token_id, value in token.logprobs)
+        message.MergeFrom(pb.Token(logprob=own, top_logprobs=top))
+    return message
 
 
 class Backend(Protocol):

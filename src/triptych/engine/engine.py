@@ -15,7 +15,7 @@ import torch
 
 from triptych.engine.batch import pack
 from triptych.engine.runner import Runner
-from triptych.engine.sampler import NOT_FINITE, sample
+from triptych.engine.sampler import Choice, sample
 from triptych.engine.scheduler import Plan, Scheduler
 from triptych.engine.sequence import Sequence, State
 from triptych.engine.transcript import Token
@@ -89,23 +89,23 @@ class Engine:
         except Exception as error:
             logger.exception("a step failed")
             for sequence in plan.sequences:
-                _fail(sequence, f"the model's step failed: {error}")
+                _fail(sequence, TriptychError(f"the model's step failed: {error}"))
             return
         self.steps += bool(plan.chunks)
         self.preemptions += len(plan.swap_out)
         for chunk in plan.chunks:
             chunk.sequence.computed = chunk.end
-        for sequence, token_id in chosen.items():
-            if token_id is None:
-                _fail(sequence, NOT_FINITE)
+        for sequence, choice in chosen.items():
+            if isinstance(choice, TriptychError):
+                _fail(sequence, choice)
                 continue
-            token = sequence.transcript.append(token_id)
+            token = sequence.transcript.append(*choice)
             sequence.outputs.put_nowait(token)
             if token.finish or sequence.prefill_only:
                 sequence.state = State.ENDED
 
     @torch.inference_mode()
-    def _compute(self, plan: Plan) -> dict[Sequence, int | None]:
+    def _compute(self, plan: Plan) -> dict[Sequence, Choice | TriptychError]:
         blocks = self._kv.rows
         for sequence, block_table in plan.swap_out:
             sequence.swapped = blocks[block_table].cpu()
@@ -117,12 +117,12 @@ class Engine:
         if plan.chunks:
             logits = self._runner(pack(plan.chunks, self._block_size, blocks.device))
             sampling = [chunk.sequence for chunk in plan.chunks if chunk.samples]
-            token_ids = sample(logits, [sequence.transcript for sequence in sampling])
-            chosen = dict(zip(sampling, token_ids, strict=True))
+            choices = sample(logits, [sequence.transcript for sequence in sampling])
+            chosen = dict(zip(sampling, choices, strict=True))
         self._kv.synchronize()
         return chosen
 
 
-def _fail(sequence: Sequence, message: str) -> None:
+def _fail(sequence: Sequence, error: TriptychError) -> None:
     sequence.state = State.ENDED
-    sequence.outputs.put_nowait(TriptychError(message))
+    sequence.outputs.put_nowait(error)

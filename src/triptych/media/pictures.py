@@ -5,15 +5,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
+import pillow_heif
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from triptych.errors import InvalidRequest
 from triptych.serving.settings import Limits
 
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 QUARTER_TURNS = {5, 6, 7, 8}  # the EXIF orientations that swap width and height
 
 Image.MAX_IMAGE_PIXELS = None  # --max-image-pixels takes its place
+pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 
 def upright_size(data: bytes, limits: Limits) -> tuple[int, int]:
@@ -47,7 +49,9 @@ def _opened(data: bytes, limits: Limits) -> Iterator[Image.Image]:
                 )
             yield image
     except UnidentifiedImageError:
-        raise InvalidRequest(f"it is not an image in one of {', '.join(FORMATS)}") from None
+        raise InvalidRequest(
+            f"it is not an image in one of {', '.join(FORMATS)}, nor embeddings in safetensors"
+        ) from None
     except (InvalidRequest, MemoryError):
         raise
     except Exception as error:  # Pillow's decoders raise many kinds on a damaged file

@@ -1,23 +1,19 @@
-"""Gets the bytes of an `Image` message."""
+"""Gets the bytes of an `Image` message, from wherever it says they are."""
 
+import asyncio
 import base64
 import binascii
 from collections.abc import Iterator
 from contextlib import contextmanager
-from urllib.parse import unquote_to_bytes
+from pathlib import Path
+from urllib.parse import unquote, unquote_to_bytes
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
-from triptych.serving.settings import Limits
+from triptych.media.fetch import fetch
+from triptych.serving.settings import MediaSettings
 
 URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
-
-
-def check_image_count(count: int, limits: Limits) -> None:
-    if count > limits.max_images:
-        raise InvalidRequest(
-            f"the request has {count} images, over the limit of {limits.max_images} (--max-images)"
-        )
 
 
 @contextmanager
@@ -29,30 +25,51 @@ def blaming_image(index: int) -> Iterator[None]:
         raise InvalidRequest(f"image {index + 1}: {error}") from None
 
 
-def image_bytes(image: pb.Image, limits: Limits) -> bytes:
-    if image.detail not in pb.ImageDetail.values():
-        raise InvalidRequest(f"detail {image.detail} is not known")
-    data = _read_data_url(image.url) if image.HasField("url") else image.data
+async def image_bytes(image: pb.Image, settings: MediaSettings) -> bytes:
+    data = await _read_url(image.url.strip(), settings) if image.HasField("url") else image.data
     if not data:
         raise InvalidRequest("it has no bytes")
-    if len(data) > limits.max_image_bytes:
+    if len(data) > settings.max_image_bytes:
         raise InvalidRequest(
-            f"its {len(data)} bytes are over the limit of {limits.max_image_bytes} "
-            "(--max-image-bytes)"
+            f"it is over the limit of {settings.max_image_bytes} bytes (--max-image-bytes)"
         )
     return data
 
 
+async def _read_url(url: str, settings: MediaSettings) -> bytes:
+    beginning = url[:8].lower()
+    if beginning.startswith(("http://", "https://")):
+        return await fetch(url, settings)
+    if beginning.startswith("data:"):
+        return await asyncio.to_thread(_read_data_url, url)
+    if beginning == "file:///":
+        return await asyncio.to_thread(_read_file, unquote(url[len("file://") :]), settings)
+    raise InvalidRequest("its URL must begin with data:, http://, https:// or file:///")
+
+
 def _read_data_url(url: str) -> bytes:
-    header, _, payload = url.lstrip().partition(",")
-    if not header.lower().startswith("data:"):
-        raise InvalidRequest("image URLs are not supported; send the bytes or a data: URL")
+    header, _, payload = url.partition(",")
     data = unquote_to_bytes(payload)
-    if not header.lower().rstrip().endswith("base64"):
+    if "base64" not in header.lower():
         return data
     # Line breaks, the URL-safe alphabet and missing padding are all common.
     data = data.translate(URL_SAFE_TO_STANDARD, delete=b" \t\r\n").rstrip(b"=")
+    if data.startswith((b"b'", b'b"')):
+        raise InvalidRequest("its data: URL holds Python's b'...'; call .decode() on the base64")
     try:
         return base64.b64decode(data + b"=" * (-len(data) % 4), validate=True)
     except binascii.Error:
         raise InvalidRequest("its data: URL is not valid base64") from None
+
+
+def _read_file(name: str, settings: MediaSettings) -> bytes:
+    folder = settings.allowed_media_path
+    try:
+        path = Path(name).resolve()
+        # One message for all, so that a caller cannot learn which files exist elsewhere.
+        if folder and path.is_relative_to(folder.expanduser().resolve()) and path.is_file():
+            with path.open("rb") as file:
+                return file.read(settings.max_image_bytes + 1)
+    except (OSError, RuntimeError, ValueError):  # no permission, a loop of links, a null byte
+        pass
+    raise InvalidRequest("it is not a readable file under --allowed-media-path")

@@ -22,7 +22,7 @@ DIGESTED_FILES = [
     "processor_config.json",
     "tokenizer.json",
 ]
-SAMPLING_DEFAULTS = ["temperature", "top_p", "top_k", "repetition_penalty"]
+SAMPLING_DEFAULTS = ["temperature", "top_p", "top_k", "min_p", "repetition_penalty"]
 # `generate` would apply these and we do not, so our answers would differ from its.
 UNSUPPORTED_GENERATION = [
     "bad_words_ids",
@@ -89,7 +89,10 @@ class Checkpoint:
 
     @cached_property
     def weights_digest(self) -> str:
-        """Samples every tensor, which tells fine-tunes apart without reading gigabytes."""
+        """Samples every tensor, which tells fine-tunes apart without reading gigabytes.
+
+        Users' embedding files hold this, so its value must not change between releases.
+        """
         digest = hashlib.sha256()
         for path in self.weight_files:
             with path.open("rb") as file:

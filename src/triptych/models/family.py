@@ -29,6 +29,7 @@ class Expansion:
     rows: int  # how many are placeholders
     tiles: int = 1
     grid: pb.Grid = field(default_factory=pb.Grid)
+    stored_grid: tuple[int, ...] = ()  # what an embedding file must keep of the image's shape
 
 
 class Family(ABC):
@@ -37,6 +38,8 @@ class Family(ABC):
     # Attributes of the stock model's `.model`.
     vision_modules: ClassVar[tuple[str, ...]]
     language_module: ClassVar[str] = "language_model"
+    # The tensor in an embedding file that holds `Expansion.stored_grid`.
+    grid_name: ClassVar[str] = ""
     # Whether SGLang takes this family's embeddings and then matches transformers.
     runs_on_sglang: ClassVar[bool] = False
 
@@ -62,6 +65,15 @@ class Family(ABC):
 
     @abstractmethod
     def _expand(self, width: int, height: int, low_detail: bool) -> Expansion: ...
+
+    def expand_embeddings(self, rows: int, stored_grid: tuple[int, ...]) -> Expansion | None:
+        """From an embedding file, or None if no image could have given it."""
+        return self._placeholders(rows)
+
+    @property
+    def image_markup(self) -> str:
+        """What a chat template writes for an image."""
+        return str(self.processor.image_token)
 
     def _placeholders(self, rows: int, **details: Any) -> Expansion:
         return Expansion([self.image_token_id] * rows, rows, **details)

@@ -10,3 +10,8 @@ class Llava(Family):
 
     def _expand(self, width: int, height: int, low_detail: bool) -> Expansion:
         return self._placeholders(self._count_rows(width, height))
+
+    def expand_embeddings(self, rows: int, stored_grid: tuple[int, ...]) -> Expansion | None:
+        side = self.config.vision_config.image_size
+        expansion = self._expand(side, side, low_detail=False)
+        return expansion if expansion.rows == rows else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -21,6 +20,7 @@ class Qwen25Vl(Family):
     title = "Qwen2.5-VL"
     model_types: ClassVar[tuple[str, ...]] = ("qwen2_5_vl",)
     vision_modules = ("visual",)
+    grid_name = "image_grid_thw"
     runs_on_sglang = True
 
     def _expand(self, width: int, height: int, low_detail: bool) -> Expansion:
@@ -32,10 +32,25 @@ class Qwen25Vl(Family):
         tall, wide = smart_resize(
             height, width, patch * merge, size["shortest_edge"], size["longest_edge"]
         )
-        grid = pb.Grid(
-            temporal_patches=1, height_patches=tall // patch, width_patches=wide // patch
-        )
-        return self._placeholders(math.prod(_axes(grid)) // merge**2, grid=grid)
+        return self._of_patches(tall // patch, wide // patch)
+
+    def expand_embeddings(self, rows: int, stored_grid: tuple[int, ...]) -> Expansion | None:
+        merge: int = self.config.vision_config.spatial_merge_size
+        match stored_grid:
+            case (1, tall, wide) if tall > 0 and tall % merge == wide % merge == 0:
+                if tall * wide == rows * merge**2:
+                    return self._of_patches(tall, wide)
+        return None
+
+    def _of_patches(self, tall: int, wide: int) -> Expansion:
+        grid = pb.Grid(temporal_patches=1, height_patches=tall, width_patches=wide)
+        rows = tall * wide // self.config.vision_config.spatial_merge_size**2
+        return self._placeholders(rows, grid=grid, stored_grid=_axes(grid))
+
+    @property
+    def image_markup(self) -> str:
+        frame = self.config.vision_start_token_id, self.config.vision_end_token_id
+        return super().image_markup.join(self.processor.tokenizer.convert_ids_to_tokens(frame))
 
     def _pixel_bounds(self, low_detail: bool) -> dict[str, int]:
         """The processor calls the least and the most pixels "edges"."""

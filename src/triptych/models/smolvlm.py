@@ -15,14 +15,26 @@ class SmolVlm(Family):
     model_types = ("smolvlm", "idefics3")
     vision_modules = ("vision_model", "connector")
     language_module = "text_model"
+    grid_name = "tile_grid"
 
     def _expand(self, width: int, height: int, low_detail: bool) -> Expansion:
         _, rows, columns = self.processor.image_processor.get_number_of_image_patches(
             height, width, _options(low_detail)
         )
+        return self._frame(rows, columns)
+
+    def expand_embeddings(self, rows: int, stored_grid: tuple[int, ...]) -> Expansion | None:
+        match stored_grid:
+            case (tall, wide) if min(tall, wide) > 0 or tall == wide == 0:
+                if (tall * wide + 1) * self.processor.image_seq_len == rows:
+                    return self._frame(tall, wide)
+        return None
+
+    def _frame(self, rows: int, columns: int) -> Expansion:
         text = self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
         token_ids = self.processor.tokenizer.encode(text, add_special_tokens=False)
-        return Expansion(token_ids, token_ids.count(self.image_token_id), tiles=rows * columns + 1)
+        count = token_ids.count(self.image_token_id)
+        return Expansion(token_ids, count, tiles=rows * columns + 1, stored_grid=(rows, columns))
 
     def preprocess(self, pictures: list[Image], low_detail: bool) -> Any:
         # One list for each picture, or their features come back as one.

@@ -53,8 +53,12 @@ def free_port(host: str) -> int:
 def check_allowed(address: str, allowed: list[str]) -> None:
     """Names are compared as written and never resolved, so DNS cannot widen the list."""
     host, _ = split_address(address)
-    if not any(host == entry or _in_network(host, entry) for entry in allowed):
+    if not is_listed(host, allowed):
         raise Forbidden(f"the worker {address} is not in --allowed-peers")
+
+
+def is_listed(host: str, names_and_networks: list[str]) -> bool:
+    return any(host == entry or _in_network(host, entry) for entry in names_and_networks)
 
 
 def _in_network(host: str, network: str) -> bool:

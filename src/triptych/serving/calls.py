@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import grpc
 
 from triptych.errors import TriptychError
+from triptych.serving.security import Tls
 
 CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
@@ -17,8 +18,17 @@ CHANNEL_OPTIONS = [
 ]
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(f"dns:///{address}", CHANNEL_OPTIONS)
+def open_channel(target: str, tls: Tls | None = None) -> grpc.aio.Channel:
+    if tls:
+        options = [*CHANNEL_OPTIONS, *tls.options()]
+        return grpc.aio.secure_channel(target, tls.credentials(), options)
+    return grpc.aio.insecure_channel(target, CHANNEL_OPTIONS)
+
+
+def open_blocking_channel(target: str, tls: Tls | None = None) -> grpc.Channel:
+    if tls:
+        return grpc.secure_channel(target, tls.credentials(), [*CHANNEL_OPTIONS, *tls.options()])
+    return grpc.insecure_channel(target, CHANNEL_OPTIONS)
 
 
 @contextmanager
@@ -28,4 +38,6 @@ def calling(callee: str = "") -> Iterator[None]:
         yield
     except grpc.RpcError as error:
         message = f"{callee}: {error.details()}" if callee else str(error.details())
+        if message.endswith(")") and "message larger than max" in message:  # gRPC's own words
+            message += " (--max-request-bytes)"
         raise TriptychError.with_code(error.code().name, message) from None

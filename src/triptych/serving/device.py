@@ -16,7 +16,7 @@ from triptych.serving.settings import EmbeddingPoolSettings, EngineSettings, Wor
 Result = TypeVar("Result")
 
 CPU_EMBEDDING_POOL_TOKENS = 32768
-CPU_KV_POOL_TOKENS = 16384
+CPU_KV_POOL_TOKENS = 20480  # Qwen-VL's largest image takes 16,384
 GPU_BATCH_TOKENS = 8192
 
 

@@ -14,7 +14,8 @@ from opentelemetry.trace import SpanKind
 from triptych import v1 as pb
 from triptych.errors import StartupError, TriptychError
 from triptych.serving.addresses import join_address
-from triptych.serving.settings import ServiceSettings
+from triptych.serving.security import bearer, is_authorised, server_credentials
+from triptych.serving.settings import NetworkSettings
 from triptych.serving.tasks import Tasks
 from triptych.telemetry.tracing import span
 
@@ -23,12 +24,25 @@ logger = logging.getLogger(__name__)
 Context = grpc.aio.ServicerContext[Any, Any]
 MAX_MESSAGE_CHARACTERS = 2000  # a status travels in a header, and headers have a size limit
 # The others are polls and housekeeping, each of which would start a trace of its own.
-TRACED_METHODS = ("/Generate", "/Prepare", "/Encode", "/Prefill", "/Decode", "/Transfer")
+TRACED_METHODS = (
+    "/Generate",
+    "/Prepare",
+    "/Embed",
+    "/Encode",
+    "/Export",
+    "/Prefill",
+    "/Decode",
+    "/Transfer",
+)
 LIVENESS = "liveness"  # a health name that is SERVING whether or not requests can be served
 
 
 class Server:
-    def __init__(self, settings: ServiceSettings) -> None:
+    """Health and reflection are open to all. Our own services demand `token`, if there is one."""
+
+    def __init__(self, settings: NetworkSettings, token: str | None, token_flag: str) -> None:
+        bearer(token)  # refuses one that no caller could send
+        self._tls = server_credentials(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
         self.tasks = Tasks()
         self.address = ""
         self.draining = False
@@ -36,7 +50,7 @@ class Server:
         self._health: Any = health.aio.HealthServicer()
         self._names = [""]  # the empty name stands for the whole server
         self._grpc = grpc.aio.server(
-            interceptors=[_Interceptor()],
+            interceptors=[_Interceptor(token, token_flag)],
             options=[
                 ("grpc.max_receive_message_length", settings.max_request_bytes),
                 ("grpc.so_reuseport", 0),  # or a second server would silently share the port
@@ -55,7 +69,12 @@ class Server:
         reflection.enable_server_reflection(reflected, self._grpc)
         address = join_address(self._settings.host, port)
         try:
-            port = self._grpc.add_insecure_port(address)
+            if self._tls:
+                port = self._grpc.add_secure_port(address, self._tls)
+            else:
+                port = self._grpc.add_insecure_port(address)
+            if socket_file := self._settings.unix_socket:
+                self._grpc.add_insecure_port(address := f"unix:{socket_file}")
         except RuntimeError:
             raise StartupError(f"cannot listen on {address}; is the port in use?") from None
         self.address = join_address(self._settings.host, port)
@@ -88,6 +107,13 @@ class Server:
 
 
 class _Interceptor(grpc.aio.ServerInterceptor):
+    def __init__(self, token: str | None, token_flag: str) -> None:
+        self._token = token
+        self._refusal = f"send the server's {token_flag} as `authorization: Bearer ...`"
+
+    async def _refuse(self, requests: Any, context: Context) -> None:
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, self._refusal)
+
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
@@ -95,6 +121,9 @@ class _Interceptor(grpc.aio.ServerInterceptor):
         method = handler_call_details.method.removeprefix("/")
         if handler is None or not method.startswith("triptych."):
             return handler
+        header = dict(handler_call_details.invocation_metadata).get("authorization")
+        if not is_authorised(header, self._token):
+            return grpc.stream_unary_rpc_method_handler(self._refuse)  # which reads no message
 
         async def unary(request: Any, context: Context) -> Any:
             async with _handling(method, context):

@@ -40,6 +40,33 @@ class Limits(Settings):
     """The most pixels in one image."""
     max_images: int = Field(32, ge=0)
     """The most images in one request."""
+    max_json_depth: int = Field(100, gt=0)
+    """The deepest nesting in an HTTP body or a JSON schema."""
+    max_json_items: int = Field(500_000, gt=0)
+    """The most strings, brackets and commas in an HTTP body or a JSON schema."""
+    max_format_bytes: int = Field(MIB, gt=0)
+    """The largest JSON schema, regex or list of choices."""
+    max_stop_strings: int = Field(64, ge=0)
+    """The most stop strings in one request."""
+    max_stop_characters: int = Field(1000, gt=0)
+    """The longest stop string."""
+    max_listed_tokens: int = Field(4096, ge=0)
+    """The most entries in logit_bias, and in stop_token_ids."""
+    max_logprobs: int = Field(20, ge=0)
+    """The most alternatives to report for each token."""
+    max_choices: int = Field(128, gt=0)
+    """The largest n."""
+
+
+class MediaSettings(Limits):
+    allowed_media_hosts: CommaList = []
+    """Private networks and host names that image URLs may lead to. Public ones always may."""
+    allowed_media_path: Path | None = None
+    """The folder whose files requests may name. By default they may name none."""
+    fetch_timeout_seconds: float = Field(20, gt=0)
+    """The longest that fetching one image URL may take."""
+    max_redirects: int = Field(5, ge=0)
+    """The most redirects that an image URL may follow."""
 
 
 class ServiceSettings(Limits):
@@ -51,16 +78,43 @@ class ServiceSettings(Limits):
     """The least severe messages to log."""
     drain_seconds: float = Field(30, ge=0)
     """How long requests in progress may go on after SIGTERM."""
+    worker_token: str | None = None
+    """The secret that workers demand of their callers. Give every service the same one."""
+    tls_cert: Path | None = None
+    """Serve TLS with this PEM certificate chain, and show it to workers."""
+    tls_key: Path | None = None
+    """The private key of --tls-cert."""
+    tls_client_ca: Path | None = None
+    """Mutual TLS: accept only callers whose certificate this authority signed."""
 
 
-class FrontSettings(ServiceSettings):
+class NetworkSettings(ServiceSettings):
+    worker_ca: Path | None = None
+    """Call workers over TLS, and trust this authority."""
+    worker_tls_name: str | None = None
+    """The name in the workers' certificates. By default each must hold its own IP address."""
+    unix_socket: Path | None = None
+    """Also serve gRPC on this socket file, without TLS, for local health checks."""
+
+
+class FrontSettings(MediaSettings, ServiceSettings):
+    served_model_name: Repeated = ()
+    """What clients call the model, in place of --model. May be repeated."""
+    chat_template: Path | None = None
+    """A Jinja file to use in place of the model's chat template."""
+    api_key: str | None = None
+    """The bearer token that both fronts demand."""
     http_port: Port = 8000
     """The port of the OpenAI-compatible API."""
     grpc_port: Port = 50051
     """The port of GatewayService."""
 
+    @property
+    def scheme(self) -> str:
+        return "https" if self.tls_cert else "http"
 
-class GatewaySettings(FrontSettings):
+
+class GatewaySettings(NetworkSettings, FrontSettings):
     encoder_addresses: CommaList = ["127.0.0.1:50061"]
     """The encoders, as host:port with commas between. A name may resolve to many."""
     prefill_addresses: CommaList = ["127.0.0.1:50062"]
@@ -99,12 +153,12 @@ class EngineSettings(Settings):
     kv_memory_fraction: float = Field(0.2, gt=0, lt=1)
     """The share of a GPU's memory for one worker's KV pool."""
     kv_pool_tokens: int | None = Field(None, gt=0)
-    """The KV pool's size, in place of the share. 16384 on a CPU."""
+    """The KV pool's size, in place of the share. 20480 on a CPU."""
     max_batch_size: int = Field(256, gt=0)
     """The most sequences that run at once."""
 
 
-class WorkerSettings(ComputeSettings, ServiceSettings):
+class WorkerSettings(ComputeSettings, NetworkSettings):
     port: Port
     advertise_host: str | None = None
     """The host to put in tickets. By default --host, or for 0.0.0.0 this host name's address."""
@@ -118,7 +172,7 @@ class WorkerSettings(ComputeSettings, ServiceSettings):
     """Lowers this process's CPU priority."""
 
 
-class EncoderSettings(EmbeddingPoolSettings, WorkerSettings):
+class EncoderSettings(MediaSettings, EmbeddingPoolSettings, WorkerSettings):
     port: Port = 50061
     """The gRPC port."""
 

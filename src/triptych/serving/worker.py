@@ -14,6 +14,7 @@ from triptych.memory.pool import Pool
 from triptych.models.checkpoint import Checkpoint
 from triptych.serving.addresses import advertised_host, is_loopback, join_address
 from triptych.serving.device import Device
+from triptych.serving.dialer import Dialer
 from triptych.serving.server import Context, Server
 from triptych.serving.settings import WorkerSettings
 from triptych.telemetry.logs import logged_request
@@ -34,7 +35,7 @@ PROBE_BYTES = 16 * 2**20
 class Worker(pb.WorkerServiceServicer):
     def __init__(self, role: "pb.Stage.ValueType", settings: WorkerSettings) -> None:
         self._role = role
-        self._settings = settings
+        self.settings = settings
         self.host = settings.advertise_host or advertised_host(settings.host)
         self._owner = pb.Owner(instance_id=secrets.token_hex(8))
         self._pools: list[Pool] = []
@@ -42,7 +43,7 @@ class Worker(pb.WorkerServiceServicer):
         self.device = Device(settings)
         self.checkpoint = Checkpoint(settings.model)
         self.model = _identify(self.checkpoint, self.device)
-        self.server = Server(settings)
+        self.server = Server(settings, settings.worker_token, "--worker-token")
         self._agent = Agent(
             self._owner.instance_id, self.device.new_thread("nixl"), is_loopback(settings.host)
         )
@@ -55,6 +56,7 @@ class Worker(pb.WorkerServiceServicer):
             self._agent,
             self.model.fingerprint,
             settings.allowed_peers,
+            Dialer(settings),
             self.server.tasks,
             self._metrics,
         )
@@ -76,7 +78,7 @@ class Worker(pb.WorkerServiceServicer):
             self.server.add(servicer)
         await self._agent.register(self._scratch)
         self.server.tasks.spawn(self._agent.relay_log())
-        settings = self._settings
+        settings = self.settings
         with self._metrics.serve(settings.host, settings.metrics_port) as metrics_port:
             self._metrics_address = join_address(self.host, metrics_port)
             self._owner.address = join_address(self.host, await self.server.start(settings.port))

@@ -11,10 +11,11 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest, Mismatch
 from triptych.memory.pool import Pool
 from triptych.serving.addresses import check_allowed, split_address
-from triptych.serving.calls import calling, open_channel
+from triptych.serving.calls import calling
+from triptych.serving.dialer import Dialer
 from triptych.serving.tasks import Tasks
 from triptych.telemetry.metrics import WorkerMetrics
-from triptych.telemetry.tracing import span, trace_metadata
+from triptych.telemetry.tracing import span
 from triptych.transfer.agent import Agent
 from triptych.transfer.tensors import tensor_specs, ticket_rows
 
@@ -33,12 +34,14 @@ class Redeemer:
         agent: Agent,
         fingerprint: str,
         allowed_peers: list[str],
+        dialer: Dialer,
         tasks: Tasks,
         metrics: WorkerMetrics,
     ) -> None:
         self._agent = agent
         self._fingerprint = fingerprint
         self._allowed_peers = allowed_peers
+        self._dialer = dialer
         self._tasks = tasks
         self._metrics = metrics
         self._warned_of: set[str] = set()
@@ -78,8 +81,9 @@ class Redeemer:
         """Time writes from a worker into a pool of one row that nothing else uses."""
         check_allowed(address, self._allowed_peers)
         request = pb.ProbeRequest(destination=self._agent.destination(scratch, [0]))
+        probe, metadata = self._owner(address).Probe, self._dialer.metadata()
         with calling(address):
-            probes = [await self._owner(address).Probe(request) for _ in range(PROBES)]
+            probes = [await probe(request, metadata=metadata) for _ in range(PROBES)]
         seconds = min(probe.write_seconds for probe in probes)
         return pb.MeasureLinkResponse(
             transport=probes[-1].transport, bytes_per_second=scratch.row_bytes / seconds
@@ -90,7 +94,7 @@ class Redeemer:
         with span(f"transfer {pool}", {"triptych.transfer.source": address}) as current:
             with calling(f"the ticket's owner {address}"):
                 done = await self._owner(address).Transfer(
-                    request, timeout=TRANSFER_TIMEOUT_SECONDS, metadata=trace_metadata()
+                    request, timeout=TRANSFER_TIMEOUT_SECONDS, metadata=self._dialer.metadata()
                 )
             current.set_attribute("triptych.transfer.bytes", done.written_bytes)
             current.set_attribute("triptych.transfer.transport", done.transport)
@@ -105,7 +109,9 @@ class Redeemer:
         abort = pb.AbortRequest(lease_id=request.ticket.lease_id, transfer_id=request.transfer_id)
         while True:
             try:
-                await self._owner(address).Abort(abort, timeout=ABORT_TIMEOUT_SECONDS)
+                await self._owner(address).Abort(
+                    abort, timeout=ABORT_TIMEOUT_SECONDS, metadata=self._dialer.metadata()
+                )
                 break
             except grpc.aio.AioRpcError as error:
                 # Whatever answers there without a TransferService is not the owner any more.
@@ -118,7 +124,7 @@ class Redeemer:
 
     def _owner(self, address: str) -> "pb.TransferServiceAsyncStub":
         if address not in self._channels:
-            self._channels[address] = open_channel(address)
+            self._channels[address] = self._dialer.channel(address)
         return pb.TransferServiceStub(self._channels[address])
 
     async def close(self) -> None:

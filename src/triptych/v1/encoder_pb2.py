@@ -26,7 +26,7 @@ from triptych.v1 import prompt_pb2 as triptych_dot_v1_dot_prompt__pb2
 from triptych.v1 import ticket_pb2 as triptych_dot_v1_dot_ticket__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19triptych/v1/encoder.proto\x12\x0btriptych.v1\x1a\x18triptych/v1/prompt.proto\x1a\x18triptych/v1/ticket.proto\"\x85\x01\n\rEncodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x11\n\tholder_id\x18\x02 \x01(\t\x12\"\n\x06images\x18\x03 \x03(\x0b\x32\x12.triptych.v1.Image\x12)\n\x07layouts\x18\x04 \x03(\x0b\x32\x18.triptych.v1.ImageLayout\";\n\x0e\x45ncodeResponse\x12)\n\x06images\x18\x01 \x03(\x0b\x32\x19.triptych.v1.EncodedImage2S\n\x0e\x45ncoderService\x12\x41\n\x06\x45ncode\x12\x1a.triptych.v1.EncodeRequest\x1a\x1b.triptych.v1.EncodeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19triptych/v1/encoder.proto\x12\x0btriptych.v1\x1a\x18triptych/v1/prompt.proto\x1a\x18triptych/v1/ticket.proto\"\x85\x01\n\rEncodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x11\n\tholder_id\x18\x02 \x01(\t\x12\"\n\x06images\x18\x03 \x03(\x0b\x32\x12.triptych.v1.Image\x12)\n\x07layouts\x18\x04 \x03(\x0b\x32\x18.triptych.v1.ImageLayout\";\n\x0e\x45ncodeResponse\x12)\n\x06images\x18\x01 \x03(\x0b\x32\x19.triptych.v1.EncodedImage\"F\n\rExportRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12!\n\x05image\x18\x02 \x01(\x0b\x32\x12.triptych.v1.Image\"%\n\x0e\x45xportResponse\x12\x13\n\x0bsafetensors\x18\x01 \x01(\x0c\x32\x96\x01\n\x0e\x45ncoderService\x12\x41\n\x06\x45ncode\x12\x1a.triptych.v1.EncodeRequest\x1a\x1b.triptych.v1.EncodeResponse\x12\x41\n\x06\x45xport\x12\x1a.triptych.v1.ExportRequest\x1a\x1b.triptych.v1.ExportResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,6 +37,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ENCODEREQUEST']._serialized_end=228
   _globals['_ENCODERESPONSE']._serialized_start=230
   _globals['_ENCODERESPONSE']._serialized_end=289
-  _globals['_ENCODERSERVICE']._serialized_start=291
-  _globals['_ENCODERSERVICE']._serialized_end=374
+  _globals['_EXPORTREQUEST']._serialized_start=291
+  _globals['_EXPORTREQUEST']._serialized_end=361
+  _globals['_EXPORTRESPONSE']._serialized_start=363
+  _globals['_EXPORTRESPONSE']._serialized_end=400
+  _globals['_ENCODERSERVICE']._serialized_start=403
+  _globals['_ENCODERSERVICE']._serialized_end=553
 # @@protoc_insertion_point(module_scope)

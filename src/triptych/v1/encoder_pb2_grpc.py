@@ -40,6 +40,11 @@ class EncoderServiceStub:
                 request_serializer=triptych_dot_v1_dot_encoder__pb2.EncodeRequest.SerializeToString,
                 response_deserializer=triptych_dot_v1_dot_encoder__pb2.EncodeResponse.FromString,
                 _registered_method=True)
+        self.Export = channel.unary_unary(
+                '/triptych.v1.EncoderService/Export',
+                request_serializer=triptych_dot_v1_dot_encoder__pb2.ExportRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_encoder__pb2.ExportResponse.FromString,
+                _registered_method=True)
 
 
 class EncoderServiceServicer:
@@ -53,6 +58,13 @@ class EncoderServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Export(self, request, context):
+        """Encodes one image, and answers with a file that can stand in for it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_EncoderServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +72,11 @@ def add_EncoderServiceServicer_to_server(servicer, server):
                     servicer.Encode,
                     request_deserializer=triptych_dot_v1_dot_encoder__pb2.EncodeRequest.FromString,
                     response_serializer=triptych_dot_v1_dot_encoder__pb2.EncodeResponse.SerializeToString,
+            ),
+            'Export': grpc.unary_unary_rpc_method_handler(
+                    servicer.Export,
+                    request_deserializer=triptych_dot_v1_dot_encoder__pb2.ExportRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_encoder__pb2.ExportResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +107,33 @@ class EncoderService:
             '/triptych.v1.EncoderService/Encode',
             triptych_dot_v1_dot_encoder__pb2.EncodeRequest.SerializeToString,
             triptych_dot_v1_dot_encoder__pb2.EncodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Export(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.EncoderService/Export',
+            triptych_dot_v1_dot_encoder__pb2.ExportRequest.SerializeToString,
+            triptych_dot_v1_dot_encoder__pb2.ExportResponse.FromString,
             options,
             channel_credentials,
             insecure,

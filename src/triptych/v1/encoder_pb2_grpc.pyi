@@ -35,6 +35,8 @@ class EncoderServiceStub:
     def __new__(cls, channel: _aio.Channel) -> EncoderServiceAsyncStub: ...
     Encode: _grpc.UnaryUnaryMultiCallable[_encoder_pb2.EncodeRequest, _encoder_pb2.EncodeResponse]
     """Encodes images and answers with tickets for their embeddings. All succeed or none does."""
+    Export: _grpc.UnaryUnaryMultiCallable[_encoder_pb2.ExportRequest, _encoder_pb2.ExportResponse]
+    """Encodes one image, and answers with a file that can stand in for it."""
 
 @_typing.type_check_only
 class EncoderServiceAsyncStub(EncoderServiceStub):
@@ -43,6 +45,8 @@ class EncoderServiceAsyncStub(EncoderServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Encode: _aio.UnaryUnaryMultiCallable[_encoder_pb2.EncodeRequest, _encoder_pb2.EncodeResponse]  # type: ignore[assignment]
     """Encodes images and answers with tickets for their embeddings. All succeed or none does."""
+    Export: _aio.UnaryUnaryMultiCallable[_encoder_pb2.ExportRequest, _encoder_pb2.ExportResponse]  # type: ignore[assignment]
+    """Encodes one image, and answers with a file that can stand in for it."""
 
 class EncoderServiceServicer(metaclass=_abc_1.ABCMeta):
     """Runs the vision tower and projector."""
@@ -54,5 +58,13 @@ class EncoderServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_encoder_pb2.EncodeResponse, _abc.Awaitable[_encoder_pb2.EncodeResponse]]:
         """Encodes images and answers with tickets for their embeddings. All succeed or none does."""
+
+    @_abc_1.abstractmethod
+    def Export(
+        self,
+        request: _encoder_pb2.ExportRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_encoder_pb2.ExportResponse, _abc.Awaitable[_encoder_pb2.ExportResponse]]:
+        """Encodes one image, and answers with a file that can stand in for it."""
 
 def add_EncoderServiceServicer_to_server(servicer: EncoderServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -36,6 +36,8 @@ class _RoleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Role.ValueType],
     """The person."""
     ROLE_ASSISTANT: _Role.ValueType  # 3
     """The model, in an earlier turn."""
+    ROLE_DEVELOPER: _Role.ValueType  # 4
+    """OpenAI's newer name for ROLE_SYSTEM."""
 
 class Role(_Role, metaclass=_RoleEnumTypeWrapper):
     """Who speaks."""
@@ -48,6 +50,8 @@ ROLE_USER: Role.ValueType  # 2
 """The person."""
 ROLE_ASSISTANT: Role.ValueType  # 3
 """The model, in an earlier turn."""
+ROLE_DEVELOPER: Role.ValueType  # 4
+"""OpenAI's newer name for ROLE_SYSTEM."""
 Global___Role: _TypeAlias = Role  # noqa: Y015
 
 @_typing.final
@@ -117,8 +121,12 @@ class GenerateRequest(_message.Message):
     MESSAGES_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    STOP_FIELD_NUMBER: _builtins.int
+    N_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """Optional. A name other than the served model's is NOT_FOUND."""
+    n: _builtins.int
+    """How many answers to give. Answer i uses the seed plus i. Default: 1."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
         """The turns so far."""
@@ -127,18 +135,26 @@ class GenerateRequest(_message.Message):
     def sampling(self) -> _sampling_pb2.Sampling:
         """How to choose tokens."""
 
+    @_builtins.property
+    def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Texts that end an answer. They are left out of it."""
+
     def __init__(
         self,
         *,
         messages: _abc.Iterable[Global___Message] | None = ...,
         sampling: _sampling_pb2.Sampling | None = ...,
         model: _builtins.str = ...,
+        stop: _abc.Iterable[_builtins.str] | None = ...,
+        n: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "n", b"n", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["messages", b"messages", "model", b"model", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "messages", b"messages", "model", b"model", "n", b"n", "sampling", b"sampling", "stop", b"stop"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__n: _TypeAlias = _typing.Literal["n"]  # noqa: Y015
+    _WhichOneofArgType__n: _TypeAlias = _typing.Literal["_n", b"_n"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__n) -> _WhichOneofReturnType__n | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
 
@@ -153,7 +169,7 @@ class Usage(_message.Message):
     prompt_tokens: _builtins.int
     """Tokens in the prompt, with images expanded."""
     completion_tokens: _builtins.int
-    """Tokens generated, end-of-text included."""
+    """Tokens generated in all the answers, end-of-text included."""
     def __init__(
         self,
         *,
@@ -216,11 +232,11 @@ class GenerateResponse(_message.Message):
     TIMINGS_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     text: _builtins.str
-    """New text. Empty while a character is incomplete."""
+    """New text. Empty while a character is incomplete, or a stop string may be beginning."""
     choice_index: _builtins.int
     """The answer that this belongs to; 0 when a request has one."""
     finish_reason: _sampling_pb2.FinishReason.ValueType
-    """Set on the last message."""
+    """Set on each answer's last message."""
     request_id: _builtins.str
     """Names the request in logs. Set on the first and the last message."""
     @_builtins.property
@@ -263,8 +279,12 @@ class PrepareRequest(_message.Message):
     MESSAGES_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    STOP_FIELD_NUMBER: _builtins.int
+    N_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """Optional. A name other than the served model's is NOT_FOUND."""
+    n: _builtins.int
+    """Checked, but only Generate applies it."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
         """The turns so far."""
@@ -273,18 +293,26 @@ class PrepareRequest(_message.Message):
     def sampling(self) -> _sampling_pb2.Sampling:
         """How to choose tokens."""
 
+    @_builtins.property
+    def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Checked, but only Generate applies it."""
+
     def __init__(
         self,
         *,
         messages: _abc.Iterable[Global___Message] | None = ...,
         sampling: _sampling_pb2.Sampling | None = ...,
         model: _builtins.str = ...,
+        stop: _abc.Iterable[_builtins.str] | None = ...,
+        n: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "n", b"n", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["messages", b"messages", "model", b"model", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "messages", b"messages", "model", b"model", "n", b"n", "sampling", b"sampling", "stop", b"stop"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__n: _TypeAlias = _typing.Literal["n"]  # noqa: Y015
+    _WhichOneofArgType__n: _TypeAlias = _typing.Literal["_n", b"_n"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__n) -> _WhichOneofReturnType__n | None: ...
 
 Global___PrepareRequest: _TypeAlias = PrepareRequest  # noqa: Y015
 
@@ -317,6 +345,52 @@ class PrepareResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PrepareResponse: _TypeAlias = PrepareResponse  # noqa: Y015
+
+@_typing.final
+class EmbedRequest(_message.Message):
+    """An image to embed."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IMAGE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def image(self) -> _prompt_pb2.Image:
+        """The image."""
+
+    def __init__(
+        self,
+        *,
+        image: _prompt_pb2.Image | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["image", b"image"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EmbedRequest: _TypeAlias = EmbedRequest  # noqa: Y015
+
+@_typing.final
+class EmbedResponse(_message.Message):
+    """An image's embeddings."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SAFETENSORS_FIELD_NUMBER: _builtins.int
+    safetensors: _builtins.bytes
+    """A safetensors file, for Image.data."""
+    def __init__(
+        self,
+        *,
+        safetensors: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["safetensors", b"safetensors"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EmbedResponse: _TypeAlias = EmbedResponse  # noqa: Y015
 
 @_typing.final
 class DetokenizeRequest(_message.Message):

@@ -45,6 +45,11 @@ class GatewayServiceStub:
                 request_serializer=triptych_dot_v1_dot_gateway__pb2.PrepareRequest.SerializeToString,
                 response_deserializer=triptych_dot_v1_dot_gateway__pb2.PrepareResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/triptych.v1.GatewayService/Embed',
+                request_serializer=triptych_dot_v1_dot_gateway__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_gateway__pb2.EmbedResponse.FromString,
+                _registered_method=True)
         self.Detokenize = channel.unary_unary(
                 '/triptych.v1.GatewayService/Detokenize',
                 request_serializer=triptych_dot_v1_dot_gateway__pb2.DetokenizeRequest.SerializeToString,
@@ -67,7 +72,7 @@ class GatewayServiceServicer:
     """
 
     def Generate(self, request, context):
-        """Answers a conversation. The stream's last message has the finish reason, usage and timings.
+        """Answers a conversation. The stream's last message has a finish reason, the usage and timings.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -75,6 +80,13 @@ class GatewayServiceServicer:
 
     def Prepare(self, request, context):
         """Makes what the stages need from a conversation, without running any of them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Encodes one image, and answers with a file that can stand in for it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -113,6 +125,11 @@ def add_GatewayServiceServicer_to_server(servicer, server):
                     servicer.Prepare,
                     request_deserializer=triptych_dot_v1_dot_gateway__pb2.PrepareRequest.FromString,
                     response_serializer=triptych_dot_v1_dot_gateway__pb2.PrepareResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=triptych_dot_v1_dot_gateway__pb2.EmbedRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_gateway__pb2.EmbedResponse.SerializeToString,
             ),
             'Detokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Detokenize,
@@ -185,6 +202,33 @@ class GatewayService:
             '/triptych.v1.GatewayService/Prepare',
             triptych_dot_v1_dot_gateway__pb2.PrepareRequest.SerializeToString,
             triptych_dot_v1_dot_gateway__pb2.PrepareResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.GatewayService/Embed',
+            triptych_dot_v1_dot_gateway__pb2.EmbedRequest.SerializeToString,
+            triptych_dot_v1_dot_gateway__pb2.EmbedResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -34,9 +34,11 @@ class GatewayServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> GatewayServiceAsyncStub: ...
     Generate: _grpc.UnaryStreamMultiCallable[_gateway_pb2.GenerateRequest, _gateway_pb2.GenerateResponse]
-    """Answers a conversation. The stream's last message has the finish reason, usage and timings."""
+    """Answers a conversation. The stream's last message has a finish reason, the usage and timings."""
     Prepare: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.PrepareRequest, _gateway_pb2.PrepareResponse]
     """Makes what the stages need from a conversation, without running any of them."""
+    Embed: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.EmbedRequest, _gateway_pb2.EmbedResponse]
+    """Encodes one image, and answers with a file that can stand in for it."""
     Detokenize: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.DetokenizeRequest, _gateway_pb2.DetokenizeResponse]
     """Turns token ids into text."""
     Status: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.StatusRequest, _gateway_pb2.StatusResponse]
@@ -50,9 +52,11 @@ class GatewayServiceAsyncStub(GatewayServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_gateway_pb2.GenerateRequest, _gateway_pb2.GenerateResponse]  # type: ignore[assignment]
-    """Answers a conversation. The stream's last message has the finish reason, usage and timings."""
+    """Answers a conversation. The stream's last message has a finish reason, the usage and timings."""
     Prepare: _aio.UnaryUnaryMultiCallable[_gateway_pb2.PrepareRequest, _gateway_pb2.PrepareResponse]  # type: ignore[assignment]
     """Makes what the stages need from a conversation, without running any of them."""
+    Embed: _aio.UnaryUnaryMultiCallable[_gateway_pb2.EmbedRequest, _gateway_pb2.EmbedResponse]  # type: ignore[assignment]
+    """Encodes one image, and answers with a file that can stand in for it."""
     Detokenize: _aio.UnaryUnaryMultiCallable[_gateway_pb2.DetokenizeRequest, _gateway_pb2.DetokenizeResponse]  # type: ignore[assignment]
     """Turns token ids into text."""
     Status: _aio.UnaryUnaryMultiCallable[_gateway_pb2.StatusRequest, _gateway_pb2.StatusResponse]  # type: ignore[assignment]
@@ -69,7 +73,7 @@ class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _gateway_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_gateway_pb2.GenerateResponse], _abc.AsyncIterator[_gateway_pb2.GenerateResponse]]:
-        """Answers a conversation. The stream's last message has the finish reason, usage and timings."""
+        """Answers a conversation. The stream's last message has a finish reason, the usage and timings."""
 
     @_abc_1.abstractmethod
     def Prepare(
@@ -78,6 +82,14 @@ class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_gateway_pb2.PrepareResponse, _abc.Awaitable[_gateway_pb2.PrepareResponse]]:
         """Makes what the stages need from a conversation, without running any of them."""
+
+    @_abc_1.abstractmethod
+    def Embed(
+        self,
+        request: _gateway_pb2.EmbedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_gateway_pb2.EmbedResponse, _abc.Awaitable[_gateway_pb2.EmbedResponse]]:
+        """Encodes one image, and answers with a file that can stand in for it."""
 
     @_abc_1.abstractmethod
     def Detokenize(

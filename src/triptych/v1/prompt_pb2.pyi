@@ -75,9 +75,9 @@ class Image(_message.Message):
     URL_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
-    """The bytes of an image file. The format is recognised by content."""
+    """The bytes of an image file, or of a safetensors file of embeddings. Recognised by content."""
     url: _builtins.str
-    """A data: URL. Other schemes are refused."""
+    """A data:, http:, https: or file: URL of either."""
     detail: Global___ImageDetail.ValueType
     """How closely to read it."""
     def __init__(

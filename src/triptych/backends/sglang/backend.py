@@ -114,8 +114,8 @@ class SglangBackend:
         self, job: Job, rendezvous: pb.Rendezvous, embeddings: Tensor, salt: str | None = None
     ) -> AsyncGenerator[list[pb.Token]]:
         stream = self._engine.generate(
-            job.transcript(),
-            image_data=image_data(job, embeddings, self._skeleton),
+            job,
+            image_data=image_data(job, embeddings, self._worker.checkpoint.family, self._skeleton),
             cache_salt=salt,
             bootstrap_host=rendezvous.host,
             bootstrap_port=rendezvous.port,

@@ -7,15 +7,17 @@ import signal
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 from functools import partial
+from http import HTTPStatus
 from typing import Any
 
 import sglang
 from sglang.srt.entrypoints.engine import Engine as StockEngine
 
+from triptych.backends.interface import Job
 from triptych.backends.sglang.children import run_child
-from triptych.backends.sglang.sampler import generation_options
-from triptych.engine.transcript import Token, Transcript
-from triptych.errors import StartupError, TriptychError, Unavailable
+from triptych.backends.sglang.sampler import LOGPROBS, generation_options
+from triptych.engine.transcript import Token
+from triptych.errors import InvalidRequest, StartupError, TriptychError, Unavailable
 
 MANAGERS = "sglang.srt.managers"
 
@@ -54,23 +56,24 @@ class Engine:
         await self._died.wait()
         raise RuntimeError("a process of the SGLang engine has died")
 
-    async def generate(self, transcript: Transcript, **inputs: Any) -> AsyncGenerator[list[Token]]:
+    async def generate(self, job: Job, **inputs: Any) -> AsyncGenerator[list[Token]]:
         """Extends the transcript. Closing the stream, or the answer's end, aborts the request."""
+        transcript = job.transcript
         outputs = await self._engine.async_generate(
             rid=secrets.token_hex(16),  # of one length, because aborts match by prefix
             input_ids=list(transcript.token_ids),
             stream=True,
-            **generation_options(transcript),
+            **generation_options(job, self._engine.server_args.model_path),
             **inputs,
         )
         given = len(transcript)
         async with aclosing(outputs):
             async for output in outputs:
                 _check(output["meta_info"]["finish_reason"])
+                token_ids, logprobs = output["output_ids"], output["meta_info"].get(LOGPROBS)
                 tokens = []
-                for token_id in output["output_ids"][len(transcript) - given :]:
-                    if not transcript.finish:
-                        tokens.append(transcript.append(token_id))
+                while not transcript.finish and (at := len(transcript) - given) < len(token_ids):
+                    tokens.append(transcript.append(token_ids[at], logprobs and logprobs[at]))
                 if tokens:
                     yield tokens
                 if transcript.finish:
@@ -81,6 +84,8 @@ class Engine:
 def _check(finish_reason: dict[str, Any] | None) -> None:
     if finish_reason and finish_reason["type"] == "abort":
         message = f"SGLang aborted the request: {finish_reason.get('message')}"
+        if finish_reason.get("status_code") == HTTPStatus.BAD_REQUEST:
+            raise InvalidRequest(message)
         raise Unavailable(message) if "transfer" in message.lower() else TriptychError(message)
 
 

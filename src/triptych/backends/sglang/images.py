@@ -10,14 +10,17 @@ from torch import Tensor
 
 from triptych.backends.interface import Job
 from triptych.engine.sequence import Sequence
+from triptych.models.family import Family
 
 
-def image_data(job: Job, embeddings: Tensor, skeleton: Any) -> list[dict[str, Any]] | None:
+def image_data(
+    job: Job, embeddings: Tensor, family: Family, skeleton: Any
+) -> list[dict[str, Any]] | None:
     if not job.prompt.images:
         return None
     grids = [image.grid for image in job.prompt.images]
     spans = [span for image in job.prompt.images for span in image.spans]
-    sequence = Sequence(job.transcript(), job.checkpoint.family.positions(skeleton, job.prompt))
+    sequence = Sequence(job.transcript, family.positions(skeleton, job.prompt))
     axes = range(len(sequence.prompt_positions))
     all_images = {
         "format": "processor_output",

@@ -3,7 +3,8 @@
 SGLang's own repetition penalty skips the prompt, and its seeds need a slower deterministic mode.
 """
 
-import json
+import base64
+from functools import cache
 from http import HTTPStatus
 from typing import Any
 
@@ -12,25 +13,33 @@ from sglang.srt.managers.schedule_batch import FINISH_ABORT
 from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 from torch import Tensor
 
-from triptych.engine.sampler import NOT_FINITE, sample
+from triptych import v1 as pb
+from triptych.backends.interface import Job
+from triptych.engine.sampler import Choice, sample
 from triptych.engine.transcript import Transcript
-from triptych.sampling import Sampling
+from triptych.errors import InvalidRequest, TriptychError
+from triptych.models.checkpoint import Checkpoint
+
+LOGPROBS = "triptych_logprobs"  # in an output's `meta_info`: one entry for each token
+
+_checkpoint = cache(Checkpoint)
 
 
-def generation_options(transcript: Transcript) -> dict[str, Any]:
+def generation_options(job: Job, model_folder: str) -> dict[str, Any]:
     """SGLang is greedy and never stops early. `Sampler` leaves it one token to choose."""
+    request = pb.DecodeRequest(
+        prompt=job.prompt, sampling=job.sampling, generated_token_ids=job.generated
+    )
     return {
         "custom_logit_processor": Sampler.to_str(),
         "sampling_params": {
             "temperature": 0,
             "repetition_penalty": 1,
             "ignore_eos": True,
-            "max_new_tokens": transcript.sampling.max_tokens - transcript.generated,
+            "max_new_tokens": job.sampling.max_tokens - len(job.generated),
             "custom_params": {
-                "token_ids": list(transcript.token_ids),
-                "prompt_length": transcript.prompt_length,
-                "sampling": json.dumps(transcript.sampling.as_dict()),
-                "eos_token_ids": list(transcript.eos_token_ids),
+                "model": model_folder,
+                "request": base64.b64encode(request.SerializeToString()).decode(),
             },
         },
     }
@@ -38,25 +47,38 @@ def generation_options(transcript: Transcript) -> dict[str, Any]:
 
 class Sampler(CustomLogitProcessor):  # type: ignore[misc]
     def __call__(self, logits: Tensor, custom_param_list: list[dict[str, Any]]) -> Tensor:
-        chosen = sample(logits, [_transcript(params) for params in custom_param_list])
-        for params, token_id in zip(custom_param_list, chosen, strict=True):
-            if token_id is None:
-                status = HTTPStatus.INTERNAL_SERVER_ERROR
-                params["__req__"].to_finish = FINISH_ABORT(NOT_FINITE, status)
-        indices = torch.tensor([token_id or 0 for token_id in chosen], device=logits.device)
+        transcripts = [_transcript(params) for params in custom_param_list]
+        rows = zip(sample(logits, transcripts), transcripts, custom_param_list, strict=True)
+        token_ids = [
+            0 if transcript.finish else _apply(choice, params["__req__"])
+            for choice, transcript, params in rows
+        ]
+        indices = torch.tensor(token_ids, device=logits.device)
         return torch.zeros_like(logits).scatter_(1, indices[:, None], 1)
 
 
 def _transcript(params: dict[str, Any]) -> Transcript:
     """Follows the request's own tokens: SGLang also samples after chunks, and discards those."""
-    if "transcript" not in params:
-        params["transcript"] = Transcript(
-            list(params["token_ids"]),
-            params["prompt_length"],
-            Sampling(**json.loads(params["sampling"])),
-            frozenset(params["eos_token_ids"]),
-        )
-    transcript: Transcript = params["transcript"]
-    for token_id in params["__req__"].output_ids[len(transcript) - len(params["token_ids"]) :]:
-        transcript.append(token_id)
-    return transcript
+    if "job" not in params:
+        request = pb.DecodeRequest.FromString(base64.b64decode(params["request"]))
+        generated, checkpoint = list(request.generated_token_ids), _checkpoint(params["model"])
+        params["job"] = Job.trusting(request.prompt, generated, request.sampling, checkpoint)
+    job: Job = params["job"]
+    for token_id in params["__req__"].output_ids[job.transcript.generated - len(job.generated) :]:
+        if not job.transcript.finish:  # SGLang runs on until the worker's abort reaches it
+            job.transcript.append(token_id)
+    return job.transcript
+
+
+def _apply(choice: Choice | TriptychError, request: Any) -> int:
+    if isinstance(choice, TriptychError):
+        by_caller = isinstance(choice, InvalidRequest)
+        status = HTTPStatus.BAD_REQUEST if by_caller else HTTPStatus.INTERNAL_SERVER_ERROR
+        request.to_finish = FINISH_ABORT(str(choice), status)
+        return 0
+    if choice.logprobs:
+        index = len(request.output_ids)
+        # On decode, the first token is prefill's, and so is its entry.
+        request.customized_info = request.customized_info or {LOGPROBS: [None] * index}
+        request.customized_info[LOGPROBS][index:] = [choice.logprobs]
+    return choice.token_id

@@ -1,0 +1,36 @@
+"""Shows answers in a terminal."""
+
+import sys
+from collections.abc import Iterable
+
+from triptych import v1 as pb
+from triptych.client import Answer
+
+
+def print_answer(responses: Iterable[pb.GenerateResponse]) -> Answer:
+    seen, begun = [], False
+    try:
+        for response in responses:
+            seen.append(response)
+            text = response.text if begun else response.text.lstrip()
+            begun = begun or bool(text)
+            print(text, end="", flush=True)
+    finally:
+        if begun:
+            print()
+    return Answer.join(seen)
+
+
+def print_timings(answer: Answer) -> None:
+    timings, usage = answer.timings, answer.usage
+    stages = [
+        ("prepare", timings.prepare_seconds, ""),
+        ("encode", timings.encode_seconds, ""),
+        ("prefill", timings.prefill_seconds, f"{usage.prompt_tokens} tokens"),
+        ("decode", timings.decode_seconds, f"{usage.completion_tokens - 1} tokens"),
+    ]
+    longest = max(seconds for _, seconds, _ in stages)
+    print(file=sys.stderr)
+    for name, seconds, note in stages:
+        bar = "#" * round(30 * seconds / longest)
+        print(f"{name:8}{seconds:7.2f} s  {bar} {note}".rstrip(), file=sys.stderr)

@@ -1,0 +1,72 @@
+"""Options of OpenAI, vLLM and SGLang that would change an answer, and that we do not honour."""
+
+from typing import Any
+
+# Each with the values, besides null, that change nothing.
+IN_REQUEST: dict[str, list[Any]] = {
+    "add_generation_prompt": [True],
+    "add_special_tokens": [False],
+    "allowed_token_ids": [],
+    "audio": [],
+    "bad_words": [[]],
+    "best_of": [1],
+    "chat_template": [],
+    "chat_template_kwargs": [{}],
+    "continue_final_message": [False],
+    "custom_logit_processor": [],
+    "do_sample": [],
+    "documents": [[]],
+    "ebnf": [],
+    "echo": [False],
+    "function_call": ["none", "auto"],
+    "functions": [[]],
+    "grammar": [],
+    "guided_grammar": [],
+    "guided_whitespace_pattern": [],
+    "images": [[]],
+    "include_stop_str_in_output": [False],
+    "json_schema": [],
+    "length_penalty": [1],
+    "logits_processors": [[]],
+    "lora_path": [],
+    "max_new_tokens": [],
+    "max_output_tokens": [],
+    "media_io_kwargs": [{}],
+    "mm_processor_kwargs": [{}],
+    "modalities": [["text"]],
+    "no_repeat_ngram_size": [0],
+    "no_stop_trim": [False],
+    "prompt_logprobs": [],
+    "reasoning_effort": ["none"],
+    "return_token_ids": [False],
+    "return_tokens_as_token_ids": [False],
+    "skip_special_tokens": [True],
+    "stop_regex": [[]],
+    "structural_tag": [],
+    "tool_choice": ["none", "auto"],
+    "tools": [[]],
+    "truncate_prompt_tokens": [],
+    "typical_p": [1],
+    "use_beam_search": [False],
+    "verbosity": ["medium"],
+    "web_search_options": [],
+}
+IN_MESSAGE: dict[str, list[Any]] = {
+    "audio": [],
+    "function_call": [],
+    "images": [[]],
+    "tool_call_id": [],
+    "tool_calls": [[]],
+}
+IN_IMAGE: dict[str, list[Any]] = {
+    "max_pixels": [],
+    "min_pixels": [],
+    "resized_height": [],
+    "resized_width": [],
+}
+IN_STRUCTURED_OUTPUTS: dict[str, list[Any]] = {
+    "disable_additional_properties": [False],
+    "grammar": [],
+    "structural_tag": [],
+    "whitespace_pattern": [],
+}

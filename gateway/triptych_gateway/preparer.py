@@ -1,0 +1,64 @@
+"""Checks a request and makes what the stages need from it, without calling any."""
+
+import asyncio
+from dataclasses import dataclass
+
+from triptych import v1 as pb
+from triptych.errors import InvalidRequest, NotFound
+from triptych.formats import compile_format
+from triptych.media.loader import ImageLoader
+from triptych.models.checkpoint import Checkpoint
+from triptych.prompts import complete_sampling
+from triptych.serving.settings import FrontSettings
+from triptych.telemetry.tracing import span
+from triptych_gateway.prompt import PromptBuilder
+from triptych_gateway.stops import check_stop_strings
+
+Request = pb.GenerateRequest | pb.PrepareRequest
+
+
+@dataclass(frozen=True)
+class Prepared:
+    prompt: pb.Prompt
+    images: list[pb.Image]
+    samplings: list[pb.Sampling]  # one for each answer
+
+
+class Preparer:
+    def __init__(self, checkpoint: Checkpoint, settings: FrontSettings) -> None:
+        self.model_names = list(settings.served_model_name or [checkpoint.name])
+        self.loader = ImageLoader(checkpoint.family, settings, verify=True)
+        self._checkpoint = checkpoint
+        self._limits = settings
+        self._prompts = PromptBuilder(checkpoint, settings.chat_template)
+
+    async def prepare(self, request: Request, context_tokens: int) -> Prepared:
+        self._check(request)
+        with span("load images"):
+            loaded = await self.loader.load(self._prompts.images(request.messages))
+        with span("expand prompt"):
+            expansions = [each.expansion for each in loaded]
+            prompt = await asyncio.to_thread(self._prompts.build, request.messages, expansions)
+        samplings = await asyncio.to_thread(self._samplings, request, prompt, context_tokens)
+        return Prepared(prompt, [each.image for each in loaded], samplings)
+
+    def _check(self, request: Request) -> None:
+        if request.model and request.model not in self.model_names:
+            served = ", ".join(map(repr, self.model_names))
+            raise NotFound(f"model {request.model[:200]!r} is not served, only {served}")
+        if request.HasField("n") and not 1 <= request.n <= self._limits.max_choices:
+            raise InvalidRequest(
+                f"n must be from 1 to {self._limits.max_choices} (--max-choices), not {request.n}"
+            )
+        check_stop_strings(request.stop, self._limits)
+
+    def _samplings(self, request: Request, prompt: pb.Prompt, context: int) -> list[pb.Sampling]:
+        first = complete_sampling(
+            request.sampling, self._checkpoint, len(prompt.token_ids), context, self._limits
+        )
+        compile_format(first, self._checkpoint, [])  # refuses a bad one before any stage works
+        samplings = [pb.Sampling() for _ in range(request.n or 1)]
+        for index, sampling in enumerate(samplings):
+            sampling.CopyFrom(first)
+            sampling.seed = (first.seed + index + 2**63) % 2**64 - 2**63
+        return samplings

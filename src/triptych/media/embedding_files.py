@@ -1,0 +1,79 @@
+"""Reads the safetensors files that stand in for images. docs/images.md describes the format."""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, deserialize
+
+from triptych.errors import InvalidRequest
+from triptych.models.family import Expansion, Family
+
+FORMAT_VERSION = "1"
+MAX_HEADER_BYTES = 65536
+FLOATS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+INTEGERS = {"I64": "<i8", "I32": "<i4"}
+
+
+@dataclass(frozen=True)
+class EmbeddingFile:
+    rows: NDArray[np.float32]  # as they lie in the embedding pool
+    expansion: Expansion
+    weights_digest: str | None  # of the model that made them, where the file says
+
+
+def is_safetensors(data: bytes) -> bool:
+    return data[8:9] == b"{" and int.from_bytes(data[:8], "little") < 2**32
+
+
+def file_metadata(weights_digest: str) -> dict[str, str]:
+    return {"triptych_format": FORMAT_VERSION, "weights_digest": weights_digest}
+
+
+def read_embedding_file(data: bytes, family: Family) -> EmbeddingFile:
+    if (header_bytes := int.from_bytes(data[:8], "little")) > MAX_HEADER_BYTES:
+        raise InvalidRequest(f"its safetensors header is over {MAX_HEADER_BYTES} bytes")
+    try:
+        tensors: dict[str, Any] = dict(deserialize(data))
+    except SafetensorError as error:
+        raise InvalidRequest(f"it is not a whole safetensors file: {error}") from None
+    metadata = json.loads(data[8 : 8 + header_bytes]).get("__metadata__") or {}
+    if (version := metadata.get("triptych_format", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise InvalidRequest(f"its format version {version[:20]} needs a later Triptych")
+
+    shapes = family.embedding_shapes
+    expected = [*shapes, *([family.grid_name] if family.grid_name else [])]
+    if sorted(tensors) != sorted(expected):
+        raise InvalidRequest(
+            f"{family.title} needs the tensors {expected}, not {str(sorted(tensors))[:200]}"
+        )
+    count = next(iter(tensors["embeddings"]["shape"]), 0)
+    parts = [_floats(name, tensors[name], (count, *shape)) for name, shape in shapes.items()]
+    grid = _integers(family.grid_name, tensors[family.grid_name]) if family.grid_name else ()
+    if not count or not (expansion := family.expand_embeddings(count, grid)):
+        beside = f" and {family.grid_name} {list(grid)}" if family.grid_name else ""
+        raise InvalidRequest(f"no {family.title} image has {count} rows{beside}")
+    return EmbeddingFile(np.concatenate(parts, axis=1), expansion, metadata.get("weights_digest"))
+
+
+def _floats(name: str, tensor: dict[str, Any], shape: tuple[int, ...]) -> NDArray[np.float32]:
+    if tuple(tensor["shape"]) != shape:
+        wanted = ", ".join(map(str, shape[1:]))
+        raise InvalidRequest(f"{name} must have the shape [rows, {wanted}], not {tensor['shape']}")
+    if tensor["dtype"] not in FLOATS:
+        raise InvalidRequest(f"{name} must be one of {', '.join(FLOATS)}, not {tensor['dtype']}")
+    values = np.frombuffer(tensor["data"], FLOATS[tensor["dtype"]])
+    if tensor["dtype"] == "BF16":  # the upper half of a float32; NumPy has no such type
+        values = (values.astype(np.uint32) << 16).view(np.float32)
+    if not np.isfinite(values).all():
+        raise InvalidRequest(f"{name} holds values that are not finite")
+    return values.astype(np.float32, copy=False).reshape(shape[0], math.prod(shape[1:]))
+
+
+def _integers(name: str, tensor: dict[str, Any]) -> tuple[int, ...]:
+    if tensor["dtype"] not in INTEGERS or math.prod(tensor["shape"]) > 3:
+        raise InvalidRequest(f"{name} must be one image's grid, in {' or '.join(INTEGERS)}")
+    return tuple(np.frombuffer(tensor["data"], INTEGERS[tensor["dtype"]]).tolist())

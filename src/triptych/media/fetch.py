@@ -1,0 +1,123 @@
+"""Fetches a stranger's URL without letting it reach into the private network."""
+
+import asyncio
+import socket
+import ssl
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from functools import cache
+from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+
+import httpx
+
+from triptych.errors import InvalidRequest
+from triptych.serving.addresses import is_listed
+from triptych.serving.settings import MediaSettings
+
+# Uncompressed, so that the size on the wire is the size in memory.
+HEADERS = {"accept": "image/*, */*", "accept-encoding": "identity", "user-agent": "Triptych"}
+NAT64 = ip_network("64:ff9b::/96")
+ROUTABLE_IPV6 = ip_network("2000::/3")
+
+# A look-up cannot be cancelled, and slow ones must not take the threads that other work needs.
+_lookups = ThreadPoolExecutor(16, "dns")
+
+
+async def fetch(url: str, settings: MediaSettings) -> bytes:
+    """Errors name the host at most, since the rest of a URL may be a secret."""
+    try:
+        async with asyncio.timeout(settings.fetch_timeout_seconds):
+            return await _follow(httpx.URL(url), settings)
+    except TimeoutError:
+        raise InvalidRequest(
+            f"its URL took more than {settings.fetch_timeout_seconds:g} s (--fetch-timeout-seconds)"
+        ) from None
+    except (httpx.InvalidURL, ValueError, OverflowError):
+        raise InvalidRequest("its URL, or one that it redirects to, is not valid") from None
+    except httpx.HTTPError as error:
+        reason = error if isinstance(error, httpx.ConnectError) else type(error).__name__
+        raise InvalidRequest(f"its URL cannot be fetched: {reason}") from None
+
+
+def resolve(host: str) -> list[str]:
+    records = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return [str(record[4][0]) for record in records]
+
+
+def is_public(address: IPv4Address | IPv6Address) -> bool:
+    if isinstance(address, IPv6Address):
+        translated = IPv4Address(address.packed[-4:]) if address in NAT64 else None
+        if inner := address.ipv4_mapped or address.sixtofour or translated:
+            return is_public(inner)
+        if address not in ROUTABLE_IPV6:
+            return False
+    return address.is_global and not address.is_multicast
+
+
+async def _follow(url: httpx.URL, settings: MediaSettings) -> bytes:
+    for _ in range(settings.max_redirects + 1):
+        async with _get(url, await _checked_addresses(url, settings)) as response:
+            if not response.has_redirect_location:
+                return await _body(url, response, settings.max_image_bytes)
+            url = url.join(response.headers["location"])
+    raise InvalidRequest(
+        f"its URL redirects more than {settings.max_redirects} times (--max-redirects)"
+    )
+
+
+async def _checked_addresses(url: httpx.URL, settings: MediaSettings) -> list[str]:
+    if url.scheme not in ("http", "https") or not url.host or not 0 < (url.port or 80) < 65536:
+        raise InvalidRequest("its URL, or one that it redirects to, is not a valid http(s) one")
+    host, allowed = url.raw_host.decode(), settings.allowed_media_hosts
+    try:
+        addresses = await asyncio.wrap_future(_lookups.submit(resolve, host))
+    except OSError:
+        raise InvalidRequest(f"the host {host[:100]} cannot be found") from None
+    for address in addresses:
+        listed = host in allowed or is_listed(address, allowed)
+        if not listed and not is_public(ip_address(address)):
+            raise InvalidRequest(
+                f"the host {host[:100]} is not public, and not in --allowed-media-hosts"
+            )
+    return addresses
+
+
+@asynccontextmanager
+async def _get(url: httpx.URL, addresses: list[str]) -> AsyncIterator[httpx.Response]:
+    """Connects to a checked address. A second look-up of the name might give another."""
+    verify = await asyncio.to_thread(_trusted_authorities)
+    async with httpx.AsyncClient(verify=verify, trust_env=False, timeout=None) as client:
+        for tried, address in enumerate(addresses, start=1):
+            request = client.build_request(
+                "GET",
+                url.copy_with(host=address),
+                headers=HEADERS | {"host": url.netloc.decode()},
+                extensions={"sni_hostname": url.raw_host.decode()},
+            )
+            try:
+                response = await client.send(request, stream=True)
+                break
+            except httpx.ConnectError:
+                if tried == len(addresses):
+                    raise
+        yield response
+
+
+async def _body(url: httpx.URL, response: httpx.Response, limit: int) -> bytes:
+    if response.status_code != 200:
+        raise InvalidRequest(f"{url.host[:100]} answered with status {response.status_code}")
+    too_large = InvalidRequest(f"its URL has more than {limit} bytes (--max-image-bytes)")
+    if int(response.headers.get("content-length", 0)) > limit:
+        raise too_large
+    body = bytearray()
+    async for chunk in response.aiter_raw():
+        body += chunk
+        if len(body) > limit:
+            raise too_large
+    return bytes(body)
+
+
+@cache
+def _trusted_authorities() -> ssl.SSLContext:
+    return httpx.create_ssl_context()  # certifi's, or those in SSL_CERT_FILE

@@ -1,0 +1,81 @@
+"""The one way that the gateway and the encoders take in a request's images."""
+
+import asyncio
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from triptych import v1 as pb
+from triptych.errors import InvalidRequest, StartupError
+from triptych.media.embedding_files import EmbeddingFile, is_safetensors, read_embedding_file
+from triptych.media.pictures import load_picture, upright_size
+from triptych.media.sources import blaming_image, image_bytes
+from triptych.models.family import Expansion, Family
+from triptych.serving.settings import MediaSettings
+from triptych.serving.tasks import all_of
+
+Result = TypeVar("Result")
+
+IMAGES_AT_ONCE = 8  # of one request
+
+
+@dataclass(frozen=True)
+class Loaded:
+    image: pb.Image  # as bytes, whatever it came as
+    expansion: Expansion
+    embeddings: EmbeddingFile | None = None
+
+    @property
+    def low_detail(self) -> bool:
+        return self.image.detail == pb.IMAGE_DETAIL_LOW
+
+
+class ImageLoader:
+    """With `verify`, each picture is decoded in full, so a damaged one never waits in a queue."""
+
+    def __init__(self, family: Family, settings: MediaSettings, verify: bool) -> None:
+        folder = settings.allowed_media_path
+        if folder and not folder.expanduser().is_dir():
+            raise StartupError(f"--allowed-media-path {folder} is not a folder")
+        self._family = family
+        self._settings = settings
+        self._verify = verify
+        # Their number bounds the pixels in memory, and text never queues for them.
+        self._threads = ThreadPoolExecutor(min(8, os.cpu_count() or 1), "images")
+
+    async def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        return await asyncio.wrap_future(self._threads.submit(function, *arguments))
+
+    async def load(self, images: Sequence[pb.Image]) -> list[Loaded]:
+        settings, turns, total = self._settings, asyncio.Semaphore(IMAGES_AT_ONCE), 0
+        if len(images) > settings.max_images:
+            raise InvalidRequest(
+                f"the request has {len(images)} images, over the limit of {settings.max_images} "
+                "(--max-images)"
+            )
+
+        async def load_one(index: int, image: pb.Image) -> Loaded:
+            nonlocal total
+            async with turns:
+                with blaming_image(index):
+                    data = await image_bytes(image, settings)
+                    if (total := total + len(data)) > settings.max_request_bytes:
+                        raise InvalidRequest(
+                            f"with it the images are over the limit of "
+                            f"{settings.max_request_bytes} bytes (--max-request-bytes)"
+                        )
+                    return await self.run(self._measure, data, image.detail)
+
+        return await all_of(load_one(index, image) for index, image in enumerate(images))
+
+    def _measure(self, data: bytes, detail: "pb.ImageDetail.ValueType") -> Loaded:
+        if detail not in pb.ImageDetail.values():
+            raise InvalidRequest(f"detail {detail} is not known")
+        image, limits = pb.Image(data=data, detail=detail), self._settings
+        if is_safetensors(data):
+            embeddings = read_embedding_file(data, self._family)
+            return Loaded(image, embeddings.expansion, embeddings)
+        size = load_picture(data, limits).size if self._verify else upright_size(data, limits)
+        return Loaded(image, self._family.expand(*size, detail == pb.IMAGE_DETAIL_LOW))

@@ -1,0 +1,26 @@
+"""How a service calls workers."""
+
+import grpc
+
+from triptych.serving.calls import open_channel
+from triptych.serving.security import Tls, bearer
+from triptych.serving.settings import NetworkSettings
+from triptych.telemetry.tracing import trace_metadata
+
+Metadata = tuple[tuple[str, str], ...]
+
+
+class Dialer:
+    def __init__(self, settings: NetworkSettings) -> None:
+        self._token = bearer(settings.worker_token)
+        self._tls = None
+        if ca := settings.worker_ca:
+            self._tls = Tls(ca, settings.tls_cert, settings.tls_key, settings.worker_tls_name)
+            self._tls.credentials()  # so that a wrong file fails at start
+
+    def channel(self, address: str) -> grpc.aio.Channel:
+        return open_channel(f"dns:///{address}", self._tls)
+
+    def metadata(self) -> Metadata:
+        """For every call: the token, and the current trace."""
+        return self._token + trace_metadata()

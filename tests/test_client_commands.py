@@ -1,0 +1,72 @@
+"""`ask`, `chat` and `encode`, against a stack in this process."""
+
+import asyncio
+
+import pytest
+
+from tests.support.pictures import data_url, photo
+from tests.support.processes import run
+from triptych import message
+
+CAT, CUP = photo("chelsea"), photo("coffee")
+GREEDY = {"temperature": 0, "max_tokens": 12}
+
+
+@pytest.fixture
+def command(stack, tmp_path):
+    CAT.save(tmp_path / "a cat.png")
+
+    async def invoke(*arguments, stdin=b""):
+        (tmp_path / "stdin").write_bytes(stdin)
+        gateway = {"TRIPTYCH_GATEWAY": stack.gateway.server.address}
+        with (tmp_path / "stdin").open() as file:
+            return await asyncio.to_thread(run, *arguments, cwd=tmp_path, stdin=file, **gateway)
+
+    return invoke
+
+
+async def test_ask_takes_files_urls_embeddings_and_standard_input(stack, command, tmp_path):
+    messages = [message("system", "Be brief."), message("user", "Which 猫?", [CAT, CUP])]
+    expected = (await stack.client.generate(messages, **GREEDY)).text.split()
+    assert (await command("encode", "a cat.png", "-o", "cat.safetensors")).returncode == 0
+    for arguments, stdin in [
+        (["-i", "cat.safetensors"], "Which 猫?\r\n".encode("utf-16")),
+        (["-i", "-", "Which 猫?"], (tmp_path / "a cat.png").read_bytes()),
+    ]:
+        common = ["-i", data_url(CUP), "--max-tokens=12", "--system=Be brief."]
+        result = await command("ask", *arguments, *common, stdin=stdin)
+        assert result.stdout.split() == expected, result.stderr
+
+
+async def test_chat_remembers_and_outlives_a_bad_turn(stack, command):
+    history = [message("user", "What is it?", [CAT])]
+    first = (await stack.client.generate(history, **GREEDY)).text
+    history += [message("assistant", first.strip()), message("user", "Sure?")]
+    second = (await stack.client.generate(history, **GREEDY)).text
+    fresh = (await stack.client.generate("Sure?", **GREEDY)).text
+    lines = [
+        "/image a cat.png",
+        "What is it?",
+        "/image stdin",
+        "This?",
+        "",
+        "Sure?",
+        "/reset",
+        "Sure?",
+    ]
+    result = await command("chat", "--max-tokens=12", stdin="\n".join(lines).encode())
+    assert result.stdout.split() == f"{first} {second} {fresh}".split()
+    assert "not an image" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["ask"], "give a question"),
+        (["ask", "-i", "-"], "not more"),
+        (["encode", "a cat.png", "-o", "./a cat.png"], "overwrite"),
+    ],
+)
+async def test_mistakes_are_named(command, arguments, cause):
+    result = await command(*arguments)
+    assert (result.returncode, cause in result.stderr) == (2, True)
