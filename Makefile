@@ -11,7 +11,7 @@ comma := ,
 # The services start much faster from .pyc files.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo up test test-sglang lint format stubs install install-sglang tools sdk sdk-python sdk-typescript sdk-go
+.PHONY: demo up test test-sglang chaos lint format stubs install install-sglang tools sdk sdk-python sdk-typescript sdk-go
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -25,6 +25,9 @@ test: install
 
 test-sglang: install-sglang
 	SGLANG_PYTHON=$(SGLANG_VENV)/bin/python $(BIN)/pytest tests/backends $(ARGS)
+
+chaos: install
+	SGLANG_PYTHON=$(SGLANG_VENV)/bin/python OMP_NUM_THREADS=1 $(BIN)/python -m tests.chaos $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

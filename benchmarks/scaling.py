@@ -8,6 +8,7 @@ import base64
 import io
 import json
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,7 @@ from PIL import Image
 
 from triptych import v1 as pb
 from triptych.models.checkpoint import Checkpoint
+from triptych.serving.admission import Admission, Place
 from triptych.serving.settings import FrontSettings
 from triptych_gateway.answer import Answer
 from triptych_gateway.http.chat_request import read_chat_request
@@ -68,13 +70,16 @@ async def main() -> None:
     settings = FrontSettings()
     checkpoint = Checkpoint(settings.model)
     preparer, spelling = Preparer(checkpoint, settings), Spelling(checkpoint)
+    memory = Admission("bytes", "", lambda: sys.maxsize)
     words = checkpoint.family.processor.tokenizer.encode(SENTENCE)
 
     async def cpu_seconds(body: bytes) -> float:
         started = time.process_time()
         _, request = read_chat_request(body, settings)
-        prepared = await preparer.prepare(request, checkpoint.context_tokens)
-        answer = Answer(0, prepared.samplings[0], list(request.stop), spelling)
+        prepared = await preparer.prepare(request, checkpoint.context_tokens, Place(memory))
+        answer = Answer(
+            0, prepared.samplings[0], list(request.stop), spelling, lambda response: None
+        )
         for index in range(request.sampling.max_tokens):
             answer.extend([pb.Token(id=words[index % len(words)], index=index)])
         return time.process_time() - started

@@ -9,7 +9,8 @@ import sys
 import pytest
 
 from tests.support.processes import is_gone, run, triptych_up, wait_until
-from triptych import Client, Tls, TriptychError
+from triptych import Answer, Client, Tls
+from triptych_cli import child as child_module
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
@@ -22,7 +23,7 @@ def test_a_signal_during_start_up_leaves_no_process(tiny, tmp_path, number):
     wait_until(lambda: all(map(is_gone, children)), seconds=20)
 
 
-def test_replicas_status_and_a_dead_worker(tiny, tmp_path, certificates, monkeypatch):
+def test_replicas_status_and_restarts(tiny, tmp_path, certificates, monkeypatch):
     monkeypatch.setenv("TRIPTYCH_API_KEY", "secret")
     monkeypatch.setenv("TRIPTYCH_CA", str(certificates.ca))
     flags = ["--decoders=2", f"--tls-cert={certificates.cert}", f"--tls-key={certificates.key}"]
@@ -41,17 +42,25 @@ def test_replicas_status_and_a_dead_worker(tiny, tmp_path, certificates, monkeyp
         assert (refused.returncode, refused.stderr.count("\n")) == (1, 1)
         assert "not an image" in refused.stderr
 
+        options = {"max_tokens": 300, "ignore_eos": True, "seed": 1}
         with Client(up.address, api_key="secret", tls=Tls(certificates.ca)) as client:
-            stream = client.stream("Hi", max_tokens=1000, ignore_eos=True)
-            next(stream), next(stream)
+            expected, stream = client.generate("Hi", **options), client.stream("Hi", **options)
+            beginning = [next(stream), next(stream)]
             for child in children:
                 if child.cmdline()[-1] == "decode":
                     child.kill()
-            with pytest.raises(TriptychError, match="decode"):
-                list(stream)
-        assert up.process.wait(30) == 1
-        assert "the decode ended with signal 9" in up.log.read_text()
-        assert all(map(is_gone, children))
+            assert Answer.join([*beginning, *stream]).text == expected.text
+        assert up.log.read_text().count("ended with signal 9; restarting") == 2
+        children = up.children()
+    assert all(map(is_gone, children))
+
+
+def test_a_service_that_keeps_dying_is_restarted_ever_more_slowly(monkeypatch):
+    monkeypatch.setattr(child_module, "FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(child_module, "LONGEST_PAUSE_SECONDS", 0.05)
+    child = child_module.Child("decode", "here", ["/bin/false"], {})
+    news = [wait_until(child.keep_alive) for _ in range(5)]
+    assert [each.split()[-2] for each in news] == ["0.01", "0.02", "0.04", "0.05", "0.05"]
 
 
 def test_a_port_in_use_is_named(tiny):

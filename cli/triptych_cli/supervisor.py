@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -24,11 +23,13 @@ from triptych.serving.settings import (
     EngineSettings,
     FrontSettings,
 )
+from triptych_cli.child import Child
 from triptych_cli.flags import as_text, variable_name
 from triptych_cli.process import SUPERVISOR_PID
 
 LOOPBACK = "127.0.0.1"
 KILL_AFTER_SECONDS = 5
+WORKER_DRAIN_SECONDS = 30  # for a SIGTERM to one worker; when the stack stops they are idle
 # On shared cores, answers in progress come first, then prompts, then images.
 NICENESS = {"encoder": 10, "prefill": 5, "decode": 0}
 
@@ -48,13 +49,6 @@ class UpSettings(EngineSettings, EmbeddingPoolSettings, ComputeSettings, FrontSe
     """The least severe messages to log."""
     drain_seconds: float = Field(0, ge=0)
     """How long requests in progress may go on after Ctrl-C or SIGTERM."""
-
-
-@dataclass(frozen=True)
-class Child:
-    role: str
-    address: str
-    process: subprocess.Popen[bytes]
 
 
 class Supervisor:
@@ -103,9 +97,8 @@ class Supervisor:
 
     def check(self) -> None:
         for child in self.children:
-            if (status := child.process.poll()) is not None:
-                how = f"signal {-status}" if status < 0 else f"status {status}"
-                raise StartupError(f"the {child.role} ended with {how}, so the stack has stopped")
+            if child.ending:
+                raise StartupError(f"the {child.role} {child.ending}, so the stack has stopped")
 
     def __exit__(self, *error: object) -> None:
         # The gateway goes first, so that the requests it drains still have their workers.
@@ -118,7 +111,11 @@ class Supervisor:
         own = {"host": LOOPBACK, "port": port, "device": device, "nice": NICENESS[role]}
         # Threads that spin between operations would take the cores from decode.
         environment = {"OMP_WAIT_POLICY": "PASSIVE"} if role != "decode" else {}
-        own |= {"drain_seconds": 0, "metrics_port": 0, "rendezvous_port": 0}
+        own |= {
+            "drain_seconds": max(WORKER_DRAIN_SECONDS, self._settings.drain_seconds),
+            "metrics_port": 0,
+            "rendezvous_port": 0,
+        }
         own |= dict.fromkeys(["tls_cert", "tls_key", "tls_client_ca", "unix_socket"], "")
         return self._spawn(role, f"{LOOPBACK}:{port}", own, **environment)
 
@@ -132,13 +129,8 @@ class Supervisor:
             "HF_HUB_OFFLINE": "1",  # everything has been downloaded
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         }
-        process = subprocess.Popen(
-            [self._python(role), "-P", "-m", "triptych_cli", role],
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            process_group=0,  # Ctrl-C comes to us alone, and we stop them in order
-        )
-        self.children.append(Child(role, address, process))
+        command = [self._python(role), "-P", "-m", "triptych_cli", role]
+        self.children.append(Child(role, address, command, environment))
         return self.children[-1]
 
     def _python(self, role: str) -> str:

@@ -31,8 +31,10 @@ def up(settings: UpSettings) -> None:
         console.print(f"  OpenAI API  {stack.url}/v1\n  gRPC        {address}")
         console.print(f'Try: triptych ask{flag} --image photo.jpg "What is this?"')
         while True:
-            stack.check()
-            time.sleep(0.5)
+            for child in stack.children:
+                if news := child.keep_alive():
+                    console.print(news)
+            time.sleep(0.25)
 
 
 @contextmanager

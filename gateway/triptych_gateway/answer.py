@@ -1,22 +1,30 @@
 """Assembles the messages of one answer."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from triptych import v1 as pb
 from triptych.errors import TriptychError
+from triptych_gateway.outbox import Send
 from triptych_gateway.stops import StopFilter
 from triptych_gateway.text import Spelling
 
 
 class Answer:
     def __init__(
-        self, choice_index: int, sampling: pb.Sampling, stops: list[str], spelling: Spelling
+        self,
+        choice_index: int,
+        sampling: pb.Sampling,
+        stops: list[str],
+        spelling: Spelling,
+        send: Send,
     ) -> None:
         self.sampling = sampling
         self.token_ids: list[int] = []
         self.finish_reason = pb.FINISH_REASON_UNSPECIFIED
         self._choice_index = choice_index
         self._spelling = spelling
+        self._send = send
+        self._ended = False
         self._text = spelling.stream()
         self._stops = StopFilter(stops)
 
@@ -25,23 +33,26 @@ class Answer:
         """A stop string has ended it, which decode knows nothing of."""
         return self._stops.stopped
 
-    def extend(self, tokens: Iterable[pb.Token]) -> pb.GenerateResponse:
-        """The message for the tokens that the client has not had yet."""
+    def extend(self, tokens: Sequence[pb.Token]) -> None:
+        """Send the tokens that the client has not had yet."""
         response = pb.GenerateResponse(choice_index=self._choice_index)
+        if tokens and tokens[0].index > len(self.token_ids):
+            raise TriptychError(f"a worker skipped token {len(self.token_ids)}")
         for token in tokens:
-            if token.index > len(self.token_ids):
-                raise TriptychError(f"a worker skipped token {len(self.token_ids)}")
             if token.index == len(self.token_ids) and not self.finish_reason:
                 response.text += self._add(token)
                 response.tokens.append(token)
-        return response
+        if response.tokens:
+            self._send(response)
 
-    def end(self) -> pb.GenerateResponse:
+    def end(self) -> None:
         if not self.finish_reason:
             raise TriptychError("decode's stream ended before the answer did")
-        return pb.GenerateResponse(
-            text=self._stops.held, finish_reason=self.finish_reason, choice_index=self._choice_index
-        )
+        if not self._ended:
+            self._ended = True
+            last = pb.GenerateResponse(text=self._stops.held, finish_reason=self.finish_reason)
+            last.choice_index = self._choice_index
+            self._send(last)
 
     def _add(self, token: pb.Token) -> str:
         self.token_ids.append(token.id)

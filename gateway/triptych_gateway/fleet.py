@@ -2,30 +2,38 @@
 
 import asyncio
 import logging
+import math
 import socket
+import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 from triptych import v1 as pb
-from triptych.errors import InvalidRequest, StartupError, Unavailable
+from triptych.errors import InvalidRequest, Mismatch, StartupError, Unavailable
 from triptych.models.checkpoint import Checkpoint
+from triptych.names import stage_name
 from triptych.serving.addresses import join_address, split_address
 from triptych.serving.dialer import Dialer
 from triptych.serving.settings import GatewaySettings
 from triptych.serving.tasks import Tasks
 from triptych_gateway.capacity import Capacity
-from triptych_gateway.replica import Replica
+from triptych_gateway.replica import REFRESH_SECONDS, Replica
 from triptych_gateway.routing import Route, find_route
 
 logger = logging.getLogger(__name__)
 
-REFRESH_SECONDS = 1
+STATUS_SECONDS = 2  # after this, a silent worker is shown as it last was
+OUTAGE_POLL_SECONDS = 0.2
 
 
 class Fleet:
     def __init__(self, settings: GatewaySettings, checkpoint: Checkpoint, tasks: Tasks) -> None:
+        # The model's context, or less where the workers' pools last held less.
+        self.context_tokens = checkpoint.context_tokens
         self._config_digest = checkpoint.config_digest
         self._capacity = Capacity(checkpoint, settings)
         self._dialer = Dialer(settings)
+        self._recovery_seconds = settings.recovery_seconds
         self._tasks = tasks
         self._names = {
             pb.STAGE_ENCODER: settings.encoder_addresses,
@@ -34,6 +42,7 @@ class Fleet:
         }
         self._resolved: dict[str, list[str]] = {}
         self._replicas: dict[tuple[pb.Stage.ValueType, str], Replica] = {}
+        self._last_served = {False: -math.inf, True: -math.inf}  # without images, and with
         try:
             self._hosts = {
                 name: split_address(name) for names in self._names.values() for name in names
@@ -47,25 +56,34 @@ class Fleet:
     def count_healthy(self, stage: "pb.Stage.ValueType") -> int:
         return sum(replica.stage == stage and not replica.problem for replica in self.replicas())
 
-    def route(self, with_encoder: bool) -> Route:
-        return find_route(self.replicas, with_encoder)
+    async def route(self, with_encoder: bool, fingerprint: str = "") -> Route:
+        """Waits out an outage for `--recovery-seconds` from its start, and then fails at once."""
+        while True:
+            try:
+                return self._route_now(with_encoder, fingerprint)
+            except Unavailable:
+                if time.monotonic() - self._last_served[with_encoder] > self._recovery_seconds:
+                    raise
+            await asyncio.sleep(OUTAGE_POLL_SECONDS)
 
     def problem(self) -> str:
         """Why a request with images cannot be served; empty when it can."""
         try:
-            self.route(with_encoder=True)
+            self._route_now(with_encoder=False)
+            self._route_now(with_encoder=True)
         except Unavailable as error:
             return str(error)
         return ""
 
     async def statuses(self) -> list[pb.WorkerStatus]:
-        await self._refresh()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(STATUS_SECONDS):
+                await asyncio.gather(*(replica.refresh() for replica in self.replicas()))
         return [replica.status() for replica in self.replicas()]
 
     async def watch(self, report_ready: Callable[[bool], Awaitable[None]]) -> None:
         while True:
             await self._discover()
-            await self._refresh()
             await report_ready(not self.problem())
             await asyncio.sleep(REFRESH_SECONDS)
 
@@ -73,16 +91,27 @@ class Fleet:
         for replica in self._replicas.values():
             await replica.channel.close()
 
-    async def _refresh(self) -> None:
-        before = {replica: replica.problem for replica in self._replicas.values()}
-        await asyncio.gather(*(replica.refresh() for replica in before))
-        for replica, problem in before.items():
-            if replica.problem != problem:
-                logger.info("%s: %s", replica, replica.problem or "ready")
-                if not replica.problem and (
-                    shortfall := self._capacity.shortfall(replica.info.capabilities)
-                ):
-                    logger.warning("%s: %s", replica, shortfall)
+    def _route_now(self, with_encoder: bool, fingerprint: str = "") -> Route:
+        try:
+            route = find_route(self.replicas, with_encoder, fingerprint)
+        except Unavailable as error:
+            if fingerprint and not self.problem():  # no wait will bring the old model back
+                raise Mismatch("the workers' model was replaced during the answer") from error
+            raise
+        self._last_served[with_encoder] = time.monotonic()
+        self.context_tokens = route.context_tokens
+        return route
+
+    def _vet(self, replica: Replica) -> str:
+        info = replica.info
+        if replica.stage not in info.roles:
+            return f"it serves {', '.join(map(stage_name, info.roles))}"
+        if info.model.config_digest != self._config_digest:
+            return f"its model, {info.model.name}, has other files than the gateway's"
+        joins = replica.problem and not info.draining
+        if joins and (shortfall := self._capacity.shortfall(info.capabilities)):
+            logger.warning("%s: %s", replica, shortfall)
+        return ""
 
     async def _discover(self) -> None:
         await asyncio.gather(*map(self._resolve, self._hosts))
@@ -92,12 +121,19 @@ class Fleet:
             for name in names
             for address in self._resolved.get(name, ())
         }
-        for stage, address in found - self._replicas.keys():
-            self._replicas[stage, address] = Replica(
-                stage, address, self._config_digest, self._dialer
-            )
+        for key in found - self._replicas.keys():
+            self._replicas[key] = Replica(*key, self._dialer, self._tasks, self._vet)
+            self._tasks.spawn(self._follow(self._replicas[key]))
         for key in self._replicas.keys() - found:
-            self._tasks.spawn(_retire(self._replicas.pop(key)))
+            del self._replicas[key]
+
+    async def _follow(self, replica: Replica) -> None:
+        """A draining worker leaves DNS first, and its calls and leases end later."""
+        key = replica.stage, replica.address
+        while self._replicas.get(key) is replica or replica.calls or replica.holders:
+            await replica.refresh()
+            await asyncio.sleep(REFRESH_SECONDS)
+        await replica.channel.close()
 
     async def _resolve(self, name: str) -> None:
         host, port = self._hosts[name]
@@ -110,10 +146,3 @@ class Fleet:
         # A replica with both kinds of address would otherwise count twice.
         records = [record for record in records if record[0] == socket.AF_INET] or records
         self._resolved[name] = [join_address(str(record[4][0]), port) for record in records]
-
-
-async def _retire(replica: Replica) -> None:
-    """A draining worker leaves DNS first, and its calls and leases end later."""
-    while replica.calls or replica.holders:  # noqa: ASYNC110
-        await asyncio.sleep(REFRESH_SECONDS)
-    await replica.channel.close()

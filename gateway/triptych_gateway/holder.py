@@ -1,19 +1,15 @@
 """Holds the leases that one call to a worker brings back."""
 
 import asyncio
-import logging
 import secrets
 from contextlib import suppress
 
 import grpc
 
 from triptych import v1 as pb
+from triptych.errors import Unavailable
 from triptych.serving.tasks import Tasks
-from triptych_gateway.replica import Replica
-
-logger = logging.getLogger(__name__)
-
-RELEASE_TIMEOUT_SECONDS = 10
+from triptych_gateway.session import Session
 
 
 class Holder:
@@ -25,7 +21,6 @@ class Holder:
     def __init__(self, tasks: Tasks, users: int = 1) -> None:
         self._users = users
         self._tasks = tasks
-        self._id = secrets.token_hex(16)
         self._released = asyncio.Event()
 
     def __enter__(self) -> "Holder":
@@ -34,12 +29,13 @@ class Holder:
     def __exit__(self, *error: object) -> None:
         self.release()
 
-    def hold_at(self, replica: Replica) -> str:
+    def hold_at(self, session: Session) -> str:
         """The `holder_id` for a call to this worker."""
-        replica.holders += 1
+        holder_id = session.id + secrets.token_hex(8)
+        session.replica.holders += 1
         # In a task of its own, which a cancelled request cannot interrupt.
-        self._tasks.spawn(self._keep(replica))
-        return self._id
+        self._tasks.spawn(self._keep(session, holder_id))
+        return holder_id
 
     def leave(self) -> None:
         """One user has no more need of the leases. The last one releases them."""
@@ -50,25 +46,19 @@ class Holder:
     def release(self) -> None:
         self._released.set()
 
-    async def _keep(self, replica: Replica) -> None:
-        owner = pb.TransferServiceStub(replica.channel)
-        metadata = replica.dialer.metadata()
+    async def _keep(self, session: Session, holder_id: str) -> None:
+        replica = session.replica
+        owner, metadata = pb.TransferServiceStub(replica.channel), replica.dialer.metadata()
         interval = replica.info.capabilities.lease_ttl_seconds / 3
-        while not await self._is_released_within(interval):
-            with suppress(grpc.RpcError):  # if the lease is lost, whoever redeems it will say so
-                await owner.Renew(
-                    pb.RenewRequest(holder_id=self._id), timeout=interval, metadata=metadata
-                )
-        try:
-            release = pb.ReleaseRequest(holder_id=self._id)
-            await owner.Release(
-                release, timeout=RELEASE_TIMEOUT_SECONDS, wait_for_ready=True, metadata=metadata
-            )
-        except grpc.RpcError as error:
-            logger.warning("%s: leases are left to expire: %s", replica, error.code().name)
+        with suppress(Unavailable, grpc.RpcError):  # a session's leases end with it
+            async with session.relied_on():
+                while not await self._is_released_within(interval):
+                    await owner.Renew(pb.RenewRequest(holder_id=holder_id), metadata=metadata)
+                await owner.Release(pb.ReleaseRequest(holder_id=holder_id), metadata=metadata)
         replica.holders -= 1
 
     async def _is_released_within(self, seconds: float) -> bool:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._released.wait(), seconds)
+            async with asyncio.timeout(seconds):
+                await self._released.wait()
         return self._released.is_set()

@@ -15,6 +15,9 @@ class GatewayMetrics:
         self.stage = self._seconds("stage", "Time in each stage, queues included.", "stage")
         self._requests = self._counter("requests", "Finished requests, by gRPC status.", "code")
         self._errors = self._counter("errors", "Failed requests, by where.", "stage", "code")
+        self.retries = self._counter(
+            "retries", "Attempts after the first, by what failed.", "stage"
+        )
         self.tokens = self._counter("tokens", "Prompt and completion tokens.", "kind")
         self.active = self._gauge("active_requests", "Requests in progress.", "stage")
         self.workers = self._gauge("healthy_workers", "Workers that can be used.", "stage")

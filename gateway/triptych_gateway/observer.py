@@ -9,6 +9,7 @@ from triptych.names import finish_name
 from triptych.telemetry.logs import logged_request
 from triptych.telemetry.tracing import span
 from triptych_gateway.metrics import GatewayMetrics
+from triptych_gateway.outbox import Send
 from triptych_gateway.preparer import Prepared
 
 SAMPLING_ATTRIBUTES = (
@@ -25,7 +26,8 @@ SAMPLING_ATTRIBUTES = (
 class Observer:
     """Attribute names follow OpenTelemetry's GenAI semantic conventions."""
 
-    def __init__(self, metrics: GatewayMetrics, request_id: str) -> None:
+    def __init__(self, metrics: GatewayMetrics, request_id: str, send: Send) -> None:
+        self._send = send
         self.request_id = request_id
         self._metrics = metrics
         self._timings = pb.Timings()
@@ -67,6 +69,10 @@ class Observer:
         setattr(self._timings, field, max(seconds, getattr(self._timings, field)))
         self._metrics.stage.labels(name).observe(seconds)
 
+    def see_retry(self) -> None:
+        self._metrics.retries.labels(self._failed_stage).inc()
+        self._failed_stage = "gateway"
+
     def see_prepared(self, prepared: Prepared) -> None:
         self._choices = len(prepared.samplings)
         self._usage.prompt_tokens = len(prepared.prompt.token_ids)
@@ -77,7 +83,7 @@ class Observer:
         for name in SAMPLING_ATTRIBUTES:
             self._span.set_attribute(f"gen_ai.request.{name}", getattr(prepared.samplings[0], name))
 
-    def stamp(self, response: pb.GenerateResponse) -> pb.GenerateResponse:
+    def send(self, response: pb.GenerateResponse) -> None:
         """Count a message, and add what the first and the last say of the whole request."""
         if not self._last_tokens:
             response.request_id = self.request_id
@@ -94,7 +100,7 @@ class Observer:
             reasons = [reason for _, reason in sorted(self._finish_reasons.items())]
             self._span.set_attribute("gen_ai.response.finish_reasons", reasons)
             self._span.set_attribute("gen_ai.usage.output_tokens", self._usage.completion_tokens)
-        return response
+        self._send(response)
 
     def _see_tokens(self, choice: int, count: int) -> None:
         now = time.perf_counter()

@@ -2,29 +2,29 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 from functools import partial
 
 from triptych import v1 as pb
-from triptych.errors import Unavailable
+from triptych.errors import TriptychError
 from triptych.models.checkpoint import Checkpoint
 from triptych.names import stage_name
 from triptych.prompts import check_token_ids
+from triptych.serving.admission import Admission, Place
 from triptych.serving.settings import FrontSettings
-from triptych.serving.tasks import Tasks, merged
+from triptych.serving.tasks import Tasks
 from triptych_gateway.answer import Answer
+from triptych_gateway.attempt import Attempt
 from triptych_gateway.fleet import Fleet
-from triptych_gateway.handoff import handoff_for
-from triptych_gateway.holder import Holder
 from triptych_gateway.metrics import GatewayMetrics
 from triptych_gateway.observer import Observer
+from triptych_gateway.outbox import Outbox, Send
 from triptych_gateway.preparer import Prepared, Preparer, Request
+from triptych_gateway.recovery import Bans, Recovery
 from triptych_gateway.replica import STAGES
 from triptych_gateway.stages import Stages, export
 from triptych_gateway.text import Spelling
-
-Responses = AsyncGenerator[pb.GenerateResponse]
 
 
 class Pipeline:
@@ -33,84 +33,79 @@ class Pipeline:
     ) -> None:
         self.fleet = fleet
         self.active_requests = 0
+        self.memory = Admission("bytes", "--max-queued-bytes", lambda: settings.max_queued_bytes)
         self.metrics = GatewayMetrics()
         self.metrics.active.labels("gateway").set_function(lambda: self.active_requests)
         for stage in STAGES:
             healthy = self.metrics.workers.labels(stage_name(stage))
             healthy.set_function(partial(fleet.count_healthy, stage))
         self._checkpoint = checkpoint
+        self._settings = settings
         self._tasks = tasks
         self._preparer = Preparer(checkpoint, settings)
         self._spelling = Spelling(checkpoint)
+        self._bans = Bans()
+        # One queue for text and one for images, so that a flood of images turns no text away.
+        self._queues = {
+            with_images: Admission("tokens", "--max-queued-tokens", self._queue_tokens)
+            for with_images in (False, True)
+        }
         self.model_names = self._preparer.model_names
 
-    async def generate(self, request: pb.GenerateRequest) -> Responses:
-        observer = Observer(self.metrics, secrets.token_hex(12))
+    async def generate(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse]:
         self.active_requests += 1
         try:
-            with observer.request(self.model_names[0]):
-                async with aclosing(self._generate(request, observer)) as responses:
-                    async for response in responses:
-                        yield observer.stamp(response)
+            async with aclosing(Outbox().relay(partial(self._serve, request))) as responses:
+                async for response in responses:
+                    yield response
         finally:
             self.active_requests -= 1
 
-    async def _generate(self, request: pb.GenerateRequest, observer: Observer) -> Responses:
-        with observer.stage("prepare"):
-            prepared = await self.prepare(request)
-        observer.see_prepared(prepared)
-        stages = Stages(observer.request_id, prepared, self.fleet.route(bool(prepared.images)))
-
-        with Holder(self._tasks, users=len(prepared.samplings)) as embeddings:
-            images: Sequence[pb.EncodedImage] = []
-            if prepared.images:
-                with observer.stage("encode"):
-                    images = await stages.encode(embeddings)
-
-            streams = [
-                self._answer(
-                    Answer(index, sampling, list(request.stop), self._spelling),
-                    stages,
-                    images,
-                    embeddings.leave,
-                    observer,
-                )
+    async def _serve(self, request: pb.GenerateRequest, send: Send) -> None:
+        observer = Observer(self.metrics, secrets.token_hex(12), send)
+        with observer.request(self.model_names[0]), self.memory.place() as memory:
+            with observer.stage("prepare"):
+                prepared = await self._preparer.prepare(request, self.fleet.context_tokens, memory)
+            observer.see_prepared(prepared)
+            answers = [
+                Answer(index, sampling, list(request.stop), self._spelling, observer.send)
                 for index, sampling in enumerate(prepared.samplings)
             ]
-            async with aclosing(streams[0] if len(streams) == 1 else merged(streams)) as responses:
-                async for response in responses:
-                    yield response
+            with self._queues[bool(prepared.images)].place() as in_queue:
+                in_queue.take(len(prepared.prompt.token_ids) * len(answers))
+                await self._complete(prepared, answers, observer, in_queue)
 
-    async def _answer(
-        self,
-        answer: Answer,
-        stages: Stages,
-        images: Sequence[pb.EncodedImage],
-        prefilled: Callable[[], None],
-        observer: Observer,
-    ) -> Responses:
-        async with aclosing(handoff_for(stages, answer.sampling, self._tasks)) as handoff:
-            with observer.stage("prefill"):
-                token = await handoff.prefill(images)
-            prefilled()
-            yield answer.extend([token])
+    async def _complete(
+        self, prepared: Prepared, answers: list[Answer], observer: Observer, in_queue: Place
+    ) -> None:
+        """Each attempt carries on from the tokens that the client already has."""
+        recovery, fingerprint = Recovery(prepared, self._settings, self._bans), ""
 
-            if not answer.finish_reason:
-                with observer.stage("decode"):
-                    async with aclosing(handoff.decode()) as rest:
-                        async for tokens in rest:
-                            if (response := answer.extend(tokens)).tokens:
-                                yield response
-                            if answer.cut_short:
-                                break
-        yield answer.end()
+        def on_decoding() -> None:
+            in_queue.give_back(len(prepared.prompt.token_ids))
+            recovery.see_progress()
+
+        while unfinished := [answer for answer in answers if not answer.finish_reason]:
+            route = await self.fleet.route(bool(prepared.images), fingerprint)
+            stages = Stages(observer.request_id, prepared, route, recovery.failures)
+            try:
+                await Attempt(stages, observer, self._tasks, on_decoding).run(unfinished)
+            except TriptychError as error:
+                if begun := any(answer.token_ids for answer in answers):
+                    fingerprint = route.anchor.model.fingerprint
+                await recovery.survive(error, stages.sessions, begun)
+                observer.see_retry()
+        for answer in answers:
+            answer.end()
 
     async def prepare(self, request: Request) -> Prepared:
-        return await self._preparer.prepare(request, self._context_tokens())
+        with self.memory.place() as memory:
+            return await self._preparer.prepare(request, self.fleet.context_tokens, memory)
 
     async def embed(self, image: pb.Image) -> bytes:
-        [loaded] = await self._preparer.loader.load([image])
-        return await export(self.fleet.route(with_encoder=True), loaded.image)
+        with self.memory.place() as memory:
+            [loaded] = await self._preparer.loader.load([image], memory.take)
+            return await export(await self.fleet.route(with_encoder=True), loaded.image)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         check_token_ids(token_ids, self._checkpoint.vocabulary_size)
@@ -123,8 +118,5 @@ class Pipeline:
             model=self.model_names[0], ready=not problem, problem=problem, workers=workers
         )
 
-    def _context_tokens(self) -> int:
-        """The model's context, or less where the workers' pools hold less."""
-        with suppress(Unavailable):  # preparing needs no workers
-            return self.fleet.route(with_encoder=False).context_tokens
-        return self._checkpoint.context_tokens
+    def _queue_tokens(self) -> int:
+        return self._settings.max_queued_tokens * max(1, self.fleet.count_healthy(pb.STAGE_PREFILL))

@@ -9,6 +9,7 @@ from triptych.formats import compile_format
 from triptych.media.loader import ImageLoader
 from triptych.models.checkpoint import Checkpoint
 from triptych.prompts import complete_sampling
+from triptych.serving.admission import Place
 from triptych.serving.settings import FrontSettings
 from triptych.telemetry.tracing import span
 from triptych_gateway.prompt import PromptBuilder
@@ -32,10 +33,10 @@ class Preparer:
         self._limits = settings
         self._prompts = PromptBuilder(checkpoint, settings.chat_template)
 
-    async def prepare(self, request: Request, context_tokens: int) -> Prepared:
+    async def prepare(self, request: Request, context_tokens: int, memory: Place) -> Prepared:
         self._check(request)
         with span("load images"):
-            loaded = await self.loader.load(self._prompts.images(request.messages))
+            loaded = await self.loader.load(self._prompts.images(request.messages), memory.take)
         with span("expand prompt"):
             expansions = [each.expansion for each in loaded]
             prompt = await asyncio.to_thread(self._prompts.build, request.messages, expansions)

@@ -1,61 +1,67 @@
 """The gateway's view of one worker."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
 
 from triptych import v1 as pb
 from triptych.errors import TriptychError, Unauthenticated
 from triptych.names import stage_name
 from triptych.serving.calls import calling
 from triptych.serving.dialer import Dialer
+from triptych.serving.tasks import Tasks
+from triptych_gateway.session import Session
 
-DESCRIBE_TIMEOUT_SECONDS = 5
+logger = logging.getLogger(__name__)
+
 STAGES = (pb.STAGE_ENCODER, pb.STAGE_PREFILL, pb.STAGE_DECODE)
+REFRESH_SECONDS = 1
+# Asked twice, because the first time may have run out while the gateway itself was held up.
+DESCRIBE_TIMEOUTS_SECONDS = (6, 1)
+SLOW_SECONDS = 1
 
 
 class Replica:
     def __init__(
-        self, stage: "pb.Stage.ValueType", address: str, config_digest: str, dialer: Dialer
+        self,
+        stage: "pb.Stage.ValueType",
+        address: str,
+        dialer: Dialer,
+        tasks: Tasks,
+        vet: Callable[["Replica"], str],
     ) -> None:
+        """`vet` says why a worker that answers cannot be used, if it cannot."""
         self.stage = stage
         self.address = address
         self.dialer = dialer
         self.channel = dialer.channel(address)
         self.info = pb.WorkerInfo()
         self.problem = "it has not answered yet"
+        self.session = Session(self)
+        self.session.end(self.problem)
         self.calls = 0  # in progress, from this gateway
         self.turns = 0  # ever
         self.holders = 0  # requests that may have leases there
-        self._config_digest = config_digest
+        self._tasks = tasks
+        self._vet = vet
         self._answers = False
+        self._asking: asyncio.Task[None] | None = None
+        self._asked_at = 0.0
 
     def __str__(self) -> str:
         return f"{stage_name(self.stage)} {self.address}"
 
-    @contextmanager
-    def call(self) -> Iterator[None]:
-        self.calls += 1
-        self.turns += 1
-        try:
-            with calling(str(self)):
-                yield
-        finally:
-            self.calls -= 1
+    @property
+    def is_slow(self) -> bool:
+        """It may be frozen, so new work goes elsewhere if it can."""
+        return bool(self._asking) and time.monotonic() - self._asked_at > SLOW_SECONDS
 
     async def refresh(self) -> None:
-        describe = pb.WorkerServiceStub(self.channel).Describe
-        try:
-            with calling():
-                response = await describe(
-                    pb.DescribeRequest(),
-                    timeout=DESCRIBE_TIMEOUT_SECONDS,
-                    metadata=self.dialer.metadata(),
-                )
-        except TriptychError as error:
-            self._answers, self.problem = False, _why_silent(error)
-        else:
-            self.info = response.worker
-            self._answers, self.problem = True, self._find_problem()
+        if not self._asking:
+            self._asking, self._asked_at = self._tasks.spawn(self._ask()), time.monotonic()
+        await asyncio.wait([self._asking])
 
     def status(self) -> pb.WorkerStatus:
         return pb.WorkerStatus(
@@ -66,17 +72,66 @@ class Replica:
             info=self.info if self._answers else None,
         )
 
-    def _find_problem(self) -> str:
-        if self.stage not in self.info.roles:
-            return f"it serves {', '.join(map(stage_name, self.info.roles))}"
-        if self.info.model.config_digest != self._config_digest:
-            return f"its model, {self.info.model.name}, has other files than the gateway's"
-        return "it is draining" if self.info.draining else ""
+    async def _ask(self) -> None:
+        try:
+            info = await self._describe()
+        except TriptychError as error:
+            self._answers = False
+            self._lose(_why_silent(error))
+        else:
+            if info.owner.instance_id != self.info.owner.instance_id:
+                self.session.end("it has restarted")
+            self._answers, self.info = True, info
+            if info.stall:
+                self._lose(info.stall)
+            else:
+                self._welcome()
+        self._asking = None
+
+    async def _describe(self) -> pb.WorkerInfo:
+        async def describe(seconds: float) -> pb.WorkerInfo:
+            call, metadata = pb.WorkerServiceStub(self.channel).Describe, self.dialer.metadata()
+            with calling():
+                return (await call(pb.DescribeRequest(), timeout=seconds, metadata=metadata)).worker
+
+        patient, brief = DESCRIBE_TIMEOUTS_SECONDS
+        with suppress(TriptychError):
+            return await describe(patient)
+        return await describe(brief)
+
+    def _welcome(self) -> None:
+        if self.session.ending:
+            self.session = Session(self)
+            self._tasks.spawn(self._hold(self.session))
+        self._report(self._vet(self) or ("it is draining" if self.info.draining else ""))
+
+    async def _hold(self, session: Session) -> None:
+        """Each end learns at once of the other's death, and the worker frees our leases."""
+        request, stub = (
+            pb.HoldRequest(holder_prefix=session.id),
+            pb.TransferServiceStub(self.channel),
+        )
+        with suppress(TriptychError), calling():
+            async with session.relied_on():
+                async for _ in stub.Hold(request, metadata=self.dialer.metadata()):
+                    pass
+        if not session.ending:
+            self._lose("its connection has broken")
+
+    def _lose(self, reason: str) -> None:
+        self.session.end(reason)
+        self._report(reason)
+
+    def _report(self, problem: str) -> None:
+        if problem != self.problem:
+            level = logging.WARNING if not self.problem and self.session.crashed else logging.INFO
+            logger.log(level, "%s: %s", self, problem or "ready")
+        self.problem = problem
 
 
 def _why_silent(error: TriptychError) -> str:
     if isinstance(error, Unauthenticated):
         return "it has another --worker-token"
-    if any(word in str(error).lower() for word in ("ssl", "tls", "handshake", "verification")):
+    if any(word in str(error).lower() for word in ("ssl", "tls", "verification")):
         return f"TLS fails: {error}"
     return f"it does not answer ({error.code})"

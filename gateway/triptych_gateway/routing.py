@@ -1,5 +1,6 @@
 """Pairs workers that agree, and picks among them."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -16,8 +17,8 @@ class Route:
     replicas: Callable[[], list[Replica]]
     anchor: pb.WorkerInfo
 
-    def pick(self, stage: "pb.Stage.ValueType") -> Replica:
-        return min(self.candidates(stage), key=_busyness)
+    def pick(self, stage: "pb.Stage.ValueType", failures: Counter[Replica]) -> Replica:
+        return min(self.candidates(stage), key=lambda each: (failures[each], _busyness(each)))
 
     @property
     def context_tokens(self) -> int:
@@ -43,10 +44,15 @@ class Route:
         )
 
 
-def find_route(replicas: Callable[[], list[Replica]], with_encoder: bool) -> Route:
+def find_route(
+    replicas: Callable[[], list[Replica]], with_encoder: bool, fingerprint: str
+) -> Route:
+    """With a fingerprint, only that model will do."""
     stages = [pb.STAGE_PREFILL, pb.STAGE_ENCODER] if with_encoder else [pb.STAGE_PREFILL]
     problems = []
     for decode in sorted(_healthy(replicas(), pb.STAGE_DECODE), key=_busyness):
+        if fingerprint not in ("", decode.info.model.fingerprint):
+            continue
         route = Route(replicas, decode.info)
         try:
             for stage in stages:
@@ -55,7 +61,7 @@ def find_route(replicas: Callable[[], list[Replica]], with_encoder: bool) -> Rou
             problems.append(problem)
         else:
             return route
-    raise problems[0]
+    raise problems[0] if problems else Unavailable("no decode worker has the answer's model")
 
 
 def _healthy(replicas: list[Replica], stage: "pb.Stage.ValueType") -> list[Replica]:
@@ -66,8 +72,8 @@ def _healthy(replicas: list[Replica], stage: "pb.Stage.ValueType") -> list[Repli
     raise Unavailable(f"no {stage_name(stage)} worker is ready ({reasons or 'none was found'})")
 
 
-def _busyness(replica: Replica) -> tuple[int, int]:
-    return replica.calls, replica.turns
+def _busyness(replica: Replica) -> tuple[bool, int, int]:
+    return replica.is_slow, replica.calls, replica.turns
 
 
 def _traits(info: pb.WorkerInfo, stage: "pb.Stage.ValueType") -> dict[str, object]:

@@ -1,76 +1,85 @@
-"""The calls that one request makes to the three stages."""
+"""The calls that one attempt at a request makes to the three stages."""
 
+from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass
 
 from triptych import v1 as pb
+from triptych_gateway.answer import Answer
 from triptych_gateway.holder import Holder
 from triptych_gateway.preparer import Prepared
 from triptych_gateway.replica import Replica
 from triptych_gateway.routing import Route
+from triptych_gateway.session import Session
 
 
 async def export(route: Route, image: pb.Image) -> bytes:
-    replica = route.pick(pb.STAGE_ENCODER)
-    with replica.call():
+    replica = route.pick(pb.STAGE_ENCODER, Counter())
+    async with replica.session.call():
         call = pb.EncoderServiceStub(replica.channel).Export
         response = await call(pb.ExportRequest(image=image), metadata=replica.dialer.metadata())
     return response.safetensors
 
 
-@dataclass(frozen=True)
 class Stages:
-    request_id: str
-    prepared: Prepared
-    route: Route
+    def __init__(
+        self, request_id: str, prepared: Prepared, route: Route, failures: Counter[Replica]
+    ) -> None:
+        self.prepared = prepared
+        self.route = route
+        self.sessions: set[Session] = set()  # every one that was picked
+        self._request_id = request_id
+        self._failures = failures
 
-    async def encode(self, holder: Holder) -> Sequence[pb.EncodedImage]:
-        replica = self.route.pick(pb.STAGE_ENCODER)
+    def pick(self, stage: "pb.Stage.ValueType") -> Session:
+        session = self.route.pick(stage, self._failures).session
+        self.sessions.add(session)
+        return session
+
+    async def encode(self, encoder: Session, holder: Holder) -> Sequence[pb.EncodedImage]:
         request = pb.EncodeRequest(
-            request_id=self.request_id,
-            holder_id=holder.hold_at(replica),
+            request_id=self._request_id,
+            holder_id=holder.hold_at(encoder),
             images=self.prepared.images,
             layouts=self.prepared.prompt.images,
         )
-        with replica.call():
-            encoder = pb.EncoderServiceStub(replica.channel)
-            return (await encoder.Encode(request, metadata=replica.dialer.metadata())).images
+        async with encoder.call():
+            stub, dialer = pb.EncoderServiceStub(encoder.replica.channel), encoder.replica.dialer
+            return (await stub.Encode(request, metadata=dialer.metadata())).images
 
     async def prefill(
         self,
-        replica: Replica,
-        sampling: pb.Sampling,
+        prefill: Session,
+        answer: Answer,
         images: Sequence[pb.EncodedImage],
         holder_id: str = "",
         rendezvous: pb.Rendezvous | None = None,
     ) -> pb.PrefillResponse:
         request = pb.PrefillRequest(
-            request_id=self.request_id,
+            request_id=self._request_id,
             holder_id=holder_id,
             rendezvous=rendezvous,
             prompt=self.prepared.prompt,
             images=images,
-            sampling=sampling,
+            sampling=answer.sampling,
+            generated_token_ids=answer.token_ids,
         )
-        with replica.call():
-            prefill = pb.PrefillServiceStub(replica.channel)
-            return await prefill.Prefill(request, metadata=replica.dialer.metadata())
+        async with prefill.call():
+            stub, dialer = pb.PrefillServiceStub(prefill.replica.channel), prefill.replica.dialer
+            return await stub.Prefill(request, metadata=dialer.metadata())
 
     async def decode(
-        self, handoff: pb.KvHandoff, sampling: pb.Sampling, generated: list[int]
+        self, decode: Session, answer: Answer, handoff: pb.KvHandoff, generated: list[int]
     ) -> AsyncGenerator[Sequence[pb.Token]]:
-        replica = self.route.pick(pb.STAGE_DECODE)
         request = pb.DecodeRequest(
-            request_id=self.request_id,
+            request_id=self._request_id,
             prompt=self.prepared.prompt,
-            sampling=sampling,
+            sampling=answer.sampling,
             generated_token_ids=generated,
             handoff=handoff,
         )
-        with replica.call():
-            call = pb.DecodeServiceStub(replica.channel).Decode(
-                request, metadata=replica.dialer.metadata()
-            )
+        async with decode.call():
+            stub, dialer = pb.DecodeServiceStub(decode.replica.channel), decode.replica.dialer
+            call = stub.Decode(request, metadata=dialer.metadata())
             try:
                 async for response in call:
                     yield response.tokens

@@ -1,5 +1,7 @@
 """The errors that cross a process boundary."""
 
+RETRY_AFTER_SECONDS = 2
+
 
 class TriptychError(Exception):
     """A failure with a message for the caller. `code` is the name of its gRPC status."""
@@ -48,6 +50,18 @@ class Unavailable(TriptychError):
     """A worker cannot be reached. The same request may succeed later."""
 
     code = "UNAVAILABLE"
+
+
+class Overloaded(TriptychError):
+    """A queue is full. Send the request again after `RETRY_AFTER_SECONDS`."""
+
+    code = "RESOURCE_EXHAUSTED"
+
+
+class Abandoned(TriptychError):
+    """Too many workers were lost while they held the request. It may be what kills them."""
+
+    code = "ABORTED"
 
 
 class StartupError(Exception):

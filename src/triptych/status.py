@@ -33,7 +33,11 @@ def _worker(worker: pb.WorkerStatus) -> dict[str, Any]:
         "batches": load.batches,
         "preemptions": load.preemptions,
         "pools": {
-            pool.name: {"used_rows": pool.used_rows, "total_rows": pool.total_rows}
+            pool.name: {
+                "used_rows": pool.used_rows,
+                "total_rows": pool.total_rows,
+                "stranded_rows": pool.stranded_rows,
+            }
             for pool in load.pools
         },
     }

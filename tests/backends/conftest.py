@@ -31,7 +31,7 @@ async def backend_stack(backend, tiny, tmp_path_factory):
         }
         for worker in workers.values():
             worker.wait_until_ready()
-        async with running_stack(model, running=workers) as stack:
+        async with running_stack(model, running=workers, recovery_seconds=600) as stack:
             yield stack
 
 

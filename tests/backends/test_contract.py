@@ -11,7 +11,7 @@ from tests.support.pictures import photo
 from tests.support.processes import is_gone
 from tests.support.reference import reference_for
 from tests.support.stack import eventually, refused, running_stack
-from triptych import TriptychError, message
+from triptych import Answer, TriptychError, message
 from triptych import v1 as pb
 
 pytestmark = pytest.mark.timeout(900)
@@ -150,22 +150,36 @@ async def test_only_workers_of_one_back_end_are_paired(stack, shared_stack, back
     assert status.ready or "BACKEND_HF, not BACKEND_SGLANG" in status.problem
 
 
-async def test_a_killed_decode_fails_its_requests_and_leaves_no_process(backend_stack):
-    """The last test on each back end."""
-    stack, children = backend_stack, backend_stack.decode.children()
-    stream = stack.client.stream(TWO_IMAGES, **LONG)
-    for _ in range(3):
-        await anext(stream)
+async def test_a_killed_decode_leaves_no_process_and_its_answers_go_on_after_a_restart(stack):
+    options = {"seed": 1, "max_tokens": 150, "min_tokens": 150, "frequency_penalty": 0.5}
+    expected, children = await stack.client.generate(TWO_IMAGES, **options), stack.decode.children()
+    stream = stack.client.stream(TWO_IMAGES, **options)
+    responses = [await anext(stream) for _ in range(3)]
     stack.decode.process.send_signal(signal.SIGSTOP)
-    handing_off = asyncio.create_task(stack.client.generate(TWO_IMAGES, **LONG))
+    handing_off = asyncio.create_task(stack.client.generate(TWO_IMAGES, **options))
     await eventually(lambda: stack.held("prefill"))
     stack.decode.process.kill()
-
-    async def read_on():
-        return [response async for response in stream]
-
-    errors = await asyncio.wait_for(
-        asyncio.gather(read_on(), handing_off, return_exceptions=True), 30
-    )
-    assert [(error.code, "decode" in str(error)) for error in errors] == [("UNAVAILABLE", True)] * 2
     await eventually(lambda: not stack.held("encoder", "prefill") and all(map(is_gone, children)))
+
+    await asyncio.to_thread(stack.decode.restart)
+    responses += [response async for response in stream]
+    assert Answer.join(responses).token_ids == (await handing_off).token_ids == expected.token_ids
+
+
+async def test_a_frozen_engine_is_noticed_and_rejoins(stack):
+    """On SGLang only the engine's processes freeze, and the worker's own still answers."""
+    options = {"seed": 2, "max_tokens": 150, "min_tokens": 150}
+    expected = await stack.client.generate(TWO_IMAGES, **options)
+    asking = asyncio.create_task(stack.client.generate(TWO_IMAGES, **options))
+    await eventually(lambda: stack.held("decode"))
+    frozen = stack.decode.children() or [stack.decode.process]
+    for process in frozen:
+        process.send_signal(signal.SIGSTOP)
+    try:
+        async with asyncio.timeout(30):
+            while (await stack.http.get("/health")).is_success:  # noqa: ASYNC110
+                await asyncio.sleep(0.1)
+    finally:
+        for process in frozen:
+            process.send_signal(signal.SIGCONT)
+    assert (await asking).token_ids == expected.token_ids

@@ -5,7 +5,7 @@ import secrets
 import shlex
 import signal
 import subprocess
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from tests.support.processes import ROOT
 from tests.support.tools import need, output, tool
@@ -37,6 +37,18 @@ class Network(ExitStack):
         """Make a name resolve to these hosts, from now on and everywhere."""
         self._names[name] = hosts
         self._write_hosts()
+
+    @contextmanager
+    def partition(self, one, other):
+        """Their packets go to a hardware address that nobody has, so neither sees an error."""
+        pairs = [(one, self.addresses[other]), (other, self.addresses[one])]
+        for host, address in pairs:
+            self._configure(host, f"neigh replace {address} lladdr 02:00:00:00:00:01 dev eth0")
+        try:
+            yield
+        finally:
+            for host, address in pairs:
+                self._configure(host, f"neigh del {address} dev eth0")
 
     def command(self, host, *command, isolated=False):
         """`isolated` also gives it PID and IPC namespaces of its own, as in a plain container."""

@@ -36,6 +36,10 @@ class WorkerProcess:
         self.process.kill()
         self.process.wait()
 
+    def restart(self):
+        self.__exit__()
+        self.__enter__().wait_until_ready()
+
     def wait_until_ready(self):
         wait_until(lambda: self.answers() or self.process.poll() is not None, seconds=600)
         assert self.process.poll() is None, self.log.read_text()

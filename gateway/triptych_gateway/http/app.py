@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import Depends, FastAPI, Request
 from fastapi.responses import HTMLResponse, JSONResponse, Response
@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from triptych.errors import InvalidRequest, NotFound, TriptychError, Unauthenticated
+from triptych.serving.admission import Place
 from triptych.serving.security import is_authorised
 from triptych.serving.settings import FrontSettings
 from triptych.status import status_document
@@ -22,7 +23,10 @@ from triptych_gateway.http.errors import error_response
 from triptych_gateway.http.traced import Traced
 from triptych_gateway.pipeline import Pipeline
 
+Parsed = TypeVar("Parsed")
+
 CHAT_COMPLETIONS = "/v1/chat/completions"
+SMALL_BODY_BYTES = 2**20  # always read, so that a flood of images turns no text away
 PAGE = Path(__file__).with_name("page.html")
 PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
@@ -37,6 +41,11 @@ def create_app(
         if not is_authorised(request.headers.get("authorization"), settings.api_key):
             raise Unauthenticated("send the server's --api-key as `Authorization: Bearer ...`")
 
+    async def read(request: Request, parse: Callable[[bytes, FrontSettings], Parsed]) -> Parsed:
+        with pipeline.memory.place() as memory:
+            body = await _read_body(request, settings.max_request_bytes, memory)
+            return await asyncio.to_thread(parse, body, settings)
+
     app = FastAPI(openapi_url=None)
     app.add_middleware(Traced, path=CHAT_COMPLETIONS)
     guarded = [Depends(check_key)]
@@ -44,18 +53,16 @@ def create_app(
 
     @app.post(CHAT_COMPLETIONS, dependencies=guarded)
     async def chat_completions(request: Request) -> Response:
-        body = await _read_body(request, settings.max_request_bytes)
         try:
-            chat, message = await asyncio.to_thread(read_chat_request, body, settings)
-        except InvalidRequest as error:
+            chat, message = await read(request, read_chat_request)
+        except TriptychError as error:
             pipeline.metrics.count_request("gateway", error.code)
             raise
         return ChatResponse(chat, chat.model or pipeline.model_names[0], pipeline.generate(message))
 
     @app.post("/embed", dependencies=guarded)
     async def embed(request: Request) -> Response:
-        body = await _read_body(request, settings.max_request_bytes)
-        image = await asyncio.to_thread(read_image_request, body, settings)
+        image = await read(request, read_image_request)
         return Response(await pipeline.embed(image), media_type="application/octet-stream")
 
     @app.get("/v1/models", dependencies=guarded)
@@ -104,7 +111,7 @@ def create_app(
     return app
 
 
-async def _read_body(request: Request, limit: int) -> bytes:
+async def _read_body(request: Request, limit: int, memory: Place) -> bytes:
     too_large = HTTPException(413, f"the body is over the limit of {limit} (--max-request-bytes)")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
@@ -114,6 +121,8 @@ async def _read_body(request: Request, limit: int) -> bytes:
             body += chunk
             if len(body) > limit:
                 raise too_large
+            if len(body) > SMALL_BODY_BYTES:
+                memory.take(len(chunk))
     except ClientDisconnect:
         raise InvalidRequest("the body was cut short") from None
     return bytes(body)

@@ -5,7 +5,7 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from triptych.errors import TriptychError
+from triptych.errors import RETRY_AFTER_SECONDS, TriptychError, error_code
 
 logger = logging.getLogger(__name__)
 
@@ -14,10 +14,15 @@ HTTP_STATUSES = {
     "INVALID_ARGUMENT": 400,
     "UNAUTHENTICATED": 401,
     "NOT_FOUND": 404,
+    "RESOURCE_EXHAUSTED": 429,
     "UNAVAILABLE": 503,
     "DEADLINE_EXCEEDED": 504,
 }
-HEADERS = {401: {"www-authenticate": "Bearer"}}
+HEADERS = {
+    "UNAUTHENTICATED": {"www-authenticate": "Bearer"},
+    "RESOURCE_EXHAUSTED": {"retry-after": str(RETRY_AFTER_SECONDS)},
+    "ABORTED": {"x-should-retry": "false"},  # OpenAI's SDKs retry a 500 unless told not to
+}
 
 
 def error_body(error: Exception, status: int | None = None) -> tuple[int, dict[str, Any]]:
@@ -26,10 +31,11 @@ def error_body(error: Exception, status: int | None = None) -> tuple[int, dict[s
         error = TriptychError(repr(error))
     status = status or HTTP_STATUSES.get(error.code, 500)
     kind = "invalid_request_error" if status < 500 else "server_error"
+    kind = "rate_limit_error" if status == 429 else kind
     details = {"message": str(error), "type": kind, "param": None, "code": error.code.lower()}
     return status, {"error": details}
 
 
 def error_response(error: Exception, status: int | None = None) -> JSONResponse:
     status, body = error_body(error, status)
-    return JSONResponse(body, status, HEADERS.get(status))
+    return JSONResponse(body, status, HEADERS.get(error_code(error)))

@@ -20,7 +20,7 @@ class DecodeService(pb.DecodeServiceServicer):
         self, request: pb.DecodeRequest, context: Context
     ) -> AsyncIterator[pb.DecodeResponse]:
         worker, context_tokens = self._worker, self._backend.context_tokens
-        with worker.handling(request.request_id):
+        with worker.handling(request.request_id, len(request.prompt.token_ids)):
             job = await Job.read(request, worker.checkpoint, context_tokens, worker.settings)
             async with aclosing(self._backend.decode(job, request.handoff)) as stream:
                 async for tokens in stream:

@@ -79,6 +79,7 @@ class Batcher:
         try:
             await self._run_tower([entry.picture for entry in batch])
         except Exception as error:
+            await self._device.run(self._tower.check_device)
             if len(batch) > 1:  # find the culprit, so that it fails alone
                 for entry in batch:
                     await self._encode([entry])

@@ -13,6 +13,7 @@ from triptych.memory.pool import Pool
 from triptych.models.halves import load_vision_half
 from triptych.prompts import check_image_tokens
 from triptych.ranges import total_count
+from triptych.serving.admission import Admission
 from triptych.serving.server import Context
 from triptych.serving.settings import EncoderSettings
 from triptych.serving.tasks import all_of
@@ -35,12 +36,10 @@ class EncoderService(pb.EncoderServiceServicer):
         self._pool = pool
         self._batcher = batcher
         self._loader = ImageLoader(worker.checkpoint.family, settings, verify=False)
+        self._memory = Admission("bytes", "--max-queued-bytes", lambda: settings.max_queued_bytes)
 
     async def Encode(self, request: pb.EncodeRequest, context: Context) -> pb.EncodeResponse:
-        with self._worker.handling(request.request_id):
-            if not request.images:
-                raise InvalidRequest("images is empty")
-            images = await self._loader.load(request.images)
+        async with self._admitted(request.request_id, request.images) as images:
             spans = _spans(request.layouts, images)
             async with self._encoded(images) as rows:
                 return pb.EncodeResponse(
@@ -51,8 +50,7 @@ class EncoderService(pb.EncoderServiceServicer):
                 )
 
     async def Export(self, request: pb.ExportRequest, context: Context) -> pb.ExportResponse:
-        with self._worker.handling(request.request_id):
-            [image] = await self._loader.load([request.image])
+        async with self._admitted(request.request_id, [request.image]) as [image]:
             async with self._encoded([image]) as [rows]:
                 file = await self._worker.device.run(
                     export_file, self._pool, rows, image.expansion, self._worker.checkpoint
@@ -69,6 +67,17 @@ class EncoderService(pb.EncoderServiceServicer):
                 batches=self._batcher.batches,
             ),
         )
+
+    @asynccontextmanager
+    async def _admitted(
+        self, request_id: str, images: Sequence[pb.Image]
+    ) -> AsyncIterator[list[Loaded]]:
+        with self._worker.handling(request_id) as in_queue, self._memory.place() as memory:
+            if not images:
+                raise InvalidRequest("images is empty")
+            loaded = await self._loader.load(images, memory.take)
+            in_queue.take(sum(image.expansion.rows for image in loaded))
+            yield loaded
 
     @asynccontextmanager
     async def _encoded(self, images: list[Loaded]) -> AsyncIterator[list[list[int]]]:

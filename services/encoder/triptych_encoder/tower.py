@@ -33,6 +33,10 @@ class Tower:
         self._family = family
         self._pool = pool
 
+    def check_device(self) -> None:
+        """After some errors a GPU fails every call. Raising then ends the worker."""
+        self._pool.synchronize()
+
     def store(self, embeddings: Precomputed) -> None:
         pool = self._pool.rows
         values = torch.from_numpy(embeddings.values).to(pool.device, pool.dtype)

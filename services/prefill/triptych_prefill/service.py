@@ -22,7 +22,7 @@ class PrefillService(pb.PrefillServiceServicer):
 
     async def Prefill(self, request: pb.PrefillRequest, context: Context) -> pb.PrefillResponse:
         worker, context_tokens = self._worker, self._backend.context_tokens
-        with worker.handling(request.request_id):
+        with worker.handling(request.request_id, len(request.prompt.token_ids)):
             job = await Job.read(request, worker.checkpoint, context_tokens, worker.settings)
             rendezvous = request.rendezvous if request.HasField("rendezvous") else None
             return await self._backend.prefill(

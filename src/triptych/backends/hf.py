@@ -80,6 +80,7 @@ class HfBackend:
             capabilities=pb.Capabilities(
                 max_context_tokens=self.context_tokens,
                 max_image_tokens=self._inbox.pool.allocator.capacity if self._inbox else 0,
+                pool_tokens=self._kv.allocator.capacity * self._block_size,
                 block_size_tokens=self._block_size,
                 handoff_kind=pb.HANDOFF_KIND_TICKET,
             ),

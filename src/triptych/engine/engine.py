@@ -19,7 +19,7 @@ from triptych.engine.sampler import Choice, sample
 from triptych.engine.scheduler import Plan, Scheduler
 from triptych.engine.sequence import Sequence, State
 from triptych.engine.transcript import Token
-from triptych.errors import TriptychError
+from triptych.errors import TriptychError, Unavailable
 from triptych.memory.pool import Pool
 from triptych.telemetry.tracing import span
 
@@ -55,6 +55,10 @@ class Engine:
         try:
             with span("queue"):
                 await sequence.admitted.wait()
+            if sequence.state is State.ENDED and isinstance(
+                error := sequence.outputs.get_nowait(), Exception
+            ):
+                raise error
             yield
         finally:
             self._leaving.append(sequence)
@@ -88,8 +92,13 @@ class Engine:
             chosen = await asyncio.wrap_future(self._thread.submit(self._compute, plan))
         except Exception as error:
             logger.exception("a step failed")
+            # After some errors a GPU fails every call. Raising then ends the worker.
+            await asyncio.wrap_future(self._thread.submit(self._kv.synchronize))
+            # In company it may be a neighbour's fault, so it is worth another try.
+            kind = Unavailable if len(plan.sequences) > 1 else TriptychError
             for sequence in plan.sequences:
-                _fail(sequence, TriptychError(f"the model's step failed: {error}"))
+                sequence.fail(kind(f"the model's step failed: {error}"))
+                self.scheduler.remove(sequence)
             return
         self.steps += bool(plan.chunks)
         self.preemptions += len(plan.swap_out)
@@ -97,12 +106,14 @@ class Engine:
             chunk.sequence.computed = chunk.end
         for sequence, choice in chosen.items():
             if isinstance(choice, TriptychError):
-                _fail(sequence, choice)
+                sequence.fail(choice)
                 continue
             token = sequence.transcript.append(*choice)
             sequence.outputs.put_nowait(token)
             if token.finish or sequence.prefill_only:
                 sequence.state = State.ENDED
+            if token.finish:  # at once, however slowly its tokens are read
+                self.scheduler.remove(sequence)
 
     @torch.inference_mode()
     def _compute(self, plan: Plan) -> dict[Sequence, Choice | TriptychError]:
@@ -121,8 +132,3 @@ class Engine:
             chosen = dict(zip(sampling, choices, strict=True))
         self._kv.synchronize()
         return chosen
-
-
-def _fail(sequence: Sequence, error: TriptychError) -> None:
-    sequence.state = State.ENDED
-    sequence.outputs.put_nowait(error)

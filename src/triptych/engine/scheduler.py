@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from triptych.engine.sequence import Sequence, State
+from triptych.errors import Unavailable
 from triptych.memory.allocator import Allocator
 
 
@@ -54,7 +55,10 @@ class Scheduler:
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        (self.waiting if sequence in self.waiting else self.admitted).remove(sequence)
+        """Removing one twice is harmless."""
+        for line in (self.admitted, self.waiting):
+            if sequence in line:
+                line.remove(sequence)
         self._blocks.release(sequence.block_table)
         sequence.block_table = []
 
@@ -88,18 +92,26 @@ class Scheduler:
     def _admit(self, plan: Plan) -> None:
         while self.waiting and len(self.admitted) < self._max_batch_size:
             if (missing := self._missing_blocks(self.waiting[0])) > self._blocks.free:
-                return
+                if self._is_within_reach(missing):
+                    return
+                continue
             sequence = self.waiting.popleft()
             sequence.block_table = self._blocks.allocate(missing)
             self.admitted.append(sequence)
-            if sequence.state is State.ENDED:  # it failed while it was being swapped out
-                continue
             if sequence.swapped is None:
                 sequence.state = State.LOADING
                 sequence.admitted.set()
             else:
                 sequence.state = State.RUNNING
                 plan.swap_in.append(sequence)
+
+    def _is_within_reach(self, blocks: int) -> bool:
+        try:
+            self._blocks.check_within_reach(blocks)
+        except Unavailable as error:
+            self.waiting.popleft().fail(error)
+            return False
+        return True
 
     def _running(self) -> list[Sequence]:
         return [sequence for sequence in self.admitted if sequence.state is State.RUNNING]

@@ -41,6 +41,11 @@ class Sequence:
     def __len__(self) -> int:
         return len(self.transcript)
 
+    def fail(self, error: Exception) -> None:
+        self.state = State.ENDED
+        self.outputs.put_nowait(error)
+        self.admitted.set()
+
     def positions(self, axis: int, start: int, end: int) -> list[int]:
         first = max(start, self.transcript.prompt_length)
         answer = range(first + self.rope_delta, end + self.rope_delta)

@@ -48,7 +48,10 @@ class ImageLoader:
     async def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
         return await asyncio.wrap_future(self._threads.submit(function, *arguments))
 
-    async def load(self, images: Sequence[pb.Image]) -> list[Loaded]:
+    async def load(
+        self, images: Sequence[pb.Image], count_bytes: Callable[[int], None]
+    ) -> list[Loaded]:
+        """`count_bytes` hears of each image before it is decoded, and may refuse it."""
         settings, turns, total = self._settings, asyncio.Semaphore(IMAGES_AT_ONCE), 0
         if len(images) > settings.max_images:
             raise InvalidRequest(
@@ -66,6 +69,7 @@ class ImageLoader:
                             f"with it the images are over the limit of "
                             f"{settings.max_request_bytes} bytes (--max-request-bytes)"
                         )
+                    count_bytes(len(data))
                     return await self.run(self._measure, data, image.detail)
 
         return await all_of(load_one(index, image) for index, image in enumerate(images))

@@ -5,6 +5,8 @@ import heapq
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 
+from triptych.errors import Unavailable
+
 
 class Allocator:
     """Counts references to each row. Call it from the event loop only.
@@ -19,6 +21,7 @@ class Allocator:
         self._free = list(range(capacity))
         self._references = [0] * capacity
         self.waiting = 0  # reservations in line
+        self.stranded = 0  # rows that a silent peer may yet write to
         self._queue = asyncio.Lock()
         self._freed = asyncio.Event()
 
@@ -50,6 +53,16 @@ class Allocator:
         finally:
             self.release(rows)
 
+    def strand(self, change: int) -> None:
+        self.stranded += change
+        self._freed.set()
+        self.on_free()
+
+    def check_within_reach(self, count: int) -> None:
+        """Waiting for stranded rows could take for ever, and would hold up the whole line."""
+        if count > self.capacity - self.stranded:
+            raise Unavailable(f"{self.stranded} of the pool's rows wait on a silent worker")
+
     def retain(self, rows: Iterable[int]) -> None:
         for row in rows:
             self._count(row, +1)
@@ -66,6 +79,7 @@ class Allocator:
         try:
             async with self._queue:
                 while self.free < count:
+                    self.check_within_reach(count)
                     self._freed.clear()
                     await self._freed.wait()
                 return self.allocate(count)

@@ -1,11 +1,11 @@
 """Calls to other services."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import grpc
 
-from triptych.errors import TriptychError
+from triptych.errors import InvalidRequest, TriptychError
 from triptych.serving.security import Tls
 
 CHANNEL_OPTIONS = [
@@ -18,11 +18,13 @@ CHANNEL_OPTIONS = [
 ]
 
 
-def open_channel(target: str, tls: Tls | None = None) -> grpc.aio.Channel:
+def open_channel(
+    target: str, tls: Tls | None = None, more: Sequence[tuple[str, int]] = ()
+) -> grpc.aio.Channel:
+    options = [*CHANNEL_OPTIONS, *more]
     if tls:
-        options = [*CHANNEL_OPTIONS, *tls.options()]
-        return grpc.aio.secure_channel(target, tls.credentials(), options)
-    return grpc.aio.insecure_channel(target, CHANNEL_OPTIONS)
+        return grpc.aio.secure_channel(target, tls.credentials(), [*options, *tls.options()])
+    return grpc.aio.insecure_channel(target, options)
 
 
 def open_blocking_channel(target: str, tls: Tls | None = None) -> grpc.Channel:
@@ -38,6 +40,7 @@ def calling(callee: str = "") -> Iterator[None]:
         yield
     except grpc.RpcError as error:
         message = f"{callee}: {error.details()}" if callee else str(error.details())
-        if message.endswith(")") and "message larger than max" in message:  # gRPC's own words
-            message += " (--max-request-bytes)"
-        raise TriptychError.with_code(error.code().name, message) from None
+        code = error.code().name
+        if "message larger than max" in message:  # gRPC's words, under the code of a full queue
+            code, message = InvalidRequest.code, f"{message} (--max-request-bytes)"
+        raise TriptychError.with_code(code, message) from None

@@ -3,7 +3,6 @@
 import asyncio
 import re
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +11,7 @@ from triptych.errors import StartupError
 from triptych.memory.pool import Pool, RowShapes, row_bytes
 from triptych.serving.claims import claim_device
 from triptych.serving.settings import EmbeddingPoolSettings, EngineSettings, WorkerSettings
+from triptych.serving.watchdog import WatchedThread
 
 Result = TypeVar("Result")
 
@@ -37,8 +37,8 @@ class Device:
         # All arithmetic is on one thread, since each thread that computes gets an OpenMP team.
         self.thread = self.new_thread("model")
 
-    def new_thread(self, name: str) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(1, name, initializer=self._enter_thread)
+    def new_thread(self, name: str) -> WatchedThread:
+        return WatchedThread(name, self._enter_thread)
 
     async def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
         return await asyncio.wrap_future(self.thread.submit(function, *arguments))

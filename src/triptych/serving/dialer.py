@@ -8,6 +8,14 @@ from triptych.serving.settings import NetworkSettings
 from triptych.telemetry.tracing import trace_metadata
 
 Metadata = tuple[tuple[str, str], ...]
+# A cut link closes no connection. gRPC's own threads answer pings, however busy Python is.
+KEEPALIVE = [
+    ("grpc.keepalive_time_ms", 2000),
+    ("grpc.keepalive_timeout_ms", 6000),
+    ("grpc.http2.ping_timeout_ms", 6000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.min_reconnect_backoff_ms", 6000),  # which is also the time allowed for connecting
+]
 
 
 class Dialer:
@@ -19,7 +27,7 @@ class Dialer:
             self._tls.credentials()  # so that a wrong file fails at start
 
     def channel(self, address: str) -> grpc.aio.Channel:
-        return open_channel(f"dns:///{address}", self._tls)
+        return open_channel(f"dns:///{address}", self._tls, KEEPALIVE)
 
     def metadata(self) -> Metadata:
         """For every call: the token, and the current trace."""

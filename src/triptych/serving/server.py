@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha import reflection
 from opentelemetry.trace import SpanKind
 
 from triptych import v1 as pb
-from triptych.errors import StartupError, TriptychError
+from triptych.errors import RETRY_AFTER_SECONDS, Overloaded, StartupError, TriptychError
 from triptych.serving.addresses import join_address
 from triptych.serving.security import bearer, is_authorised, server_credentials
 from triptych.serving.settings import NetworkSettings
@@ -34,6 +34,7 @@ TRACED_METHODS = (
     "/Decode",
     "/Transfer",
 )
+KEEPALIVE_SECONDS = 30  # a caller that has vanished is dropped within twice this
 LIVENESS = "liveness"  # a health name that is SERVING whether or not requests can be served
 
 
@@ -54,6 +55,11 @@ class Server:
             options=[
                 ("grpc.max_receive_message_length", settings.max_request_bytes),
                 ("grpc.so_reuseport", 0),  # or a second server would silently share the port
+                ("grpc.http2.max_ping_strikes", 0),  # callers ping us to find a cut link
+                ("grpc.keepalive_time_ms", KEEPALIVE_SECONDS * 1000),
+                ("grpc.keepalive_timeout_ms", KEEPALIVE_SECONDS * 1000),
+                ("grpc.http2.ping_timeout_ms", KEEPALIVE_SECONDS * 1000),
+                ("grpc.http2.max_pings_without_data", 0),
             ],
         )
 
@@ -150,7 +156,12 @@ async def _handling(method: str, context: Context) -> AsyncIterator[None]:
         with traced if method.endswith(TRACED_METHODS) else nullcontext():
             yield
     except TriptychError as error:
-        await context.abort(grpc.StatusCode[error.code], str(error)[:MAX_MESSAGE_CHARACTERS])
+        advice = (
+            (("retry-after", str(RETRY_AFTER_SECONDS)),) if isinstance(error, Overloaded) else ()
+        )
+        await context.abort(
+            grpc.StatusCode[error.code], str(error)[:MAX_MESSAGE_CHARACTERS], advice
+        )
     except grpc.aio.BaseError:
         raise  # the caller has gone
     except Exception as error:

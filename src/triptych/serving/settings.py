@@ -56,6 +56,10 @@ class Limits(Settings):
     """The most alternatives to report for each token."""
     max_choices: int = Field(128, gt=0)
     """The largest n."""
+    max_queued_tokens: int = Field(65536, gt=0)
+    """The prompt tokens that may wait, for each prefill worker. More get RESOURCE_EXHAUSTED."""
+    max_queued_bytes: int = Field(1024 * MIB, gt=0)
+    """The bytes of images that a service holds at once. More get RESOURCE_EXHAUSTED."""
 
 
 class MediaSettings(Limits):
@@ -104,6 +108,10 @@ class FrontSettings(MediaSettings, ServiceSettings):
     """A Jinja file to use in place of the model's chat template."""
     api_key: str | None = None
     """The bearer token that both fronts demand."""
+    max_retries: int = Field(2, ge=0)
+    """How many of one stage's workers may crash under a request before it is given up."""
+    recovery_seconds: float = Field(120, ge=0)
+    """How long a request waits for a lost stage or link to come back."""
     http_port: Port = 8000
     """The port of the OpenAI-compatible API."""
     grpc_port: Port = 50051
@@ -134,6 +142,8 @@ class ComputeSettings(Settings):
     """The most tokens in one forward pass. 8192 on a GPU; on a CPU 512, or 64 on an encoder."""
     lease_ttl_seconds: float = Field(120, gt=0)
     """How long a ticket lasts unless it is renewed."""
+    step_timeout_seconds: float = Field(600, ge=1)
+    """A worker exits when one forward pass takes longer than this."""
 
 
 class EmbeddingPoolSettings(Settings):

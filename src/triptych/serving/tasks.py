@@ -2,8 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Coroutine, Iterable, Sequence
-from contextlib import aclosing
+from collections.abc import Awaitable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 logger = logging.getLogger(__name__)
@@ -20,29 +19,6 @@ async def all_of(work: Iterable[Awaitable[Result]]) -> list[Result]:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-
-
-async def merged(streams: Sequence[AsyncGenerator[Result]]) -> AsyncGenerator[Result]:
-    """The streams' items as they come. Each runs in a task of its own, at most one item ahead."""
-    items: asyncio.Queue[tuple[Result] | None] = asyncio.Queue()
-    room = asyncio.Semaphore(len(streams))
-
-    async def relay(stream: AsyncGenerator[Result]) -> None:
-        async with aclosing(stream):
-            async for item in stream:
-                await room.acquire()
-                items.put_nowait((item,))
-
-    relaying = asyncio.create_task(all_of(map(relay, streams)))
-    relaying.add_done_callback(lambda _: items.put_nowait(None))
-    try:
-        while item := await items.get():
-            room.release()
-            yield item[0]
-        relaying.result()
-    finally:
-        relaying.cancel()
-        await asyncio.gather(relaying, return_exceptions=True)
 
 
 class Tasks:

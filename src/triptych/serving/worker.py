@@ -13,10 +13,12 @@ from triptych import v1 as pb
 from triptych.memory.pool import Pool
 from triptych.models.checkpoint import Checkpoint
 from triptych.serving.addresses import advertised_host, is_loopback, join_address
+from triptych.serving.admission import Admission, Place
 from triptych.serving.device import Device
 from triptych.serving.dialer import Dialer
 from triptych.serving.server import Context, Server
 from triptych.serving.settings import WorkerSettings
+from triptych.serving.watchdog import Watchdog
 from triptych.telemetry.logs import logged_request
 from triptych.telemetry.metrics import WorkerMetrics
 from triptych.transfer.agent import Agent
@@ -28,7 +30,7 @@ from triptych.transfer.tensors import DATA_TYPES
 logger = logging.getLogger(__name__)
 
 # Gateways ask once a second, and may send requests until they learn that a worker drains.
-QUIET_SECONDS = 2.5
+QUIET_SECONDS = 1.5
 PROBE_BYTES = 16 * 2**20
 
 
@@ -44,9 +46,10 @@ class Worker(pb.WorkerServiceServicer):
         self.checkpoint = Checkpoint(settings.model)
         self.model = _identify(self.checkpoint, self.device)
         self.server = Server(settings, settings.worker_token, "--worker-token")
-        self._agent = Agent(
-            self._owner.instance_id, self.device.new_thread("nixl"), is_loopback(settings.host)
-        )
+        self.watchdog = Watchdog(settings.step_timeout_seconds, self.server.set_healthy)
+        self._queue = Admission("tokens", "--max-queued-tokens", self._queue_tokens)
+        self._nixl_thread = self.device.new_thread("nixl")
+        self._agent = Agent(self._owner.instance_id, self._nixl_thread, is_loopback(settings.host))
         self.leases = Leases(self._owner, self.model.fingerprint, settings.lease_ttl_seconds)
         self._metrics = WorkerMetrics(role, self.describe)
         self._metrics_address = ""
@@ -78,6 +81,8 @@ class Worker(pb.WorkerServiceServicer):
             self.server.add(servicer)
         await self._agent.register(self._scratch)
         self.server.tasks.spawn(self._agent.relay_log())
+        for name, thread in [("model", self.device.thread), ("NIXL agent", self._nixl_thread)]:
+            self.server.tasks.spawn(self.watchdog.watch(name, thread.activity))
         settings = self.settings
         with self._metrics.serve(settings.host, settings.metrics_port) as metrics_port:
             self._metrics_address = join_address(self.host, metrics_port)
@@ -92,11 +97,15 @@ class Worker(pb.WorkerServiceServicer):
                 await self.redeemer.close()
 
     @contextmanager
-    def handling(self, request_id: str) -> Iterator[None]:
+    def handling(self, request_id: str, tokens: int = 0) -> Iterator[Place]:
         self._active_requests += 1
         try:
-            with logged_request(request_id, self._metrics.count_request):
-                yield
+            with (
+                logged_request(request_id, self._metrics.count_request),
+                self._queue.place() as place,
+            ):
+                place.take(tokens)
+                yield place
         finally:
             self._active_requests -= 1
 
@@ -111,7 +120,10 @@ class Worker(pb.WorkerServiceServicer):
     def describe(self) -> pb.WorkerInfo:
         pools = [
             pb.PoolUsage(
-                name=pool.name, used_rows=pool.allocator.used, total_rows=pool.allocator.capacity
+                name=pool.name,
+                used_rows=pool.allocator.used,
+                total_rows=pool.allocator.capacity,
+                stranded_rows=pool.allocator.stranded,
             )
             for pool in self._pools
         ]
@@ -126,10 +138,16 @@ class Worker(pb.WorkerServiceServicer):
                 active_requests=self._active_requests, leases=len(self.leases), pools=pools
             ),
             draining=self.server.draining,
+            stall=self.watchdog.stall,
             metrics_address=self._metrics_address,
         )
         info.MergeFrom(self._describe_stage())
         return info
+
+    def _queue_tokens(self) -> int:
+        """What can be at work, and then both of a gateway's queues."""
+        info = self._describe_stage().capabilities
+        return max(info.pool_tokens, info.max_image_tokens) + 2 * self.settings.max_queued_tokens
 
     def _is_busy(self) -> bool:
         return bool(self._active_requests or len(self.leases) or self.transfers.writes)

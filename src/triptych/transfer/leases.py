@@ -93,5 +93,9 @@ class Leases:
             loop = asyncio.get_running_loop()
             loop.call_later(self.ttl_seconds, self._departed_holders.discard, holder_id)
 
+    def release_holders(self, prefix: str) -> None:
+        for holder_id in [each for each in self._by_holder if each.startswith(prefix)]:
+            self.release_holder(holder_id)
+
     def _expire_later(self, lease_id: str) -> asyncio.TimerHandle:
         return asyncio.get_running_loop().call_later(self.ttl_seconds, self.release, lease_id)

@@ -4,11 +4,12 @@ import asyncio
 import logging
 import secrets
 import time
+from contextlib import suppress
 
 import grpc
 
 from triptych import v1 as pb
-from triptych.errors import InvalidRequest, Mismatch
+from triptych.errors import InvalidRequest, Mismatch, Unavailable
 from triptych.memory.pool import Pool
 from triptych.serving.addresses import check_allowed, split_address
 from triptych.serving.calls import calling
@@ -21,6 +22,8 @@ from triptych.transfer.tensors import tensor_specs, ticket_rows
 
 logger = logging.getLogger(__name__)
 
+CONNECT_SECONDS = 8
+RECONNECT_SECONDS = 1.5
 TRANSFER_TIMEOUT_SECONDS = 60
 ABORT_TIMEOUT_SECONDS = 10
 # A dead owner's last bytes may still be in our socket buffers.
@@ -69,6 +72,7 @@ class Redeemer:
             rows=[rows],
             destination=self._agent.destination(pool, room),
         )
+        await self._connect(ticket.owner.address)
         try:
             await self._transfer(request, pool.name)
         except BaseException:
@@ -89,6 +93,19 @@ class Redeemer:
             transport=probes[-1].transport, bytes_per_second=scratch.row_bytes / seconds
         )
 
+    async def _connect(self, address: str) -> None:
+        """A request that was never sent strands no room, so retries during an outage cost none."""
+        channel, states = self._channel(address), grpc.ChannelConnectivity
+        # A channel that has failed says so until it next connects, which it tries each second.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(CONNECT_SECONDS) as wait:
+                while (state := channel.get_state(try_to_connect=True)) != states.READY:
+                    if state == states.TRANSIENT_FAILURE:
+                        wait.reschedule(asyncio.get_running_loop().time() + RECONNECT_SECONDS)
+                    await channel.wait_for_state_change(state)
+                return
+        raise Unavailable(f"the ticket's owner {address} cannot be reached")
+
     async def _transfer(self, request: pb.TransferRequest, pool: str) -> None:
         address, started = request.ticket.owner.address, time.perf_counter()
         with span(f"transfer {pool}", {"triptych.transfer.source": address}) as current:
@@ -107,6 +124,7 @@ class Redeemer:
     async def _reclaim(self, request: pb.TransferRequest, pool: Pool, room: list[int]) -> None:
         address = request.ticket.owner.address
         abort = pb.AbortRequest(lease_id=request.ticket.lease_id, transfer_id=request.transfer_id)
+        stranded = 0
         while True:
             try:
                 await self._owner(address).Abort(
@@ -117,15 +135,21 @@ class Redeemer:
                 # Whatever answers there without a TransferService is not the owner any more.
                 gone = error.code() == grpc.StatusCode.UNIMPLEMENTED or await _refuses(address)
                 logger.debug("abort at %s: %s", address, error.details())
+            if not (gone or stranded):
+                pool.allocator.strand(stranded := len(room))
             await asyncio.sleep(SETTLE_SECONDS)
             if gone:
                 break
+        pool.allocator.strand(-stranded)
         pool.allocator.release(room)
 
     def _owner(self, address: str) -> "pb.TransferServiceAsyncStub":
+        return pb.TransferServiceStub(self._channel(address))
+
+    def _channel(self, address: str) -> grpc.aio.Channel:
         if address not in self._channels:
             self._channels[address] = self._dialer.channel(address)
-        return pb.TransferServiceStub(self._channels[address])
+        return self._channels[address]
 
     async def close(self) -> None:
         for channel in self._channels.values():

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import AsyncIterator
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
@@ -10,6 +11,8 @@ from triptych.ranges import positions_of, total_count
 from triptych.serving.server import Context
 from triptych.transfer.agent import Agent
 from triptych.transfer.leases import Leases
+
+SHORTEST_PREFIX = 16  # so that it matches no other caller's holders
 
 
 class TransferService(pb.TransferServiceServicer):
@@ -69,6 +72,17 @@ class TransferService(pb.TransferServiceServicer):
         for lease_id in request.lease_ids:
             self._leases.release(lease_id)
         return pb.ReleaseResponse()
+
+    async def Hold(
+        self, request: pb.HoldRequest, context: Context
+    ) -> AsyncIterator[pb.HoldResponse]:
+        if len(request.holder_prefix) < SHORTEST_PREFIX:
+            raise InvalidRequest(f"holder_prefix must have {SHORTEST_PREFIX} characters or more")
+        try:
+            yield pb.HoldResponse()
+            await asyncio.Future()
+        finally:
+            self._leases.release_holders(request.holder_prefix)
 
     async def Probe(self, request: pb.ProbeRequest, context: Context) -> pb.ProbeResponse:
         started = time.perf_counter()

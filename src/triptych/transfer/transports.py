@@ -6,6 +6,7 @@ NIXL has no call for this, so UCX is told to log its choices to a file in memory
 import logging
 import os
 import re
+import threading
 from collections import defaultdict
 from functools import cache
 
@@ -24,6 +25,7 @@ class UcxLog:
     def __init__(self) -> None:
         self._file = os.memfd_create("ucx-log")
         self._offset = 0
+        self._lock = threading.Lock()  # each agent reads on a thread of its own
         self._table: Direction | None = None
         self._seen: defaultdict[Direction, set[str]] = defaultdict(set)
 
@@ -41,6 +43,10 @@ class UcxLog:
 
     def read(self) -> dict[Direction, str]:
         """The choices logged since the last call. Anything else goes on to our own log."""
+        with self._lock:
+            return self._read()
+
+    def _read(self) -> dict[Direction, str]:
         data = os.pread(self._file, os.fstat(self._file).st_size - self._offset, self._offset)
         data = data[: data.rfind(b"\n") + 1]
         self._offset += len(data)

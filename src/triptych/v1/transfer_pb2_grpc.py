@@ -55,6 +55,11 @@ class TransferServiceStub:
                 request_serializer=triptych_dot_v1_dot_transfer__pb2.ReleaseRequest.SerializeToString,
                 response_deserializer=triptych_dot_v1_dot_transfer__pb2.ReleaseResponse.FromString,
                 _registered_method=True)
+        self.Hold = channel.unary_stream(
+                '/triptych.v1.TransferService/Hold',
+                request_serializer=triptych_dot_v1_dot_transfer__pb2.HoldRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_transfer__pb2.HoldResponse.FromString,
+                _registered_method=True)
         self.Probe = channel.unary_unary(
                 '/triptych.v1.TransferService/Probe',
                 request_serializer=triptych_dot_v1_dot_transfer__pb2.ProbeRequest.SerializeToString,
@@ -95,6 +100,13 @@ class TransferServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Hold(self, request, context):
+        """Lasts until it is cancelled or its connection breaks, and then ends the holders' leases.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Probe(self, request, context):
         """Writes meaningless bytes into the caller's memory, to measure the link.
         """
@@ -124,6 +136,11 @@ def add_TransferServiceServicer_to_server(servicer, server):
                     servicer.Release,
                     request_deserializer=triptych_dot_v1_dot_transfer__pb2.ReleaseRequest.FromString,
                     response_serializer=triptych_dot_v1_dot_transfer__pb2.ReleaseResponse.SerializeToString,
+            ),
+            'Hold': grpc.unary_stream_rpc_method_handler(
+                    servicer.Hold,
+                    request_deserializer=triptych_dot_v1_dot_transfer__pb2.HoldRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_transfer__pb2.HoldResponse.SerializeToString,
             ),
             'Probe': grpc.unary_unary_rpc_method_handler(
                     servicer.Probe,
@@ -240,6 +257,33 @@ class TransferService:
             '/triptych.v1.TransferService/Release',
             triptych_dot_v1_dot_transfer__pb2.ReleaseRequest.SerializeToString,
             triptych_dot_v1_dot_transfer__pb2.ReleaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Hold(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/triptych.v1.TransferService/Hold',
+            triptych_dot_v1_dot_transfer__pb2.HoldRequest.SerializeToString,
+            triptych_dot_v1_dot_transfer__pb2.HoldResponse.FromString,
             options,
             channel_credentials,
             insecure,

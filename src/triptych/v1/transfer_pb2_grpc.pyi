@@ -43,6 +43,8 @@ class TransferServiceStub:
     """Restarts the leases' time to live. A named lease that has gone is NOT_FOUND."""
     Release: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.ReleaseRequest, _transfer_pb2.ReleaseResponse]
     """Ends leases. Ending one twice is harmless."""
+    Hold: _grpc.UnaryStreamMultiCallable[_transfer_pb2.HoldRequest, _transfer_pb2.HoldResponse]
+    """Lasts until it is cancelled or its connection breaks, and then ends the holders' leases."""
     Probe: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.ProbeRequest, _transfer_pb2.ProbeResponse]
     """Writes meaningless bytes into the caller's memory, to measure the link."""
 
@@ -61,6 +63,8 @@ class TransferServiceAsyncStub(TransferServiceStub):
     """Restarts the leases' time to live. A named lease that has gone is NOT_FOUND."""
     Release: _aio.UnaryUnaryMultiCallable[_transfer_pb2.ReleaseRequest, _transfer_pb2.ReleaseResponse]  # type: ignore[assignment]
     """Ends leases. Ending one twice is harmless."""
+    Hold: _aio.UnaryStreamMultiCallable[_transfer_pb2.HoldRequest, _transfer_pb2.HoldResponse]  # type: ignore[assignment]
+    """Lasts until it is cancelled or its connection breaks, and then ends the holders' leases."""
     Probe: _aio.UnaryUnaryMultiCallable[_transfer_pb2.ProbeRequest, _transfer_pb2.ProbeResponse]  # type: ignore[assignment]
     """Writes meaningless bytes into the caller's memory, to measure the link."""
 
@@ -100,6 +104,14 @@ class TransferServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_transfer_pb2.ReleaseResponse, _abc.Awaitable[_transfer_pb2.ReleaseResponse]]:
         """Ends leases. Ending one twice is harmless."""
+
+    @_abc_1.abstractmethod
+    def Hold(
+        self,
+        request: _transfer_pb2.HoldRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_transfer_pb2.HoldResponse], _abc.AsyncIterator[_transfer_pb2.HoldResponse]]:
+        """Lasts until it is cancelled or its connection breaks, and then ends the holders' leases."""
 
     @_abc_1.abstractmethod
     def Probe(

@@ -146,6 +146,7 @@ class Capabilities(_message.Message):
     HANDOFF_KIND_FIELD_NUMBER: _builtins.int
     LEASE_TTL_SECONDS_FIELD_NUMBER: _builtins.int
     RENDEZVOUS_FIELD_NUMBER: _builtins.int
+    POOL_TOKENS_FIELD_NUMBER: _builtins.int
     max_context_tokens: _builtins.int
     """The most tokens of one request that it can hold, prompt and answer together. 0 on an encoder."""
     max_image_tokens: _builtins.int
@@ -156,6 +157,8 @@ class Capabilities(_message.Message):
     """How it hands KV blocks over or takes them."""
     lease_ttl_seconds: _builtins.float
     """How long its leases last unless renewed."""
+    pool_tokens: _builtins.int
+    """The tokens that its KV pool holds. 0 on an encoder."""
     @_builtins.property
     def rendezvous(self) -> _ticket_pb2.Rendezvous:
         """On a prefill worker that hands off by rendezvous: its host and port. The caller adds a room."""
@@ -169,10 +172,11 @@ class Capabilities(_message.Message):
         handoff_kind: Global___HandoffKind.ValueType = ...,
         lease_ttl_seconds: _builtins.float = ...,
         rendezvous: _ticket_pb2.Rendezvous | None = ...,
+        pool_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["rendezvous", b"rendezvous"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size_tokens", b"block_size_tokens", "handoff_kind", b"handoff_kind", "lease_ttl_seconds", b"lease_ttl_seconds", "max_context_tokens", b"max_context_tokens", "max_image_tokens", b"max_image_tokens", "rendezvous", b"rendezvous"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size_tokens", b"block_size_tokens", "handoff_kind", b"handoff_kind", "lease_ttl_seconds", b"lease_ttl_seconds", "max_context_tokens", b"max_context_tokens", "max_image_tokens", b"max_image_tokens", "pool_tokens", b"pool_tokens", "rendezvous", b"rendezvous"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -187,22 +191,26 @@ class PoolUsage(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     USED_ROWS_FIELD_NUMBER: _builtins.int
     TOTAL_ROWS_FIELD_NUMBER: _builtins.int
+    STRANDED_ROWS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """"embeddings" or "kv"."""
     used_rows: _builtins.int
     """Rows or blocks in use."""
     total_rows: _builtins.int
     """Rows or blocks in all."""
+    stranded_rows: _builtins.int
+    """Rows in use only because a silent worker may yet write to them."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         used_rows: _builtins.int = ...,
         total_rows: _builtins.int = ...,
+        stranded_rows: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "total_rows", b"total_rows", "used_rows", b"used_rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "stranded_rows", b"stranded_rows", "total_rows", b"total_rows", "used_rows", b"used_rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -272,6 +280,7 @@ class WorkerInfo(_message.Message):
     LOAD_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
     METRICS_ADDRESS_FIELD_NUMBER: _builtins.int
+    STALL_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     """Its process id."""
     backend: Global___Backend.ValueType
@@ -282,6 +291,8 @@ class WorkerInfo(_message.Message):
     """It is about to stop, and wants no new requests."""
     metrics_address: _builtins.str
     """The host:port that serves its Prometheus metrics at /metrics."""
+    stall: _builtins.str
+    """Set while its engine makes no progress: what is stuck."""
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[Global___Stage.ValueType]:
         """The stages that it serves."""
@@ -315,10 +326,11 @@ class WorkerInfo(_message.Message):
         load: Global___Load | None = ...,
         draining: _builtins.bool = ...,
         metrics_address: _builtins.str = ...,
+        stall: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capabilities", b"capabilities", "load", b"load", "model", b"model", "owner", b"owner"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "capabilities", b"capabilities", "device", b"device", "draining", b"draining", "load", b"load", "metrics_address", b"metrics_address", "model", b"model", "owner", b"owner", "pid", b"pid", "roles", b"roles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "capabilities", b"capabilities", "device", b"device", "draining", b"draining", "load", b"load", "metrics_address", b"metrics_address", "model", b"model", "owner", b"owner", "pid", b"pid", "roles", b"roles", "stall", b"stall"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

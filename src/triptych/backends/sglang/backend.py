@@ -55,6 +55,7 @@ class SglangBackend:
         self._engine = Engine(arguments | parse_arguments(settings.sglang_arg))
         self.context_tokens = min(worker.checkpoint.context_tokens, self._engine.context_tokens)
         worker.server.tasks.spawn(self._engine.watch())
+        worker.server.tasks.spawn(worker.watchdog.watch("SGLang engine", self._engine.activity))
 
     def describe(self) -> pb.WorkerInfo:
         return pb.WorkerInfo(
@@ -62,6 +63,7 @@ class SglangBackend:
             capabilities=pb.Capabilities(
                 max_context_tokens=self.context_tokens,
                 max_image_tokens=self._inbox.pool.allocator.capacity if self._inbox else 0,
+                pool_tokens=sum(load.max_total_num_tokens for load in self._engine.loads()),
                 block_size_tokens=self._engine.page_size,
                 handoff_kind=pb.HANDOFF_KIND_RENDEZVOUS,
                 rendezvous=self._rendezvous,
@@ -148,6 +150,7 @@ def _engine_arguments(worker: Worker, settings: LanguageSettings) -> dict[str, A
         "chunked_prefill_size": settings.max_batch_tokens,
         "page_size": settings.block_size,
         "sleep_on_idle": True,
+        "watchdog_timeout": settings.step_timeout_seconds,
     }
 
 

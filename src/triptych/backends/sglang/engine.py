@@ -5,11 +5,12 @@ import logging
 import secrets
 import signal
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
 from functools import partial
 from http import HTTPStatus
 from typing import Any
 
+import psutil
 import sglang
 from sglang.srt.entrypoints.engine import Engine as StockEngine
 
@@ -18,6 +19,7 @@ from triptych.backends.sglang.children import run_child
 from triptych.backends.sglang.sampler import LOGPROBS, generation_options
 from triptych.engine.transcript import Token
 from triptych.errors import InvalidRequest, StartupError, TriptychError, Unavailable
+from triptych.serving.watchdog import Activity
 
 MANAGERS = "sglang.srt.managers"
 
@@ -52,6 +54,14 @@ class Engine:
         """What each data-parallel scheduler last said of itself."""
         return list(self._engine.tokenizer_manager.load_snapshot_reader.read_all())
 
+    def activity(self) -> Activity | None:
+        """SGLang times its own steps, so this only finds processes that do not run."""
+        with suppress(psutil.Error):
+            children = psutil.Process().children(recursive=True)
+            if any(child.status() == psutil.STATUS_STOPPED for child in children):
+                return Activity("stopped", 0)
+        return None
+
     async def watch(self) -> None:
         await self._died.wait()
         raise RuntimeError("a process of the SGLang engine has died")
@@ -70,10 +80,11 @@ class Engine:
         async with aclosing(outputs):
             async for output in outputs:
                 _check(output["meta_info"]["finish_reason"])
-                token_ids, logprobs = output["output_ids"], output["meta_info"].get(LOGPROBS)
+                token_ids, entries = output["output_ids"], output["meta_info"].get(LOGPROBS, [])
+                logprobs = dict(filter(None, entries[max(0, len(transcript) - given - 1) :]))
                 tokens = []
                 while not transcript.finish and (at := len(transcript) - given) < len(token_ids):
-                    tokens.append(transcript.append(token_ids[at], logprobs and logprobs[at]))
+                    tokens.append(transcript.append(token_ids[at], logprobs.get(at)))
                 if tokens:
                     yield tokens
                 if transcript.finish:

@@ -20,7 +20,8 @@ from triptych.engine.transcript import Transcript
 from triptych.errors import InvalidRequest, TriptychError
 from triptych.models.checkpoint import Checkpoint
 
-LOGPROBS = "triptych_logprobs"  # in an output's `meta_info`: one entry for each token
+# In an output's `meta_info`: (index, logprobs) for each token sampled here.
+LOGPROBS = "triptych_logprobs"
 
 _checkpoint = cache(Checkpoint)
 
@@ -80,5 +81,5 @@ def _apply(choice: Choice | TriptychError, request: Any) -> int:
         index = len(request.output_ids)
         # On decode, the first token is prefill's, and so is its entry.
         request.customized_info = request.customized_info or {LOGPROBS: [None] * index}
-        request.customized_info[LOGPROBS][index:] = [choice.logprobs]
+        request.customized_info[LOGPROBS][index:] = [(index, choice.logprobs)]
     return choice.token_id

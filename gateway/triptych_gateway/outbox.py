@@ -1,0 +1,61 @@
+"""Lets a request run at the workers' pace, whatever its client's."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from typing import Any
+
+from triptych import v1 as pb
+from triptych.errors import TriptychError
+
+Send = Callable[[pb.GenerateResponse], None]
+
+UNREAD_SECONDS = 300
+
+
+class Outbox:
+    """A slow reader holds its own answer here, and no blocks or place in a queue."""
+
+    def __init__(self) -> None:
+        self._unread: deque[pb.GenerateResponse] = deque()
+        self._changed = asyncio.Event()
+        self._expiry: asyncio.TimerHandle | None = None
+        self._expired = False
+
+    async def relay(
+        self, produce: Callable[[Send], Coroutine[Any, Any, None]]
+    ) -> AsyncGenerator[pb.GenerateResponse]:
+        """What `produce` sends, and then any error of its. Closing the stream cancels it."""
+        producing = asyncio.create_task(self._run(produce))
+        try:
+            while self._unread or not producing.done():
+                if self._unread:
+                    yield self._unread.popleft()
+                else:
+                    self._changed.clear()
+                    await self._changed.wait()
+            producing.result()
+            if self._expired:
+                raise TriptychError.with_code(
+                    "DEADLINE_EXCEEDED", f"the answer lay unread for {UNREAD_SECONDS} s"
+                )
+        finally:
+            producing.cancel()
+            await asyncio.gather(producing, return_exceptions=True)
+            if self._expiry:
+                self._expiry.cancel()
+
+    async def _run(self, produce: Callable[[Send], Coroutine[Any, Any, None]]) -> None:
+        try:
+            await produce(self._put)
+        finally:
+            self._changed.set()
+            self._expiry = asyncio.get_running_loop().call_later(UNREAD_SECONDS, self._expire)
+
+    def _put(self, response: pb.GenerateResponse) -> None:
+        self._unread.append(response)
+        self._changed.set()
+
+    def _expire(self) -> None:
+        self._expired = bool(self._unread)
+        self._unread.clear()

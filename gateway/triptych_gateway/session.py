@@ -1,0 +1,53 @@
+"""A stretch of time in which one worker process has answered this gateway."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
+
+from triptych.errors import Unavailable
+from triptych.serving.calls import calling
+
+if TYPE_CHECKING:
+    from triptych_gateway.replica import Replica
+
+
+class Session:
+    """When it ends, all that waits on the worker is interrupted, and its leases there end too."""
+
+    def __init__(self, replica: "Replica") -> None:
+        self.replica = replica
+        self.id = secrets.token_hex(8)  # begins each of its holder ids
+        self.ending = ""  # why it has ended
+        self.crashed = False  # it ended without a drain
+        self._waits: set[asyncio.Timeout] = set()
+
+    def end(self, reason: str) -> None:
+        if not self.ending:
+            self.ending, self.crashed = reason, not self.replica.info.draining
+            for wait in self._waits:
+                wait.reschedule(0)
+
+    @asynccontextmanager
+    async def relied_on(self) -> AsyncIterator[None]:
+        """A frozen worker closes no connection, so a wait on it would never fail by itself."""
+        try:
+            async with asyncio.timeout(0 if self.ending else None) as wait:
+                self._waits.add(wait)
+                yield
+        except TimeoutError:
+            raise Unavailable(f"{self.replica}: {self.ending}") from None
+        finally:
+            self._waits.remove(wait)
+
+    @asynccontextmanager
+    async def call(self) -> AsyncIterator[None]:
+        self.replica.calls += 1
+        self.replica.turns += 1
+        try:
+            async with self.relied_on():
+                with calling(str(self.replica)):
+                    yield
+        finally:
+            self.replica.calls -= 1

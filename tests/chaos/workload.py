@@ -1,0 +1,47 @@
+"""The requests of a chaos run, each with the answer that it must get."""
+
+import random
+from dataclasses import dataclass
+
+from tests.support.pictures import photo
+from tests.support.reference import assert_same_tokens, reference_for
+from triptych import message
+
+SCHEMA = {"type": "array", "items": {"enum": ["猫", "a", 7]}, "minItems": 8, "maxItems": 12}
+PHOTOS = ("astronaut", "chelsea", "coffee", "rocket")
+
+
+@dataclass
+class Case:
+    messages: list
+    options: dict
+    token_ids: list
+    gaps: list  # between the reference's two best logits, at each step
+
+    def is_answered_by(self, token_ids, complete):
+        expected = self.token_ids if complete else self.token_ids[: len(token_ids)]
+        try:
+            assert_same_tokens(token_ids, expected, self.gaps)
+        except AssertionError:
+            return False
+        return True
+
+
+async def make_cases(model, client, rng: random.Random, count):
+    """Greedy answers come from transformers. The rest come from the stack, before any fault."""
+    reference, cases = reference_for(model), []
+    for at in range(count):
+        sizes = [(rng.randint(40, 250), rng.randint(40, 250)) for _ in range(rng.randint(0, 2))]
+        pictures = [photo(rng.choice(PHOTOS), size) for size in sizes]
+        messages = [message("user", f"Case {at}. " * rng.randint(1, 12), pictures)]
+        options = {"max_tokens": rng.randint(1, 80)}
+        if at % 2:
+            expected = reference.generate(reference.inputs(messages), options["max_tokens"])
+            options["temperature"] = 0
+        else:
+            options |= {"seed": at, "top_p": 0.95, "frequency_penalty": 0.5}
+            options |= {"json_schema": SCHEMA} if at % 4 else {}
+            token_ids = (await client.generate(messages, **options)).token_ids
+            expected = token_ids, [1] * len(token_ids)
+        cases.append(Case(messages, options, *expected))
+    return cases
