@@ -44,6 +44,7 @@ async def shared_stack(tiny):
 @pytest.fixture
 async def stack(shared_stack):
     """A tiny Qwen2.5-VL. Whatever a test does to it must leave nothing held."""
+    await shared_stack.clear_caches()
     yield shared_stack
     await shared_stack.assert_nothing_held()
 

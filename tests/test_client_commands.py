@@ -59,6 +59,12 @@ async def test_chat_remembers_and_outlives_a_bad_turn(stack, command):
     assert "not an image" in result.stderr
 
 
+async def test_cache_clear(stack, command):
+    await stack.client.generate("Hi", images=[CAT], max_tokens=2)
+    assert "3 workers" in (await command("cache", "clear")).stdout
+    assert (await stack.client.generate("Hi", images=[CAT], max_tokens=2)).usage.cached_tokens == 0
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

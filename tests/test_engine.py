@@ -16,8 +16,9 @@ from transformers import (
 
 from triptych.engine.attention import PagedAttention
 from triptych.engine.batch import pack
+from triptych.engine.prefix import BlockKeys
 from triptych.engine.sampler import sample
-from triptych.engine.scheduler import Chunk, Scheduler
+from triptych.engine.scheduler import Chunk, Limits, Scheduler
 from triptych.engine.sequence import Sequence, State
 from triptych.engine.transcript import Transcript
 from triptych.memory.allocator import Allocator
@@ -29,14 +30,18 @@ def transcript(length, max_tokens=1, seed=0, **sampling):
 
 
 def sequence(length, max_tokens=1, seed=0, **sampling):
-    return Sequence(transcript(length, max_tokens, seed, **sampling), [list(range(length))])
+    return Sequence(
+        transcript(length, max_tokens, seed, **sampling),
+        [list(range(length))],
+        BlockKeys(4, "", {}),
+    )
 
 
 @settings(deadline=None, derandomize=True, max_examples=200)
 @given(st.lists(st.tuples(st.integers(1, 16), st.integers(1, 16)), min_size=1), st.integers(1, 20))
 def test_every_sequence_ends_and_no_block_has_two_owners(shapes, budget):
     blocks = Allocator(8)
-    scheduler = Scheduler(blocks, block_size=4, max_batch_size=5, max_batch_tokens=budget)
+    scheduler = Scheduler(blocks, 4, Limits(5, budget, budget))
     unfinished = [sequence(*shape) for shape in shapes]
     for each in unfinished:
         scheduler.add(each)

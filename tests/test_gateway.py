@@ -219,8 +219,8 @@ async def test_replicas_share_the_work_and_strangers_get_none(stack, tiny):
         AsyncClient(gateway.server.address) as client,
     ):
         await wait_for_workers(client, 5)
-        for _ in range(4):  # text needs no encoder
-            answer = await client.generate(HELLO, temperature=0, max_tokens=5)
+        for salt in "abcd":  # text needs no encoder
+            answer = await client.generate(HELLO, temperature=0, max_tokens=5, cache_salt=salt)
             reference_for(stack.model).assert_parity(answer, HELLO, 5)
         steps = [each.describe().load.batches for each in (twin, retrained, stranger)]
         problems = {each.address: each.problem for each in (await client.status()).workers}

@@ -16,7 +16,8 @@ from hypothesis.stateful import (
 )
 
 from triptych import v1 as pb
-from triptych.engine.scheduler import Scheduler
+from triptych.engine.prefix import BlockKeys
+from triptych.engine.scheduler import Limits, Scheduler
 from triptych.engine.sequence import Sequence, State
 from triptych.engine.transcript import Transcript
 from triptych.errors import NotFound
@@ -26,6 +27,7 @@ from triptych.transfer.leases import Leases
 from triptych.transfer.service import TransferService
 
 BLOCKS, BLOCK_SIZE = 10, 4
+TOKENS = st.lists(st.integers(0, 1), min_size=1, max_size=6)
 HOLDERS = st.sampled_from(["", "gateway-a-1", "gateway-a-2", "gateway-b-1"])
 
 
@@ -41,7 +43,7 @@ class SlowAgent:
 
 
 class PoolMachine(RuleBasedStateMachine):
-    """One KV pool under its scheduler, its leases and its writes at once.
+    """One KV pool under its scheduler, its prefix cache, its leases and its writes at once.
 
     `self.contents` stands for the tensor: what was last computed into each slot.
     """
@@ -52,7 +54,7 @@ class PoolMachine(RuleBasedStateMachine):
         super().__init__()
         self.loop = asyncio.new_event_loop()
         self.pool = Pool("kv", BLOCKS, {"kv": (1,)}, torch.float32, torch.device("cpu"))
-        self.scheduler = Scheduler(self.pool.allocator, BLOCK_SIZE, 4, max_batch_tokens=7)
+        self.scheduler = Scheduler(self.pool.allocator, BLOCK_SIZE, Limits(4, 7, 3))
         self.leases = Leases(pb.Owner(), "model", ttl_seconds=1000)
         self.agent = SlowAgent()
         self.service = TransferService(self.agent, self.leases, self.pool)
@@ -75,10 +77,13 @@ class PoolMachine(RuleBasedStateMachine):
     def expected(sequence, count):
         return [tuple(sequence.transcript.token_ids[: at + 1]) for at in range(count)]
 
-    @rule(target=sequences, prompt=st.lists(st.integers(0, 1), min_size=1, max_size=14))
-    def add(self, prompt):
+    @rule(target=sequences, opening=st.sampled_from([0, 4, 9]), rest=TOKENS)
+    def add(self, opening, rest):
+        prompt = [1] * opening + rest
         transcript = Transcript(prompt, len(prompt), Sampling(12, 0), frozenset())
-        self.live.append(Sequence(transcript, [list(range(len(prompt)))]))
+        self.live.append(
+            Sequence(transcript, [list(range(len(prompt)))], BlockKeys(BLOCK_SIZE, "", {}))
+        )
         self.scheduler.add(self.live[-1])
         return self.live[-1]
 
@@ -102,7 +107,7 @@ class PoolMachine(RuleBasedStateMachine):
         sequence, values = chunk.sequence, self.expected(chunk.sequence, chunk.end)
         for at in range(chunk.start, chunk.end):
             self.contents[sequence.block_table[at // BLOCK_SIZE]][at % BLOCK_SIZE] = values[at]
-        sequence.computed = chunk.end
+        self.scheduler.advance(chunk)
         if chunk.samples and sequence.transcript.append(token_id).finish:
             self.leave(sequence)
 
@@ -129,11 +134,15 @@ class PoolMachine(RuleBasedStateMachine):
 
     @rule(ticket=tickets)
     def release_or_expire(self, ticket):
-        self.leases.release(ticket.lease_id)
+        self.on_loop(lambda: self.leases.release(ticket.lease_id))
 
     @rule(holder=HOLDERS)
     def release_holder(self, holder):
         self.on_loop(lambda: self.leases.release_holder(holder))
+
+    @rule()
+    def clear_cache(self):
+        self.pool.allocator.forget_all()
 
     @rule()
     def gateway_dies(self):
@@ -181,7 +190,7 @@ class PoolMachine(RuleBasedStateMachine):
         for sequence in self.live:
             self.scheduler.remove(sequence)
         for key in self.promised:
-            self.leases.release(key)
+            self.on_loop(lambda key=key: self.leases.release(key))
         while self.agent.writes:
             self.end_write()
         self.loop.close()

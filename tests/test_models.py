@@ -18,6 +18,7 @@ from triptych import message
 from triptych.engine.packed import PackedLinear, pack_linears
 from triptych.engine.runner import ATTENTION
 from triptych.errors import StartupError
+from triptych.media.loader import Loaded
 from triptych.media.pictures import upright_size
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.halves import load_language_half, load_vision_half
@@ -34,8 +35,8 @@ SIDES = st.integers(4, 700) | st.sampled_from(EDGES)
 def prompt_ids(checkpoint, messages):
     builder = builder_for(checkpoint)
     sizes = [upright_size(image.data, Limits()) for image in builder.images(messages)]
-    expansions = [checkpoint.family.expand(*size, low_detail=False) for size in sizes]
-    return list(builder.build(messages, expansions).token_ids)
+    images = [Loaded(None, checkpoint.family.expand(*size, low_detail=False), "") for size in sizes]
+    return list(builder.build(messages, images).token_ids)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -63,6 +63,7 @@ async def test_a_worker_bounds_its_own_queue(stack):
 async def test_when_decode_refuses_prefills_blocks_are_freed_and_the_answer_goes_on(stack):
     options = {"temperature": 0, "max_tokens": 20, "min_tokens": 20}
     expected = await stack.client.generate(CAT, **options)
+    await stack.clear_caches()
     with stack.decode.handling("another", tokens=10**9):
         stream = stack.client.stream(CAT, **options)
         responses = [await anext(stream)]

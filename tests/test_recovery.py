@@ -1,14 +1,13 @@
 """Workers that vanish or stall, in this process. tests/backends and `make chaos` use signals."""
 
 import asyncio
-from contextlib import AsyncExitStack, asynccontextmanager
-from types import SimpleNamespace
+from contextlib import AsyncExitStack
 
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support.pictures import photo
-from tests.support.stack import WORKERS, eventually, paused, running_stack, serve, wait_for_workers
+from tests.support.stack import WORKERS, eventually, fleet, paused, running_stack, serve
 from triptych import AsyncClient, TriptychError, message
 from triptych.client import Answer
 from triptych.engine.runner import StockRunner
@@ -18,22 +17,6 @@ from triptych.serving.calls import open_channel
 CAT = [message("user", "What is this?", [photo("chelsea")])]
 LONG = {"max_tokens": 120, "min_tokens": 120}
 SCHEMA = {"type": "array", "items": {"enum": ["猫", "a", 7]}, "minItems": 30, "maxItems": 30}
-
-
-@asynccontextmanager
-async def fleet(model, counts, **options):
-    async with AsyncExitStack() as held:
-        workers = {
-            role: [await held.enter_async_context(serve(role, model)) for _ in range(count)]
-            for role, count in zip(WORKERS, counts, strict=True)
-        }
-        addresses = {
-            f"{role}_addresses": [each.server.address for each in workers[role]] for role in WORKERS
-        }
-        gateway = await held.enter_async_context(serve("gateway", model, **addresses, **options))
-        client = await held.enter_async_context(AsyncClient(gateway.server.address))
-        await wait_for_workers(client, sum(counts))
-        yield SimpleNamespace(client=client, gateway=gateway, **workers)
 
 
 async def busy_one(workers):

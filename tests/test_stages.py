@@ -91,7 +91,6 @@ async def test_prefill_checks_its_request(stack, spoil, cause):
         (lambda r: r.ClearField("generated_token_ids"), "token from Prefill"),
         (lambda r: r.generated_token_ids.append(5), "another prompt"),
         (swap_grid, "another prompt"),
-        (lambda r: r.ClearField("handoff"), "needs handoff.ticket"),
         (lambda r: setattr(r.handoff.rendezvous, "room", 1), "rendezvous"),
     ],
 )
@@ -146,10 +145,10 @@ async def test_the_encoder_batches_across_requests(stack):
 
 
 async def test_an_image_that_breaks_the_tower_fails_alone(stack, monkeypatch):
-    def fragile(tower, pictures, original=Tower.encode):
+    def fragile(tower, pictures, rooms, original=Tower.encode):
         if any(picture.pixels.width == 57 for picture in pictures):
             raise RuntimeError("out of memory")
-        original(tower, pictures)
+        original(tower, pictures, rooms)
 
     monkeypatch.setattr(Tower, "encode", fragile)
     *good, bad = await ask_together(stack, [photo(size=(wide, 56)) for wide in (56, 58, 59, 57)])

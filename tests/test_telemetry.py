@@ -29,7 +29,14 @@ def over_http(up, trace_id, **options):
     messages = [{"role": "user", "content": [image, {"type": "text", "text": SECRET}]}]
     return httpx.post(
         f"{up.url}/v1/chat/completions",
-        json={"messages": messages, "max_tokens": 5, "min_tokens": 5, "stream": True} | options,
+        json={
+            "messages": messages,
+            "max_tokens": 5,
+            "min_tokens": 5,
+            "stream": True,
+            "cache_salt": trace_id,
+        }
+        | options,
         headers={"traceparent": f"00-{trace_id}-{CALLER}-01"},
         timeout=120,
     )
@@ -39,7 +46,9 @@ def over_grpc(up, trace_id):
     sampled = trace.TraceFlags(trace.TraceFlags.SAMPLED)
     caller = trace.NonRecordingSpan(trace.SpanContext(int(trace_id, 16), 0xAA, False, sampled))
     with trace.use_span(caller), Client(up.address) as client:
-        client.generate(SECRET, images=[photo()], detail="low", max_tokens=5, min_tokens=5)
+        client.generate(
+            SECRET, images=[photo()], detail="low", max_tokens=5, min_tokens=5, cache_salt=trace_id
+        )
 
 
 @pytest.fixture(scope="module")
@@ -68,10 +77,21 @@ def test_one_trace_crosses_all_four_services(smolvlm, traces, front):
     assert chat["gen_ai.request.max_tokens"] == chat["gen_ai.usage.output_tokens"] == "5"
     assert chat["gen_ai.response.finish_reasons"] == {"values": [{"stringValue": "length"}]}
     assert by_name["transfer embeddings"]["triptych.transfer.bytes"] == str(64 * 576 * 4)
+    assert by_name["run prefill"]["triptych.cached_tokens"] == "0"
     assert by_name["transfer kv"]["triptych.transfer.transport"] in ("cma", "tcp")
     ids = f"request_id={chat['gen_ai.response.id']} trace_id={traces[front]}"
     logged = {line.split()[2] for line in smolvlm.log.read_text().splitlines() if ids in line}
     assert logged == SPANS.keys()
+
+
+def test_a_cached_request_has_no_span_but_decodes(smolvlm, traces):
+    trace_id = secrets.token_hex(16)
+    over_http(smolvlm, trace_id, cache_salt=traces["http"])
+    wanted = {"run decode", f"chat {DEFAULT_MODEL}"}
+    wait_until(lambda: wanted <= {each["name"] for each in read_spans(smolvlm.spans, trace_id)})
+    spans = {each["name"]: each["attributes"] for each in read_spans(smolvlm.spans, trace_id)}
+    assert not spans.keys() & {"encode", "prefill", "transfer embeddings", "transfer kv"}
+    assert spans["run decode"]["triptych.cached_tokens"] == "80"
 
 
 def test_a_failure_is_marked_and_nothing_quotes_the_input(smolvlm, traces):

@@ -158,6 +158,7 @@ async def test_a_stale_ticket_is_never_another_prompts_data(stack):
             decode = await walk.decode_request(prefill)
             await short.assert_nothing_held()  # both leases expire
             await short.client.generate(CUP, max_tokens=4)
+            await short.clear_caches()  # or the tickets would not be needed
             with refused("NOT_FOUND", "stale"):
                 await short.stub("prefill").Prefill(prefill)
             with refused("NOT_FOUND", "stale"):

@@ -1,10 +1,12 @@
 """Says which extra to install, before an import fails less helpfully."""
 
+import sys
 from importlib.util import find_spec
 
 from triptych.errors import StartupError
 
 SERVICE = [
+    "cachetools",
     "opentelemetry",
     "prometheus_client",
     "grpc_health",
@@ -29,7 +31,8 @@ MODULES = {
 
 
 def require(extra: str) -> None:
-    if missing := next((module for module in MODULES[extra] if not find_spec(module)), None):
+    modules = [name for name in MODULES[extra] if name not in sys.modules]  # torch may be hidden
+    if missing := next((module for module in modules if not find_spec(module)), None):
         where = ", in an environment of its own" if extra == "sglang" else ""
         raise StartupError(
             f"this command needs the `{extra}` extra ({missing} is missing). "

@@ -12,6 +12,7 @@ from triptych.serving.settings import (
     PrefillSettings,
 )
 from triptych_cli.ask import ask
+from triptych_cli.cache import cache
 from triptych_cli.chat import chat
 from triptych_cli.connection import Connection
 from triptych_cli.doctor import doctor
@@ -33,6 +34,7 @@ app.command()(with_flags(UpSettings)(up))
 for command in (ask, chat, encode, status, doctor):
     app.command()(with_flags(Connection)(command))
 app.command()(health)
+app.add_typer(cache, name="cache")
 
 
 @app.command(rich_help_panel="One service")

@@ -26,7 +26,11 @@ def print_timings(answer: Answer) -> None:
     stages = [
         ("prepare", timings.prepare_seconds, ""),
         ("encode", timings.encode_seconds, ""),
-        ("prefill", timings.prefill_seconds, f"{usage.prompt_tokens} tokens"),
+        (
+            "prefill",
+            timings.prefill_seconds,
+            f"{usage.prompt_tokens} tokens, {usage.cached_tokens} cached",
+        ),
         ("decode", timings.decode_seconds, f"{usage.completion_tokens - 1} tokens"),
     ]
     longest = max(seconds for _, seconds, _ in stages)

@@ -2,12 +2,13 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Sequence
-from contextlib import AsyncExitStack, aclosing
+from collections.abc import Callable
+from contextlib import AsyncExitStack, aclosing, nullcontext
 
 from triptych import v1 as pb
-from triptych.serving.tasks import Tasks, all_of
+from triptych.serving.tasks import Tasks, all_of, first_of
 from triptych_gateway.answer import Answer
+from triptych_gateway.embeddings import Embeddings
 from triptych_gateway.holder import Holder
 from triptych_gateway.observer import Observer
 from triptych_gateway.session import Session
@@ -19,40 +20,87 @@ class Attempt:
         self, stages: Stages, observer: Observer, tasks: Tasks, on_decoding: Callable[[], None]
     ) -> None:
         self._stages = stages
+        self._prompt = stages.prepared.prompt
         self._observer = observer
         self._tasks = tasks
         self._on_decoding = on_decoding
-        self._encoders: list[Session] = []
-        self._images: Sequence[pb.EncodedImage] = []
+        self._embeddings = Embeddings(stages, tasks)
+        self._prefilled = asyncio.Event()  # for the first answer
+        kind = stages.route.anchor.capabilities.handoff_kind
+        self._by_ticket = kind != pb.HANDOFF_KIND_RENDEZVOUS
 
-    async def run(self, answers: list[Answer]) -> None:
-        stages = self._stages
-        with Holder(self._tasks, users=len(answers)) as self._embeddings:
-            if stages.prepared.images:
-                with self._observer.stage("encode"):
-                    self._encoders = [encoder := stages.pick(pb.STAGE_ENCODER)]
-                    self._images = await stages.encode(encoder, self._embeddings)
-            await all_of(map(self._finish, answers))
+    async def run(self, answers: list[Answer], trust_caches: bool) -> None:
+        """What a worker says that it has cached may be gone by the time that it is needed."""
+        stages, asks_workers = self._stages, trust_caches and self._by_ticket
+        if asks_workers and (decode := await self._holder_of_the_conversation()):
+            await all_of(self._without_prefill(answer, decode) for answer in answers)
+            return
+        prefill = stages.use(stages.choose(pb.STAGE_PREFILL))
+        prefill.replica.turns += 1  # now, or a burst would all choose it before any had called
+        cached_tokens = await stages.match(prefill) if asks_workers and self._prompt.images else 0
+        self._unprefilled = len(answers)
+        with self._embeddings:
+            if indices := self._images_past(cached_tokens):
+                await self._encode_and_finish(indices, answers, prefill)
+            else:
+                await self._finish_all(answers, prefill)
 
-    async def _finish(self, answer: Answer) -> None:
-        if self._stages.route.anchor.capabilities.handoff_kind == pb.HANDOFF_KIND_RENDEZVOUS:
-            await self._by_rendezvous(answer)
-        else:
-            await self._by_ticket(answer)
+    async def _holder_of_the_conversation(self) -> Session | None:
+        """A decode worker that lacks only a short tail of text."""
+        replica = self._stages.choose(pb.STAGE_DECODE)
+        longest = replica.info.capabilities.max_tail_tokens
+        cached = await self._stages.match(decode := self._stages.use(replica)) if longest else 0
+        tail = len(self._prompt.token_ids) - cached
+        return (
+            decode if tail <= min(longest, 2 * cached) and not self._images_past(cached) else None
+        )
+
+    def _images_past(self, tokens: int) -> list[int]:
+        ends = [image.spans[-1].start + image.spans[-1].count for image in self._prompt.images]
+        return [index for index, end in enumerate(ends) if end > tokens]
+
+    async def _encode_and_finish(
+        self, indices: list[int], answers: list[Answer], prefill: Session
+    ) -> None:
+        """Prefill starts on the tickets, while the encoders are still at work."""
+        admitted = asyncio.Event()
+
+        async def encode() -> None:
+            with self._observer.stage("encode"):
+                # At a rendezvous, decode would hold its blocks through the whole encode.
+                await self._embeddings.request(indices, defer=self._by_ticket)
+                admitted.set()
+                await first_of([self._embeddings.wait(), self._prefilled.wait()])
+
+        async def finish() -> None:
+            await admitted.wait()
+            await self._finish_all(answers, prefill)
+
+        await all_of([encode(), finish()])
+
+    async def _finish_all(self, answers: list[Answer], prefill: Session) -> None:
+        async def finish(answer: Answer) -> None:
+            if answer is not answers[0]:
+                await self._prefilled.wait()  # and then finds the prompt cached
+            await (self._with_ticket if self._by_ticket else self._at_rendezvous)(answer, prefill)
+            answer.end()
+
+        await all_of(map(finish, answers))
+
+    async def _without_prefill(self, answer: Answer, decode: Session) -> None:
+        await self._decode(answer, pb.KvHandoff(), decode=decode)
         answer.end()
 
-    async def _by_ticket(self, answer: Answer) -> None:
+    async def _with_ticket(self, answer: Answer, prefill: Session) -> None:
         """Prefill answers with a ticket, and then decode is called with it."""
-        prefill = self._stages.pick(pb.STAGE_PREFILL)
         with Holder(self._tasks) as kv:
             handoff = await self._prefill(prefill, answer, holder_id=kv.hold_at(prefill))
             if not answer.finish_reason:
-                await self._decode(answer, handoff, list(answer.token_ids), prefill, kv.release)
+                await self._decode(answer, handoff, prefill, on_handed_over=kv.release)
 
-    async def _by_rendezvous(self, answer: Answer) -> None:
+    async def _at_rendezvous(self, answer: Answer, prefill: Session) -> None:
         """Both are called at once. A failure cancels the other, which would wait for minutes."""
-        prefill, prefilled = self._stages.pick(pb.STAGE_PREFILL), asyncio.Event()
-        place = prefill.replica.info.capabilities.rendezvous
+        place, prefilled = prefill.replica.info.capabilities.rendezvous, asyncio.Event()
         rendezvous = pb.Rendezvous(host=place.host, port=place.port, room=secrets.randbits(63))
 
         async def prefilling() -> None:
@@ -60,8 +108,7 @@ class Attempt:
             prefilled.set()
 
         handoff = pb.KvHandoff(rendezvous=rendezvous)
-        decoding = self._decode(answer, handoff, list(answer.token_ids), prefill, after=prefilled)
-        await all_of([prefilling(), decoding])
+        await all_of([self._decode(answer, handoff, prefill, after=prefilled), prefilling()])
 
     async def _prefill(
         self,
@@ -72,12 +119,14 @@ class Attempt:
     ) -> pb.KvHandoff:
         with self._observer.stage("prefill"):
             async with AsyncExitStack() as owners:
-                for encoder in self._encoders:
-                    await owners.enter_async_context(encoder.relied_on())
-                reply = await self._stages.prefill(
-                    prefill, answer, self._images, holder_id, rendezvous
-                )
-        self._embeddings.leave()
+                await self._embeddings.rely_on_owners(owners)
+                images = self._embeddings.images
+                reply = await self._stages.prefill(prefill, answer, images, holder_id, rendezvous)
+        self._prefilled.set()
+        self._unprefilled -= 1
+        if not self._unprefilled:
+            self._embeddings.close()
+        self._observer.see_cached(reply.cached_tokens)
         answer.extend([reply.token])
         return reply.handoff
 
@@ -85,20 +134,22 @@ class Attempt:
         self,
         answer: Answer,
         handoff: pb.KvHandoff,
-        generated: list[int],
-        prefill: Session,
+        prefill: Session | None = None,
+        decode: Session | None = None,
         on_handed_over: Callable[[], None] = lambda: None,
         after: asyncio.Event | None = None,
     ) -> None:
-        decode = self._stages.pick(pb.STAGE_DECODE)
+        decode = decode or self._stages.use(self._stages.choose(pb.STAGE_DECODE))
         with self._observer.stage("decode"):
-            async with aclosing(self._stages.decode(decode, answer, handoff, generated)) as stream:
-                async with prefill.relied_on():
-                    tokens = await anext(stream, None)
+            async with aclosing(self._stages.decode(decode, answer, handoff)) as stream:
+                async with prefill.relied_on() if prefill else nullcontext():
+                    response = await anext(stream, None)
                 on_handed_over()
                 if after:  # only prefill's copy of the first token has its logprobs
                     await after.wait()
                 self._on_decoding()
-                while tokens:
-                    answer.extend(tokens)
-                    tokens = None if answer.cut_short else await anext(stream, None)
+                if response:
+                    self._observer.see_cached(response.cached_tokens)
+                while response:
+                    answer.extend(response.tokens)
+                    response = None if answer.cut_short else await anext(stream, None)

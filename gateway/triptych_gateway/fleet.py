@@ -81,6 +81,14 @@ class Fleet:
                 await asyncio.gather(*(replica.refresh() for replica in self.replicas()))
         return [replica.status() for replica in self.replicas()]
 
+    async def clear_caches(self) -> int:
+        """Tries every worker, and says how many there are."""
+        replicas = self.replicas()
+        results = await asyncio.gather(*(each.clear_cache() for each in replicas))
+        if problems := [problem for problem in results if problem]:
+            raise Unavailable(f"not every cache was cleared: {'; '.join(problems)}")
+        return len(replicas)
+
     async def watch(self, report_ready: Callable[[bool], Awaitable[None]]) -> None:
         while True:
             await self._discover()

@@ -32,6 +32,11 @@ class GatewayService(pb.GatewayServiceServicer):
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
         return await self._pipeline.status()
 
+    async def ClearCaches(
+        self, request: pb.ClearCachesRequest, context: Context
+    ) -> pb.ClearCachesResponse:
+        return pb.ClearCachesResponse(workers=await self._pipeline.fleet.clear_caches())
+
     async def MeasureLinks(
         self, request: pb.MeasureLinksRequest, context: Context
     ) -> pb.MeasureLinksResponse:

@@ -18,8 +18,7 @@ class Holder:
     It names them by its own id, so it can also free tickets whose reply it never saw.
     """
 
-    def __init__(self, tasks: Tasks, users: int = 1) -> None:
-        self._users = users
+    def __init__(self, tasks: Tasks) -> None:
         self._tasks = tasks
         self._released = asyncio.Event()
 
@@ -36,12 +35,6 @@ class Holder:
         # In a task of its own, which a cancelled request cannot interrupt.
         self._tasks.spawn(self._keep(session, holder_id))
         return holder_id
-
-    def leave(self) -> None:
-        """One user has no more need of the leases. The last one releases them."""
-        self._users -= 1
-        if not self._users:
-            self.release()
 
     def release(self) -> None:
         self._released.set()

@@ -18,7 +18,7 @@ class GatewayMetrics:
         self.retries = self._counter(
             "retries", "Attempts after the first, by what failed.", "stage"
         )
-        self.tokens = self._counter("tokens", "Prompt and completion tokens.", "kind")
+        self.tokens = self._counter("tokens", "Prompt, cached and completion tokens.", "kind")
         self.active = self._gauge("active_requests", "Requests in progress.", "stage")
         self.workers = self._gauge("healthy_workers", "Workers that can be used.", "stage")
 

@@ -36,6 +36,7 @@ class Observer:
         self._finish_reasons: dict[int, str] = {}  # by choice
         self._last_tokens: dict[int, float] = {}  # likewise
         self._failed_stage = "gateway"
+        self._encoded = 0.0
         self._started = time.perf_counter()
 
     @contextmanager
@@ -65,9 +66,23 @@ class Observer:
         except Exception:
             self._failed_stage = name
             raise
-        seconds, field = time.perf_counter() - started, f"{name}_seconds"
+        ended = time.perf_counter()
+        if name == "encode":
+            self._encoded = ended
+        # Prefill may begin during the encode. Only what is left of it then delays the answer.
+        seconds, field = (
+            ended - max(started, self._encoded * (name == "prefill")),
+            f"{name}_seconds",
+        )
         setattr(self._timings, field, max(seconds, getattr(self._timings, field)))
         self._metrics.stage.labels(name).observe(seconds)
+
+    def see_cached(self, tokens: int) -> None:
+        """What counts is the call that gives the first token."""
+        if not self._last_tokens:
+            self._usage.cached_tokens = tokens
+            self._metrics.tokens.labels("cached").inc(tokens)
+            self._span.set_attribute("gen_ai.usage.cache_read.input_tokens", tokens)
 
     def see_retry(self) -> None:
         self._metrics.retries.labels(self._failed_stage).inc()

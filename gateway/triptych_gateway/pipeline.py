@@ -14,6 +14,7 @@ from triptych.prompts import check_token_ids
 from triptych.serving.admission import Admission, Place
 from triptych.serving.settings import FrontSettings
 from triptych.serving.tasks import Tasks
+from triptych_gateway.affinity import Affinity
 from triptych_gateway.answer import Answer
 from triptych_gateway.attempt import Attempt
 from triptych_gateway.fleet import Fleet
@@ -45,6 +46,7 @@ class Pipeline:
         self._preparer = Preparer(checkpoint, settings)
         self._spelling = Spelling(checkpoint)
         self._bans = Bans()
+        self._affinity = Affinity()
         # One queue for text and one for images, so that a flood of images turns no text away.
         self._queues = {
             with_images: Admission("tokens", "--max-queued-tokens", self._queue_tokens)
@@ -80,6 +82,7 @@ class Pipeline:
     ) -> None:
         """Each attempt carries on from the tokens that the client already has."""
         recovery, fingerprint = Recovery(prepared, self._settings, self._bans), ""
+        is_first = True
 
         def on_decoding() -> None:
             in_queue.give_back(len(prepared.prompt.token_ids))
@@ -87,14 +90,15 @@ class Pipeline:
 
         while unfinished := [answer for answer in answers if not answer.finish_reason]:
             route = await self.fleet.route(bool(prepared.images), fingerprint)
-            stages = Stages(observer.request_id, prepared, route, recovery.failures)
+            stages = Stages(observer.request_id, prepared, route, recovery.failures, self._affinity)
             try:
-                await Attempt(stages, observer, self._tasks, on_decoding).run(unfinished)
+                await Attempt(stages, observer, self._tasks, on_decoding).run(unfinished, is_first)
             except TriptychError as error:
                 if begun := any(answer.token_ids for answer in answers):
                     fingerprint = route.anchor.model.fingerprint
                 await recovery.survive(error, stages.sessions, begun)
                 observer.see_retry()
+                is_first = False
         for answer in answers:
             answer.end()
 

@@ -1,12 +1,12 @@
 """Checks a request and makes what the stages need from it, without calling any."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, NotFound
 from triptych.formats import compile_format
-from triptych.media.loader import ImageLoader
+from triptych.media.loader import ImageLoader, Loaded
 from triptych.models.checkpoint import Checkpoint
 from triptych.prompts import complete_sampling
 from triptych.serving.admission import Place
@@ -16,12 +16,13 @@ from triptych_gateway.prompt import PromptBuilder
 from triptych_gateway.stops import check_stop_strings
 
 Request = pb.GenerateRequest | pb.PrepareRequest
+MAX_SALT_CHARACTERS = 1024
 
 
 @dataclass(frozen=True)
 class Prepared:
     prompt: pb.Prompt
-    images: list[pb.Image]
+    images: list[Loaded]
     samplings: list[pb.Sampling]  # one for each answer
 
 
@@ -38,10 +39,10 @@ class Preparer:
         with span("load images"):
             loaded = await self.loader.load(self._prompts.images(request.messages), memory.take)
         with span("expand prompt"):
-            expansions = [each.expansion for each in loaded]
-            prompt = await asyncio.to_thread(self._prompts.build, request.messages, expansions)
+            prompt = await asyncio.to_thread(self._prompts.build, request.messages, loaded)
+        prompt.cache_salt = request.cache_salt
         samplings = await asyncio.to_thread(self._samplings, request, prompt, context_tokens)
-        return Prepared(prompt, [each.image for each in loaded], samplings)
+        return Prepared(prompt, [replace(each, embeddings=None) for each in loaded], samplings)
 
     def _check(self, request: Request) -> None:
         if request.model and request.model not in self.model_names:
@@ -51,6 +52,8 @@ class Preparer:
             raise InvalidRequest(
                 f"n must be from 1 to {self._limits.max_choices} (--max-choices), not {request.n}"
             )
+        if len(request.cache_salt) > MAX_SALT_CHARACTERS:
+            raise InvalidRequest(f"cache_salt is over {MAX_SALT_CHARACTERS} characters")
         check_stop_strings(request.stop, self._limits)
 
     def _samplings(self, request: Request, prompt: pb.Prompt, context: int) -> list[pb.Sampling]:

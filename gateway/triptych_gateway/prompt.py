@@ -5,8 +5,8 @@ from pathlib import Path
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
+from triptych.media.loader import Loaded
 from triptych.models.checkpoint import Checkpoint
-from triptych.models.family import Expansion
 from triptych.ranges import ranges_of
 from triptych_gateway.template import ChatTemplate
 
@@ -37,14 +37,14 @@ class PromptBuilder:
             )
         return [part.image for part in parts if part.HasField("image")]
 
-    def build(self, messages: Sequence[pb.Message], expansions: list[Expansion]) -> pb.Prompt:
+    def build(self, messages: Sequence[pb.Message], images: Sequence[Loaded]) -> pb.Prompt:
         template_ids = self._template.token_ids(messages)
         # The processor adds a BOS that the template did not write; the tokenizer alone does not.
         if template_ids[:1] != self._opening:
             template_ids = self._opening + template_ids
-        if (found := template_ids.count(self._placeholder)) != len(expansions):
+        if (found := template_ids.count(self._placeholder)) != len(images):
             raise InvalidRequest(
-                f"the model's chat template places {found} of the {len(expansions)} images; "
+                f"the model's chat template places {found} of the {len(images)} images; "
                 "it may take images in user messages only"
             )
         token_ids: list[int] = []
@@ -53,9 +53,9 @@ class PromptBuilder:
             if token_id != self._placeholder:
                 token_ids.append(token_id)
                 continue
-            image = expansions[len(layouts)]
+            image, key = images[len(layouts)].expansion, images[len(layouts)].key
             numbered = enumerate(image.token_ids, start=len(token_ids))
             spans = ranges_of(at for at, token in numbered if token == self._placeholder)
-            layouts.append(pb.ImageLayout(spans=spans, grid=image.grid))
+            layouts.append(pb.ImageLayout(spans=spans, grid=image.grid, key=key))
             token_ids += image.token_ids
         return pb.Prompt(token_ids=token_ids, images=layouts)

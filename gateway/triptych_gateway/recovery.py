@@ -7,7 +7,14 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 
-from triptych.errors import Abandoned, InvalidRequest, Overloaded, TriptychError, Unavailable
+from triptych.errors import (
+    Abandoned,
+    CacheMiss,
+    InvalidRequest,
+    Overloaded,
+    TriptychError,
+    Unavailable,
+)
 from triptych.names import stage_name
 from triptych.serving.settings import FrontSettings
 from triptych_gateway.preparer import Prepared
@@ -58,6 +65,8 @@ class Recovery:
         # Before the first token the client can still be told to come back later.
         if isinstance(error, InvalidRequest) or (isinstance(error, Overloaded) and not begun):
             raise error
+        if isinstance(error, CacheMiss):  # nobody's fault, and the next attempt takes no shortcut
+            return
         await _look_at(sessions)
         lost = [session for session in sessions if session.ending]
         if not lost and error.code not in PASSING:
@@ -94,7 +103,4 @@ async def _look_at(sessions: Iterable[Session]) -> None:
 
 
 def _identify(prepared: Prepared) -> bytes:
-    digest = hashlib.sha256(prepared.prompt.SerializeToString())
-    for image in prepared.images:
-        digest.update(image.data)
-    return digest.digest()
+    return hashlib.sha256(prepared.prompt.SerializeToString()).digest()  # with the images' keys

@@ -63,6 +63,16 @@ class Replica:
             self._asking, self._asked_at = self._tasks.spawn(self._ask()), time.monotonic()
         await asyncio.wait([self._asking])
 
+    async def clear_cache(self) -> str:
+        """Says why it failed, if it did."""
+        call = pb.WorkerServiceStub(self.channel).ClearCache
+        try:
+            async with self.session.call(is_work=False):
+                await call(pb.ClearCacheRequest(), metadata=self.dialer.metadata())
+        except TriptychError as error:
+            return str(error)
+        return ""
+
     def status(self) -> pb.WorkerStatus:
         return pb.WorkerStatus(
             role=self.stage,

@@ -9,6 +9,10 @@ from triptych.errors import Unavailable
 from triptych.names import stage_name
 from triptych_gateway.replica import Replica
 
+# How many more calls than the least busy a worker may have and still be chosen for its cache.
+# An encoder's hits do not queue, and decode runs its calls in one batch.
+SPARE_CALLS = {pb.STAGE_ENCODER: 16, pb.STAGE_PREFILL: 4, pb.STAGE_DECODE: 8}
+
 
 @dataclass(frozen=True)
 class Route:
@@ -17,8 +21,16 @@ class Route:
     replicas: Callable[[], list[Replica]]
     anchor: pb.WorkerInfo
 
-    def pick(self, stage: "pb.Stage.ValueType", failures: Counter[Replica]) -> Replica:
-        return min(self.candidates(stage), key=lambda each: (failures[each], _busyness(each)))
+    def best(self, stage: "pb.Stage.ValueType", failures: Counter[Replica]) -> list[Replica]:
+        """The least busy first, without the suspect and the far busier."""
+        ranked = sorted(self.candidates(stage), key=lambda each: (failures[each], _busyness(each)))
+        first = ranked[0]
+        return [
+            each
+            for each in ranked
+            if (failures[each], each.is_slow) == (failures[first], first.is_slow)
+            and each.calls <= first.calls * 1.5 + SPARE_CALLS[stage]
+        ]
 
     @property
     def context_tokens(self) -> int:

@@ -42,12 +42,12 @@ class Session:
             self._waits.remove(wait)
 
     @asynccontextmanager
-    async def call(self) -> AsyncIterator[None]:
-        self.replica.calls += 1
-        self.replica.turns += 1
+    async def call(self, is_work: bool = True) -> AsyncIterator[None]:
+        self.replica.calls += is_work
+        self.replica.turns += is_work
         try:
             async with self.relied_on():
                 with calling(str(self.replica)):
                     yield
         finally:
-            self.replica.calls -= 1
+            self.replica.calls -= is_work

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
 
 from triptych import v1 as pb
+from triptych_gateway.affinity import Affinity, Shares
 from triptych_gateway.answer import Answer
 from triptych_gateway.holder import Holder
 from triptych_gateway.preparer import Prepared
@@ -13,7 +14,7 @@ from triptych_gateway.session import Session
 
 
 async def export(route: Route, image: pb.Image) -> bytes:
-    replica = route.pick(pb.STAGE_ENCODER, Counter())
+    replica = route.best(pb.STAGE_ENCODER, Counter())[0]
     async with replica.session.call():
         call = pb.EncoderServiceStub(replica.channel).Export
         response = await call(pb.ExportRequest(image=image), metadata=replica.dialer.metadata())
@@ -22,29 +23,73 @@ async def export(route: Route, image: pb.Image) -> bytes:
 
 class Stages:
     def __init__(
-        self, request_id: str, prepared: Prepared, route: Route, failures: Counter[Replica]
+        self,
+        request_id: str,
+        prepared: Prepared,
+        route: Route,
+        failures: Counter[Replica],
+        affinity: Affinity,
     ) -> None:
         self.prepared = prepared
         self.route = route
-        self.sessions: set[Session] = set()  # every one that was picked
+        self.sessions: set[Session] = set()  # every one that was used
         self._request_id = request_id
         self._failures = failures
+        self._affinity = affinity
 
-    def pick(self, stage: "pb.Stage.ValueType") -> Session:
-        session = self.route.pick(stage, self._failures).session
-        self.sessions.add(session)
-        return session
+    def choose(self, stage: "pb.Stage.ValueType") -> Replica:
+        replicas = self.route.best(stage, self._failures)
+        return self._affinity.for_prompt(replicas, self.prepared.prompt)
 
-    async def encode(self, encoder: Session, holder: Holder) -> Sequence[pb.EncodedImage]:
+    def share_out(self, indices: list[int]) -> Shares:
+        images = {index: self.prepared.images[index] for index in indices}
+        return self._affinity.for_images(self.route.best(pb.STAGE_ENCODER, self._failures), images)
+
+    def use(self, replica: Replica) -> Session:
+        self.sessions.add(replica.session)
+        return replica.session
+
+    async def match(self, worker: Session) -> int:
+        """How many of the prompt's tokens the worker has cached."""
+        replica, prompt = worker.replica, self.prepared.prompt
+        if len(prompt.token_ids) <= replica.info.capabilities.block_size_tokens:
+            return 0
+        async with worker.call(is_work=False):
+            call, metadata = (
+                pb.WorkerServiceStub(replica.channel).MatchPrefix,
+                replica.dialer.metadata(),
+            )
+            return (
+                await call(pb.MatchPrefixRequest(prompt=prompt), metadata=metadata)
+            ).cached_tokens
+
+    async def encode(
+        self,
+        encoder: Session,
+        tiles: dict[int, list[int]],
+        holder: Holder,
+        defer: bool,
+        fail_if_full: bool,
+    ) -> Sequence[pb.EncodedImage]:
+        """`tiles` says, by image, what this encoder takes."""
         request = pb.EncodeRequest(
             request_id=self._request_id,
             holder_id=holder.hold_at(encoder),
-            images=self.prepared.images,
-            layouts=self.prepared.prompt.images,
+            images=[self.prepared.images[index].image for index in tiles],
+            layouts=[self.prepared.prompt.images[index] for index in tiles],
+            tiles=[pb.TileSelection(indices=indices) for indices in tiles.values()],
+            cache_salt=self.prepared.prompt.cache_salt,
+            defer=defer,
+            fail_if_full=fail_if_full,
         )
         async with encoder.call():
             stub, dialer = pb.EncoderServiceStub(encoder.replica.channel), encoder.replica.dialer
             return (await stub.Encode(request, metadata=dialer.metadata())).images
+
+    async def wait_for(self, encoder: Session, lease_ids: list[str]) -> None:
+        async with encoder.call():
+            stub, dialer = pb.TransferServiceStub(encoder.replica.channel), encoder.replica.dialer
+            await stub.Await(pb.AwaitRequest(lease_ids=lease_ids), metadata=dialer.metadata())
 
     async def prefill(
         self,
@@ -63,18 +108,19 @@ class Stages:
             sampling=answer.sampling,
             generated_token_ids=answer.token_ids,
         )
+        self._affinity.remember(prefill.replica, self.prepared.prompt)
         async with prefill.call():
             stub, dialer = pb.PrefillServiceStub(prefill.replica.channel), prefill.replica.dialer
             return await stub.Prefill(request, metadata=dialer.metadata())
 
     async def decode(
-        self, decode: Session, answer: Answer, handoff: pb.KvHandoff, generated: list[int]
-    ) -> AsyncGenerator[Sequence[pb.Token]]:
+        self, decode: Session, answer: Answer, handoff: pb.KvHandoff
+    ) -> AsyncGenerator[pb.DecodeResponse]:
         request = pb.DecodeRequest(
             request_id=self._request_id,
             prompt=self.prepared.prompt,
             sampling=answer.sampling,
-            generated_token_ids=generated,
+            generated_token_ids=answer.token_ids,
             handoff=handoff,
         )
         async with decode.call():
@@ -82,6 +128,7 @@ class Stages:
             call = stub.Decode(request, metadata=dialer.metadata())
             try:
                 async for response in call:
-                    yield response.tokens
+                    yield response
             finally:
                 call.cancel()
+                self._affinity.remember(decode.replica, self.prepared.prompt, answer.token_ids)

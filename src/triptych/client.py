@@ -84,6 +84,11 @@ class Client:
             request = pb.MeasureLinksRequest()
             return list(self._gateway.MeasureLinks(request, **self._options()).links)
 
+    def clear_caches(self) -> int:
+        """Returns how many workers there are."""
+        with calling():
+            return self._gateway.ClearCaches(pb.ClearCachesRequest(), **self._options()).workers
+
     def close(self) -> None:
         self._channel.close()
 
@@ -136,6 +141,11 @@ class AsyncClient:
         with calling():
             request = pb.MeasureLinksRequest()
             return list((await self._gateway.MeasureLinks(request, **self._options())).links)
+
+    async def clear_caches(self) -> int:
+        with calling():
+            request = pb.ClearCachesRequest()
+            return (await self._gateway.ClearCaches(request, **self._options())).workers
 
     async def close(self) -> None:
         await self._channel.close()

@@ -25,6 +25,7 @@ class Options(TypedDict, total=False):
 
     images: Iterable[ImageInput]
     detail: Detail
+    cache_salt: str | None
     n: int | None
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
@@ -109,12 +110,14 @@ def generate_request(prompt: Conversation, options: Options) -> pb.GenerateReque
     elif "images" in rest or "detail" in rest:
         raise TypeError("in a conversation, give images and detail to message()")
     n, stop = rest.pop("n", None), rest.pop("stop", ())
+    salt = rest.pop("cache_salt", "")
     output = _output_format({name: rest.pop(name) for name in FORMATS if name in rest})
     return pb.GenerateRequest(
         messages=prompt,
         sampling=pb.Sampling(format=output, **rest),
         stop=[stop] if isinstance(stop, str) else stop,
         n=n,
+        cache_salt=salt,
     )
 
 

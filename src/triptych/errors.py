@@ -28,6 +28,12 @@ class NotFound(TriptychError):
     code = "NOT_FOUND"
 
 
+class CacheMiss(TriptychError):
+    """The request counted on a cached prefix that is not there. Send it in full."""
+
+    code = "OUT_OF_RANGE"
+
+
 class Mismatch(TriptychError):
     """Two parts that do not belong together, such as a ticket and another model."""
 

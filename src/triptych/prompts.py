@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from triptych import v1 as pb
+from triptych.engine.prefix import BlockKeys
 from triptych.errors import InvalidRequest
 from triptych.formats import check_format
 from triptych.models.checkpoint import Checkpoint
@@ -65,6 +66,8 @@ def check_prompt(prompt: pb.Prompt, checkpoint: Checkpoint) -> None:
     """Refuse a prompt that the model would misread."""
     if not prompt.token_ids:
         raise InvalidRequest("prompt.token_ids is empty")
+    if len(prompt.token_ids) > checkpoint.context_tokens:
+        raise InvalidRequest(f"the prompt is past the context of {checkpoint.context_tokens}")
     check_token_ids(prompt.token_ids, checkpoint.vocabulary_size)
     family = checkpoint.family
     image_token_id = family.image_token_id
@@ -76,22 +79,31 @@ def check_prompt(prompt: pb.Prompt, checkpoint: Checkpoint) -> None:
             "in order"
         )
     for number, image in enumerate(prompt.images, start=1):
-        if not image.spans or not family.fits(image, prompt.token_ids):
+        if not (image.spans and all(span.count for span in image.spans)) or not family.fits(
+            image, prompt.token_ids
+        ):
             raise InvalidRequest(f"the grid of image {number} does not fit its spans")
 
 
 def prompt_digest(prompt: pb.Prompt, generated_token_ids: Sequence[int]) -> str:
-    """Identifies what a KV cache was computed from, short of the pixels."""
-    layouts = [
-        (
-            [(span.start, span.count) for span in image.spans],
-            (image.grid.temporal_patches, image.grid.height_patches, image.grid.width_patches),
-        )
-        for image in prompt.images
-    ]
-    digest = hashlib.sha256(repr(layouts).encode())
+    """Identifies what a KV cache was computed from."""
+    digest = hashlib.sha256(repr([prompt.cache_salt, *map(_describe, prompt.images)]).encode())
     digest.update(array("I", [*prompt.token_ids, *generated_token_ids]))
     return digest.hexdigest()
+
+
+def block_keys(prompt: pb.Prompt, block_size: int) -> BlockKeys:
+    """For a checked prompt, and whatever answer follows it."""
+    images = {
+        image.spans[0].start: repr(_describe(image)).encode() if image.key else None
+        for image in prompt.images
+    }
+    return BlockKeys(block_size, prompt.cache_salt, images)
+
+
+def _describe(image: pb.ImageLayout) -> object:
+    grid = image.grid.temporal_patches, image.grid.height_patches, image.grid.width_patches
+    return image.key, grid, [(span.start, span.count) for span in image.spans]
 
 
 def check_image_tokens(count: int, capacity: int) -> None:

@@ -31,12 +31,15 @@ def _worker(worker: pb.WorkerStatus) -> dict[str, Any]:
         "leases": load.leases,
         "tiles_encoded": load.tiles_encoded,
         "batches": load.batches,
+        "tokens_computed": load.tokens_computed,
+        "rows_received": load.rows_received,
         "preemptions": load.preemptions,
         "pools": {
             pool.name: {
                 "used_rows": pool.used_rows,
                 "total_rows": pool.total_rows,
                 "stranded_rows": pool.stranded_rows,
+                "cached_rows": pool.cached_rows,
             }
             for pool in load.pools
         },

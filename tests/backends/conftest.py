@@ -38,5 +38,6 @@ async def backend_stack(backend, tiny, tmp_path_factory):
 @pytest.fixture
 async def stack(backend_stack):
     """Prefill and decode are processes on each back end in turn. A test must leave nothing held."""
+    await backend_stack.clear_caches()
     yield backend_stack
     await backend_stack.assert_nothing_held()

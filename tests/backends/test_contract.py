@@ -41,6 +41,19 @@ async def test_two_images_of_one_size_under_the_same_text(stack):
     assert cat.token_ids == cat_again.token_ids != cup.token_ids
 
 
+async def test_the_prefix_cache_its_salt_and_clearing_it(stack):
+    async def cached(salt=None):
+        answer = await stack.client.generate(
+            TWO_IMAGES, temperature=0, max_tokens=8, cache_salt=salt
+        )
+        reference_for(stack.model).assert_parity(answer, TWO_IMAGES, 8)
+        return answer.usage.cached_tokens
+
+    assert [await cached(), await cached(), await cached("a")] == [0, 64, 0]
+    await stack.client.clear_caches()
+    assert await cached() == 0
+
+
 async def test_six_requests_at_once(stack):
     requests = [
         [message("user", "Tell me. " * (1 + 5 * at), [WIDE, TALL][: at % 3])] for at in range(6)

@@ -49,7 +49,9 @@ class Run:
     async def _ask(self, case, patience):
         token_ids, last, outcome = [], time.monotonic(), "answered"
         try:
-            stream = self._client.stream(case.messages, **case.options)
+            # Half find their work cached, and half go through every stage.
+            salt = self._rng.choice(["", str(self._rng.random())])
+            stream = self._client.stream(case.messages, cache_salt=salt, **case.options)
             async with asyncio.timeout(patience), aclosing(stream):
                 async for response in stream:
                     token_ids += [token.id for token in response.tokens]

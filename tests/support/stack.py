@@ -4,6 +4,7 @@ import asyncio
 import threading
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import grpc
 import httpx
@@ -67,6 +68,10 @@ class Stack:
             for load in loads
         )
 
+    async def clear_caches(self):
+        for role in WORKERS:
+            await self.stub(role, "Worker").ClearCache(pb.ClearCacheRequest())
+
     async def assert_nothing_held(self):
         await eventually(lambda: self.held() == 0)
 
@@ -94,6 +99,25 @@ async def running_stack(model, running=None, **options):
         await wait_for_workers(client, 3)
         await held.enter_async_context(http)
         yield Stack(model, **services, client=client, http=http, channels=channels)
+
+
+@asynccontextmanager
+async def fleet(model, counts, **options):
+    """Several workers in each role, as lists."""
+    async with AsyncExitStack() as held:
+        workers = {
+            role: [
+                await held.enter_async_context(serve(role, model, **options)) for _ in range(count)
+            ]
+            for role, count in zip(WORKERS, counts, strict=True)
+        }
+        addresses = {
+            f"{role}_addresses": [each.server.address for each in workers[role]] for role in WORKERS
+        }
+        gateway = await held.enter_async_context(serve("gateway", model, **addresses, **options))
+        client = await held.enter_async_context(AsyncClient(gateway.server.address))
+        await wait_for_workers(client, sum(counts))
+        yield SimpleNamespace(model=model, client=client, gateway=gateway, **workers)
 
 
 async def wait_for_workers(client, count):

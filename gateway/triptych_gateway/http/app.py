@@ -89,6 +89,10 @@ def create_app(
     async def status() -> dict[str, Any]:
         return status_document(await pipeline.status())
 
+    @app.post("/cache/clear", dependencies=guarded)
+    async def clear_caches() -> dict[str, int]:
+        return {"workers": await pipeline.fleet.clear_caches()}
+
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(pipeline.metrics.registry), media_type=CONTENT_TYPE_LATEST)

@@ -18,12 +18,13 @@ def choice(responses: Sequence[pb.GenerateResponse], with_logprobs: bool) -> dic
     }
 
 
-def usage(last: pb.GenerateResponse) -> dict[str, int]:
+def usage(last: pb.GenerateResponse) -> dict[str, Any]:
     prompt, completion = last.usage.prompt_tokens, last.usage.completion_tokens
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": last.usage.cached_tokens},
     }
 
 

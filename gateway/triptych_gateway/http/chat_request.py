@@ -25,12 +25,19 @@ class StreamOptions(Fields):
 
 class ChatRequest(FormatFields):
     unsupported = unsupported.IN_REQUEST
-    easily_mistyped = (*SAMPLING, "max_completion_tokens", "response_format", "structured_outputs")
+    easily_mistyped = (
+        *SAMPLING,
+        "max_completion_tokens",
+        "response_format",
+        "structured_outputs",
+        "cache_salt",
+    )
 
     messages: list[Message] = Field(fail_fast=True)
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
+    cache_salt: str | None = None
     n: Int32 | None = None
     stop: list[str] | None = Field(None, fail_fast=True)
     stop_token_ids: list[TokenId] | None = Field(None, fail_fast=True)
@@ -74,6 +81,7 @@ class ChatRequest(FormatFields):
             model=self.model or "",
             stop=self.stop,
             n=self.n,
+            cache_salt=self.cache_salt or "",
         )
 
 

@@ -23,13 +23,13 @@ class DecodeService(pb.DecodeServiceServicer):
         with worker.handling(request.request_id, len(request.prompt.token_ids)):
             job = await Job.read(request, worker.checkpoint, context_tokens, worker.settings)
             async with aclosing(self._backend.decode(job, request.handoff)) as stream:
-                async for tokens in stream:
-                    yield pb.DecodeResponse(tokens=tokens)
+                async for response in stream:
+                    yield response
 
 
 @asynccontextmanager
 async def serve(settings: DecodeSettings) -> AsyncIterator[Worker]:
     worker = Worker(pb.STAGE_DECODE, settings)
     backend = await load_backend(worker, settings)
-    async with worker.serve(DecodeService(worker, backend), backend.describe):
+    async with worker.serve(DecodeService(worker, backend), backend):
         yield worker

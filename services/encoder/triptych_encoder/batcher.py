@@ -1,24 +1,37 @@
-"""Gathers the pictures of all requests into batches."""
+"""Gathers the units of all requests into batches, and encodes none twice."""
 
 import asyncio
 import logging
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 
 from triptych.errors import InvalidRequest, TriptychError
 from triptych.memory.allocator import Allocator
 from triptych.serving.device import Device
-from triptych.telemetry.tracing import span
-from triptych_encoder.tower import Picture, Precomputed, Tower
+from triptych.transfer.leases import Outcome
+from triptych_encoder.tower import Tower, kind_of
+from triptych_encoder.units import Input
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, eq=False)
-class Entry:
-    picture: Picture
-    done: asyncio.Future[None]  # cancelled when its request has gone
+@dataclass(eq=False)
+class Job:
+    key: bytes
+    input: Input | None  # until it has been encoded
+    rows: list[int]
+    claims: int = 0
     started: asyncio.Event = field(default_factory=asyncio.Event)
+    outcome: Outcome = field(default_factory=asyncio.Future)
+
+
+@dataclass(frozen=True)
+class Claim:
+    rows: list[int]
+    job: Job | None  # None when the rows were cached
 
 
 class Batcher:
@@ -26,34 +39,45 @@ class Batcher:
 
     def __init__(self, tower: Tower, rows: Allocator, device: Device, max_tokens: int) -> None:
         self.batches = 0
-        self.tiles_encoded = 0
-        self.waiting: deque[Entry] = deque()
+        self.waiting: deque[Job] = deque()
+        self._jobs: dict[bytes, Job] = {}  # waiting or running
         self._tower = tower
         self._rows = rows
         self._device = device
         self._max_tokens = max_tokens
         self._work = asyncio.Event()
 
-    async def encode(self, images: list[Picture | Precomputed]) -> None:
-        for image in images:
-            if isinstance(image, Precomputed):
-                # The device's one thread orders this before any later use of the rows.
-                await self._device.run(self._tower.store, image)
-        if not (pictures := [image for image in images if isinstance(image, Picture)]):
-            return
-        entries = [Entry(picture, asyncio.Future()) for picture in pictures]
-        self.waiting += entries
-        self._work.set()
+    def has(self, key: bytes | None) -> bool:
+        return key is not None and (key in self._jobs or self._rows.find(key) is not None)
+
+    def submit(self, key: bytes, unit: Input, spare_rows: Iterator[int], count: int) -> None:
+        """Claim it at once."""
+        if not self.has(key):
+            self._jobs[key] = job = Job(key, unit, list(islice(spare_rows, count)))
+            self._rows.retain(job.rows)  # for the tower, whichever requests leave meanwhile
+            self.waiting.append(job)
+            self._work.set()
+
+    @contextmanager
+    def claim(self, key: bytes) -> Iterator[Claim]:
+        """Pins a unit that it `has`. A waiting job ends with its last claim."""
+        job = self._jobs.get(key)
+        claim = Claim(job.rows if job else self._rows.find(key) or [], job)
+        self._rows.retain(claim.rows)
+        if job:
+            job.claims += 1
         try:
-            with span("queue"):
-                await entries[0].started.wait()
-            with span("run encoder", {"triptych.tiles": sum(each.tiles for each in pictures)}):
-                await asyncio.gather(*(entry.done for entry in entries))
+            yield claim
         finally:
-            for entry in entries:
-                entry.done.cancel()
-                if entry in self.waiting:
-                    self.waiting.remove(entry)
+            self._rows.release(claim.rows)
+            if job:
+                job.claims -= 1
+                if not job.claims and not job.started.is_set():
+                    self.waiting.remove(job)
+                    self._end(
+                        job,
+                        TriptychError("another part of its request failed, or nobody wanted it"),
+                    )
 
     async def run(self) -> None:
         while True:
@@ -62,49 +86,43 @@ class Batcher:
             while self.waiting:
                 await self._encode(self._next_batch())
 
-    def _next_batch(self) -> list[Entry]:
+    def _next_batch(self) -> list[Job]:
         batch = [self.waiting.popleft()]
-        budget = self._max_tokens - len(batch[0].picture.rows)
-        while self.waiting and self.waiting[0].picture.low_detail == batch[0].picture.low_detail:
-            if (budget := budget - len(self.waiting[0].picture.rows)) < 0:
+        budget = self._max_tokens - len(batch[0].rows)
+        while self.waiting and kind_of(self.waiting[0].input) == kind_of(batch[0].input):
+            if (budget := budget - len(self.waiting[0].rows)) < 0:
                 break
             batch.append(self.waiting.popleft())
+        for job in batch:
+            job.started.set()
         return batch
 
-    async def _encode(self, entries: list[Entry]) -> None:
-        if not (batch := [entry for entry in entries if not entry.done.done()]):
-            return
-        for entry in batch:
-            entry.started.set()
+    async def _encode(self, batch: list[Job]) -> None:
         try:
-            await self._run_tower([entry.picture for entry in batch])
+            inputs, rooms = [job.input for job in batch], [job.rows for job in batch]
+            await self._device.run(self._tower.encode, inputs, rooms)
         except Exception as error:
             await self._device.run(self._tower.check_device)
-            if len(batch) > 1:  # find the culprit, so that it fails alone
-                for entry in batch:
-                    await self._encode([entry])
-            elif not batch[0].done.done():
-                batch[0].done.set_exception(_explain(error, batch[0].picture))
+            if len(batch) == 1:
+                self._end(batch[0], _explain(error))
+                return
+            for job in batch:  # find the culprit, so that it fails alone
+                await self._encode([job])
             return
-        for entry in batch:
-            if not entry.done.done():
-                entry.done.set_result(None)
-
-    async def _run_tower(self, pictures: list[Picture]) -> None:
-        # A request may leave meanwhile, and its rows must not be reused under the tower.
-        rows = [row for picture in pictures for row in picture.rows]
-        self._rows.retain(rows)
-        try:
-            await self._device.run(self._tower.encode, pictures)
-        finally:
-            self._rows.release(rows)
         self.batches += 1
-        self.tiles_encoded += sum(picture.tiles for picture in pictures)
+        for job in batch:
+            self._rows.remember(job.key, job.rows)
+            self._end(job, None)
+
+    def _end(self, job: Job, error: TriptychError | None) -> None:
+        del self._jobs[job.key]
+        job.input = None
+        job.outcome.set_result(error)
+        self._rows.release(job.rows)
 
 
-def _explain(error: Exception, picture: Picture) -> TriptychError:
-    message = f"cannot encode {picture.pixels.width} x {picture.pixels.height} pixels: {error}"
-    if isinstance(error, ValueError):  # how processors refuse a size
-        return InvalidRequest(message)
+def _explain(error: Exception) -> TriptychError:
+    if isinstance(error, ValueError | InvalidRequest):  # the first is how processors refuse a size
+        return InvalidRequest(f"cannot encode an image: {error}")
     logger.error("an encode failed", exc_info=error)
-    return TriptychError(message)
+    return TriptychError(f"cannot encode an image: {error}")

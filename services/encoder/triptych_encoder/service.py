@@ -1,61 +1,68 @@
 """EncoderService."""
 
+import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from itertools import islice
+from itertools import groupby
 
 from triptych import v1 as pb
-from triptych.errors import InvalidRequest
+from triptych.errors import InvalidRequest, TriptychError
 from triptych.media.loader import ImageLoader, Loaded
-from triptych.media.pictures import load_picture
 from triptych.media.sources import blaming_image
 from triptych.memory.pool import Pool
 from triptych.models.halves import load_vision_half
-from triptych.prompts import check_image_tokens
-from triptych.ranges import total_count
+from triptych.ranges import positions_of, ranges_of, total_count
 from triptych.serving.admission import Admission
 from triptych.serving.server import Context
 from triptych.serving.settings import EncoderSettings
-from triptych.serving.tasks import all_of
+from triptych.serving.tasks import first_of
 from triptych.serving.worker import Worker
 from triptych.telemetry.tracing import span
-from triptych_encoder.batcher import Batcher
+from triptych_encoder.batcher import Batcher, Claim
 from triptych_encoder.export import export_file
-from triptych_encoder.tower import Picture, Precomputed, Tower
+from triptych_encoder.intake import Intake
+from triptych_encoder.tower import Tower
+from triptych_encoder.units import Cutter, Part, select
 
 # One SmolVLM tile. A CPU gains nothing from more, and the first image would wait for the rest.
 CPU_BATCH_TOKENS = 64
 
 
 class EncoderService(pb.EncoderServiceServicer):
-    def __init__(
-        self, worker: Worker, settings: EncoderSettings, pool: Pool, batcher: Batcher
-    ) -> None:
+    def __init__(self, worker: Worker, settings: EncoderSettings, pool: Pool, tower: Tower) -> None:
+        family, device = worker.checkpoint.family, worker.device
         self._worker = worker
-        self._limits = settings
         self._pool = pool
-        self._batcher = batcher
-        self._loader = ImageLoader(worker.checkpoint.family, settings, verify=False)
+        self._tower = tower
         self._memory = Admission("bytes", "--max-queued-bytes", lambda: settings.max_queued_bytes)
+        self._loader = ImageLoader(family, settings, verify=False)
+        self._batcher = Batcher(
+            tower, pool.allocator, device, device.batch_tokens(CPU_BATCH_TOKENS)
+        )
+        cutter = Cutter(family, settings, worker.model.weights_digest)
+        self._intake = Intake(cutter, self._loader, self._batcher, pool.allocator)
+        worker.server.tasks.spawn(self._batcher.run())
 
     async def Encode(self, request: pb.EncodeRequest, context: Context) -> pb.EncodeResponse:
-        async with self._admitted(request.request_id, request.images) as images:
-            spans = _spans(request.layouts, images)
-            async with self._encoded(images) as rows:
-                return pb.EncodeResponse(
-                    images=[
-                        self._lease(*each, request.holder_id)
-                        for each in zip(images, rows, spans, strict=True)
-                    ]
-                )
+        # In a task of its own, because a deferred encode outlives its call.
+        reply: asyncio.Future[pb.EncodeResponse] = asyncio.Future()
+        work = self._worker.server.tasks.spawn(self._encode_into(reply, request))
+        try:
+            return await reply
+        except asyncio.CancelledError:
+            if reply.cancelled():
+                work.cancel()
+            raise
 
     async def Export(self, request: pb.ExportRequest, context: Context) -> pb.ExportResponse:
-        async with self._admitted(request.request_id, [request.image]) as [image]:
-            async with self._encoded([image]) as [rows]:
-                file = await self._worker.device.run(
-                    export_file, self._pool, rows, image.expansion, self._worker.checkpoint
-                )
-            return pb.ExportResponse(safetensors=file)
+        encode = pb.EncodeRequest(request_id=request.request_id, images=[request.image])
+        async with self._admitted(encode) as ([part], [claims]):
+            await _finished(claims)
+            rows, worker = [row for claim in claims for row in claim.rows], self._worker
+            file = await worker.device.run(
+                export_file, self._pool, rows, part.image.expansion, worker.checkpoint
+            )
+        return pb.ExportResponse(safetensors=file)
 
     def describe(self) -> pb.WorkerInfo:
         return pb.WorkerInfo(
@@ -63,71 +70,117 @@ class EncoderService(pb.EncoderServiceServicer):
             capabilities=pb.Capabilities(max_image_tokens=self._pool.allocator.capacity),
             load=pb.Load(
                 waiting_requests=len(self._batcher.waiting) + self._pool.allocator.waiting,
-                tiles_encoded=self._batcher.tiles_encoded,
+                tiles_encoded=self._tower.tiles_encoded,
                 batches=self._batcher.batches,
             ),
         )
 
+    def match_prefix(self, prompt: pb.Prompt) -> int:
+        return 0
+
+    async def clear_cache(self) -> None:
+        await self._worker.device.run(self._tower.forget)
+        self._pool.allocator.forget_all()
+
+    async def _encode_into(
+        self, reply: asyncio.Future[pb.EncodeResponse], request: pb.EncodeRequest
+    ) -> None:
+        try:
+            async with self._admitted(request) as (parts, claims):
+                every_claim = [claim for each in claims for claim in each]
+                if not request.defer:
+                    await _finished(every_claim)
+                layouts = request.layouts or [pb.ImageLayout()] * len(parts)
+                images = [
+                    pb.EncodedImage(segments=self._segments(*each, request.holder_id))
+                    for each in zip(parts, claims, layouts, strict=True)
+                ]
+                if not reply.done():
+                    reply.set_result(pb.EncodeResponse(images=images))
+                if request.defer:
+                    await first_of([_finished(every_claim), self._unwanted(images)])
+        except Exception as error:
+            if not reply.done():  # or it reaches those who wait for the tickets
+                reply.set_exception(error)
+
     @asynccontextmanager
     async def _admitted(
-        self, request_id: str, images: Sequence[pb.Image]
-    ) -> AsyncIterator[list[Loaded]]:
-        with self._worker.handling(request_id) as in_queue, self._memory.place() as memory:
-            if not images:
-                raise InvalidRequest("images is empty")
-            loaded = await self._loader.load(images, memory.take)
-            in_queue.take(sum(image.expansion.rows for image in loaded))
-            yield loaded
+        self, request: pb.EncodeRequest
+    ) -> AsyncIterator[tuple[list[Part], list[list[Claim]]]]:
+        with self._worker.handling(request.request_id) as in_queue, self._memory.place() as memory:
+            parts = _parts(request, await self._loader.load(request.images, memory.take))
+            in_queue.take(sum(part.rows for part in parts))
+            async with self._intake.claimed(parts, may_wait=not request.fail_if_full) as claims:
+                yield parts, claims
 
-    @asynccontextmanager
-    async def _encoded(self, images: list[Loaded]) -> AsyncIterator[list[list[int]]]:
-        """Each image's rows in the pool, filled."""
-        count = sum(image.expansion.rows for image in images)
-        check_image_tokens(count, self._pool.allocator.capacity)
-        # All rows at once, so that two requests cannot each hold half of what they need. The
-        # pixels come after, so that the pool also bounds how many are in memory.
-        async with self._pool.allocator.reserve(count) as rows:
-            unassigned = iter(rows)
-            shares = [list(islice(unassigned, image.expansion.rows)) for image in images]
-            with span("load images"):
-                work = await all_of(
-                    self._loader.run(self._work, index, image, shares[index])
-                    for index, image in enumerate(images)
-                )
-            await self._batcher.encode(work)
-            yield shares
+    def _segments(
+        self, part: Part, claims: list[Claim], layout: pb.ImageLayout, holder_id: str
+    ) -> list[pb.Segment]:
+        """One for each unit that is pending, and one for each run of those that are ready."""
+        positions, segments = positions_of(layout.spans), []
 
-    def _work(self, index: int, image: Loaded, rows: list[int]) -> Picture | Precomputed:
-        with blaming_image(index):
-            if file := image.embeddings:
-                if file.weights_digest not in (None, self._worker.model.weights_digest):
-                    raise InvalidRequest("its embeddings were made with other weights")
-                return Precomputed(file.rows, rows)
-            pixels = load_picture(image.image.data, self._limits)
-            return Picture(pixels, image.low_detail, image.expansion.tiles, rows)
+        def run_of(place: int) -> tuple[int, object]:
+            job = claims[place].job
+            is_ready = not job or (job.outcome.done() and not job.outcome.result())
+            return part.indices[place] - place, None if is_ready else place
 
-    def _lease(
-        self, image: Loaded, rows: list[int], spans: Sequence[pb.Range], holder_id: str
-    ) -> pb.EncodedImage:
-        content = pb.EmbeddingContent(grid=image.expansion.grid)
-        ticket = self._worker.leases.issue(self._pool, rows, content, holder_id)
-        segment = pb.Segment(ticket=ticket, rows=pb.Range(count=len(rows)), spans=spans)
-        return pb.EncodedImage(segments=[segment])
-
-
-def _spans(layouts: Sequence[pb.ImageLayout], images: list[Loaded]) -> list[Sequence[pb.Range]]:
-    if not layouts:
-        return [()] * len(images)
-    if len(layouts) != len(images):
-        raise InvalidRequest("layouts must be empty or have one entry for each image")
-    for index, (layout, image) in enumerate(zip(layouts, images, strict=True)):
-        placeholders, rows = total_count(layout.spans), image.expansion.rows
-        if placeholders != rows or layout.grid != image.expansion.grid:
-            raise InvalidRequest(
-                f"image {index + 1}: its {rows} rows or its grid do not fit its layout of "
-                f"{placeholders} placeholders; was it prepared at another detail?"
+        for (_, pending), group in groupby(range(len(claims)), run_of):
+            places = list(group)
+            rows = [row for place in places for row in claims[place].rows]
+            first_row, job = part.indices[places[0]] * part.unit_rows, claims[places[0]].job
+            content = pb.EmbeddingContent(
+                grid=part.image.expansion.grid,
+                image_key=part.image.key,
+                first_row=first_row,
+                pending=pending is not None,
             )
-    return [layout.spans for layout in layouts]
+            outcome = job.outcome if job and content.pending else None
+            ticket = self._worker.leases.issue(self._pool, rows, content, holder_id, outcome)
+            spans = ranges_of(positions[first_row : first_row + len(rows)])
+            segments.append(pb.Segment(ticket=ticket, rows=pb.Range(count=len(rows)), spans=spans))
+        return segments
+
+    async def _unwanted(self, images: list[pb.EncodedImage]) -> None:
+        """Until all their leases have ended."""
+        for segment in (segment for image in images for segment in image.segments):
+            if lease := self._worker.leases.find(segment.ticket.lease_id):
+                await asyncio.wait([lease.ended])
+
+
+async def _finished(claims: list[Claim]) -> None:
+    if not (jobs := [claim.job for claim in claims if claim.job]):
+        return
+    with span("queue"):
+        await jobs[0].started.wait()
+    with span("run encoder", {"triptych.units": len(set(jobs))}):
+        for job in jobs:
+            if error := await asyncio.shield(job.outcome):
+                raise TriptychError.with_code(error.code, str(error))
+
+
+def _parts(request: pb.EncodeRequest, images: list[Loaded]) -> list[Part]:
+    if not images:
+        raise InvalidRequest("images is empty")
+    for name in ("layouts", "tiles"):
+        if len(getattr(request, name)) not in (0, len(images)):
+            raise InvalidRequest(f"{name} must be empty or have one entry for each image")
+    parts = []
+    for index, image in enumerate(images):
+        with blaming_image(index):
+            if request.layouts:
+                _check_layout(request.layouts[index], image)
+            tiles: Sequence[int] = request.tiles[index].indices if request.tiles else ()
+            parts.append(select(image, list(tiles), request.cache_salt))
+    return parts
+
+
+def _check_layout(layout: pb.ImageLayout, image: Loaded) -> None:
+    placeholders, rows = total_count(layout.spans), image.expansion.rows
+    if placeholders != rows or layout.grid != image.expansion.grid:
+        raise InvalidRequest(
+            f"its {rows} rows or its grid do not fit its layout of {placeholders} placeholders; "
+            "was it prepared at another detail?"
+        )
 
 
 @asynccontextmanager
@@ -137,9 +190,6 @@ async def serve(settings: EncoderSettings) -> AsyncIterator[Worker]:
     family.expand(512, 512, low_detail=False)  # loads the processor, so that a bad one fails now
     pool = await worker.register(device.embedding_pool(settings, family.embedding_shapes))
     model = await device.run(load_vision_half, worker.checkpoint, device.dtype, device.torch)
-    batch_tokens = device.batch_tokens(on_cpu=CPU_BATCH_TOKENS)
-    batcher = Batcher(Tower(model, family, pool), pool.allocator, device, batch_tokens)
-    worker.server.tasks.spawn(batcher.run())
-    service = EncoderService(worker, settings, pool, batcher)
-    async with worker.serve(service, service.describe):
+    service = EncoderService(worker, settings, pool, Tower(model, family, pool))
+    async with worker.serve(service, service):
         yield worker

@@ -38,8 +38,9 @@ def _segments(request: pb.PrefillRequest) -> list[pb.Segment]:
             f"the prompt has {len(layouts)} images, but embeddings came for {len(request.images)}"
         )
     for index, (image, layout) in enumerate(zip(request.images, layouts, strict=True)):
-        with blaming_image(index):
-            _check_image(image, layout)
+        if image.segments:  # one without must turn out to be cached
+            with blaming_image(index):
+                _check_image(image, layout)
     return [segment for image in request.images for segment in image.segments]
 
 
@@ -50,13 +51,21 @@ def _check_image(image: pb.EncodedImage, layout: pb.ImageLayout) -> None:
         raise InvalidRequest(
             "its segments' spans differ from the prompt's; give Encode the layouts"
         )
+    row = 0
     for segment in image.segments:
+        content = segment.ticket.embedding
         if not segment.ticket.HasField("embedding"):
             raise InvalidRequest("a segment has no ticket for embeddings")
-        if segment.rows.count != total_count(segment.spans):
+        if not segment.rows.count or segment.rows.count != total_count(segment.spans):
             raise InvalidRequest("a segment must have one row for each position in its spans")
-        if segment.ticket.embedding.grid != layout.grid:
+        if content.grid != layout.grid:
             raise InvalidRequest("it was encoded at another grid than the prompt's")
+        # Blocks are cached under the key, so a caller's word is not enough.
+        if layout.key and content.image_key != layout.key:
+            raise InvalidRequest("a ticket is for another image than the prompt's key names")
+        if layout.key and content.first_row + segment.rows.start != row:
+            raise InvalidRequest("its segments' rows must name the image's own, in order")
+        row += segment.rows.count
 
 
 @asynccontextmanager
@@ -65,5 +74,5 @@ async def serve(settings: PrefillSettings) -> AsyncIterator[Worker]:
     pool = worker.device.embedding_pool(settings, worker.checkpoint.family.embedding_shapes)
     inbox = EmbeddingInbox(await worker.register(pool), worker.redeemer)
     backend = await load_backend(worker, settings, inbox)
-    async with worker.serve(PrefillService(worker, backend), backend.describe):
+    async with worker.serve(PrefillService(worker, backend), backend):
         yield worker

@@ -1,13 +1,13 @@
 """Brings a prompt's embeddings from the encoders."""
 
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Sequence
 from itertools import islice
 
 from triptych import v1 as pb
+from triptych.errors import CacheMiss
 from triptych.memory.pool import Pool
 from triptych.prompts import check_image_tokens
-from triptych.ranges import total_count
+from triptych.ranges import positions_of, ranges_of, total_count
 from triptych.transfer.redeemer import Redeemer
 
 
@@ -22,13 +22,40 @@ class EmbeddingInbox:
         for segment in segments:
             self._redeemer.check(segment.ticket, segment.rows, self.pool)
 
-    @asynccontextmanager
-    async def receive(self, segments: Sequence[pb.Segment]) -> AsyncIterator[list[int]]:
-        """The pool's rows that hold checked segments, end to end."""
-        count = total_count(segment.rows for segment in segments)
-        async with self.pool.allocator.reserve(count) as rows:
-            unfilled = iter(rows)
-            for segment in segments:
-                room = list(islice(unfilled, segment.rows.count))
-                await self._redeemer.redeem(segment.ticket, segment.rows, self.pool, room)
-            yield rows
+    async def wait_for(self, segments: Sequence[pb.Segment]) -> None:
+        """Until the encoders have finished them."""
+        for segment in segments:
+            await self._redeemer.wait_for(segment.ticket)
+
+    async def fill(
+        self,
+        rows: list[int],
+        segments: Sequence[pb.Segment],
+        before_waiting: Callable[[int], None] = lambda position: None,
+    ) -> None:
+        """Bring checked segments into `rows`, end to end. Says how far it is before each wait."""
+        unfilled = iter(rows)
+        for segment in segments:
+            if segment.ticket.embedding.pending:
+                before_waiting(segment.spans[0].start)
+                await self._redeemer.wait_for(segment.ticket)
+            room = list(islice(unfilled, segment.rows.count))
+            await self._redeemer.redeem(segment.ticket, segment.rows, self.pool, room)
+
+
+def needed_after(
+    cached_tokens: int, prompt: pb.Prompt, segments: Sequence[pb.Segment]
+) -> list[pb.Segment]:
+    """What is left of the segments past a cached prefix. It must be all that the prompt needs."""
+    needed = []
+    for segment in segments:
+        if positions := [at for at in positions_of(segment.spans) if at >= cached_tokens]:
+            start = segment.rows.start + segment.rows.count - len(positions)
+            rows = pb.Range(start=start, count=len(positions))
+            needed.append(pb.Segment(ticket=segment.ticket, rows=rows, spans=ranges_of(positions)))
+    placeholders = positions_of(span for image in prompt.images for span in image.spans)
+    if sum(at >= cached_tokens for at in placeholders) > total_count(each.rows for each in needed):
+        raise CacheMiss(
+            f"only {cached_tokens} tokens are cached here, and an image past them has no embeddings"
+        )
+    return needed

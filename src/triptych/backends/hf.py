@@ -2,25 +2,30 @@
 
 from collections import abc
 from contextlib import AsyncExitStack
+from functools import partial
 
 from triptych import v1 as pb
-from triptych.backends.embeddings import EmbeddingInbox
+from triptych.backends.embeddings import EmbeddingInbox, needed_after
 from triptych.backends.interface import Job, token_message
 from triptych.engine.attention import block_shape
 from triptych.engine.engine import Engine
 from triptych.engine.packed import pack_linears
+from triptych.engine.prefix import find_prefix
 from triptych.engine.runner import ATTENTION, StockRunner
+from triptych.engine.scheduler import Limits
 from triptych.engine.sequence import Sequence
-from triptych.errors import InvalidRequest, Mismatch
+from triptych.errors import CacheMiss, InvalidRequest, Mismatch
 from triptych.memory.pool import Pool
 from triptych.models.halves import load_language_half
-from triptych.prompts import prompt_digest
+from triptych.prompts import block_keys, prompt_digest
 from triptych.ranges import positions_of
 from triptych.serving.settings import LanguageSettings
 from triptych.serving.worker import Worker
 from triptych.telemetry.tracing import span
 
 CPU_BATCH_TOKENS = 512
+# Prompt tokens in a step that answers wait for. On a CPU these about double its time.
+CPU_TOKENS_BESIDE_ANSWERS, GPU_TOKENS_BESIDE_ANSWERS = 24, 256
 
 
 class HfBackend:
@@ -65,14 +70,19 @@ class HfBackend:
             embeddings=inbox.pool.rows if inbox else None,
             decoder_arguments=self._checkpoint.family.decoder_arguments,
         )
-        self._engine = Engine(
-            runner,
-            kv,
-            worker.device.thread,
-            settings.block_size,
-            settings.max_batch_size,
-            worker.device.batch_tokens(on_cpu=CPU_BATCH_TOKENS),
+        device = worker.device
+        beside = GPU_TOKENS_BESIDE_ANSWERS if device.is_gpu else CPU_TOKENS_BESIDE_ANSWERS
+        limits = Limits(
+            sequences=settings.max_batch_size,
+            tokens=device.batch_tokens(on_cpu=CPU_BATCH_TOKENS),
+            prompt_tokens_beside_answers=settings.prompt_tokens_beside_answers or beside,
         )
+        self._engine = Engine(runner, kv, device.thread, settings.block_size, limits)
+        self._max_tail_tokens = settings.max_tail_tokens
+        self._early: list[int] = []  # the sizes of the prompts that did not wait for their images
+        self._most_early = settings.max_batch_size // 2
+        room = kv.allocator.capacity * settings.block_size
+        self._early_tokens = min(room, inbox.pool.allocator.capacity if inbox else 0) // 2
 
     def describe(self) -> pb.WorkerInfo:
         return pb.WorkerInfo(
@@ -82,14 +92,23 @@ class HfBackend:
                 max_image_tokens=self._inbox.pool.allocator.capacity if self._inbox else 0,
                 pool_tokens=self._kv.allocator.capacity * self._block_size,
                 block_size_tokens=self._block_size,
+                max_tail_tokens=self._max_tail_tokens,
                 handoff_kind=pb.HANDOFF_KIND_TICKET,
             ),
             load=pb.Load(
                 waiting_requests=len(self._engine.scheduler.waiting),
                 batches=self._engine.steps,
                 preemptions=self._engine.preemptions,
+                tokens_computed=self._engine.tokens_computed,
             ),
         )
+
+    def match_prefix(self, prompt: pb.Prompt) -> int:
+        keys = block_keys(prompt, self._block_size)
+        return len(find_prefix(self._kv.allocator, keys, prompt.token_ids)) * self._block_size
+
+    async def clear_cache(self) -> None:
+        self._kv.allocator.forget_all()
 
     async def prefill(
         self,
@@ -104,14 +123,22 @@ class HfBackend:
             raise Mismatch("this worker cannot prefill")
         self._inbox.check(segments)
         sequence = self._sequence(job, prefill_only=True)
-        sequence.image_positions = positions_of(span for each in segments for span in each.spans)
         async with AsyncExitStack() as held:
+            if not self._may_start_early(len(sequence), segments, held):
+                await self._inbox.wait_for(segments)
             # Blocks before rows, always: whoever holds rows can then finish and give them back.
             await held.enter_async_context(self._engine.admit(sequence))
-            sequence.image_rows = await held.enter_async_context(self._inbox.receive(segments))
-            with span("run prefill", {"triptych.tokens": len(sequence)}):
+            cached_tokens = sequence.computed
+            needed = needed_after(cached_tokens, job.prompt, segments)
+            sequence.image_positions = positions_of(run for each in needed for run in each.spans)
+            reserving = self._inbox.pool.allocator.reserve(len(sequence.image_positions))
+            sequence.image_rows = await held.enter_async_context(reserving)
+            await self._inbox.fill(
+                sequence.image_rows, needed, partial(self._engine.start, sequence)
+            )
+            with span("run prefill", _attributes(sequence, cached_tokens)):
                 [[token]] = [tokens async for tokens in self._engine.generate(sequence)]
-            response = pb.PrefillResponse(token=token_message(token))
+            response = pb.PrefillResponse(token=token_message(token), cached_tokens=cached_tokens)
             if not token.finish:
                 content = self._kv_content(job.prompt, job.generated)
                 ticket = self._worker.leases.issue(
@@ -120,27 +147,64 @@ class HfBackend:
                 response.handoff.ticket.CopyFrom(ticket)
         return response
 
-    async def decode(self, job: Job, handoff: pb.KvHandoff) -> abc.AsyncGenerator[list[pb.Token]]:
-        if not handoff.HasField("ticket"):
+    async def decode(
+        self, job: Job, handoff: pb.KvHandoff
+    ) -> abc.AsyncGenerator[pb.DecodeResponse]:
+        if handoff.HasField("rendezvous"):
             raise InvalidRequest("the HF back end needs handoff.ticket, and takes no rendezvous")
-        if not job.generated:
-            raise InvalidRequest("generated_token_ids must end with the token from Prefill")
-        content = self._kv_content(job.prompt, job.generated[:-1])
-        _check_kv(handoff.ticket, content)
-        blocks = pb.Range(count=-(-content.token_count // self._block_size))
-        self._worker.redeemer.check(handoff.ticket, blocks, self._kv)
+        if has_ticket := handoff.HasField("ticket"):
+            self._check_ticket(job, handoff.ticket)
         sequence = self._sequence(job, prefill_only=False)
         async with self._engine.admit(sequence):
-            room = sequence.block_table[: blocks.count]
-            await self._worker.redeemer.redeem(handoff.ticket, blocks, self._kv, room)
-            sequence.computed = content.token_count
-            with span("run decode"):
+            cached_tokens = sequence.computed
+            if has_ticket:
+                await self._take_over(sequence, handoff.ticket)
+            elif len(sequence) - cached_tokens > self._max_tail_tokens:
+                raise CacheMiss(
+                    f"only {cached_tokens} of {len(sequence)} tokens are cached here, so the call "
+                    "needs a hand-off"
+                )
+            else:
+                needed_after(cached_tokens, job.prompt, [])
+            with span("run decode", _attributes(sequence, cached_tokens)):
                 async for tokens in self._engine.generate(sequence):
-                    yield [token_message(token) for token in tokens]
+                    messages = map(token_message, tokens)
+                    yield pb.DecodeResponse(tokens=messages, cached_tokens=cached_tokens)
+                    cached_tokens = 0
+
+    def _may_start_early(
+        self, tokens: int, segments: abc.Sequence[pb.Segment], held: AsyncExitStack
+    ) -> bool:
+        """Prompts that wait for an encoder get half of everything, so that text never does."""
+        if not any(segment.ticket.embedding.pending for segment in segments):
+            return True
+        tokens = -(-tokens // self._block_size) * self._block_size
+        if len(self._early) >= self._most_early or sum(self._early) + tokens > self._early_tokens:
+            return False
+        self._early.append(tokens)
+        held.callback(self._early.remove, tokens)
+        return True
+
+    def _check_ticket(self, job: Job, ticket: pb.Ticket) -> None:
+        if not job.generated:
+            raise InvalidRequest("generated_token_ids must end with the token from Prefill")
+        _check_kv(ticket, self._kv_content(job.prompt, job.generated[:-1]))
+        blocks = pb.Range(count=-(-ticket.kv.token_count // self._block_size))
+        self._worker.redeemer.check(ticket, blocks, self._kv)
+
+    async def _take_over(self, sequence: Sequence, ticket: pb.Ticket) -> None:
+        """Fetch the blocks that the cache lacks."""
+        start = sequence.computed // self._block_size
+        end = -(-ticket.kv.token_count // self._block_size)
+        if room := sequence.block_table[start:end]:
+            blocks = pb.Range(start=start, count=len(room))
+            await self._worker.redeemer.redeem(ticket, blocks, self._kv, room)
+        sequence.computed = ticket.kv.token_count
 
     def _sequence(self, job: Job, prefill_only: bool) -> Sequence:
         positions = self._checkpoint.family.positions(self._model, job.prompt)
-        return Sequence(job.transcript, positions, prefill_only)
+        keys = block_keys(job.prompt, self._block_size)
+        return Sequence(job.transcript, positions, keys, prefill_only)
 
     def _kv_content(self, prompt: pb.Prompt, generated: list[int]) -> pb.KvContent:
         return pb.KvContent(
@@ -149,6 +213,10 @@ class HfBackend:
             token_count=len(prompt.token_ids) + len(generated),
             prompt_digest=prompt_digest(prompt, generated),
         )
+
+
+def _attributes(sequence: Sequence, cached_tokens: int) -> dict[str, int]:
+    return {"triptych.tokens": len(sequence), "triptych.cached_tokens": cached_tokens}
 
 
 def _check_kv(ticket: pb.Ticket, expected: pb.KvContent) -> None:

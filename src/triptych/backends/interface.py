@@ -81,6 +81,11 @@ class Backend(Protocol):
     def describe(self) -> pb.WorkerInfo:
         """The back end, its capabilities and its counters."""
 
+    def match_prefix(self, prompt: pb.Prompt) -> int:
+        """How many of a checked prompt's tokens need neither embeddings nor a hand-off."""
+
+    async def clear_cache(self) -> None: ...
+
     async def prefill(
         self,
         job: Job,
@@ -88,7 +93,7 @@ class Backend(Protocol):
         rendezvous: pb.Rendezvous | None,
         holder_id: str,
     ) -> pb.PrefillResponse:
-        """`segments` fill the prompt's placeholders exactly and in order."""
+        """`segments` fill the prompt's placeholders in order, except for whole images left out."""
 
-    def decode(self, job: Job, handoff: pb.KvHandoff) -> AsyncGenerator[list[pb.Token]]:
+    def decode(self, job: Job, handoff: pb.KvHandoff) -> AsyncGenerator[pb.DecodeResponse]:
         """The tokens after `job.generated`, up to one with a finish reason."""

@@ -16,8 +16,8 @@ import torch
 from triptych.engine.batch import pack
 from triptych.engine.runner import Runner
 from triptych.engine.sampler import Choice, sample
-from triptych.engine.scheduler import Plan, Scheduler
-from triptych.engine.sequence import Sequence, State
+from triptych.engine.scheduler import Limits, Plan, Scheduler
+from triptych.engine.sequence import EVERYTHING, Sequence, State
 from triptych.engine.transcript import Token
 from triptych.errors import TriptychError, Unavailable
 from triptych.memory.pool import Pool
@@ -33,12 +33,12 @@ class Engine:
         kv: Pool,
         thread: Executor,
         block_size: int,
-        max_batch_size: int,
-        max_batch_tokens: int,
+        limits: Limits,
     ) -> None:
-        self.scheduler = Scheduler(kv.allocator, block_size, max_batch_size, max_batch_tokens)
+        self.scheduler = Scheduler(kv.allocator, block_size, limits)
         self.steps = 0
         self.preemptions = 0
+        self.tokens_computed = 0
         self._runner = runner
         self._kv = kv
         self._thread = thread
@@ -64,10 +64,16 @@ class Engine:
             self._leaving.append(sequence)
             self._work.set()
 
-    async def generate(self, sequence: Sequence) -> AsyncIterator[list[Token]]:
-        """Run an admitted sequence whose inputs are in place. Yields all the tokens that wait."""
-        sequence.state = State.RUNNING
+    def start(self, sequence: Sequence, loaded: int = EVERYTHING) -> None:
+        """Let an admitted sequence run, as far as its inputs are in place."""
+        sequence.loaded = loaded
+        if sequence.state is State.LOADING:
+            sequence.state = State.RUNNING
         self._work.set()
+
+    async def generate(self, sequence: Sequence) -> AsyncIterator[list[Token]]:
+        """Start a sequence whose inputs are all in place. Yields all the tokens that wait."""
+        self.start(sequence)
         while sequence.state is not State.ENDED or not sequence.outputs.empty():
             outputs = [await sequence.outputs.get()]
             outputs += [sequence.outputs.get_nowait() for _ in range(sequence.outputs.qsize())]
@@ -103,7 +109,10 @@ class Engine:
         self.steps += bool(plan.chunks)
         self.preemptions += len(plan.swap_out)
         for chunk in plan.chunks:
-            chunk.sequence.computed = chunk.end
+            self.tokens_computed += chunk.end - chunk.start
+            # One that has left gave up its embeddings, which may have changed under the step.
+            if chunk.sequence not in self._leaving:
+                self.scheduler.advance(chunk)
         for sequence, choice in chosen.items():
             if isinstance(choice, TriptychError):
                 sequence.fail(choice)

@@ -3,9 +3,17 @@
 from collections import deque
 from dataclasses import dataclass, field
 
+from triptych.engine.prefix import find_prefix
 from triptych.engine.sequence import Sequence, State
 from triptych.errors import Unavailable
 from triptych.memory.allocator import Allocator
+
+
+@dataclass(frozen=True)
+class Limits:
+    sequences: int
+    tokens: int  # in one step
+    prompt_tokens_beside_answers: int  # in a step that answers are waiting for
 
 
 @dataclass(frozen=True)
@@ -41,13 +49,10 @@ class Scheduler:
     It is swapped to host memory, not recomputed: decode has no embeddings to recompute it from.
     """
 
-    def __init__(
-        self, blocks: Allocator, block_size: int, max_batch_size: int, max_batch_tokens: int
-    ) -> None:
+    def __init__(self, blocks: Allocator, block_size: int, limits: Limits) -> None:
         self._blocks = blocks
         self._block_size = block_size
-        self._max_batch_size = max_batch_size
-        self._max_batch_tokens = max_batch_tokens
+        self._limits = limits
         self.waiting: deque[Sequence] = deque()
         self.admitted: list[Sequence] = []  # oldest first
 
@@ -68,12 +73,32 @@ class Scheduler:
         # A newcomer's transfer could overwrite a preempted sequence's blocks before they are saved.
         if not plan.swap_out:
             self._admit(plan)
-        budget = self._max_batch_tokens
-        for sequence in self._running():
-            if count := min(len(sequence) - sequence.computed, budget):
-                plan.chunks.append(Chunk(sequence, sequence.computed, sequence.computed + count))
-                budget -= count
+        plan.chunks = self._chunks()
         return plan
+
+    def advance(self, chunk: Chunk) -> None:
+        """Note that a chunk has run, and cache the blocks that it has filled."""
+        sequence = chunk.sequence
+        sequence.computed = chunk.end
+        for key in sequence.keys.of(sequence.transcript.token_ids, chunk.end, sequence.published):
+            self._blocks.remember(key, [sequence.block_table[sequence.published]])
+            sequence.published += 1
+
+    def _chunks(self) -> list[Chunk]:
+        running, budget = self._running(), self._limits.tokens
+        # Answers first, and then only as much of the prompts as will not stall them.
+        answering = [each for each in running if each.is_answering][:budget]
+        chunks = [Chunk(each, each.computed, len(each)) for each in answering]
+        if chunks:
+            budget = min(budget - len(chunks), self._limits.prompt_tokens_beside_answers)
+        for sequence in (each for each in running if not each.is_answering):
+            ready = min(len(sequence), sequence.loaded) - sequence.computed
+            # While embeddings are on their way, a few tokens are not worth a step of their own.
+            is_scrap = sequence.loaded < len(sequence) and ready < self._block_size
+            if not is_scrap and (count := min(ready, budget)):
+                chunks.append(Chunk(sequence, sequence.computed, sequence.computed + count))
+                budget -= count
+        return chunks
 
     def _grow(self, plan: Plan) -> None:
         running = deque(self._running())
@@ -86,20 +111,25 @@ class Scheduler:
     def _preempt(self, sequence: Sequence, plan: Plan) -> None:
         plan.swap_out.append((sequence, sequence.block_table))
         self.remove(sequence)
-        sequence.state = State.WAITING
+        sequence.state, sequence.published = State.WAITING, 0
         self.waiting.appendleft(sequence)
 
     def _admit(self, plan: Plan) -> None:
-        while self.waiting and len(self.admitted) < self._max_batch_size:
-            if (missing := self._missing_blocks(self.waiting[0])) > self._blocks.free:
-                if self._is_within_reach(missing):
+        while self.waiting and len(self.admitted) < self._limits.sequences:
+            sequence, blocks = self.waiting[0], self._blocks
+            is_new, token_ids = sequence.swapped is None, sequence.transcript.token_ids
+            cached = find_prefix(blocks, sequence.keys, token_ids) if is_new else []
+            missing = self._missing_blocks(sequence) - len(cached)
+            if missing + blocks.count_idle(cached) > blocks.free:
+                if self._is_within_reach(missing + len(cached)):
                     return
                 continue
-            sequence = self.waiting.popleft()
-            sequence.block_table = self._blocks.allocate(missing)
-            self.admitted.append(sequence)
-            if sequence.swapped is None:
-                sequence.state = State.LOADING
+            blocks.retain(cached)
+            sequence.block_table = cached + blocks.allocate(missing)
+            self.admitted.append(self.waiting.popleft())
+            if is_new:
+                sequence.state, sequence.published = State.LOADING, len(cached)
+                sequence.computed = len(cached) * self._block_size
                 sequence.admitted.set()
             else:
                 sequence.state = State.RUNNING

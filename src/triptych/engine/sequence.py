@@ -1,17 +1,21 @@
 """One request, as the engine sees it."""
 
 import asyncio
+import sys
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 import torch
 
+from triptych.engine.prefix import BlockKeys
 from triptych.engine.transcript import Token, Transcript
+
+EVERYTHING = sys.maxsize
 
 
 class State(Enum):
     WAITING = auto()  # for blocks: new, or preempted
-    LOADING = auto()  # has blocks, and its embeddings or KV are on their way
+    LOADING = auto()  # has blocks, and its KV or its first embeddings are on their way
     RUNNING = auto()
     ENDED = auto()  # keeps its blocks until it is removed
 
@@ -20,6 +24,7 @@ class State(Enum):
 class Sequence:
     transcript: Transcript
     prompt_positions: list[list[int]]  # [axes][prompt tokens]
+    keys: BlockKeys
     prefill_only: bool = False  # ends after one token
 
     # Prompt positions that hold images, ascending, and their rows in the embedding pool.
@@ -29,6 +34,8 @@ class Sequence:
     state: State = State.WAITING
     block_table: list[int] = field(default_factory=list)
     computed: int = 0  # tokens whose keys and values are in the blocks
+    published: int = 0  # blocks that have been offered to the cache
+    loaded: int = EVERYTHING  # tokens before the first whose embedding has not come yet
     swapped: torch.Tensor | None = None  # the blocks' contents while preempted
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
     outputs: asyncio.Queue[Token | Exception] = field(default_factory=asyncio.Queue)
@@ -40,6 +47,12 @@ class Sequence:
 
     def __len__(self) -> int:
         return len(self.transcript)
+
+    @property
+    def is_answering(self) -> bool:
+        return (
+            len(self) - self.computed == 1 and self.loaded == EVERYTHING and not self.prefill_only
+        )
 
     def fail(self, error: Exception) -> None:
         self.state = State.ENDED

@@ -1,6 +1,7 @@
 """The one way that the gateway and the encoders take in a request's images."""
 
 import asyncio
+import hashlib
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ from triptych.errors import InvalidRequest, StartupError
 from triptych.media.embedding_files import EmbeddingFile, is_safetensors, read_embedding_file
 from triptych.media.pictures import load_picture, upright_size
 from triptych.media.sources import blaming_image, image_bytes
-from triptych.models.family import Expansion, Family
+from triptych.models.family import Expansion, Family, Tiling
 from triptych.serving.settings import MediaSettings
 from triptych.serving.tasks import all_of
 
@@ -25,6 +26,9 @@ IMAGES_AT_ONCE = 8  # of one request
 class Loaded:
     image: pb.Image  # as bytes, whatever it came as
     expansion: Expansion
+    key: str  # covers all that changes the embeddings of a given model
+    size: tuple[int, int] = (0, 0)
+    separate_tiles: int = 0  # how many it has, if each can be encoded and placed by itself
     embeddings: EmbeddingFile | None = None
 
     @property
@@ -78,8 +82,12 @@ class ImageLoader:
         if detail not in pb.ImageDetail.values():
             raise InvalidRequest(f"detail {detail} is not known")
         image, limits = pb.Image(data=data, detail=detail), self._settings
+        digest = hashlib.sha256(bytes([detail]))
+        digest.update(data)
         if is_safetensors(data):
             embeddings = read_embedding_file(data, self._family)
-            return Loaded(image, embeddings.expansion, embeddings)
+            return Loaded(image, embeddings.expansion, digest.hexdigest(), embeddings=embeddings)
         size = load_picture(data, limits).size if self._verify else upright_size(data, limits)
-        return Loaded(image, self._family.expand(*size, detail == pb.IMAGE_DETAIL_LOW))
+        expansion = self._family.expand(*size, detail == pb.IMAGE_DETAIL_LOW)
+        tiles = expansion.tiles if self._family.tiling is Tiling.SEPARATE else 0
+        return Loaded(image, expansion, digest.hexdigest(), size, tiles)

@@ -1,8 +1,9 @@
-"""Hands out the rows of a pool."""
+"""Hands out the rows of a pool, and keeps their contents until it needs the room."""
 
 import asyncio
 import heapq
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 
 from triptych.errors import Unavailable
@@ -11,32 +12,42 @@ from triptych.errors import Unavailable
 class Allocator:
     """Counts references to each row. Call it from the event loop only.
 
-    Whatever may still touch a row holds a reference: a sequence, a lease, a write in flight.
+    Whatever may still touch a row holds a reference: a sequence, a lease, a write in flight. Rows
+    that are remembered under a key count as free once nobody holds them, and are taken last.
     """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.on_free: Callable[[], None] = lambda: None
-        # Lowest first: rows then lie in long runs, which NIXL moves ten times faster.
-        self._free = list(range(capacity))
-        self._references = [0] * capacity
         self.waiting = 0  # reservations in line
         self.stranded = 0  # rows that a silent peer may yet write to
+        # Lowest first: rows then lie in long runs, which NIXL moves ten times faster.
+        self._blank = list(range(capacity))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._references = [0] * capacity
+        self._rows_by_key: dict[bytes, list[int]] = {}
+        self._key_by_row: dict[int, bytes] = {}
         self._queue = asyncio.Lock()
         self._freed = asyncio.Event()
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        return len(self._blank) + len(self._idle)
 
     @property
     def used(self) -> int:
         return self.capacity - self.free
 
+    @property
+    def cached(self) -> int:
+        return len(self._key_by_row)
+
     def allocate(self, count: int) -> list[int]:
         if count > self.free:
             raise RuntimeError(f"{count} rows wanted, but {self.free} are free")
-        rows = [heapq.heappop(self._free) for _ in range(count)]
+        while len(self._blank) < count:
+            self._forget(self._key_by_row[next(iter(self._idle))])
+        rows = [heapq.heappop(self._blank) for _ in range(count)]
         for row in rows:
             self._references[row] = 1
         return rows
@@ -53,24 +64,68 @@ class Allocator:
         finally:
             self.release(rows)
 
+    def retain(self, rows: Iterable[int]) -> None:
+        """The rows must be held already, or have just been found."""
+        for row in rows:
+            if row in self._idle:
+                del self._idle[row]
+            elif not self._references[row]:
+                raise RuntimeError(f"row {row} is not allocated")
+            self._references[row] += 1
+
+    def release(self, rows: Sequence[int]) -> None:
+        # From the end, so that a prefix outlives what follows it.
+        for row in reversed(rows):
+            if not self._references[row]:
+                raise RuntimeError(f"row {row} is not allocated")
+            self._references[row] -= 1
+            if self._references[row]:
+                continue
+            if row in self._key_by_row:
+                self._idle[row] = None
+            else:
+                heapq.heappush(self._blank, row)
+        self._wake()
+
+    def remember(self, key: bytes, rows: Sequence[int]) -> None:
+        """Call it while holding rows that will never be written again."""
+        if key not in self._rows_by_key:
+            self._rows_by_key[key] = list(rows)
+            self._key_by_row.update(dict.fromkeys(rows, key))
+
+    def find(self, key: bytes) -> list[int] | None:
+        """Counts as a use. Retain the rows before anything else can allocate."""
+        rows = self._rows_by_key.get(key)
+        for row in rows or ():
+            if row in self._idle:
+                self._idle.move_to_end(row)
+        return rows
+
+    def count_idle(self, rows: Iterable[int]) -> int:
+        """How many of these count as free until they are retained."""
+        return sum(row in self._idle for row in rows)
+
+    def forget_all(self) -> None:
+        for key in list(self._rows_by_key):
+            self._forget(key)
+
     def strand(self, change: int) -> None:
         self.stranded += change
-        self._freed.set()
-        self.on_free()
+        self._wake()
 
     def check_within_reach(self, count: int) -> None:
         """Waiting for stranded rows could take for ever, and would hold up the whole line."""
         if count > self.capacity - self.stranded:
             raise Unavailable(f"{self.stranded} of the pool's rows wait on a silent worker")
 
-    def retain(self, rows: Iterable[int]) -> None:
-        for row in rows:
-            self._count(row, +1)
+    def _forget(self, key: bytes) -> None:
+        for row in self._rows_by_key.pop(key):
+            del self._key_by_row[row]
+            if row in self._idle:
+                del self._idle[row]
+                heapq.heappush(self._blank, row)
 
-    def release(self, rows: Iterable[int]) -> None:
-        for row in rows:
-            if self._count(row, -1) == 0:
-                heapq.heappush(self._free, row)
+    def _wake(self) -> None:
         self._freed.set()
         self.on_free()
 
@@ -85,9 +140,3 @@ class Allocator:
                 return self.allocate(count)
         finally:
             self.waiting -= 1
-
-    def _count(self, row: int, change: int) -> int:
-        if self._references[row] == 0:
-            raise RuntimeError(f"row {row} is not allocated")
-        self._references[row] += change
-        return self._references[row]

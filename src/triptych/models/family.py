@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 # One picture's `[rows, hidden]` tensors, which lie side by side in its embedding rows.
 Features = tuple["Tensor", ...]
+# The vision tower's inputs for one tile.
+Tile = dict[str, "Tensor"]
 
 
 @dataclass(frozen=True)
@@ -32,12 +35,21 @@ class Expansion:
     stored_grid: tuple[int, ...] = ()  # what an embedding file must keep of the image's shape
 
 
+class Tiling(Enum):
+    """Whether the vision tower reads an image as tiles that know nothing of each other."""
+
+    NONE = auto()
+    SEPARATE = auto()  # it does, and their rows follow one another
+    INTERLEAVED = auto()  # it does, and their rows are then mixed
+
+
 class Family(ABC):
     title: ClassVar[str]
     model_types: ClassVar[tuple[str, ...]]
     # Attributes of the stock model's `.model`.
     vision_modules: ClassVar[tuple[str, ...]]
     language_module: ClassVar[str] = "language_model"
+    tiling: ClassVar[Tiling] = Tiling.NONE
     # The tensor in an embedding file that holds `Expansion.stored_grid`.
     grid_name: ClassVar[str] = ""
     # Whether SGLang takes this family's embeddings and then matches transformers.
@@ -96,9 +108,21 @@ class Family(ABC):
     def preprocess(self, pictures: list[Image], low_detail: bool) -> Any:
         return self.processor.image_processor(pictures, return_tensors="pt")
 
-    def embed(self, model: Any, inputs: Any, low_detail: bool) -> list[Features]:
+    def embed(self, model: Any, inputs: Any) -> list[Features]:
         output = model.model.get_image_features(**inputs, return_dict=True)
         return [(embeddings,) for embeddings in output.pooler_output]
+
+    def cut(self, picture: Image, low_detail: bool) -> list[Tile]:
+        """Where the family has tiles."""
+        raise NotImplementedError
+
+    def embed_tiles(self, model: Any, tiles: Tile) -> Sequence[Tensor]:
+        """Takes tiles stacked along a new first axis, and gives `[rows, hidden]` for each."""
+        raise NotImplementedError
+
+    def interleave(self, model: Any, tiles: Tensor, size: tuple[int, int]) -> Tensor:
+        """An image's rows, from its tiles' `[tiles, rows, hidden]`."""
+        raise NotImplementedError
 
     # The language half
 

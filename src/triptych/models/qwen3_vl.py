@@ -21,7 +21,7 @@ class Qwen3Vl(Qwen25Vl):
         hidden = self.config.text_config.hidden_size
         return {"embeddings": (hidden,), "deepstack": (depth, hidden)}
 
-    def embed(self, model: Any, inputs: Any, low_detail: bool) -> list[Features]:
+    def embed(self, model: Any, inputs: Any) -> list[Features]:
         output = model.model.get_image_features(**inputs, return_dict=True)
         return list(zip(output.pooler_output, *output.deepstack_features, strict=True))
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from triptych.models.family import Expansion, Family
+from triptych.models.family import Expansion, Family, Tile, Tiling
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+    from torch import Tensor
 
 
 class SmolVlm(Family):
@@ -15,6 +17,7 @@ class SmolVlm(Family):
     model_types = ("smolvlm", "idefics3")
     vision_modules = ("vision_model", "connector")
     language_module = "text_model"
+    tiling = Tiling.SEPARATE
     grid_name = "tile_grid"
 
     def _expand(self, width: int, height: int, low_detail: bool) -> Expansion:
@@ -36,10 +39,15 @@ class SmolVlm(Family):
         count = token_ids.count(self.image_token_id)
         return Expansion(token_ids, count, tiles=rows * columns + 1, stored_grid=(rows, columns))
 
-    def preprocess(self, pictures: list[Image], low_detail: bool) -> Any:
-        # One list for each picture, or their features come back as one.
-        samples = [[picture] for picture in pictures]
-        return self.processor.image_processor(samples, return_tensors="pt", **_options(low_detail))
+    def cut(self, picture: Image, low_detail: bool) -> list[Tile]:
+        options = _options(low_detail)
+        inputs = self.processor.image_processor([[picture]], return_tensors="pt", **options)
+        count = inputs["pixel_values"].shape[1]
+        return [{name: each[0, at] for name, each in inputs.items()} for at in range(count)]
+
+    def embed_tiles(self, model: Any, tiles: Tile) -> Sequence[Tensor]:
+        as_images = {name: each[:, None] for name, each in tiles.items()}
+        return list(model.model.get_image_features(**as_images, return_dict=True).pooler_output)
 
 
 def _options(low_detail: bool) -> dict[str, Any]:

@@ -166,6 +166,10 @@ class EngineSettings(Settings):
     """The KV pool's size, in place of the share. 20480 on a CPU."""
     max_batch_size: int = Field(256, gt=0)
     """The most sequences that run at once."""
+    max_tail_tokens: int = Field(256, ge=0)
+    """The most uncached tokens of text that decode reads itself, skipping prefill."""
+    prompt_tokens_beside_answers: int | None = Field(None, gt=0)
+    """The most prompt tokens in a step that answers wait for. 256 on a GPU, 24 on a CPU."""
 
 
 class WorkerSettings(ComputeSettings, NetworkSettings):

@@ -4,14 +4,16 @@ import hashlib
 import logging
 import os
 import secrets
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from typing import Protocol
 
 import torch
 
 from triptych import v1 as pb
 from triptych.memory.pool import Pool
 from triptych.models.checkpoint import Checkpoint
+from triptych.prompts import check_prompt
 from triptych.serving.addresses import advertised_host, is_loopback, join_address
 from triptych.serving.admission import Admission, Place
 from triptych.serving.device import Device
@@ -32,6 +34,15 @@ logger = logging.getLogger(__name__)
 # Gateways ask once a second, and may send requests until they learn that a worker drains.
 QUIET_SECONDS = 1.5
 PROBE_BYTES = 16 * 2**20
+
+
+class Stage(Protocol):
+    def describe(self) -> pb.WorkerInfo:
+        """The part of the worker's description that it knows."""
+
+    def match_prefix(self, prompt: pb.Prompt) -> int: ...
+
+    async def clear_cache(self) -> None: ...
 
 
 class Worker(pb.WorkerServiceServicer):
@@ -72,12 +83,9 @@ class Worker(pb.WorkerServiceServicer):
         return pool
 
     @asynccontextmanager
-    async def serve(
-        self, stage: object, describe: Callable[[], pb.WorkerInfo]
-    ) -> AsyncIterator["Worker"]:
-        """Serve a stage. `describe` gives the part of the worker's description that it knows."""
-        self._describe_stage = describe
-        for servicer in (stage, self, self.transfers):
+    async def serve(self, service: object, stage: Stage) -> AsyncIterator["Worker"]:
+        self._stage = stage
+        for servicer in (service, self, self.transfers):
             self.server.add(servicer)
         await self._agent.register(self._scratch)
         self.server.tasks.spawn(self._agent.relay_log())
@@ -114,6 +122,18 @@ class Worker(pb.WorkerServiceServicer):
     ) -> pb.MeasureLinkResponse:
         return await self.redeemer.measure(request.source_address, self._scratch)
 
+    async def MatchPrefix(
+        self, request: pb.MatchPrefixRequest, context: Context
+    ) -> pb.MatchPrefixResponse:
+        check_prompt(request.prompt, self.checkpoint)
+        return pb.MatchPrefixResponse(cached_tokens=self._stage.match_prefix(request.prompt))
+
+    async def ClearCache(
+        self, request: pb.ClearCacheRequest, context: Context
+    ) -> pb.ClearCacheResponse:
+        await self._stage.clear_cache()
+        return pb.ClearCacheResponse()
+
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
         return pb.DescribeResponse(worker=self.describe())
 
@@ -124,6 +144,7 @@ class Worker(pb.WorkerServiceServicer):
                 used_rows=pool.allocator.used,
                 total_rows=pool.allocator.capacity,
                 stranded_rows=pool.allocator.stranded,
+                cached_rows=pool.allocator.cached,
             )
             for pool in self._pools
         ]
@@ -135,18 +156,21 @@ class Worker(pb.WorkerServiceServicer):
             model=self.model,
             capabilities=pb.Capabilities(lease_ttl_seconds=self.leases.ttl_seconds),
             load=pb.Load(
-                active_requests=self._active_requests, leases=len(self.leases), pools=pools
+                active_requests=self._active_requests,
+                leases=len(self.leases),
+                pools=pools,
+                rows_received=self.redeemer.rows_received,
             ),
             draining=self.server.draining,
             stall=self.watchdog.stall,
             metrics_address=self._metrics_address,
         )
-        info.MergeFrom(self._describe_stage())
+        info.MergeFrom(self._stage.describe())
         return info
 
     def _queue_tokens(self) -> int:
         """What can be at work, and then both of a gateway's queues."""
-        info = self._describe_stage().capabilities
+        info = self._stage.describe().capabilities
         return max(info.pool_tokens, info.max_image_tokens) + 2 * self.settings.max_queued_tokens
 
     def _is_busy(self) -> bool:

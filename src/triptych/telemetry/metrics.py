@@ -23,6 +23,7 @@ GAUGES = {
 COUNTERS = {
     "tiles_encoded": "Tiles that went through the vision tower.",
     "batches": "Forward passes.",
+    "tokens_computed": "Tokens that went through the language model.",
     "preemptions": "Sequences moved out of a full KV pool.",
 }
 

@@ -4,11 +4,14 @@ import asyncio
 import secrets
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 from triptych import v1 as pb
-from triptych.errors import NotFound
+from triptych.errors import NotFound, TriptychError
 from triptych.memory.pool import Pool
 from triptych.transfer.tensors import tensor_specs
+
+Outcome = asyncio.Future[TriptychError | None]
 
 
 @dataclass
@@ -18,6 +21,8 @@ class Lease:
     rows: list[int]
     holder_id: str
     expiry: asyncio.TimerHandle
+    outcome: Outcome | None  # for rows that are still to be written
+    ended: asyncio.Future[None] = field(default_factory=asyncio.Future)
     used_transfer_ids: set[str] = field(default_factory=set)
 
 
@@ -39,6 +44,7 @@ class Leases:
         rows: list[int],
         content: pb.EmbeddingContent | pb.KvContent,
         holder_id: str,
+        outcome: Outcome | None = None,
     ) -> pb.Ticket:
         if holder_id in self._departed_holders:
             raise NotFound(f"holder {holder_id} has been released; use a new holder_id")
@@ -52,7 +58,7 @@ class Leases:
         )
         pool.allocator.retain(rows)
         expiry = self._expire_later(ticket.lease_id)
-        self._leases[ticket.lease_id] = Lease(ticket, pool, list(rows), holder_id, expiry)
+        self._leases[ticket.lease_id] = Lease(ticket, pool, list(rows), holder_id, expiry, outcome)
         self._by_holder[holder_id].add(ticket.lease_id)
         return ticket
 
@@ -67,6 +73,16 @@ class Leases:
             "(--lease-ttl-seconds), or belonged to a worker that has restarted"
         )
 
+    async def ready(self, lease_id: str) -> Lease:
+        """The lease, once its rows have been written."""
+        lease = self.get(lease_id)
+        if outcome := lease.outcome:
+            ends: list[asyncio.Future[Any]] = [outcome, lease.ended]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            if outcome.done() and (error := outcome.result()):
+                raise TriptychError.with_code(error.code, str(error))
+        return self.get(lease_id)
+
     def held_by(self, holder_id: str) -> list[str]:
         return list(self._by_holder.get(holder_id, ())) if holder_id else []
 
@@ -78,6 +94,7 @@ class Leases:
     def release(self, lease_id: str) -> None:
         if lease := self._leases.pop(lease_id, None):
             lease.expiry.cancel()
+            lease.ended.set_result(None)
             lease.pool.allocator.release(lease.rows)
             self._by_holder[lease.holder_id].remove(lease_id)
             if not self._by_holder[lease.holder_id]:

@@ -41,6 +41,7 @@ class Redeemer:
         tasks: Tasks,
         metrics: WorkerMetrics,
     ) -> None:
+        self.rows_received = 0
         self._agent = agent
         self._fingerprint = fingerprint
         self._allowed_peers = allowed_peers
@@ -80,6 +81,15 @@ class Redeemer:
             pool.allocator.retain(room)
             self._tasks.spawn(self._reclaim(request, pool, list(room)))
             raise
+        self.rows_received += len(room)
+
+    async def wait_for(self, ticket: pb.Ticket) -> None:
+        """Apart from the transfer, which has a deadline and may strand its room."""
+        if ticket.embedding.pending:
+            request, address = pb.AwaitRequest(lease_ids=[ticket.lease_id]), ticket.owner.address
+            await self._connect(address)
+            with span("await embeddings"), calling(f"the encoder {address}"):
+                await self._owner(address).Await(request, metadata=self._dialer.metadata())
 
     async def measure(self, address: str, scratch: Pool) -> pb.MeasureLinkResponse:
         """Time writes from a worker into a pool of one row that nothing else uses."""

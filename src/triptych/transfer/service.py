@@ -23,7 +23,7 @@ class TransferService(pb.TransferServiceServicer):
         self.writes: dict[tuple[str, str], asyncio.Task[str]] = {}  # by lease and transfer id
 
     async def Transfer(self, request: pb.TransferRequest, context: Context) -> pb.TransferResponse:
-        lease = self._leases.get(request.ticket.lease_id)
+        lease = await self._leases.ready(request.ticket.lease_id)
         if request.ticket != lease.ticket:
             raise InvalidRequest("the ticket differs from the one that was issued")
         if not request.transfer_id or request.transfer_id in lease.used_transfer_ids:
@@ -54,6 +54,11 @@ class TransferService(pb.TransferServiceServicer):
         self.writes[key] = asyncio.create_task(self._agent.write(pool, rows, destination))
         self.writes[key].add_done_callback(unpin)
         return self.writes[key]
+
+    async def Await(self, request: pb.AwaitRequest, context: Context) -> pb.AwaitResponse:
+        for lease_id in request.lease_ids:
+            await self._leases.ready(lease_id)
+        return pb.AwaitResponse()
 
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
         if lease := self._leases.find(request.lease_id):  # without one, no write can begin

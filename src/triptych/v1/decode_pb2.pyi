@@ -50,7 +50,9 @@ class DecodeRequest(_message.Message):
 
     @_builtins.property
     def handoff(self) -> _ticket_pb2.KvHandoff:
-        """The hand-off from Prefill."""
+        """The hand-off from Prefill. Without one, this worker reads the uncached tail itself. If that is
+        longer than its max_tail_tokens or holds an image, the call fails with OUT_OF_RANGE.
+        """
 
     def __init__(
         self,
@@ -76,6 +78,9 @@ class DecodeResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TOKENS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    cached_tokens: _builtins.int
+    """On the first message: the tokens that came from this worker's prefix cache."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[_sampling_pb2.Token]:
         """One or more tokens, in order."""
@@ -84,10 +89,11 @@ class DecodeResponse(_message.Message):
         self,
         *,
         tokens: _abc.Iterable[_sampling_pb2.Token] | None = ...,
+        cached_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -30,10 +30,20 @@ class EncodeRequest(_message.Message):
     HOLDER_ID_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
     LAYOUTS_FIELD_NUMBER: _builtins.int
+    DEFER_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    TILES_FIELD_NUMBER: _builtins.int
+    FAIL_IF_FULL_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Names the request in logs."""
     holder_id: _builtins.str
     """Optional, and unique to this call. Lets the caller renew and release the leases without the tickets."""
+    defer: _builtins.bool
+    """Answer as soon as the images have room. The tickets are then pending."""
+    cache_salt: _builtins.str
+    """Only requests with the same salt share cached embeddings."""
+    fail_if_full: _builtins.bool
+    """Fail with RESOURCE_EXHAUSTED rather than wait for room. For callers that hold room elsewhere."""
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_prompt_pb2.Image]:
         """The images."""
@@ -42,6 +52,10 @@ class EncodeRequest(_message.Message):
     def layouts(self) -> _containers.RepeatedCompositeFieldContainer[_prompt_pb2.ImageLayout]:
         """Prompt.images from Prepare, one for each image. Without them the segments have no spans."""
 
+    @_builtins.property
+    def tiles(self) -> _containers.RepeatedCompositeFieldContainer[Global___TileSelection]:
+        """Empty, or one for each image: the tiles that this encoder is to take."""
+
     def __init__(
         self,
         *,
@@ -49,14 +63,42 @@ class EncodeRequest(_message.Message):
         holder_id: _builtins.str = ...,
         images: _abc.Iterable[_prompt_pb2.Image] | None = ...,
         layouts: _abc.Iterable[_prompt_pb2.ImageLayout] | None = ...,
+        defer: _builtins.bool = ...,
+        cache_salt: _builtins.str = ...,
+        tiles: _abc.Iterable[Global___TileSelection] | None = ...,
+        fail_if_full: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder_id", b"holder_id", "images", b"images", "layouts", b"layouts", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "defer", b"defer", "fail_if_full", b"fail_if_full", "holder_id", b"holder_id", "images", b"images", "layouts", b"layouts", "request_id", b"request_id", "tiles", b"tiles"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___EncodeRequest: _TypeAlias = EncodeRequest  # noqa: Y015
+
+@_typing.final
+class TileSelection(_message.Message):
+    """Part of a SmolVLM or Idefics3 image."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDICES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def indices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Ascending, counted from 0 in prompt order. Empty means the whole image."""
+
+    def __init__(
+        self,
+        *,
+        indices: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["indices", b"indices"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TileSelection: _TypeAlias = TileSelection  # noqa: Y015
 
 @_typing.final
 class EncodeResponse(_message.Message):

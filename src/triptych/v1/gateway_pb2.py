@@ -27,51 +27,55 @@ from triptych.v1 import sampling_pb2 as triptych_dot_v1_dot_sampling__pb2
 from triptych.v1 import worker_pb2 as triptych_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19triptych/v1/gateway.proto\x12\x0btriptych.v1\x1a\x18triptych/v1/prompt.proto\x1a\x1atriptych/v1/sampling.proto\x1a\x18triptych/v1/worker.proto\"F\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12#\n\x05image\x18\x02 \x01(\x0b\x32\x12.triptych.v1.ImageH\x00\x42\t\n\x07\x63ontent\"L\n\x07Message\x12\x1f\n\x04role\x18\x01 \x01(\x0e\x32\x11.triptych.v1.Role\x12 \n\x05parts\x18\x02 \x03(\x0b\x32\x11.triptych.v1.Part\"\x95\x01\n\x0fGenerateRequest\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.triptych.v1.Message\x12\'\n\x08sampling\x18\x02 \x01(\x0b\x32\x15.triptych.v1.Sampling\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0c\n\x04stop\x18\x04 \x03(\t\x12\x0e\n\x01n\x18\x05 \x01(\x05H\x00\x88\x01\x01\x42\x04\n\x02_n\"9\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\"k\n\x07Timings\x12\x17\n\x0fprepare_seconds\x18\x01 \x01(\x01\x12\x16\n\x0e\x65ncode_seconds\x18\x02 \x01(\x01\x12\x17\n\x0fprefill_seconds\x18\x03 \x01(\x01\x12\x16\n\x0e\x64\x65\x63ode_seconds\x18\x04 \x01(\x01\"\xea\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\"\n\x06tokens\x18\x02 \x03(\x0b\x32\x12.triptych.v1.Token\x12\x14\n\x0c\x63hoice_index\x18\x03 \x01(\r\x12\x30\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x19.triptych.v1.FinishReason\x12!\n\x05usage\x18\x05 \x01(\x0b\x32\x12.triptych.v1.Usage\x12%\n\x07timings\x18\x06 \x01(\x0b\x32\x14.triptych.v1.Timings\x12\x12\n\nrequest_id\x18\x07 \x01(\t\"\x94\x01\n\x0ePrepareRequest\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.triptych.v1.Message\x12\'\n\x08sampling\x18\x02 \x01(\x0b\x32\x15.triptych.v1.Sampling\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0c\n\x04stop\x18\x04 \x03(\t\x12\x0e\n\x01n\x18\x05 \x01(\x05H\x00\x88\x01\x01\x42\x04\n\x02_n\"_\n\x0fPrepareResponse\x12#\n\x06prompt\x18\x01 \x01(\x0b\x32\x13.triptych.v1.Prompt\x12\'\n\x08sampling\x18\x02 \x01(\x0b\x32\x15.triptych.v1.Sampling\"1\n\x0c\x45mbedRequest\x12!\n\x05image\x18\x01 \x01(\x0b\x32\x12.triptych.v1.Image\"$\n\rEmbedResponse\x12\x13\n\x0bsafetensors\x18\x01 \x01(\x0c\"&\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x0f\n\rStatusRequest\"\x8a\x01\n\x0cWorkerStatus\x12 \n\x04role\x18\x01 \x01(\x0e\x32\x12.triptych.v1.Stage\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07healthy\x18\x03 \x01(\x08\x12\x0f\n\x07problem\x18\x04 \x01(\t\x12%\n\x04info\x18\x05 \x01(\x0b\x32\x17.triptych.v1.WorkerInfo\"k\n\x0eStatusResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05ready\x18\x02 \x01(\x08\x12\x0f\n\x07problem\x18\x03 \x01(\t\x12*\n\x07workers\x18\x04 \x03(\x0b\x32\x19.triptych.v1.WorkerStatus\"\x15\n\x13MeasureLinksRequest\"\x9a\x01\n\x04Link\x12)\n\x06source\x18\x01 \x01(\x0b\x32\x19.triptych.v1.WorkerStatus\x12)\n\x06target\x18\x02 \x01(\x0b\x32\x19.triptych.v1.WorkerStatus\x12\x11\n\ttransport\x18\x03 \x01(\t\x12\x18\n\x10\x62ytes_per_second\x18\x04 \x01(\x01\x12\x0f\n\x07problem\x18\x05 \x01(\t\"8\n\x14MeasureLinksResponse\x12 \n\x05links\x18\x01 \x03(\x0b\x32\x11.triptych.v1.Link*d\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bROLE_SYSTEM\x10\x01\x12\r\n\tROLE_USER\x10\x02\x12\x12\n\x0eROLE_ASSISTANT\x10\x03\x12\x12\n\x0eROLE_DEVELOPER\x10\x04\x32\xc8\x03\n\x0eGatewayService\x12I\n\x08Generate\x12\x1c.triptych.v1.GenerateRequest\x1a\x1d.triptych.v1.GenerateResponse0\x01\x12\x44\n\x07Prepare\x12\x1b.triptych.v1.PrepareRequest\x1a\x1c.triptych.v1.PrepareResponse\x12>\n\x05\x45mbed\x12\x19.triptych.v1.EmbedRequest\x1a\x1a.triptych.v1.EmbedResponse\x12M\n\nDetokenize\x12\x1e.triptych.v1.DetokenizeRequest\x1a\x1f.triptych.v1.DetokenizeResponse\x12\x41\n\x06Status\x12\x1a.triptych.v1.StatusRequest\x1a\x1b.triptych.v1.StatusResponse\x12S\n\x0cMeasureLinks\x12 .triptych.v1.MeasureLinksRequest\x1a!.triptych.v1.MeasureLinksResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19triptych/v1/gateway.proto\x12\x0btriptych.v1\x1a\x18triptych/v1/prompt.proto\x1a\x1atriptych/v1/sampling.proto\x1a\x18triptych/v1/worker.proto\"F\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12#\n\x05image\x18\x02 \x01(\x0b\x32\x12.triptych.v1.ImageH\x00\x42\t\n\x07\x63ontent\"L\n\x07Message\x12\x1f\n\x04role\x18\x01 \x01(\x0e\x32\x11.triptych.v1.Role\x12 \n\x05parts\x18\x02 \x03(\x0b\x32\x11.triptych.v1.Part\"\xa9\x01\n\x0fGenerateRequest\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.triptych.v1.Message\x12\'\n\x08sampling\x18\x02 \x01(\x0b\x32\x15.triptych.v1.Sampling\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0c\n\x04stop\x18\x04 \x03(\t\x12\x0e\n\x01n\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x12\n\ncache_salt\x18\x06 \x01(\tB\x04\n\x02_n\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"k\n\x07Timings\x12\x17\n\x0fprepare_seconds\x18\x01 \x01(\x01\x12\x16\n\x0e\x65ncode_seconds\x18\x02 \x01(\x01\x12\x17\n\x0fprefill_seconds\x18\x03 \x01(\x01\x12\x16\n\x0e\x64\x65\x63ode_seconds\x18\x04 \x01(\x01\"\xea\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\"\n\x06tokens\x18\x02 \x03(\x0b\x32\x12.triptych.v1.Token\x12\x14\n\x0c\x63hoice_index\x18\x03 \x01(\r\x12\x30\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x19.triptych.v1.FinishReason\x12!\n\x05usage\x18\x05 \x01(\x0b\x32\x12.triptych.v1.Usage\x12%\n\x07timings\x18\x06 \x01(\x0b\x32\x14.triptych.v1.Timings\x12\x12\n\nrequest_id\x18\x07 \x01(\t\"\xa8\x01\n\x0ePrepareRequest\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.triptych.v1.Message\x12\'\n\x08sampling\x18\x02 \x01(\x0b\x32\x15.triptych.v1.Sampling\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0c\n\x04stop\x18\x04 \x03(\t\x12\x0e\n\x01n\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x12\n\ncache_salt\x18\x06 \x01(\tB\x04\n\x02_n\"_\n\x0fPrepareResponse\x12#\n\x06prompt\x18\x01 \x01(\x0b\x32\x13.triptych.v1.Prompt\x12\'\n\x08sampling\x18\x02 \x01(\x0b\x32\x15.triptych.v1.Sampling\"1\n\x0c\x45mbedRequest\x12!\n\x05image\x18\x01 \x01(\x0b\x32\x12.triptych.v1.Image\"$\n\rEmbedResponse\x12\x13\n\x0bsafetensors\x18\x01 \x01(\x0c\"&\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x0f\n\rStatusRequest\"\x8a\x01\n\x0cWorkerStatus\x12 \n\x04role\x18\x01 \x01(\x0e\x32\x12.triptych.v1.Stage\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07healthy\x18\x03 \x01(\x08\x12\x0f\n\x07problem\x18\x04 \x01(\t\x12%\n\x04info\x18\x05 \x01(\x0b\x32\x17.triptych.v1.WorkerInfo\"k\n\x0eStatusResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05ready\x18\x02 \x01(\x08\x12\x0f\n\x07problem\x18\x03 \x01(\t\x12*\n\x07workers\x18\x04 \x03(\x0b\x32\x19.triptych.v1.WorkerStatus\"\x15\n\x13MeasureLinksRequest\"\x9a\x01\n\x04Link\x12)\n\x06source\x18\x01 \x01(\x0b\x32\x19.triptych.v1.WorkerStatus\x12)\n\x06target\x18\x02 \x01(\x0b\x32\x19.triptych.v1.WorkerStatus\x12\x11\n\ttransport\x18\x03 \x01(\t\x12\x18\n\x10\x62ytes_per_second\x18\x04 \x01(\x01\x12\x0f\n\x07problem\x18\x05 \x01(\t\"8\n\x14MeasureLinksResponse\x12 \n\x05links\x18\x01 \x03(\x0b\x32\x11.triptych.v1.Link\"\x14\n\x12\x43learCachesRequest\"&\n\x13\x43learCachesResponse\x12\x0f\n\x07workers\x18\x01 \x01(\r*d\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bROLE_SYSTEM\x10\x01\x12\r\n\tROLE_USER\x10\x02\x12\x12\n\x0eROLE_ASSISTANT\x10\x03\x12\x12\n\x0eROLE_DEVELOPER\x10\x04\x32\x9a\x04\n\x0eGatewayService\x12I\n\x08Generate\x12\x1c.triptych.v1.GenerateRequest\x1a\x1d.triptych.v1.GenerateResponse0\x01\x12\x44\n\x07Prepare\x12\x1b.triptych.v1.PrepareRequest\x1a\x1c.triptych.v1.PrepareResponse\x12>\n\x05\x45mbed\x12\x19.triptych.v1.EmbedRequest\x1a\x1a.triptych.v1.EmbedResponse\x12M\n\nDetokenize\x12\x1e.triptych.v1.DetokenizeRequest\x1a\x1f.triptych.v1.DetokenizeResponse\x12\x41\n\x06Status\x12\x1a.triptych.v1.StatusRequest\x1a\x1b.triptych.v1.StatusResponse\x12S\n\x0cMeasureLinks\x12 .triptych.v1.MeasureLinksRequest\x1a!.triptych.v1.MeasureLinksResponse\x12P\n\x0b\x43learCaches\x12\x1f.triptych.v1.ClearCachesRequest\x1a .triptych.v1.ClearCachesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'triptych.v1.gateway_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ROLE']._serialized_start=1747
-  _globals['_ROLE']._serialized_end=1847
+  _globals['_ROLE']._serialized_start=1872
+  _globals['_ROLE']._serialized_end=1972
   _globals['_PART']._serialized_start=122
   _globals['_PART']._serialized_end=192
   _globals['_MESSAGE']._serialized_start=194
   _globals['_MESSAGE']._serialized_end=270
   _globals['_GENERATEREQUEST']._serialized_start=273
-  _globals['_GENERATEREQUEST']._serialized_end=422
-  _globals['_USAGE']._serialized_start=424
-  _globals['_USAGE']._serialized_end=481
-  _globals['_TIMINGS']._serialized_start=483
-  _globals['_TIMINGS']._serialized_end=590
-  _globals['_GENERATERESPONSE']._serialized_start=593
-  _globals['_GENERATERESPONSE']._serialized_end=827
-  _globals['_PREPAREREQUEST']._serialized_start=830
-  _globals['_PREPAREREQUEST']._serialized_end=978
-  _globals['_PREPARERESPONSE']._serialized_start=980
-  _globals['_PREPARERESPONSE']._serialized_end=1075
-  _globals['_EMBEDREQUEST']._serialized_start=1077
-  _globals['_EMBEDREQUEST']._serialized_end=1126
-  _globals['_EMBEDRESPONSE']._serialized_start=1128
-  _globals['_EMBEDRESPONSE']._serialized_end=1164
-  _globals['_DETOKENIZEREQUEST']._serialized_start=1166
-  _globals['_DETOKENIZEREQUEST']._serialized_end=1204
-  _globals['_DETOKENIZERESPONSE']._serialized_start=1206
-  _globals['_DETOKENIZERESPONSE']._serialized_end=1240
-  _globals['_STATUSREQUEST']._serialized_start=1242
-  _globals['_STATUSREQUEST']._serialized_end=1257
-  _globals['_WORKERSTATUS']._serialized_start=1260
-  _globals['_WORKERSTATUS']._serialized_end=1398
-  _globals['_STATUSRESPONSE']._serialized_start=1400
-  _globals['_STATUSRESPONSE']._serialized_end=1507
-  _globals['_MEASURELINKSREQUEST']._serialized_start=1509
-  _globals['_MEASURELINKSREQUEST']._serialized_end=1530
-  _globals['_LINK']._serialized_start=1533
-  _globals['_LINK']._serialized_end=1687
-  _globals['_MEASURELINKSRESPONSE']._serialized_start=1689
-  _globals['_MEASURELINKSRESPONSE']._serialized_end=1745
-  _globals['_GATEWAYSERVICE']._serialized_start=1850
-  _globals['_GATEWAYSERVICE']._serialized_end=2306
+  _globals['_GENERATEREQUEST']._serialized_end=442
+  _globals['_USAGE']._serialized_start=444
+  _globals['_USAGE']._serialized_end=524
+  _globals['_TIMINGS']._serialized_start=526
+  _globals['_TIMINGS']._serialized_end=633
+  _globals['_GENERATERESPONSE']._serialized_start=636
+  _globals['_GENERATERESPONSE']._serialized_end=870
+  _globals['_PREPAREREQUEST']._serialized_start=873
+  _globals['_PREPAREREQUEST']._serialized_end=1041
+  _globals['_PREPARERESPONSE']._serialized_start=1043
+  _globals['_PREPARERESPONSE']._serialized_end=1138
+  _globals['_EMBEDREQUEST']._serialized_start=1140
+  _globals['_EMBEDREQUEST']._serialized_end=1189
+  _globals['_EMBEDRESPONSE']._serialized_start=1191
+  _globals['_EMBEDRESPONSE']._serialized_end=1227
+  _globals['_DETOKENIZEREQUEST']._serialized_start=1229
+  _globals['_DETOKENIZEREQUEST']._serialized_end=1267
+  _globals['_DETOKENIZERESPONSE']._serialized_start=1269
+  _globals['_DETOKENIZERESPONSE']._serialized_end=1303
+  _globals['_STATUSREQUEST']._serialized_start=1305
+  _globals['_STATUSREQUEST']._serialized_end=1320
+  _globals['_WORKERSTATUS']._serialized_start=1323
+  _globals['_WORKERSTATUS']._serialized_end=1461
+  _globals['_STATUSRESPONSE']._serialized_start=1463
+  _globals['_STATUSRESPONSE']._serialized_end=1570
+  _globals['_MEASURELINKSREQUEST']._serialized_start=1572
+  _globals['_MEASURELINKSREQUEST']._serialized_end=1593
+  _globals['_LINK']._serialized_start=1596
+  _globals['_LINK']._serialized_end=1750
+  _globals['_MEASURELINKSRESPONSE']._serialized_start=1752
+  _globals['_MEASURELINKSRESPONSE']._serialized_end=1808
+  _globals['_CLEARCACHESREQUEST']._serialized_start=1810
+  _globals['_CLEARCACHESREQUEST']._serialized_end=1830
+  _globals['_CLEARCACHESRESPONSE']._serialized_start=1832
+  _globals['_CLEARCACHESRESPONSE']._serialized_end=1870
+  _globals['_GATEWAYSERVICE']._serialized_start=1975
+  _globals['_GATEWAYSERVICE']._serialized_end=2513
 # @@protoc_insertion_point(module_scope)

@@ -65,6 +65,11 @@ class GatewayServiceStub:
                 request_serializer=triptych_dot_v1_dot_gateway__pb2.MeasureLinksRequest.SerializeToString,
                 response_deserializer=triptych_dot_v1_dot_gateway__pb2.MeasureLinksResponse.FromString,
                 _registered_method=True)
+        self.ClearCaches = channel.unary_unary(
+                '/triptych.v1.GatewayService/ClearCaches',
+                request_serializer=triptych_dot_v1_dot_gateway__pb2.ClearCachesRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_gateway__pb2.ClearCachesResponse.FromString,
+                _registered_method=True)
 
 
 class GatewayServiceServicer:
@@ -113,6 +118,13 @@ class GatewayServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ClearCaches(self, request, context):
+        """Empties every worker's caches. Fails, naming them, if some cannot be reached.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_GatewayServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -145,6 +157,11 @@ def add_GatewayServiceServicer_to_server(servicer, server):
                     servicer.MeasureLinks,
                     request_deserializer=triptych_dot_v1_dot_gateway__pb2.MeasureLinksRequest.FromString,
                     response_serializer=triptych_dot_v1_dot_gateway__pb2.MeasureLinksResponse.SerializeToString,
+            ),
+            'ClearCaches': grpc.unary_unary_rpc_method_handler(
+                    servicer.ClearCaches,
+                    request_deserializer=triptych_dot_v1_dot_gateway__pb2.ClearCachesRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_gateway__pb2.ClearCachesResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -310,6 +327,33 @@ class GatewayService:
             '/triptych.v1.GatewayService/MeasureLinks',
             triptych_dot_v1_dot_gateway__pb2.MeasureLinksRequest.SerializeToString,
             triptych_dot_v1_dot_gateway__pb2.MeasureLinksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ClearCaches(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.GatewayService/ClearCaches',
+            triptych_dot_v1_dot_gateway__pb2.ClearCachesRequest.SerializeToString,
+            triptych_dot_v1_dot_gateway__pb2.ClearCachesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -45,6 +45,8 @@ class GatewayServiceStub:
     """Asks every worker how it is."""
     MeasureLinks: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.MeasureLinksRequest, _gateway_pb2.MeasureLinksResponse]
     """Measures the NIXL link from each encoder to each prefill worker, and from those to each decode worker."""
+    ClearCaches: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.ClearCachesRequest, _gateway_pb2.ClearCachesResponse]
+    """Empties every worker's caches. Fails, naming them, if some cannot be reached."""
 
 @_typing.type_check_only
 class GatewayServiceAsyncStub(GatewayServiceStub):
@@ -63,6 +65,8 @@ class GatewayServiceAsyncStub(GatewayServiceStub):
     """Asks every worker how it is."""
     MeasureLinks: _aio.UnaryUnaryMultiCallable[_gateway_pb2.MeasureLinksRequest, _gateway_pb2.MeasureLinksResponse]  # type: ignore[assignment]
     """Measures the NIXL link from each encoder to each prefill worker, and from those to each decode worker."""
+    ClearCaches: _aio.UnaryUnaryMultiCallable[_gateway_pb2.ClearCachesRequest, _gateway_pb2.ClearCachesResponse]  # type: ignore[assignment]
+    """Empties every worker's caches. Fails, naming them, if some cannot be reached."""
 
 class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
     """The front door."""
@@ -114,5 +118,13 @@ class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_gateway_pb2.MeasureLinksResponse, _abc.Awaitable[_gateway_pb2.MeasureLinksResponse]]:
         """Measures the NIXL link from each encoder to each prefill worker, and from those to each decode worker."""
+
+    @_abc_1.abstractmethod
+    def ClearCaches(
+        self,
+        request: _gateway_pb2.ClearCachesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_gateway_pb2.ClearCachesResponse, _abc.Awaitable[_gateway_pb2.ClearCachesResponse]]:
+        """Empties every worker's caches. Fails, naming them, if some cannot be reached."""
 
 def add_GatewayServiceServicer_to_server(servicer: GatewayServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

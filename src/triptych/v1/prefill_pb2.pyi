@@ -44,7 +44,9 @@ class PrefillRequest(_message.Message):
 
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_ticket_pb2.EncodedImage]:
-        """The embeddings for each of prompt.images, from Encode."""
+        """The embeddings for each of prompt.images, from Encode. If one without segments turns out not
+        to be cached, the call fails with OUT_OF_RANGE.
+        """
 
     @_builtins.property
     def sampling(self) -> _sampling_pb2.Sampling:
@@ -87,6 +89,9 @@ class PrefillResponse(_message.Message):
 
     TOKEN_FIELD_NUMBER: _builtins.int
     HANDOFF_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    cached_tokens: _builtins.int
+    """The tokens that came from the prefix cache."""
     @_builtins.property
     def token(self) -> _sampling_pb2.Token:
         """The token that follows the prompt and the answer so far."""
@@ -100,10 +105,11 @@ class PrefillResponse(_message.Message):
         *,
         token: _sampling_pb2.Token | None = ...,
         handoff: _ticket_pb2.KvHandoff | None = ...,
+        cached_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["handoff", b"handoff", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["handoff", b"handoff", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "handoff", b"handoff", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -133,6 +133,15 @@ class EmbeddingContent(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     GRID_FIELD_NUMBER: _builtins.int
+    IMAGE_KEY_FIELD_NUMBER: _builtins.int
+    FIRST_ROW_FIELD_NUMBER: _builtins.int
+    PENDING_FIELD_NUMBER: _builtins.int
+    image_key: _builtins.str
+    """As in ImageLayout.key."""
+    first_row: _builtins.int
+    """Which of the image's rows is this ticket's first."""
+    pending: _builtins.bool
+    """The rows were still to be encoded when the ticket was issued."""
     @_builtins.property
     def grid(self) -> _prompt_pb2.Grid:
         """The grid that the image was encoded at. Set for Qwen-VL models only."""
@@ -141,10 +150,13 @@ class EmbeddingContent(_message.Message):
         self,
         *,
         grid: _prompt_pb2.Grid | None = ...,
+        image_key: _builtins.str = ...,
+        first_row: _builtins.int = ...,
+        pending: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grid", b"grid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["grid", b"grid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_row", b"first_row", "grid", b"grid", "image_key", b"image_key", "pending", b"pending"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -167,7 +179,7 @@ class KvContent(_message.Message):
     token_count: _builtins.int
     """How many tokens the blocks hold."""
     prompt_digest: _builtins.str
-    """A hash of those tokens and the images' layouts, so that decode can refuse another prompt's blocks."""
+    """A hash of those tokens and the images' layouts and keys, so that decode can refuse another prompt's blocks."""
     def __init__(
         self,
         *,
@@ -281,7 +293,7 @@ class EncodedImage(_message.Message):
     SEGMENTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Segment]:
-        """The parts, in prompt order."""
+        """The parts, in prompt order. May be empty for an image inside a cached prefix."""
 
     def __init__(
         self,

@@ -40,6 +40,11 @@ class TransferServiceStub:
                 request_serializer=triptych_dot_v1_dot_transfer__pb2.TransferRequest.SerializeToString,
                 response_deserializer=triptych_dot_v1_dot_transfer__pb2.TransferResponse.FromString,
                 _registered_method=True)
+        self.Await = channel.unary_unary(
+                '/triptych.v1.TransferService/Await',
+                request_serializer=triptych_dot_v1_dot_transfer__pb2.AwaitRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_transfer__pb2.AwaitResponse.FromString,
+                _registered_method=True)
         self.Abort = channel.unary_unary(
                 '/triptych.v1.TransferService/Abort',
                 request_serializer=triptych_dot_v1_dot_transfer__pb2.AbortRequest.SerializeToString,
@@ -74,6 +79,14 @@ class TransferServiceServicer:
     def Transfer(self, request, context):
         """Writes rows into the caller's memory by NIXL, and answers when they have landed.
         A released or expired lease is NOT_FOUND. The lease is not used up.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Await(self, request, context):
+        """Answers once the rows of pending tickets are ready, or with the error of their encode.
+        Transfer also waits, but no longer than its deadline.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -121,6 +134,11 @@ def add_TransferServiceServicer_to_server(servicer, server):
                     servicer.Transfer,
                     request_deserializer=triptych_dot_v1_dot_transfer__pb2.TransferRequest.FromString,
                     response_serializer=triptych_dot_v1_dot_transfer__pb2.TransferResponse.SerializeToString,
+            ),
+            'Await': grpc.unary_unary_rpc_method_handler(
+                    servicer.Await,
+                    request_deserializer=triptych_dot_v1_dot_transfer__pb2.AwaitRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_transfer__pb2.AwaitResponse.SerializeToString,
             ),
             'Abort': grpc.unary_unary_rpc_method_handler(
                     servicer.Abort,
@@ -176,6 +194,33 @@ class TransferService:
             '/triptych.v1.TransferService/Transfer',
             triptych_dot_v1_dot_transfer__pb2.TransferRequest.SerializeToString,
             triptych_dot_v1_dot_transfer__pb2.TransferResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Await(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.TransferService/Await',
+            triptych_dot_v1_dot_transfer__pb2.AwaitRequest.SerializeToString,
+            triptych_dot_v1_dot_transfer__pb2.AwaitResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,6 +37,10 @@ class TransferServiceStub:
     """Writes rows into the caller's memory by NIXL, and answers when they have landed.
     A released or expired lease is NOT_FOUND. The lease is not used up.
     """
+    Await: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.AwaitRequest, _transfer_pb2.AwaitResponse]
+    """Answers once the rows of pending tickets are ready, or with the error of their encode.
+    Transfer also waits, but no longer than its deadline.
+    """
     Abort: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.AbortRequest, _transfer_pb2.AbortResponse]
     """Answers once no write of that transfer can follow, whether or not it has begun."""
     Renew: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.RenewRequest, _transfer_pb2.RenewResponse]
@@ -56,6 +60,10 @@ class TransferServiceAsyncStub(TransferServiceStub):
     Transfer: _aio.UnaryUnaryMultiCallable[_transfer_pb2.TransferRequest, _transfer_pb2.TransferResponse]  # type: ignore[assignment]
     """Writes rows into the caller's memory by NIXL, and answers when they have landed.
     A released or expired lease is NOT_FOUND. The lease is not used up.
+    """
+    Await: _aio.UnaryUnaryMultiCallable[_transfer_pb2.AwaitRequest, _transfer_pb2.AwaitResponse]  # type: ignore[assignment]
+    """Answers once the rows of pending tickets are ready, or with the error of their encode.
+    Transfer also waits, but no longer than its deadline.
     """
     Abort: _aio.UnaryUnaryMultiCallable[_transfer_pb2.AbortRequest, _transfer_pb2.AbortResponse]  # type: ignore[assignment]
     """Answers once no write of that transfer can follow, whether or not it has begun."""
@@ -79,6 +87,16 @@ class TransferServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_transfer_pb2.TransferResponse, _abc.Awaitable[_transfer_pb2.TransferResponse]]:
         """Writes rows into the caller's memory by NIXL, and answers when they have landed.
         A released or expired lease is NOT_FOUND. The lease is not used up.
+        """
+
+    @_abc_1.abstractmethod
+    def Await(
+        self,
+        request: _transfer_pb2.AwaitRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_transfer_pb2.AwaitResponse, _abc.Awaitable[_transfer_pb2.AwaitResponse]]:
+        """Answers once the rows of pending tickets are ready, or with the error of their encode.
+        Transfer also waits, but no longer than its deadline.
         """
 
     @_abc_1.abstractmethod

@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from triptych.v1 import prompt_pb2 as _prompt_pb2
 from triptych.v1 import ticket_pb2 as _ticket_pb2
 import builtins as _builtins
 import sys
@@ -147,6 +148,7 @@ class Capabilities(_message.Message):
     LEASE_TTL_SECONDS_FIELD_NUMBER: _builtins.int
     RENDEZVOUS_FIELD_NUMBER: _builtins.int
     POOL_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_TAIL_TOKENS_FIELD_NUMBER: _builtins.int
     max_context_tokens: _builtins.int
     """The most tokens of one request that it can hold, prompt and answer together. 0 on an encoder."""
     max_image_tokens: _builtins.int
@@ -159,6 +161,8 @@ class Capabilities(_message.Message):
     """How long its leases last unless renewed."""
     pool_tokens: _builtins.int
     """The tokens that its KV pool holds. 0 on an encoder."""
+    max_tail_tokens: _builtins.int
+    """The longest uncached tail that Decode reads without a hand-off."""
     @_builtins.property
     def rendezvous(self) -> _ticket_pb2.Rendezvous:
         """On a prefill worker that hands off by rendezvous: its host and port. The caller adds a room."""
@@ -173,10 +177,11 @@ class Capabilities(_message.Message):
         lease_ttl_seconds: _builtins.float = ...,
         rendezvous: _ticket_pb2.Rendezvous | None = ...,
         pool_tokens: _builtins.int = ...,
+        max_tail_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["rendezvous", b"rendezvous"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size_tokens", b"block_size_tokens", "handoff_kind", b"handoff_kind", "lease_ttl_seconds", b"lease_ttl_seconds", "max_context_tokens", b"max_context_tokens", "max_image_tokens", b"max_image_tokens", "pool_tokens", b"pool_tokens", "rendezvous", b"rendezvous"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size_tokens", b"block_size_tokens", "handoff_kind", b"handoff_kind", "lease_ttl_seconds", b"lease_ttl_seconds", "max_context_tokens", b"max_context_tokens", "max_image_tokens", b"max_image_tokens", "max_tail_tokens", b"max_tail_tokens", "pool_tokens", b"pool_tokens", "rendezvous", b"rendezvous"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -192,6 +197,7 @@ class PoolUsage(_message.Message):
     USED_ROWS_FIELD_NUMBER: _builtins.int
     TOTAL_ROWS_FIELD_NUMBER: _builtins.int
     STRANDED_ROWS_FIELD_NUMBER: _builtins.int
+    CACHED_ROWS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """"embeddings" or "kv"."""
     used_rows: _builtins.int
@@ -200,6 +206,8 @@ class PoolUsage(_message.Message):
     """Rows or blocks in all."""
     stranded_rows: _builtins.int
     """Rows in use only because a silent worker may yet write to them."""
+    cached_rows: _builtins.int
+    """Rows whose contents can be found again. They count as used only while something holds them."""
     def __init__(
         self,
         *,
@@ -207,10 +215,11 @@ class PoolUsage(_message.Message):
         used_rows: _builtins.int = ...,
         total_rows: _builtins.int = ...,
         stranded_rows: _builtins.int = ...,
+        cached_rows: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "stranded_rows", b"stranded_rows", "total_rows", b"total_rows", "used_rows", b"used_rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_rows", b"cached_rows", "name", b"name", "stranded_rows", b"stranded_rows", "total_rows", b"total_rows", "used_rows", b"used_rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -229,6 +238,8 @@ class Load(_message.Message):
     TILES_ENCODED_FIELD_NUMBER: _builtins.int
     BATCHES_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    TOKENS_COMPUTED_FIELD_NUMBER: _builtins.int
+    ROWS_RECEIVED_FIELD_NUMBER: _builtins.int
     active_requests: _builtins.int
     """Requests in progress, waiting ones included."""
     waiting_requests: _builtins.int
@@ -241,6 +252,10 @@ class Load(_message.Message):
     """Forward passes, each over one batch."""
     preemptions: _builtins.int
     """Times that a sequence was moved out of a full KV pool."""
+    tokens_computed: _builtins.int
+    """Tokens that went through the language model."""
+    rows_received: _builtins.int
+    """Rows or blocks that came from other workers."""
     @_builtins.property
     def pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___PoolUsage]:
         """Its pools."""
@@ -255,10 +270,12 @@ class Load(_message.Message):
         tiles_encoded: _builtins.int = ...,
         batches: _builtins.int = ...,
         preemptions: _builtins.int = ...,
+        tokens_computed: _builtins.int = ...,
+        rows_received: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "batches", b"batches", "leases", b"leases", "pools", b"pools", "preemptions", b"preemptions", "tiles_encoded", b"tiles_encoded", "waiting_requests", b"waiting_requests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "batches", b"batches", "leases", b"leases", "pools", b"pools", "preemptions", b"preemptions", "rows_received", b"rows_received", "tiles_encoded", b"tiles_encoded", "tokens_computed", b"tokens_computed", "waiting_requests", b"waiting_requests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -424,3 +441,83 @@ class MeasureLinkResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___MeasureLinkResponse: _TypeAlias = MeasureLinkResponse  # noqa: Y015
+
+@_typing.final
+class MatchPrefixRequest(_message.Message):
+    """A prompt to look up."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROMPT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def prompt(self) -> _prompt_pb2.Prompt:
+        """The prompt, from Prepare."""
+
+    def __init__(
+        self,
+        *,
+        prompt: _prompt_pb2.Prompt | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MatchPrefixRequest: _TypeAlias = MatchPrefixRequest  # noqa: Y015
+
+@_typing.final
+class MatchPrefixResponse(_message.Message):
+    """How much of it is cached."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    cached_tokens: _builtins.int
+    """Whole blocks, and never the last token. Always 0 on an encoder, and on SGLang."""
+    def __init__(
+        self,
+        *,
+        cached_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MatchPrefixResponse: _TypeAlias = MatchPrefixResponse  # noqa: Y015
+
+@_typing.final
+class ClearCacheRequest(_message.Message):
+    """Asks a worker to forget all that it has cached."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ClearCacheRequest: _TypeAlias = ClearCacheRequest  # noqa: Y015
+
+@_typing.final
+class ClearCacheResponse(_message.Message):
+    """It has."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ClearCacheResponse: _TypeAlias = ClearCacheResponse  # noqa: Y015

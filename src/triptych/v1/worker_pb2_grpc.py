@@ -45,6 +45,16 @@ class WorkerServiceStub:
                 request_serializer=triptych_dot_v1_dot_worker__pb2.MeasureLinkRequest.SerializeToString,
                 response_deserializer=triptych_dot_v1_dot_worker__pb2.MeasureLinkResponse.FromString,
                 _registered_method=True)
+        self.MatchPrefix = channel.unary_unary(
+                '/triptych.v1.WorkerService/MatchPrefix',
+                request_serializer=triptych_dot_v1_dot_worker__pb2.MatchPrefixRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_worker__pb2.MatchPrefixResponse.FromString,
+                _registered_method=True)
+        self.ClearCache = channel.unary_unary(
+                '/triptych.v1.WorkerService/ClearCache',
+                request_serializer=triptych_dot_v1_dot_worker__pb2.ClearCacheRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_worker__pb2.ClearCacheResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer:
@@ -65,6 +75,20 @@ class WorkerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def MatchPrefix(self, request, context):
+        """Says how much of a prompt is cached here, and makes those blocks the last to be evicted.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ClearCache(self, request, context):
+        """Empties this worker's caches.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +101,16 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.MeasureLink,
                     request_deserializer=triptych_dot_v1_dot_worker__pb2.MeasureLinkRequest.FromString,
                     response_serializer=triptych_dot_v1_dot_worker__pb2.MeasureLinkResponse.SerializeToString,
+            ),
+            'MatchPrefix': grpc.unary_unary_rpc_method_handler(
+                    servicer.MatchPrefix,
+                    request_deserializer=triptych_dot_v1_dot_worker__pb2.MatchPrefixRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_worker__pb2.MatchPrefixResponse.SerializeToString,
+            ),
+            'ClearCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.ClearCache,
+                    request_deserializer=triptych_dot_v1_dot_worker__pb2.ClearCacheRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_worker__pb2.ClearCacheResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +168,60 @@ class WorkerService:
             '/triptych.v1.WorkerService/MeasureLink',
             triptych_dot_v1_dot_worker__pb2.MeasureLinkRequest.SerializeToString,
             triptych_dot_v1_dot_worker__pb2.MeasureLinkResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MatchPrefix(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.WorkerService/MatchPrefix',
+            triptych_dot_v1_dot_worker__pb2.MatchPrefixRequest.SerializeToString,
+            triptych_dot_v1_dot_worker__pb2.MatchPrefixResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ClearCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.WorkerService/ClearCache',
+            triptych_dot_v1_dot_worker__pb2.ClearCacheRequest.SerializeToString,
+            triptych_dot_v1_dot_worker__pb2.ClearCacheResponse.FromString,
             options,
             channel_credentials,
             insecure,

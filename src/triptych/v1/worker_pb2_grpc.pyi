@@ -37,6 +37,10 @@ class WorkerServiceStub:
     """Says what this worker is and how busy it is."""
     MeasureLink: _grpc.UnaryUnaryMultiCallable[_worker_pb2.MeasureLinkRequest, _worker_pb2.MeasureLinkResponse]
     """Has another worker write to this one, as it would for a ticket, and times it."""
+    MatchPrefix: _grpc.UnaryUnaryMultiCallable[_worker_pb2.MatchPrefixRequest, _worker_pb2.MatchPrefixResponse]
+    """Says how much of a prompt is cached here, and makes those blocks the last to be evicted."""
+    ClearCache: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ClearCacheRequest, _worker_pb2.ClearCacheResponse]
+    """Empties this worker's caches."""
 
 @_typing.type_check_only
 class WorkerServiceAsyncStub(WorkerServiceStub):
@@ -47,6 +51,10 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     """Says what this worker is and how busy it is."""
     MeasureLink: _aio.UnaryUnaryMultiCallable[_worker_pb2.MeasureLinkRequest, _worker_pb2.MeasureLinkResponse]  # type: ignore[assignment]
     """Has another worker write to this one, as it would for a ticket, and times it."""
+    MatchPrefix: _aio.UnaryUnaryMultiCallable[_worker_pb2.MatchPrefixRequest, _worker_pb2.MatchPrefixResponse]  # type: ignore[assignment]
+    """Says how much of a prompt is cached here, and makes those blocks the last to be evicted."""
+    ClearCache: _aio.UnaryUnaryMultiCallable[_worker_pb2.ClearCacheRequest, _worker_pb2.ClearCacheResponse]  # type: ignore[assignment]
+    """Empties this worker's caches."""
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
     """Served by every encoder, prefill and decode worker."""
@@ -66,5 +74,21 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.MeasureLinkResponse, _abc.Awaitable[_worker_pb2.MeasureLinkResponse]]:
         """Has another worker write to this one, as it would for a ticket, and times it."""
+
+    @_abc_1.abstractmethod
+    def MatchPrefix(
+        self,
+        request: _worker_pb2.MatchPrefixRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.MatchPrefixResponse, _abc.Awaitable[_worker_pb2.MatchPrefixResponse]]:
+        """Says how much of a prompt is cached here, and makes those blocks the last to be evicted."""
+
+    @_abc_1.abstractmethod
+    def ClearCache(
+        self,
+        request: _worker_pb2.ClearCacheRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.ClearCacheResponse, _abc.Awaitable[_worker_pb2.ClearCacheResponse]]:
+        """Empties this worker's caches."""
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from triptych import v1 as pb
-from triptych.backends.embeddings import EmbeddingInbox
+from triptych.backends.embeddings import EmbeddingInbox, needed_after
 from triptych.backends.interface import Job, token_message
 from triptych.backends.sglang.arguments import FIXED, parse_arguments
 from triptych.backends.sglang.engine import Engine
 from triptych.backends.sglang.images import image_data
 from triptych.backends.sglang.support import check_runs_on_sglang, check_weights_are_whole
 from triptych.engine.attention import block_shape
+from triptych.engine.transcript import Token
 from triptych.errors import InvalidRequest, Mismatch
 from triptych.models.halves import load_skeleton
 from triptych.prompts import prompt_digest
@@ -71,6 +72,12 @@ class SglangBackend:
             load=_load(self._engine),
         )
 
+    def match_prefix(self, prompt: pb.Prompt) -> int:
+        return 0  # SGLang looks into its cache only once it has the embeddings
+
+    async def clear_cache(self) -> None:
+        await self._engine.clear_cache()
+
     async def prefill(
         self,
         job: Job,
@@ -86,19 +93,26 @@ class SglangBackend:
                 f"the SGLang back end needs a rendezvous at this worker's {join_address(*own)}"
             )
         self._inbox.check(segments)
+        needed_after(0, job.prompt, segments)
+        await self._inbox.wait_for(segments)
         # Copied out at once: rows held while waiting for decode could deadlock the two stages.
-        async with self._inbox.receive(segments) as rows:
-            embeddings, digest = await self._worker.device.run(_copy, self._inbox.pool.rows, rows)
+        pool = self._inbox.pool
+        async with pool.allocator.reserve(total_count(each.rows for each in segments)) as rows:
+            await self._inbox.fill(rows, segments)
+            embeddings, digest = await self._worker.device.run(_copy, pool.rows, rows)
         # SGLang's prefix cache tells images apart by 30 bits of a hash, so give it the rest.
-        grids = " ".join(str(image.grid.width_patches) for image in job.prompt.images)
-        salt = f"{digest} {grids}" if rows else None
+        widths = [image.grid.width_patches for image in job.prompt.images]
+        salt = hashlib.sha256(repr((job.prompt.cache_salt, digest, widths)).encode()).hexdigest()
         with span("run prefill", {"triptych.tokens": len(job.prompt.token_ids)}):
             async with aclosing(self._generate(job, rendezvous, embeddings, salt)) as stream:
-                [token, *_] = await anext(stream)
-        handoff = None if token.finish_reason else pb.KvHandoff(rendezvous=rendezvous)
-        return pb.PrefillResponse(token=token, handoff=handoff)
+                [token, *_], cached_tokens = await anext(stream)
+        return pb.PrefillResponse(
+            token=token_message(token),
+            handoff=None if token.finish else pb.KvHandoff(rendezvous=rendezvous),
+            cached_tokens=cached_tokens,
+        )
 
-    async def decode(self, job: Job, handoff: pb.KvHandoff) -> AsyncGenerator[list[pb.Token]]:
+    async def decode(self, job: Job, handoff: pb.KvHandoff) -> AsyncGenerator[pb.DecodeResponse]:
         if not handoff.HasField("rendezvous"):
             raise InvalidRequest(
                 "the SGLang back end needs handoff.rendezvous, and takes no ticket"
@@ -109,13 +123,13 @@ class SglangBackend:
         rows = total_count(span for image in job.prompt.images for span in image.spans)
         with span("run decode"):
             async with aclosing(self._generate(job, rendezvous, torch.zeros(rows, 1))) as stream:
-                async for tokens in stream:
-                    yield tokens
+                async for tokens, _ in stream:
+                    yield pb.DecodeResponse(tokens=map(token_message, tokens))
 
-    async def _generate(
+    def _generate(
         self, job: Job, rendezvous: pb.Rendezvous, embeddings: Tensor, salt: str | None = None
-    ) -> AsyncGenerator[list[pb.Token]]:
-        stream = self._engine.generate(
+    ) -> AsyncGenerator[tuple[list[Token], int]]:
+        return self._engine.generate(
             job,
             image_data=image_data(job, embeddings, self._worker.checkpoint.family, self._skeleton),
             cache_salt=salt,
@@ -123,9 +137,6 @@ class SglangBackend:
             bootstrap_port=rendezvous.port,
             bootstrap_room=self._room(job, rendezvous),
         )
-        async with aclosing(stream):
-            async for tokens in stream:
-                yield [token_message(token) for token in tokens]
 
     def _room(self, job: Job, rendezvous: pb.Rendezvous) -> int:
         """Two calls meet only if they agree on the prompt and the model: SGLang checks neither."""

@@ -22,6 +22,7 @@ from triptych.errors import InvalidRequest, StartupError, TriptychError, Unavail
 from triptych.serving.watchdog import Activity
 
 MANAGERS = "sglang.srt.managers"
+CLEAR_SECONDS = 5
 
 
 class _Engine(StockEngine):  # type: ignore[misc]
@@ -62,12 +63,18 @@ class Engine:
                 return Activity("stopped", 0)
         return None
 
+    async def clear_cache(self) -> None:
+        if not (await self._engine.tokenizer_manager.flush_cache(timeout_s=CLEAR_SECONDS)).success:
+            raise Unavailable(
+                "SGLang clears its cache only when idle, and has requests in progress"
+            )
+
     async def watch(self) -> None:
         await self._died.wait()
         raise RuntimeError("a process of the SGLang engine has died")
 
-    async def generate(self, job: Job, **inputs: Any) -> AsyncGenerator[list[Token]]:
-        """Extends the transcript. Closing the stream, or the answer's end, aborts the request."""
+    async def generate(self, job: Job, **inputs: Any) -> AsyncGenerator[tuple[list[Token], int]]:
+        """Yields new tokens and the count of cached ones. Closing it aborts the request."""
         transcript = job.transcript
         outputs = await self._engine.async_generate(
             rid=secrets.token_hex(16),  # of one length, because aborts match by prefix
@@ -86,7 +93,7 @@ class Engine:
                 while not transcript.finish and (at := len(transcript) - given) < len(token_ids):
                     tokens.append(transcript.append(token_ids[at], logprobs.get(at)))
                 if tokens:
-                    yield tokens
+                    yield tokens, output["meta_info"].get("cached_tokens", 0)
                 if transcript.finish:
                     return
         raise TriptychError(f"SGLang ended the answer after {transcript.generated} tokens")

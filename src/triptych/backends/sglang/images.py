@@ -11,6 +11,7 @@ from torch import Tensor
 from triptych.backends.interface import Job
 from triptych.engine.sequence import Sequence
 from triptych.models.family import Family
+from triptych.prompts import block_keys
 
 
 def image_data(
@@ -20,7 +21,9 @@ def image_data(
         return None
     grids = [image.grid for image in job.prompt.images]
     spans = [span for image in job.prompt.images for span in image.spans]
-    sequence = Sequence(job.transcript, family.positions(skeleton, job.prompt))
+    sequence = Sequence(
+        job.transcript, family.positions(skeleton, job.prompt), block_keys(job.prompt, 1)
+    )
     axes = range(len(sequence.prompt_positions))
     all_images = {
         "format": "processor_output",

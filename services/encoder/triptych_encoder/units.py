@@ -1,0 +1,107 @@
+"""A unit is what the tower encodes and the cache keeps: one separate tile, or a whole image."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+from cachetools import LRUCache
+from numpy.typing import NDArray
+from PIL.Image import Image
+
+from triptych.errors import InvalidRequest
+from triptych.media.loader import Loaded
+from triptych.media.pictures import load_picture
+from triptych.models.family import Family, Tile
+from triptych.serving.settings import Limits
+
+REMEMBERED_IMAGES = 10_000
+
+
+@dataclass(frozen=True)
+class Picture:
+    pixels: Image
+    low_detail: bool
+    salt: str
+
+
+Input = Picture | Tile | NDArray[np.float32]  # the last is a file's embeddings
+
+
+@dataclass(frozen=True)
+class Part:
+    """The units of one image that a request wants."""
+
+    image: Loaded
+    indices: list[int]
+    salt: str
+
+    @property
+    def unit_rows(self) -> int:
+        return self.image.expansion.rows // (self.image.separate_tiles or 1)
+
+    @property
+    def rows(self) -> int:
+        return self.unit_rows * len(self.indices)
+
+    @property
+    def key(self) -> bytes:
+        return _salted(self.salt, f"image {self.image.key}".encode()).digest()
+
+
+def select(image: Loaded, tiles: list[int], salt: str) -> Part:
+    if tiles != sorted(set(tiles)) or max(tiles, default=-1) >= image.separate_tiles:
+        raise InvalidRequest(f"tiles must ascend, within its {image.separate_tiles} separate ones")
+    return Part(image, tiles or list(range(image.separate_tiles or 1)), salt)
+
+
+def tile_key(tile: Tile, salt: str) -> bytes:
+    """By what the tower would read, so equal tiles meet whatever picture they come from."""
+    digest = _salted(salt, b"tile")
+    for name, tensor in sorted(tile.items()):
+        digest.update(f"{name} {tensor.shape} {tensor.dtype}".encode())
+        digest.update(tensor.contiguous().numpy().data)
+    return digest.digest()
+
+
+class Cutter:
+    def __init__(self, family: Family, limits: Limits, weights_digest: str) -> None:
+        self._family = family
+        self._limits = limits
+        self._weights_digest = weights_digest
+        self._tile_keys: LRUCache[tuple[bytes, int], bytes] = LRUCache(REMEMBERED_IMAGES)
+
+    def known_keys(self, part: Part) -> list[bytes | None]:
+        """The units' keys, where they can be told without decoding the image."""
+        if not part.image.separate_tiles:
+            return [part.key]
+        return [self._tile_keys.get((part.key, index)) for index in part.indices]
+
+    def note(self, part: Part, keys: list[bytes]) -> None:
+        if part.image.separate_tiles:
+            self._tile_keys.update(
+                {(part.key, at): key for at, key in zip(part.indices, keys, strict=True)}
+            )
+
+    def cut(self, part: Part) -> list[tuple[bytes, Input]]:
+        """Each unit's key and input. Blocks."""
+        image = part.image
+        if file := image.embeddings:
+            if file.weights_digest not in (None, self._weights_digest):
+                raise InvalidRequest("its embeddings were made with other weights")
+            return [(part.key, file.rows)]
+        pixels = load_picture(image.image.data, self._limits)
+        if not image.separate_tiles:
+            return [(part.key, Picture(pixels, image.low_detail, part.salt))]
+        try:
+            tiles = self._family.cut(pixels, image.low_detail)
+        except ValueError as error:  # how processors refuse a size
+            raise InvalidRequest(f"it cannot be cut into tiles: {error}") from None
+        if len(tiles) != image.separate_tiles:
+            raise InvalidRequest(f"it has {len(tiles)} tiles where {image.separate_tiles} were due")
+        # Copied, or one waiting tile would keep all the others in memory.
+        own = [{name: each.clone() for name, each in tiles[at].items()} for at in part.indices]
+        return [(tile_key(tile, part.salt), tile) for tile in own]
+
+
+def _salted(salt: str, content: bytes) -> "hashlib._Hash":
+    return hashlib.sha256(hashlib.sha256(salt.encode()).digest() + content)
