@@ -5,13 +5,14 @@ EXTRAS ?=
 # Outside the checkout: it takes 11 GB.
 SGLANG_VENV ?= $(HOME)/.cache/triptych/sglang-env
 JOBS ?= 2
+AIPERF_VENV ?= $(HOME)/.cache/triptych/aiperf-env
 BIN := $(VENV)/bin
 comma := ,
 
 # The services start much faster from .pyc files.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo up test test-sglang chaos lint format stubs install install-sglang tools sdk sdk-python sdk-typescript sdk-go
+.PHONY: demo up test test-sglang chaos compare lint format stubs install install-sglang tools sdk sdk-python sdk-typescript sdk-go
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -28,6 +29,14 @@ test-sglang: install-sglang
 
 chaos: install
 	SGLANG_PYTHON=$(SGLANG_VENV)/bin/python OMP_NUM_THREADS=1 $(BIN)/python -m tests.chaos $(ARGS)
+
+compare: install $(AIPERF_VENV)/bin/aiperf
+	$(BIN)/python benchmarks/compare.py --aiperf $(AIPERF_VENV)/bin/aiperf $(ARGS)
+
+# Its pins clash with ours.
+$(AIPERF_VENV)/bin/aiperf: | install
+	$(BIN)/uv venv --clear --python $(PYTHON) $(AIPERF_VENV)
+	$(BIN)/uv pip install --quiet --python $(AIPERF_VENV) aiperf==0.13.0
 
 lint: install
 	$(BIN)/ruff check .

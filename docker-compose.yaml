@@ -13,6 +13,7 @@ x-worker-environment: &worker-environment
   <<: *environment
   TRIPTYCH_METRICS_PORT: 9090
   TRIPTYCH_CLAIMS_FOLDER: /claims
+  TRIPTYCH_TRANSFER: ${TRIPTYCH_TRANSFER:-write}
   # The ranges that Docker makes its networks from.
   TRIPTYCH_ALLOWED_PEERS: ${TRIPTYCH_ALLOWED_PEERS:-172.16.0.0/12,192.168.0.0/16,10.0.0.0/8}
 

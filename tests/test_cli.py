@@ -83,7 +83,7 @@ def test_an_unknown_family_is_refused_with_the_list(tmp_path):
     ("arguments", "cause"),
     [
         (["up", "--block-size=0"], "--block-size"),
-        (["up", "--topology=epd"], "--topology"),
+        (["up", "--topology=ed"], "--topology"),
         (["ask", "--image=missing.jpg", "Hi"], "missing.jpg"),
     ],
 )

@@ -104,8 +104,9 @@ def test_the_right_answer_over_tcp(deployment, expected):
 
 def test_a_second_replica_joins_behind_the_same_name(deployment, expected, scaled):
     before = [each["batches"] for each in decoders(deployment)]
-    for _ in range(2):
-        assert triptych(deployment, *ASK, "--max-tokens=12", "Describe her.").strip() == expected
+    assert triptych(deployment, *ASK, "--max-tokens=12", "Describe her.").strip() == expected
+    for topic in ("cats", "dogs"):  # new prompts, which no replica has cached
+        assert triptych(deployment, "ask", ASK[1], "--max-tokens=6", f"Write about {topic}.")
     after = [each["batches"] for each in decoders(deployment)]
     assert all(now > then for now, then in zip(after, before, strict=True))
 

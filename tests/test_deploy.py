@@ -46,6 +46,22 @@ def test_the_cpu_stack_asks_for_no_gpu():
     assert {services[role]["environment"]["TRIPTYCH_DEVICE"] for role in WORKERS} == {"cpu"}
 
 
+@pytest.mark.parametrize("topology", ["e+pd", "ep+d", "epd"])
+def test_each_topology_has_an_override(topology):
+    services = compose(arguments=[f"--file=deploy/compose/{topology}.yaml"])
+    gateway, served = settings_of("gateway", services["gateway"]["environment"]), {}
+    for name in services.keys() & WORKERS:
+        command, *flags = services[name]["command"]
+        variables = {f"TRIPTYCH_{each[2:].split('=')[0]}": each.split("=")[1] for each in flags}
+        settings = settings_of(command, services[name]["environment"] | variables)
+        assert services[name]["ports"][0]["target"] == settings.port
+        served[getattr(settings, "stages", name[0])] = f"{name}:{settings.port}"
+    assert served.keys() == set(topology.split("+"))
+    for role in WORKERS:
+        [address] = [address for stages, address in served.items() if role[0] in stages]
+        assert getattr(gateway, f"{role}_addresses") == [address]
+
+
 def test_the_sglang_override_switches_prefill_and_decode():
     services = compose("sglang", DECODE_SGLANG_ARGS="tp_size=2 quantization=fp8")
     assert services["encoder"]["image"] == "triptych-worker"

@@ -13,7 +13,7 @@ from PIL import Image
 from tests.support.checkpoints import CONTEXT_TOKENS
 from tests.support.pictures import data_url, photo, saved
 from tests.support.reference import reference_for
-from tests.support.stack import refused, running_stack, serve, wait_for_workers
+from tests.support.stack import WORKERS, refused, running_stack, serve, wait_for_workers
 from triptych import AsyncClient, TriptychError, message
 from triptych import v1 as pb
 from triptych.media import loader
@@ -144,6 +144,14 @@ async def test_tiny_images_are_answered(stack, size):
     messages = [message("user", "What?", [photo(size=size)])]
     answer = await stack.client.generate(messages, temperature=0, max_tokens=8)
     reference_for(stack.model).assert_parity(answer, messages, 8)
+
+
+async def test_the_gateway_can_read_every_image_at_low_detail(stack):
+    picture, workers = photo(size=(600, 600)), {role: getattr(stack, role) for role in WORKERS}
+    low = await stack.client.generate("Hi", images=[picture], detail="low", max_tokens=1)
+    async with running_stack(stack.model, running=workers, image_detail="low") as frugal:
+        answer = await frugal.client.generate("Hi", images=[picture], max_tokens=1)
+    assert answer.usage.prompt_tokens == low.usage.prompt_tokens < 400
 
 
 async def test_a_5_mib_png_passes_every_hop(stack):

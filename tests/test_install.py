@@ -45,7 +45,8 @@ def test_up_and_ask(wheel, tiny, tmp_path, source):
 
     photo().save(tmp_path / "photo.png")
     model = tiny("smolvlm" if source == "wheel" else "llava_next")
-    with triptych_up(tmp_path, "--model", model, command=command) as up:
+    topology = "e+p+d" if source == "wheel" else "ep+d"
+    with triptych_up(tmp_path, "--model", model, f"--topology={topology}", command=command) as up:
         children = up.wait_until_ready().children()
         arguments = ["--gateway", up.address, "--max-tokens=16", "--image=photo.png", "What?"]
         result = run("ask", *arguments, command=command, cwd=tmp_path)

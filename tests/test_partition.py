@@ -12,9 +12,9 @@ from tests.support.processes import TRIPTYCH, wait_until
 from tests.support.tools import output
 
 ASK = """
-import json, triptych
+import secrets, triptych
 try:
-    options = {"temperature": 0, "max_tokens": 40, "min_tokens": 40}
+    options = {"temperature": 0, "max_tokens": 40, "min_tokens": 40, "cache_salt": secrets.token_hex()}
     print(triptych.Client("gateway:50051").generate("Hi", **options).token_ids)
 except triptych.TriptychError as error:
     print(error.code, error)

@@ -28,11 +28,12 @@ def test_parity_on_photographs(smolvlm):
         ([message("user", "Write a short history of Rome.")], {}),
     ]
     with Client(smolvlm.address) as client, ThreadPoolExecutor(len(cases)) as pool:
+        client.clear_caches()
         before = client.status().workers[0].info.load.tiles_encoded
         answers = list(
             pool.map(lambda c: client.generate(c[0], temperature=0, max_tokens=32), cases)
         )
-        assert client.status().workers[0].info.load.tiles_encoded == before + 5 + 1 + 2
+        assert client.status().workers[0].info.load.tiles_encoded == before + 5 + 1 + 1
     for answer, (messages, options) in zip(answers, cases, strict=True):
         reference_for(DEFAULT_MODEL).assert_parity(answer, messages, 32, options)
     assert "cat" in answers[1].text

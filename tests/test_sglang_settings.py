@@ -61,5 +61,6 @@ def test_a_missing_weight_is_found(tiny, tmp_path, family):
 def test_the_commands_say_what_is_missing(tiny):
     assert 'pip install ".[sglang]"' in run("decode", "--backend=sglang").stderr
     assert "--sglang-python" in run("up", "--backend=sglang").stderr
+    assert "e+pd" in run("up", "--backend=sglang", "--topology=epd").stderr
     flags = ["--backend=sglang", f"--sglang-python={sys.executable}", f"--model={tiny('llava')}"]
     assert "Use --backend hf" in run("up", *flags).stderr

@@ -145,10 +145,10 @@ async def test_the_encoder_batches_across_requests(stack):
 
 
 async def test_an_image_that_breaks_the_tower_fails_alone(stack, monkeypatch):
-    def fragile(tower, pictures, rooms, original=Tower.encode):
+    def fragile(tower, pictures, *rest, original=Tower.encode):
         if any(picture.pixels.width == 57 for picture in pictures):
             raise RuntimeError("out of memory")
-        original(tower, pictures, rooms)
+        original(tower, pictures, *rest)
 
     monkeypatch.setattr(Tower, "encode", fragile)
     *good, bad = await ask_together(stack, [photo(size=(wide, 56)) for wide in (56, 58, 59, 57)])

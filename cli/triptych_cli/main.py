@@ -6,6 +6,7 @@ import typer
 
 from triptych.errors import StartupError, TriptychError
 from triptych.serving.settings import (
+    CombinedSettings,
     DecodeSettings,
     EncoderSettings,
     GatewaySettings,
@@ -63,6 +64,13 @@ def prefill(settings: PrefillSettings) -> None:
 def decode(settings: DecodeSettings) -> None:
     """Run a decode worker: generates the rest of each answer."""
     run_service("decode", settings)
+
+
+@app.command(rich_help_panel="One service")
+@with_flags(CombinedSettings)
+def worker(settings: CombinedSettings) -> None:
+    """Run several stages in one process."""
+    run_service("worker", settings)
 
 
 def main() -> None:

@@ -32,7 +32,8 @@ def run_service(name: str, settings: ServiceSettings) -> None:
     from triptych.telemetry.logs import configure_logging
 
     configure_logging(name, settings.log_level)
-    service = importlib.import_module(f"triptych_{name}.service")
+    module = "triptych_cli.combined" if name == "worker" else f"triptych_{name}.service"
+    service = importlib.import_module(module)
     asyncio.run(_serve(name, service.serve(settings)))
 
 

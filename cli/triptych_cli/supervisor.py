@@ -22,6 +22,7 @@ from triptych.serving.settings import (
     EmbeddingPoolSettings,
     EngineSettings,
     FrontSettings,
+    StoreSettings,
 )
 from triptych_cli.child import Child
 from triptych_cli.flags import as_text, variable_name
@@ -30,19 +31,22 @@ from triptych_cli.process import SUPERVISOR_PID
 LOOPBACK = "127.0.0.1"
 KILL_AFTER_SECONDS = 5
 WORKER_DRAIN_SECONDS = 30  # for a SIGTERM to one worker; when the stack stops they are idle
+ROLES = {"e": "encoder", "p": "prefill", "d": "decode"}
 # On shared cores, answers in progress come first, then prompts, then images.
-NICENESS = {"encoder": 10, "prefill": 5, "decode": 0}
+NICENESS = {"e": 10, "ep": 10, "p": 5}
 
 
-class UpSettings(EngineSettings, EmbeddingPoolSettings, ComputeSettings, FrontSettings):
+class UpSettings(
+    StoreSettings, EngineSettings, EmbeddingPoolSettings, ComputeSettings, FrontSettings
+):
     encoders: int = Field(1, gt=0)
     """How many encoders."""
     prefills: int = Field(1, gt=0)
     """How many prefill workers."""
     decoders: int = Field(1, gt=0)
     """How many decode workers."""
-    topology: Literal["e+p+d"] = "e+p+d"
-    """Which stages run apart."""
+    topology: Literal["e+p+d", "e+pd", "ep+d", "epd"] = "e+p+d"
+    """Which stages run apart. Stages that share a worker get the largest of their counts."""
     sglang_python: Path | None = None
     """With --backend sglang, the Python of the environment that has the sglang extra."""
     log_level: Literal["debug", "info", "warning", "error"] = "warning"
@@ -72,14 +76,14 @@ class Supervisor:
 
     def start(self) -> None:
         settings = self._settings
-        counts = zip(
-            NICENESS, (settings.encoders, settings.prefills, settings.decoders), strict=True
-        )
+        counts = {"e": settings.encoders, "p": settings.prefills, "d": settings.decoders}
         devices = cycle(settings.device.split(","))
         addresses = {}
-        for role, count in counts:
-            workers = [self._start_worker(role, next(devices).strip()) for _ in range(count)]
-            addresses[f"{role}_addresses"] = [worker.address for worker in workers]
+        for stages in settings.topology.split("+"):
+            count = max(counts[letter] for letter in stages)
+            workers = [self._start_worker(stages, next(devices).strip()) for _ in range(count)]
+            for letter in stages:
+                addresses[f"{ROLES[letter]}_addresses"] = [worker.address for worker in workers]
         host = local_host(settings.host)
         http_port = settings.http_port or self._reserve_port()
         grpc_port = settings.grpc_port or self._reserve_port()
@@ -106,18 +110,24 @@ class Supervisor:
         self._stop(self.children)
         self._reservations.close()
 
-    def _start_worker(self, role: str, device: str) -> Child:
+    def _start_worker(self, stages: str, device: str) -> Child:
         port = self._reserve_port()
-        own = {"host": LOOPBACK, "port": port, "device": device, "nice": NICENESS[role]}
+        own = {
+            "host": LOOPBACK,
+            "port": port,
+            "device": device,
+            "nice": NICENESS.get(stages, 0),
+            "stages": stages,
+        }
         # Threads that spin between operations would take the cores from decode.
-        environment = {"OMP_WAIT_POLICY": "PASSIVE"} if role != "decode" else {}
+        environment = {"OMP_WAIT_POLICY": "PASSIVE"} if "d" not in stages else {}
         own |= {
             "drain_seconds": max(WORKER_DRAIN_SECONDS, self._settings.drain_seconds),
             "metrics_port": 0,
             "rendezvous_port": 0,
         }
         own |= dict.fromkeys(["tls_cert", "tls_key", "tls_client_ca", "unix_socket"], "")
-        return self._spawn(role, f"{LOOPBACK}:{port}", own, **environment)
+        return self._spawn(ROLES.get(stages, "worker"), f"{LOOPBACK}:{port}", own, **environment)
 
     def _spawn(self, role: str, address: str, own: dict[str, object], **defaults: str) -> Child:
         settings = self._settings.model_dump(exclude_none=True) | own | {"worker_ca": ""}
@@ -134,7 +144,7 @@ class Supervisor:
         return self.children[-1]
 
     def _python(self, role: str) -> str:
-        on_sglang = self._settings.backend == "sglang" and role in ("prefill", "decode")
+        on_sglang = self._settings.backend == "sglang" and role in ("prefill", "decode", "worker")
         python = self._settings.sglang_python
         return str(python.expanduser()) if on_sglang and python else sys.executable
 

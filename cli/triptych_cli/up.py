@@ -61,6 +61,8 @@ def _interrupt_once(*_: object) -> NoReturn:
 
 def _check_sglang_settings(settings: UpSettings) -> None:
     parse_arguments(settings.sglang_arg)
+    if not settings.topology.startswith("e+"):
+        raise StartupError("an encoder cannot share a worker with SGLang; use e+p+d or e+pd")
     if not (python := settings.sglang_python) or not shutil.which(python.expanduser()):
         raise StartupError(
             "--backend sglang needs --sglang-python: the Python of a second environment, with "
@@ -94,7 +96,13 @@ def _wait_until_ready(stack: Supervisor) -> None:
             stack.check()
             with suppress(TriptychError):
                 status = client.status()
-                ready = {each.address: each.info.device for each in status.workers if each.healthy}
+                # A combined worker is listed once for each stage, and is ready when all are.
+                loading = {each.address for each in status.workers if not each.healthy}
+                ready = {
+                    each.address: each.info.device
+                    for each in status.workers
+                    if each.address not in loading
+                }
                 for address, device in {stack.gateway.address: "", **ready}.items():
                     if child := pending.pop(address, None):
                         took = time.monotonic() - started

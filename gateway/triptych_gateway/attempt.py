@@ -35,8 +35,7 @@ class Attempt:
         if asks_workers and (decode := await self._holder_of_the_conversation()):
             await all_of(self._without_prefill(answer, decode) for answer in answers)
             return
-        prefill = stages.use(stages.choose(pb.STAGE_PREFILL))
-        prefill.replica.turns += 1  # now, or a burst would all choose it before any had called
+        prefill = stages.choose_prefill()
         cached_tokens = await stages.match(prefill) if asks_workers and self._prompt.images else 0
         self._unprefilled = len(answers)
         with self._embeddings:
@@ -47,9 +46,9 @@ class Attempt:
 
     async def _holder_of_the_conversation(self) -> Session | None:
         """A decode worker that lacks only a short tail of text."""
-        replica = self._stages.choose(pb.STAGE_DECODE)
-        longest = replica.info.capabilities.max_tail_tokens
-        cached = await self._stages.match(decode := self._stages.use(replica)) if longest else 0
+        decode = self._stages.choose_decode(prefill=None)
+        longest = decode.replica.info.capabilities.max_tail_tokens
+        cached = await self._stages.match(decode) if longest else 0
         tail = len(self._prompt.token_ids) - cached
         return (
             decode if tail <= min(longest, 2 * cached) and not self._images_past(cached) else None
@@ -68,7 +67,7 @@ class Attempt:
         async def encode() -> None:
             with self._observer.stage("encode"):
                 # At a rendezvous, decode would hold its blocks through the whole encode.
-                await self._embeddings.request(indices, defer=self._by_ticket)
+                await self._embeddings.request(indices, prefill, defer=self._by_ticket)
                 admitted.set()
                 await first_of([self._embeddings.wait(), self._prefilled.wait()])
 
@@ -139,7 +138,7 @@ class Attempt:
         on_handed_over: Callable[[], None] = lambda: None,
         after: asyncio.Event | None = None,
     ) -> None:
-        decode = decode or self._stages.use(self._stages.choose(pb.STAGE_DECODE))
+        decode = decode or self._stages.choose_decode(prefill)
         with self._observer.stage("decode"):
             async with aclosing(self._stages.decode(decode, answer, handoff)) as stream:
                 async with prefill.relied_on() if prefill else nullcontext():

@@ -21,9 +21,9 @@ class Embeddings(ExitStack):
         self._tasks = tasks
         self._pending: dict[Session, list[str]] = {}  # lease ids
 
-    async def request(self, indices: list[int], defer: bool) -> None:
+    async def request(self, indices: list[int], prefill: Session, defer: bool) -> None:
         """Fills in those of `images`. If deferred, their rows may still be on their way."""
-        shares = self._stages.share_out(indices)
+        shares = self._stages.share_out(indices, prefill)
         try:
             await self._request(shares, defer)
         except Overloaded:

@@ -83,7 +83,7 @@ class Fleet:
 
     async def clear_caches(self) -> int:
         """Tries every worker, and says how many there are."""
-        replicas = self.replicas()
+        replicas = {each.address: each for each in self.replicas()}.values()
         results = await asyncio.gather(*(each.clear_cache() for each in replicas))
         if problems := [problem for problem in results if problem]:
             raise Unavailable(f"not every cache was cleared: {'; '.join(problems)}")

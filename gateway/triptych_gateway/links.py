@@ -15,8 +15,13 @@ async def measure_links(replicas: list[Replica]) -> list[pb.Link]:
         [replica for replica in replicas if replica.stage == stage and not replica.problem]
         for stage in STAGES
     ]
-    # One at a time, so that they do not slow each other.
-    return [await _measure(*pair) for sides in pairwise(by_stage) for pair in product(*sides)]
+    pairs = [pair for sides in pairwise(by_stage) for pair in product(*sides)]
+    # One at a time, so that they do not slow each other. A worker keeps its own stages' tensors.
+    return [
+        await _measure(source, target)
+        for source, target in pairs
+        if target.stage not in source.info.roles
+    ]
 
 
 async def _measure(source: Replica, target: Replica) -> pb.Link:

@@ -108,7 +108,7 @@ class Pipeline:
 
     async def embed(self, image: pb.Image) -> bytes:
         with self.memory.place() as memory:
-            [loaded] = await self._preparer.loader.load([image], memory.take)
+            [loaded] = await self._preparer.load([image], memory)
             return await export(await self.fleet.route(with_encoder=True), loaded.image)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:

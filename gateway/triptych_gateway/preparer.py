@@ -29,7 +29,7 @@ class Prepared:
 class Preparer:
     def __init__(self, checkpoint: Checkpoint, settings: FrontSettings) -> None:
         self.model_names = list(settings.served_model_name or [checkpoint.name])
-        self.loader = ImageLoader(checkpoint.family, settings, verify=True)
+        self._loader = ImageLoader(checkpoint.family, settings, verify=True)
         self._checkpoint = checkpoint
         self._limits = settings
         self._prompts = PromptBuilder(checkpoint, settings.chat_template)
@@ -37,12 +37,18 @@ class Preparer:
     async def prepare(self, request: Request, context_tokens: int, memory: Place) -> Prepared:
         self._check(request)
         with span("load images"):
-            loaded = await self.loader.load(self._prompts.images(request.messages), memory.take)
+            loaded = await self.load(self._prompts.images(request.messages), memory)
         with span("expand prompt"):
             prompt = await asyncio.to_thread(self._prompts.build, request.messages, loaded)
         prompt.cache_salt = request.cache_salt
         samplings = await asyncio.to_thread(self._samplings, request, prompt, context_tokens)
         return Prepared(prompt, [replace(each, embeddings=None) for each in loaded], samplings)
+
+    async def load(self, images: list[pb.Image], memory: Place) -> list[Loaded]:
+        if self._limits.image_detail == "low":
+            for image in images:
+                image.detail = pb.IMAGE_DETAIL_LOW
+        return await self._loader.load(images, memory.take)
 
     def _check(self, request: Request) -> None:
         if request.model and request.model not in self.model_names:

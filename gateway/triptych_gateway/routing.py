@@ -32,6 +32,14 @@ class Route:
             and each.calls <= first.calls * 1.5 + SPARE_CALLS[stage]
         ]
 
+    def beside(self, replica: Replica, stage: "pb.Stage.ValueType") -> Replica | None:
+        """The same worker in another of its roles, where tensors need not move."""
+        if stage not in replica.info.roles:
+            return None
+        return next(
+            (each for each in self.candidates(stage) if each.address == replica.address), None
+        )
+
     @property
     def context_tokens(self) -> int:
         replicas = [*self.candidates(pb.STAGE_PREFILL), *self.candidates(pb.STAGE_DECODE)]

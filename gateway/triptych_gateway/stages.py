@@ -37,13 +37,26 @@ class Stages:
         self._failures = failures
         self._affinity = affinity
 
-    def choose(self, stage: "pb.Stage.ValueType") -> Replica:
+    def choose_prefill(self) -> Session:
+        """Where a worker does both, its answers weigh more than its prompts."""
+        decode = self._choose(pb.STAGE_DECODE)
+        prefill = self.route.beside(decode, pb.STAGE_PREFILL) or self._choose(pb.STAGE_PREFILL)
+        # Now, or a burst of requests would all choose it before any had called.
+        (decode if decode.address == prefill.address else prefill).turns += 1
+        return self.use(prefill)
+
+    def choose_decode(self, prefill: Session | None) -> Session:
+        beside = prefill and self.route.beside(prefill.replica, pb.STAGE_DECODE)
+        return self.use(beside or self._choose(pb.STAGE_DECODE))
+
+    def share_out(self, indices: list[int], prefill: Session) -> Shares:
+        beside = self.route.beside(prefill.replica, pb.STAGE_ENCODER)
+        encoders = [beside] if beside else self.route.best(pb.STAGE_ENCODER, self._failures)
+        return self._affinity.for_images(encoders, {at: self.prepared.images[at] for at in indices})
+
+    def _choose(self, stage: "pb.Stage.ValueType") -> Replica:
         replicas = self.route.best(stage, self._failures)
         return self._affinity.for_prompt(replicas, self.prepared.prompt)
-
-    def share_out(self, indices: list[int]) -> Shares:
-        images = {index: self.prepared.images[index] for index in indices}
-        return self._affinity.for_images(self.route.best(pb.STAGE_ENCODER, self._failures), images)
 
     def use(self, replica: Replica) -> Session:
         self.sessions.add(replica.session)

@@ -1,5 +1,7 @@
 """What only the SGLang back end has to get right."""
 
+import asyncio
+
 import grpc
 import pytest
 
@@ -7,6 +9,7 @@ from tests.backends import sglang_on_cpu
 from tests.support.pictures import photo
 from tests.support.processes import is_gone, triptych_up, wait_until
 from tests.support.reference import reference_for
+from tests.support.stack import running_stack
 from tests.support.workers import WorkerProcess
 from triptych import Client, message
 
@@ -36,6 +39,32 @@ def test_up_serves_qwen3_vl_on_loopback_and_leaves_no_process(tiny, tmp_path):
     assert hosts <= {"127.0.0.1", "::1"}
     assert len(children) >= 8
     wait_until(lambda: all(map(is_gone, children)), seconds=10)
+
+
+async def test_prefill_and_decode_in_one_worker(tiny, tmp_path):
+    model, pictures = tiny("qwen2_5_vl"), [photo("chelsea", (200, 90)), photo("rocket", (70, 180))]
+    with worker("worker", model, tmp_path, "--stages=pd", "--max-batch-tokens=32") as both:
+        running = {"worker": both.wait_until_ready()}
+        async with running_stack(model, running=running, topology="e+pd") as stack:
+
+            async def check(count, tokens):
+                messages = [message("user", "What is this?", pictures[:count])]
+                options = {"temperature": 0, "max_tokens": tokens, "logprobs": 2}
+                answer = await stack.client.generate(messages, **options)
+                reference_for(model).assert_parity(answer, messages, tokens)
+                reference_for(model).assert_logprobs(answer, messages, 2)
+
+            await asyncio.gather(
+                *(check(count, tokens) for count in range(3) for tokens in (1, 32))
+            )
+            start = both.describe().load.batches
+            for seconds in (0.005, 0.02, 0.05, 0.3):
+                asking = stack.client.generate("Hi", max_tokens=900, ignore_eos=True)
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(asking, seconds)
+            await stack.assert_nothing_held()
+            assert both.describe().load.batches - start < 450
+            await check(2, 8)
 
 
 def test_a_dead_engine_ends_its_worker(tiny, tmp_path):

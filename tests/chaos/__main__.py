@@ -136,7 +136,7 @@ def main():
     parser.add_argument("--faults", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--backend", choices=["hf", "sglang"], default="hf")
-    arguments = parser.parse_args()
+    arguments, more = parser.parse_known_args()  # the rest go to `triptych up`
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     flags = ["--encoders=2", "--prefills=2", "--decoders=2", "--threads=1", "--kv-pool-tokens=1024"]
@@ -146,7 +146,7 @@ def main():
         environment = sglang_on_cpu.environment()
     with tempfile.TemporaryDirectory() as name:
         model = build("qwen2_5_vl", Path(name, "model"))
-        with triptych_up(Path(name), f"--model={model}", *flags, **environment) as up:
+        with triptych_up(Path(name), f"--model={model}", *flags, *more, **environment) as up:
             faulty = True
             try:
                 faulty = asyncio.run(chaos(up.wait_until_ready(seconds=900), model, arguments))

@@ -14,6 +14,7 @@ from triptych import AsyncClient
 from triptych import v1 as pb
 from triptych.serving import settings as kinds
 from triptych.serving.calls import open_channel
+from triptych_cli import combined
 from triptych_decode import service as decode_service
 from triptych_encoder import service as encoder_service
 from triptych_gateway import service as gateway_service
@@ -23,9 +24,11 @@ SERVICES = {
     "encoder": (encoder_service, kinds.EncoderSettings),
     "prefill": (prefill_service, kinds.PrefillSettings),
     "decode": (decode_service, kinds.DecodeSettings),
+    "worker": (combined, kinds.CombinedSettings),
     "gateway": (gateway_service, kinds.GatewaySettings),
 }
 WORKERS = ("encoder", "prefill", "decode")
+ROLES = {role[0]: role for role in WORKERS}
 DEFAULTS = {
     "port": 0,
     "http_port": 0,
@@ -77,7 +80,7 @@ class Stack:
 
 
 @asynccontextmanager
-async def running_stack(model, running=None, **options):
+async def running_stack(model, running=None, topology="e+p+d", **options):
     """An option named after a role is for that service alone. `running` has workers to reuse."""
     async with AsyncExitStack() as held:
 
@@ -85,7 +88,11 @@ async def running_stack(model, running=None, **options):
             own = {"model": model} | options | more | options.get(role, {})
             return await held.enter_async_context(serve(role, **own))
 
-        services = {role: (running or {}).get(role) or await start(role) for role in WORKERS}
+        services = {}
+        for stages in topology.split("+"):
+            name = ROLES.get(stages, "worker")
+            worker = (running or {}).get(name) or await start(name, stages=stages)
+            services |= {ROLES[letter]: worker for letter in stages}
         addresses = {f"{role}_addresses": [each.server.address] for role, each in services.items()}
         services["gateway"] = gateway = await start("gateway", **addresses)
         client = await held.enter_async_context(
@@ -102,21 +109,21 @@ async def running_stack(model, running=None, **options):
 
 
 @asynccontextmanager
-async def fleet(model, counts, **options):
+async def fleet(model, counts, topology="e+p+d", **options):
     """Several workers in each role, as lists."""
     async with AsyncExitStack() as held:
-        workers = {
-            role: [
-                await held.enter_async_context(serve(role, model, **options)) for _ in range(count)
-            ]
-            for role, count in zip(WORKERS, counts, strict=True)
-        }
+        workers = {}
+        for stages, count in zip(topology.split("+"), counts, strict=True):
+            name = ROLES.get(stages, "worker")
+            services = [serve(name, model, stages=stages, **options) for _ in range(count)]
+            started = [await held.enter_async_context(each) for each in services]
+            workers |= {ROLES[letter]: started for letter in stages}
         addresses = {
             f"{role}_addresses": [each.server.address for each in workers[role]] for role in WORKERS
         }
         gateway = await held.enter_async_context(serve("gateway", model, **addresses, **options))
         client = await held.enter_async_context(AsyncClient(gateway.server.address))
-        await wait_for_workers(client, sum(counts))
+        await wait_for_workers(client, sum(map(len, workers.values())))
         yield SimpleNamespace(model=model, client=client, gateway=gateway, **workers)
 
 

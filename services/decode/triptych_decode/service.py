@@ -29,7 +29,7 @@ class DecodeService(pb.DecodeServiceServicer):
 
 @asynccontextmanager
 async def serve(settings: DecodeSettings) -> AsyncIterator[Worker]:
-    worker = Worker(pb.STAGE_DECODE, settings)
-    backend = await load_backend(worker, settings)
-    async with worker.serve(DecodeService(worker, backend), backend):
+    worker = Worker([pb.STAGE_DECODE], settings)
+    worker.server.add(DecodeService(worker, await load_backend(worker, settings)))
+    async with worker.serving():
         yield worker

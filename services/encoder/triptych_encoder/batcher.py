@@ -100,7 +100,7 @@ class Batcher:
     async def _encode(self, batch: list[Job]) -> None:
         try:
             inputs, rooms = [job.input for job in batch], [job.rows for job in batch]
-            await self._device.run(self._tower.encode, inputs, rooms)
+            await self._device.run(self._tower.encode, inputs, rooms, [job.key for job in batch])
         except Exception as error:
             await self._device.run(self._tower.check_device)
             if len(batch) == 1:

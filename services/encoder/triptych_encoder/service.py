@@ -21,6 +21,7 @@ from triptych.telemetry.tracing import span
 from triptych_encoder.batcher import Batcher, Claim
 from triptych_encoder.export import export_file
 from triptych_encoder.intake import Intake
+from triptych_encoder.store import Store
 from triptych_encoder.tower import Tower
 from triptych_encoder.units import Cutter, Part, select
 
@@ -29,17 +30,22 @@ CPU_BATCH_TOKENS = 64
 
 
 class EncoderService(pb.EncoderServiceServicer):
-    def __init__(self, worker: Worker, settings: EncoderSettings, pool: Pool, tower: Tower) -> None:
+    def __init__(
+        self, worker: Worker, settings: EncoderSettings, pool: Pool, model: object
+    ) -> None:
         family, device = worker.checkpoint.family, worker.device
         self._worker = worker
         self._pool = pool
-        self._tower = tower
+        self._store = None
+        if folder := settings.embedding_store:
+            self._store = Store(folder, settings.embedding_store_bytes, worker.model.fingerprint)
+        self._tower = tower = Tower(model, family, pool, self._store)
         self._memory = Admission("bytes", "--max-queued-bytes", lambda: settings.max_queued_bytes)
         self._loader = ImageLoader(family, settings, verify=False)
         self._batcher = Batcher(
             tower, pool.allocator, device, device.batch_tokens(CPU_BATCH_TOKENS)
         )
-        cutter = Cutter(family, settings, worker.model.weights_digest)
+        self._cutter = cutter = Cutter(family, settings, worker.model.weights_digest, self._store)
         self._intake = Intake(cutter, self._loader, self._batcher, pool.allocator)
         worker.server.tasks.spawn(self._batcher.run())
 
@@ -72,6 +78,8 @@ class EncoderService(pb.EncoderServiceServicer):
                 waiting_requests=len(self._batcher.waiting) + self._pool.allocator.waiting,
                 tiles_encoded=self._tower.tiles_encoded,
                 batches=self._batcher.batches,
+                work=pb.Work(encoder_seconds=self._tower.seconds),
+                store_hits=self._cutter.store_hits,
             ),
         )
 
@@ -81,6 +89,8 @@ class EncoderService(pb.EncoderServiceServicer):
     async def clear_cache(self) -> None:
         await self._worker.device.run(self._tower.forget)
         self._pool.allocator.forget_all()
+        if self._store:
+            await asyncio.to_thread(self._store.clear)
 
     async def _encode_into(
         self, reply: asyncio.Future[pb.EncodeResponse], request: pb.EncodeRequest
@@ -183,13 +193,19 @@ def _check_layout(layout: pb.ImageLayout, image: Loaded) -> None:
         )
 
 
+async def add_encoder(worker: Worker, settings: EncoderSettings) -> None:
+    device = worker.device
+    worker.checkpoint.family.expand(512, 512, low_detail=False)  # a bad processor fails now
+    pool = await worker.embedding_pool(settings)
+    model = await device.run(load_vision_half, worker.checkpoint, device.dtype, device.torch)
+    service = EncoderService(worker, settings, pool, model)
+    worker.server.add(service)
+    worker.stages.append(service)
+
+
 @asynccontextmanager
 async def serve(settings: EncoderSettings) -> AsyncIterator[Worker]:
-    worker = Worker(pb.STAGE_ENCODER, settings)
-    device, family = worker.device, worker.checkpoint.family
-    family.expand(512, 512, low_detail=False)  # loads the processor, so that a bad one fails now
-    pool = await worker.register(device.embedding_pool(settings, family.embedding_shapes))
-    model = await device.run(load_vision_half, worker.checkpoint, device.dtype, device.torch)
-    service = EncoderService(worker, settings, pool, Tower(model, family, pool))
-    async with worker.serve(service, service):
+    worker = Worker([pb.STAGE_ENCODER], settings)
+    await add_encoder(worker, settings)
+    async with worker.serving():
         yield worker

@@ -1,5 +1,6 @@
 """Runs the vision tower and projector over a batch of units."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,13 +11,16 @@ from torch import Tensor
 from triptych.errors import InvalidRequest, TriptychError
 from triptych.memory.pool import Pool
 from triptych.models.family import Family, Tile, Tiling
+from triptych_encoder.store import Store
 from triptych_encoder.units import Input, Picture, tile_key
 
 
 class Tower:
     """Call it on the device's thread only."""
 
-    def __init__(self, model: Any, family: Family, pool: Pool) -> None:
+    def __init__(self, model: Any, family: Family, pool: Pool, store: Store | None) -> None:
+        self.seconds = 0.0
+        self._store = store
         self.tiles_encoded = 0
         self._model = model
         self._family = family
@@ -32,9 +36,9 @@ class Tower:
         self._tiles.clear()
 
     @torch.inference_mode()
-    def encode(self, inputs: list[Input], rooms: list[list[int]]) -> None:
+    def encode(self, inputs: list[Input], rooms: list[list[int]], keys: list[bytes]) -> None:
         """Write each unit's embeddings into its rows. All must be of one `kind_of`."""
-        pool = self._pool.rows
+        pool, started = self._pool.rows, time.perf_counter()
         for room, embeddings in zip(rooms, self._embed(inputs), strict=True):
             if len(embeddings) != len(room):
                 raise TriptychError(
@@ -43,12 +47,16 @@ class Tower:
                 )
             pool[room] = embeddings
         self._pool.synchronize()
+        self.seconds += time.perf_counter() - started
+        if self._store and not isinstance(inputs[0], Tensor):
+            for key, room in zip(keys, rooms, strict=True):
+                self._store.write_soon(key, pool[room].cpu())
 
     def _embed(self, inputs: list[Any]) -> Sequence[Tensor]:
         if isinstance(inputs[0], dict):
             return self._embed_tiles(inputs)
         if not isinstance(inputs[0], Picture):
-            return [self._checked(torch.from_numpy(values)) for values in inputs]
+            return [self._checked(values) for values in inputs]
         if self._family.tiling is Tiling.INTERLEAVED:
             return self._embed_interleaved(inputs)
         pool = self._pool.rows

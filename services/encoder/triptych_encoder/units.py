@@ -1,18 +1,20 @@
 """A unit is what the tower encodes and the cache keeps: one separate tile, or a whole image."""
 
 import hashlib
+import math
 from dataclasses import dataclass
 
-import numpy as np
+import torch
 from cachetools import LRUCache
-from numpy.typing import NDArray
 from PIL.Image import Image
+from torch import Tensor
 
 from triptych.errors import InvalidRequest
 from triptych.media.loader import Loaded
 from triptych.media.pictures import load_picture
 from triptych.models.family import Family, Tile
 from triptych.serving.settings import Limits
+from triptych_encoder.store import Store
 
 REMEMBERED_IMAGES = 10_000
 
@@ -24,7 +26,7 @@ class Picture:
     salt: str
 
 
-Input = Picture | Tile | NDArray[np.float32]  # the last is a file's embeddings
+Input = Picture | Tile | Tensor  # the last is embeddings, from a file
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,11 @@ def tile_key(tile: Tile, salt: str) -> bytes:
 
 
 class Cutter:
-    def __init__(self, family: Family, limits: Limits, weights_digest: str) -> None:
+    def __init__(
+        self, family: Family, limits: Limits, weights_digest: str, store: Store | None
+    ) -> None:
+        self.store_hits = 0
+        self._store = store
         self._family = family
         self._limits = limits
         self._weights_digest = weights_digest
@@ -88,7 +94,9 @@ class Cutter:
         if file := image.embeddings:
             if file.weights_digest not in (None, self._weights_digest):
                 raise InvalidRequest("its embeddings were made with other weights")
-            return [(part.key, file.rows)]
+            return [(part.key, torch.from_numpy(file.rows))]
+        if not image.separate_tiles and (stored := self._stored(part.key, part)) is not None:
+            return [(part.key, stored)]
         pixels = load_picture(image.image.data, self._limits)
         if not image.separate_tiles:
             return [(part.key, Picture(pixels, image.low_detail, part.salt))]
@@ -100,7 +108,17 @@ class Cutter:
             raise InvalidRequest(f"it has {len(tiles)} tiles where {image.separate_tiles} were due")
         # Copied, or one waiting tile would keep all the others in memory.
         own = [{name: each.clone() for name, each in tiles[at].items()} for at in part.indices]
-        return [(tile_key(tile, part.salt), tile) for tile in own]
+        units: list[tuple[bytes, Input]] = []
+        for tile in own:
+            stored = self._stored(key := tile_key(tile, part.salt), part)
+            units.append((key, tile if stored is None else stored))
+        return units
+
+    def _stored(self, key: bytes, part: Part) -> Tensor | None:
+        width = sum(map(math.prod, self._family.embedding_shapes.values()))
+        rows = self._store.read(key, (part.unit_rows, width)) if self._store else None
+        self.store_hits += rows is not None
+        return rows
 
 
 def _salted(salt: str, content: bytes) -> "hashlib._Hash":

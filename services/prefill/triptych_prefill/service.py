@@ -4,7 +4,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from triptych import v1 as pb
-from triptych.backends.embeddings import EmbeddingInbox
 from triptych.backends.interface import Backend, Job
 from triptych.backends.loading import load_backend
 from triptych.errors import InvalidRequest
@@ -70,9 +69,7 @@ def _check_image(image: pb.EncodedImage, layout: pb.ImageLayout) -> None:
 
 @asynccontextmanager
 async def serve(settings: PrefillSettings) -> AsyncIterator[Worker]:
-    worker = Worker(pb.STAGE_PREFILL, settings)
-    pool = worker.device.embedding_pool(settings, worker.checkpoint.family.embedding_shapes)
-    inbox = EmbeddingInbox(await worker.register(pool), worker.redeemer)
-    backend = await load_backend(worker, settings, inbox)
-    async with worker.serve(PrefillService(worker, backend), backend):
+    worker = Worker([pb.STAGE_PREFILL], settings)
+    worker.server.add(PrefillService(worker, await load_backend(worker, settings)))
+    async with worker.serving():
         yield worker

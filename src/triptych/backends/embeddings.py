@@ -1,6 +1,7 @@
 """Brings a prompt's embeddings from the encoders."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
 from itertools import islice
 
 from triptych import v1 as pb
@@ -27,20 +28,40 @@ class EmbeddingInbox:
         for segment in segments:
             await self._redeemer.wait_for(segment.ticket)
 
+    @asynccontextmanager
+    async def room_for(self, segments: Sequence[pb.Segment]) -> AsyncIterator[list[int]]:
+        """Rows for checked segments, end to end. This process's own stay where they are."""
+        leases, allocator = self._redeemer.own_leases, self.pool.allocator
+        foreign = total_count(each.rows for each in segments if not leases.issued(each.ticket))
+        async with allocator.reserve(foreign) as reserved:
+            spare, rows = iter(reserved), []
+            for segment in segments:
+                start, count = segment.rows.start, segment.rows.count
+                if leases.issued(segment.ticket):
+                    rows += leases.verified(segment.ticket).rows[start : start + count]
+                else:
+                    rows += islice(spare, count)
+            allocator.retain(rows)
+            try:
+                yield rows
+            finally:
+                allocator.release(rows)
+
     async def fill(
         self,
         rows: list[int],
         segments: Sequence[pb.Segment],
         before_waiting: Callable[[int], None] = lambda position: None,
     ) -> None:
-        """Bring checked segments into `rows`, end to end. Says how far it is before each wait."""
+        """Bring the segments into their rows. Says how far it has come before each wait."""
         unfilled = iter(rows)
         for segment in segments:
             if segment.ticket.embedding.pending:
                 before_waiting(segment.spans[0].start)
                 await self._redeemer.wait_for(segment.ticket)
             room = list(islice(unfilled, segment.rows.count))
-            await self._redeemer.redeem(segment.ticket, segment.rows, self.pool, room)
+            if not self._redeemer.own_leases.issued(segment.ticket):
+                await self._redeemer.redeem(segment.ticket, segment.rows, self.pool, room)
 
 
 def needed_after(

@@ -100,6 +100,10 @@ class HfBackend:
                 batches=self._engine.steps,
                 preemptions=self._engine.preemptions,
                 tokens_computed=self._engine.tokens_computed,
+                work=pb.Work(
+                    prefill_seconds=self._engine.prompt_seconds,
+                    decode_seconds=self._engine.answer_seconds,
+                ),
             ),
         )
 
@@ -131,8 +135,7 @@ class HfBackend:
             cached_tokens = sequence.computed
             needed = needed_after(cached_tokens, job.prompt, segments)
             sequence.image_positions = positions_of(run for each in needed for run in each.spans)
-            reserving = self._inbox.pool.allocator.reserve(len(sequence.image_positions))
-            sequence.image_rows = await held.enter_async_context(reserving)
+            sequence.image_rows = await held.enter_async_context(self._inbox.room_for(needed))
             await self._inbox.fill(
                 sequence.image_rows, needed, partial(self._engine.start, sequence)
             )
@@ -155,6 +158,8 @@ class HfBackend:
         if has_ticket := handoff.HasField("ticket"):
             self._check_ticket(job, handoff.ticket)
         sequence = self._sequence(job, prefill_only=False)
+        if has_ticket and self._worker.leases.issued(handoff.ticket):
+            self._adopt(sequence, handoff.ticket)
         async with self._engine.admit(sequence):
             cached_tokens = sequence.computed
             if has_ticket:
@@ -192,11 +197,20 @@ class HfBackend:
         blocks = pb.Range(count=-(-ticket.kv.token_count // self._block_size))
         self._worker.redeemer.check(ticket, blocks, self._kv)
 
+    def _adopt(self, sequence: Sequence, ticket: pb.Ticket) -> None:
+        """The lease ends: the answer goes on in its last block, which two could not share."""
+        leases = self._worker.leases
+        sequence.block_table = list(leases.verified(ticket).rows)
+        sequence.computed = ticket.kv.token_count
+        self._kv.allocator.retain(sequence.block_table)
+        leases.release(ticket.lease_id)
+
     async def _take_over(self, sequence: Sequence, ticket: pb.Ticket) -> None:
         """Fetch the blocks that the cache lacks."""
         start = sequence.computed // self._block_size
         end = -(-ticket.kv.token_count // self._block_size)
-        if room := sequence.block_table[start:end]:
+        if sequence.computed < ticket.kv.token_count:
+            room = sequence.block_table[start:end]
             blocks = pb.Range(start=start, count=len(room))
             await self._worker.redeemer.redeem(ticket, blocks, self._kv, room)
         sequence.computed = ticket.kv.token_count

@@ -2,17 +2,22 @@
 
 from triptych.backends.embeddings import EmbeddingInbox
 from triptych.backends.interface import Backend
-from triptych.serving.settings import LanguageSettings
+from triptych.serving.settings import LanguageSettings, PrefillSettings
 from triptych.serving.worker import Worker
 
 
-async def load_backend(
-    worker: Worker, settings: LanguageSettings, inbox: EmbeddingInbox | None = None
-) -> Backend:
+async def load_backend(worker: Worker, settings: LanguageSettings) -> Backend:
+    inbox = None
+    if isinstance(settings, PrefillSettings):
+        inbox = EmbeddingInbox(await worker.embedding_pool(settings), worker.redeemer)
+    backend: Backend
     if settings.backend == "sglang":
         from triptych.backends.sglang.backend import SglangBackend
 
-        return SglangBackend(worker, settings, inbox)
-    from triptych.backends.hf import HfBackend
+        backend = SglangBackend(worker, settings, inbox)
+    else:
+        from triptych.backends.hf import HfBackend
 
-    return await HfBackend.load(worker, settings, inbox)
+        backend = await HfBackend.load(worker, settings, inbox)
+    worker.stages.append(backend)
+    return backend

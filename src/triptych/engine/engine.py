@@ -7,6 +7,7 @@ freed.
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator
 from concurrent.futures import Executor
 from contextlib import asynccontextmanager
@@ -16,7 +17,7 @@ import torch
 from triptych.engine.batch import pack
 from triptych.engine.runner import Runner
 from triptych.engine.sampler import Choice, sample
-from triptych.engine.scheduler import Limits, Plan, Scheduler
+from triptych.engine.scheduler import Chunk, Limits, Plan, Scheduler
 from triptych.engine.sequence import EVERYTHING, Sequence, State
 from triptych.engine.transcript import Token
 from triptych.errors import TriptychError, Unavailable
@@ -39,6 +40,7 @@ class Engine:
         self.steps = 0
         self.preemptions = 0
         self.tokens_computed = 0
+        self.prompt_seconds = self.answer_seconds = 0.0
         self._runner = runner
         self._kv = kv
         self._thread = thread
@@ -135,9 +137,17 @@ class Engine:
                 sequence.swapped = None
         chosen = {}
         if plan.chunks:
+            started = time.perf_counter()
             logits = self._runner(pack(plan.chunks, self._block_size, blocks.device))
             sampling = [chunk.sequence for chunk in plan.chunks if chunk.samples]
             choices = sample(logits, [sequence.transcript for sequence in sampling])
             chosen = dict(zip(sampling, choices, strict=True))
+            self._count_time(plan.chunks, time.perf_counter() - started)
         self._kv.synchronize()
         return chosen
+
+    def _count_time(self, chunks: list[Chunk], seconds: float) -> None:
+        answering = sum(chunk.sequence.is_answering for chunk in chunks)
+        share = answering / sum(chunk.end - chunk.start for chunk in chunks)
+        self.answer_seconds += seconds * share
+        self.prompt_seconds += seconds * (1 - share)

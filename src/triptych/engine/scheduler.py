@@ -54,14 +54,16 @@ class Scheduler:
         self._block_size = block_size
         self._limits = limits
         self.waiting: deque[Sequence] = deque()
+        self._handed_over: deque[Sequence] = deque()
         self.admitted: list[Sequence] = []  # oldest first
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        # One that brings its blocks skips the line, whose head may be waiting for just those.
+        (self._handed_over if sequence.block_table else self.waiting).append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Removing one twice is harmless."""
-        for line in (self.admitted, self.waiting):
+        for line in (self.admitted, self.waiting, self._handed_over):
             if sequence in line:
                 line.remove(sequence)
         self._blocks.release(sequence.block_table)
@@ -69,6 +71,10 @@ class Scheduler:
 
     def schedule(self) -> Plan:
         plan = Plan()
+        while self._handed_over and len(self.admitted) < self._limits.sequences:
+            self.admitted.append(sequence := self._handed_over.popleft())
+            sequence.state = State.LOADING
+            sequence.admitted.set()
         self._grow(plan)
         # A newcomer's transfer could overwrite a preempted sequence's blocks before they are saved.
         if not plan.swap_out:

@@ -106,6 +106,8 @@ class FrontSettings(MediaSettings, ServiceSettings):
     """What clients call the model, in place of --model. May be repeated."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the model's chat template."""
+    image_detail: Literal["auto", "low"] = "auto"
+    """low reads every image as one tile, for clients that cannot ask for that."""
     api_key: str | None = None
     """The bearer token that both fronts demand."""
     max_retries: int = Field(2, ge=0)
@@ -142,6 +144,8 @@ class ComputeSettings(Settings):
     """The most tokens in one forward pass. 8192 on a GPU; on a CPU 512, or 64 on an encoder."""
     lease_ttl_seconds: float = Field(120, gt=0)
     """How long a ticket lasts unless it is renewed."""
+    transfer: Literal["write", "read"] = "write"
+    """Whether a tensor's owner writes it or its consumer reads it. read is refused over TCP."""
     step_timeout_seconds: float = Field(600, ge=1)
     """A worker exits when one forward pass takes longer than this."""
 
@@ -151,6 +155,13 @@ class EmbeddingPoolSettings(Settings):
     """The share of a GPU's memory for one worker's embedding pool."""
     embedding_pool_tokens: int | None = Field(None, gt=0)
     """The embedding pool's size, in place of the share. 32768 on a CPU."""
+
+
+class StoreSettings(Settings):
+    embedding_store: Path | None = None
+    """A folder in which encoders share embeddings, and keep them across restarts."""
+    embedding_store_bytes: int = Field(16 * 1024 * MIB, gt=0)
+    """The most that the folder holds."""
 
 
 class EngineSettings(Settings):
@@ -186,7 +197,7 @@ class WorkerSettings(ComputeSettings, NetworkSettings):
     """Lowers this process's CPU priority."""
 
 
-class EncoderSettings(MediaSettings, EmbeddingPoolSettings, WorkerSettings):
+class EncoderSettings(StoreSettings, MediaSettings, EmbeddingPoolSettings, WorkerSettings):
     port: Port = 50061
     """The gRPC port."""
 
@@ -205,3 +216,8 @@ class PrefillSettings(EmbeddingPoolSettings, LanguageSettings):
 class DecodeSettings(LanguageSettings):
     port: Port = 50063
     """The gRPC port."""
+
+
+class CombinedSettings(PrefillSettings, EncoderSettings):
+    stages: Literal["pd", "ep", "epd"] = "epd"
+    """Which of encoder, prefill and decode this worker serves."""

@@ -17,9 +17,8 @@ from triptych.prompts import check_prompt
 from triptych.serving.addresses import advertised_host, is_loopback, join_address
 from triptych.serving.admission import Admission, Place
 from triptych.serving.device import Device
-from triptych.serving.dialer import Dialer
 from triptych.serving.server import Context, Server
-from triptych.serving.settings import WorkerSettings
+from triptych.serving.settings import EmbeddingPoolSettings, WorkerSettings
 from triptych.serving.watchdog import Watchdog
 from triptych.telemetry.logs import logged_request
 from triptych.telemetry.metrics import WorkerMetrics
@@ -46,8 +45,9 @@ class Stage(Protocol):
 
 
 class Worker(pb.WorkerServiceServicer):
-    def __init__(self, role: "pb.Stage.ValueType", settings: WorkerSettings) -> None:
-        self._role = role
+    def __init__(self, roles: list["pb.Stage.ValueType"], settings: WorkerSettings) -> None:
+        self.roles = roles
+        self.stages: list[Stage] = []  # an encoder, a back end, or both
         self.settings = settings
         self.host = settings.advertise_host or advertised_host(settings.host)
         self._owner = pb.Owner(instance_id=secrets.token_hex(8))
@@ -61,18 +61,18 @@ class Worker(pb.WorkerServiceServicer):
         self._queue = Admission("tokens", "--max-queued-tokens", self._queue_tokens)
         self._nixl_thread = self.device.new_thread("nixl")
         self._agent = Agent(self._owner.instance_id, self._nixl_thread, is_loopback(settings.host))
-        self.leases = Leases(self._owner, self.model.fingerprint, settings.lease_ttl_seconds)
-        self._metrics = WorkerMetrics(role, self.describe)
+        self.leases = Leases(
+            self._owner,
+            self.model.fingerprint,
+            settings.lease_ttl_seconds,
+            readable=settings.transfer == "read",
+        )
+        self._metrics = WorkerMetrics(roles, self.describe)
         self._metrics_address = ""
         self._scratch = Pool("probe", 1, {"probe": (PROBE_BYTES,)}, torch.uint8, self.device.torch)
         self.transfers = TransferService(self._agent, self.leases, self._scratch)
         self.redeemer = Redeemer(
-            self._agent,
-            self.model.fingerprint,
-            settings.allowed_peers,
-            Dialer(settings),
-            self.server.tasks,
-            self._metrics,
+            self._agent, self.leases, settings, self.server.tasks, self._metrics, self._scratch
         )
 
     async def register(self, pool: Pool) -> Pool:
@@ -82,10 +82,17 @@ class Worker(pb.WorkerServiceServicer):
         logger.info("%s pool: %d rows, %.0f MiB", pool.name, pool.allocator.capacity, size)
         return pool
 
+    async def embedding_pool(self, settings: EmbeddingPoolSettings) -> Pool:
+        """One for the process, so that its prefill can read what its encoder wrote."""
+        if pools := [pool for pool in self._pools if pool.name == "embeddings"]:
+            return pools[0]
+        shapes = self.checkpoint.family.embedding_shapes
+        return await self.register(self.device.embedding_pool(settings, shapes))
+
     @asynccontextmanager
-    async def serve(self, service: object, stage: Stage) -> AsyncIterator["Worker"]:
-        self._stage = stage
-        for servicer in (service, self, self.transfers):
+    async def serving(self) -> AsyncIterator["Worker"]:
+        """Once the stages and their services have been added."""
+        for servicer in (self, self.transfers):
             self.server.add(servicer)
         await self._agent.register(self._scratch)
         self.server.tasks.spawn(self._agent.relay_log())
@@ -120,18 +127,20 @@ class Worker(pb.WorkerServiceServicer):
     async def MeasureLink(
         self, request: pb.MeasureLinkRequest, context: Context
     ) -> pb.MeasureLinkResponse:
-        return await self.redeemer.measure(request.source_address, self._scratch)
+        return await self.redeemer.measure(request.source_address)
 
     async def MatchPrefix(
         self, request: pb.MatchPrefixRequest, context: Context
     ) -> pb.MatchPrefixResponse:
         check_prompt(request.prompt, self.checkpoint)
-        return pb.MatchPrefixResponse(cached_tokens=self._stage.match_prefix(request.prompt))
+        cached = max(stage.match_prefix(request.prompt) for stage in self.stages)
+        return pb.MatchPrefixResponse(cached_tokens=cached)
 
     async def ClearCache(
         self, request: pb.ClearCacheRequest, context: Context
     ) -> pb.ClearCacheResponse:
-        await self._stage.clear_cache()
+        for stage in self.stages:
+            await stage.clear_cache()
         return pb.ClearCacheResponse()
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
@@ -149,7 +158,7 @@ class Worker(pb.WorkerServiceServicer):
             for pool in self._pools
         ]
         info = pb.WorkerInfo(
-            roles=[self._role],
+            roles=self.roles,
             owner=self._owner,
             pid=os.getpid(),
             device=str(self.device.torch),
@@ -165,13 +174,17 @@ class Worker(pb.WorkerServiceServicer):
             stall=self.watchdog.stall,
             metrics_address=self._metrics_address,
         )
-        info.MergeFrom(self._stage.describe())
+        for part in (stage.describe() for stage in self.stages):
+            part.load.waiting_requests += info.load.waiting_requests
+            part.load.batches += info.load.batches
+            info.MergeFrom(part)
         return info
 
     def _queue_tokens(self) -> int:
         """What can be at work, and then both of a gateway's queues."""
-        info = self._stage.describe().capabilities
-        return max(info.pool_tokens, info.max_image_tokens) + 2 * self.settings.max_queued_tokens
+        info = self.stages[-1].describe().capabilities
+        at_work = max(info.pool_tokens, info.max_image_tokens)
+        return (at_work + 2 * self.settings.max_queued_tokens) * len(self.roles)
 
     def _is_busy(self) -> bool:
         return bool(self._active_requests or len(self.leases) or self.transfers.writes)

@@ -20,7 +20,7 @@ def configure_logging(service: str, level: str) -> None:
     handler.addFilter(_add_ids)
     layout = f"%(asctime)s {service} %(levelname)s %(message)s%(ids)s"
     logging.basicConfig(format=layout, handlers=[handler])
-    for package in ("triptych", f"triptych_{service}"):
+    for package in ("triptych", "triptych_gateway", "triptych_encoder"):
         logging.getLogger(package).setLevel(level.upper())
 
 

@@ -22,6 +22,7 @@ GAUGES = {
 }
 COUNTERS = {
     "tiles_encoded": "Tiles that went through the vision tower.",
+    "store_hits": "Tiles or images that came from the embedding store.",
     "batches": "Forward passes.",
     "tokens_computed": "Tokens that went through the language model.",
     "preemptions": "Sequences moved out of a full KV pool.",
@@ -29,8 +30,10 @@ COUNTERS = {
 
 
 class WorkerMetrics(Collector):
-    def __init__(self, role: "pb.Stage.ValueType", describe: Callable[[], pb.WorkerInfo]) -> None:
-        self._stage = stage_name(role)
+    def __init__(
+        self, roles: list["pb.Stage.ValueType"], describe: Callable[[], pb.WorkerInfo]
+    ) -> None:
+        self._stage = "+".join(map(stage_name, roles))
         self._describe = describe
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -66,6 +69,12 @@ class WorkerMetrics(Collector):
                 family = kind(f"triptych_{field}", meaning, labels=["stage"])
                 family.add_metric([self._stage], getattr(load, field))
                 yield family
+        work = CounterMetricFamily(
+            "triptych_work_seconds", "Time in forward passes.", labels=["stage", "work"]
+        )
+        for kind_of_work, seconds in load.work.ListFields():
+            work.add_metric([self._stage, kind_of_work.name.removesuffix("_seconds")], seconds)
+        yield work
         pools = GaugeMetricFamily(
             "triptych_pool_used_ratio", "The share of a pool in use.", labels=["stage", "pool"]
         )

@@ -1,4 +1,4 @@
-"""This process's NIXL agent. It only ever WRITEs: over TCP a dying reader can crash its source."""
+"""This process's NIXL agent."""
 
 import asyncio
 import hashlib
@@ -90,8 +90,17 @@ class Agent:
 
     async def write(self, pool: Pool, rows: list[int], destination: pb.Destination) -> str:
         """Return the transport once nothing more can land. Never cancel this: the write goes on."""
+        return await self._move("write", pool, rows, destination)
+
+    async def read(self, pool: Pool, rows: list[int], source: pb.Destination) -> None:
+        """Likewise. Not over TCP, where a reader that dies can crash its source."""
+        await self._move("read", pool, rows, source)
+
+    async def _move(
+        self, operation: str, pool: Pool, rows: list[int], destination: pb.Destination
+    ) -> str:
         _check_destination(destination, len(rows), pool.row_bytes)
-        handle, status, transport = await self._call(self._post, pool, rows, destination)
+        handle, status, transport = await self._call(self._post, operation, pool, rows, destination)
         try:
             delay = 0.0002
             while status == self._nixl.NIXL_IN_PROG:
@@ -102,23 +111,27 @@ class Agent:
             status = error
         await self._call(self._finish, handle, destination, status == self._nixl.NIXL_SUCCESS)
         if status != self._nixl.NIXL_SUCCESS:
-            raise Unavailable(f"the NIXL write failed: {status}")
+            raise Unavailable(f"the NIXL {operation} failed: {status}")
         return transport
 
     def _post(
-        self, pool: Pool, rows: list[int], destination: pb.Destination
+        self, operation: str, pool: Pool, rows: list[int], destination: pb.Destination
     ) -> tuple[int, Any, str]:
-        handle = self._prepare(pool, rows, destination)
+        handle = self._prepare(operation, pool, rows, destination)
         try:
             status = self._agent.postXferReq(handle)
         except Exception as error:
             return handle, error, UNKNOWN
+        if operation == "read":
+            return handle, status, UNKNOWN
         if (peer := destination.agent_metadata_sha256) not in self._transports:
             direction = UCX_MEMORY[_memory_kind(pool)], UCX_MEMORY[destination.memory_kind]
             self._transports[peer] = self._log.transport(direction)
         return handle, status, self._transports[peer]
 
-    def _prepare(self, pool: Pool, rows: list[int], destination: pb.Destination) -> int:
+    def _prepare(
+        self, operation: str, pool: Pool, rows: list[int], destination: pb.Destination
+    ) -> int:
         sources, targets, lengths = _pieces(pool, rows, destination)
 
         def descriptors(kind: "pb.MemoryKind.ValueType", addresses: Any, device: int) -> Any:
@@ -130,7 +143,7 @@ class Agent:
             if checksum not in self._peers:
                 self._peers[checksum] = self._agent.loadRemoteMD(destination.agent_metadata)
             handle: int = self._agent.createXferReq(
-                self._nixl.NIXL_WRITE,
+                getattr(self._nixl, f"NIXL_{operation.upper()}"),
                 descriptors(_memory_kind(pool), sources, _device_index(pool)),
                 descriptors(destination.memory_kind, targets, destination.device_index),
                 self._peers[checksum],

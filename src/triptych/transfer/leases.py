@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from triptych import v1 as pb
-from triptych.errors import NotFound, TriptychError
+from triptych.errors import InvalidRequest, NotFound, TriptychError
 from triptych.memory.pool import Pool
+from triptych.ranges import ranges_of
 from triptych.transfer.tensors import tensor_specs
 
 Outcome = asyncio.Future[TriptychError | None]
@@ -27,10 +28,13 @@ class Lease:
 
 
 class Leases:
-    def __init__(self, owner: pb.Owner, fingerprint: str, ttl_seconds: float) -> None:
+    def __init__(
+        self, owner: pb.Owner, fingerprint: str, ttl_seconds: float, readable: bool = False
+    ) -> None:
+        self._readable = readable
         self.ttl_seconds = ttl_seconds
         self._owner = owner
-        self._fingerprint = fingerprint
+        self.fingerprint = fingerprint
         self._leases: dict[str, Lease] = {}
         self._by_holder: defaultdict[str, set[str]] = defaultdict(set)
         self._departed_holders: set[str] = set()
@@ -51,16 +55,29 @@ class Leases:
         ticket = pb.Ticket(
             owner=self._owner,
             lease_id=secrets.token_hex(16),
-            model_fingerprint=self._fingerprint,
+            model_fingerprint=self.fingerprint,
             tensors=tensor_specs(pool, len(rows)),
             embedding=content if isinstance(content, pb.EmbeddingContent) else None,
             kv=content if isinstance(content, pb.KvContent) else None,
         )
+        if self._readable:
+            ticket.source.MergeFrom(
+                pb.ReadSource(pool_address=pool.address_of(0), rows=ranges_of(rows))
+            )
         pool.allocator.retain(rows)
         expiry = self._expire_later(ticket.lease_id)
         self._leases[ticket.lease_id] = Lease(ticket, pool, list(rows), holder_id, expiry, outcome)
         self._by_holder[holder_id].add(ticket.lease_id)
         return ticket
+
+    def issued(self, ticket: pb.Ticket) -> bool:
+        """Whether it names this process as its owner."""
+        return ticket.owner == self._owner
+
+    def verified(self, ticket: pb.Ticket) -> Lease:
+        if ticket != (lease := self.get(ticket.lease_id)).ticket:
+            raise InvalidRequest("the ticket differs from the one that was issued")
+        return lease
 
     def find(self, lease_id: str) -> Lease | None:
         return self._leases.get(lease_id)

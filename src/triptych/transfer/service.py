@@ -23,9 +23,8 @@ class TransferService(pb.TransferServiceServicer):
         self.writes: dict[tuple[str, str], asyncio.Task[str]] = {}  # by lease and transfer id
 
     async def Transfer(self, request: pb.TransferRequest, context: Context) -> pb.TransferResponse:
-        lease = await self._leases.ready(request.ticket.lease_id)
-        if request.ticket != lease.ticket:
-            raise InvalidRequest("the ticket differs from the one that was issued")
+        await self._leases.ready(request.ticket.lease_id)
+        lease = self._leases.verified(request.ticket)
         if not request.transfer_id or request.transfer_id in lease.used_transfer_ids:
             raise InvalidRequest("transfer_id is empty, has been used, or has been aborted")
         available = len(lease.rows)
@@ -60,6 +59,10 @@ class TransferService(pb.TransferServiceServicer):
             await self._leases.ready(lease_id)
         return pb.AwaitResponse()
 
+    async def Confirm(self, request: pb.ConfirmRequest, context: Context) -> pb.ConfirmResponse:
+        self._leases.verified(request.ticket)
+        return pb.ConfirmResponse()
+
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
         if lease := self._leases.find(request.lease_id):  # without one, no write can begin
             lease.used_transfer_ids.add(request.transfer_id)
@@ -92,4 +95,8 @@ class TransferService(pb.TransferServiceServicer):
     async def Probe(self, request: pb.ProbeRequest, context: Context) -> pb.ProbeResponse:
         started = time.perf_counter()
         transport = await asyncio.shield(self._agent.write(self._scratch, [0], request.destination))
-        return pb.ProbeResponse(transport=transport, write_seconds=time.perf_counter() - started)
+        return pb.ProbeResponse(
+            transport=transport,
+            write_seconds=time.perf_counter() - started,
+            source=self._agent.destination(self._scratch, []),
+        )

@@ -52,6 +52,7 @@ class DecodeRequest(_message.Message):
     def handoff(self) -> _ticket_pb2.KvHandoff:
         """The hand-off from Prefill. Without one, this worker reads the uncached tail itself. If that is
         longer than its max_tail_tokens or holds an image, the call fails with OUT_OF_RANGE.
+        A ticket of this very worker is used up: the answer goes on in its blocks.
         """
 
     def __init__(

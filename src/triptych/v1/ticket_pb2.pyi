@@ -197,6 +197,34 @@ class KvContent(_message.Message):
 Global___KvContent: _TypeAlias = KvContent  # noqa: Y015
 
 @_typing.final
+class ReadSource(_message.Message):
+    """Where a ticket's rows lie in their owner's memory."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POOL_ADDRESS_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    pool_address: _builtins.int
+    """The address of the pool's first row."""
+    @_builtins.property
+    def rows(self) -> _containers.RepeatedCompositeFieldContainer[_prompt_pb2.Range]:
+        """The pool's rows that hold the ticket's, in order."""
+
+    def __init__(
+        self,
+        *,
+        pool_address: _builtins.int = ...,
+        rows: _abc.Iterable[_prompt_pb2.Range] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pool_address", b"pool_address", "rows", b"rows"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadSource: _TypeAlias = ReadSource  # noqa: Y015
+
+@_typing.final
 class Ticket(_message.Message):
     """The right to have tensors written into your memory. Pass it on unchanged."""
 
@@ -208,6 +236,7 @@ class Ticket(_message.Message):
     TENSORS_FIELD_NUMBER: _builtins.int
     EMBEDDING_FIELD_NUMBER: _builtins.int
     KV_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
     """The lease that keeps them there."""
     model_fingerprint: _builtins.str
@@ -228,6 +257,10 @@ class Ticket(_message.Message):
     def kv(self) -> Global___KvContent:
         """A prompt's keys and values."""
 
+    @_builtins.property
+    def source(self) -> Global___ReadSource:
+        """Set by owners that run with --transfer read."""
+
     def __init__(
         self,
         *,
@@ -237,10 +270,11 @@ class Ticket(_message.Message):
         tensors: _abc.Iterable[Global___TensorSpec] | None = ...,
         embedding: Global___EmbeddingContent | None = ...,
         kv: Global___KvContent | None = ...,
+        source: Global___ReadSource | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "embedding", b"embedding", "kv", b"kv", "owner", b"owner"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "embedding", b"embedding", "kv", b"kv", "owner", b"owner", "source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "embedding", b"embedding", "kv", b"kv", "lease_id", b"lease_id", "model_fingerprint", b"model_fingerprint", "owner", b"owner", "tensors", b"tensors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "embedding", b"embedding", "kv", b"kv", "lease_id", b"lease_id", "model_fingerprint", b"model_fingerprint", "owner", b"owner", "source", b"source", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["embedding", "kv"]  # noqa: Y015
     _WhichOneofArgType_content: _TypeAlias = _typing.Literal["content", b"content"]  # noqa: Y015

@@ -45,6 +45,11 @@ class TransferServiceStub:
                 request_serializer=triptych_dot_v1_dot_transfer__pb2.AwaitRequest.SerializeToString,
                 response_deserializer=triptych_dot_v1_dot_transfer__pb2.AwaitResponse.FromString,
                 _registered_method=True)
+        self.Confirm = channel.unary_unary(
+                '/triptych.v1.TransferService/Confirm',
+                request_serializer=triptych_dot_v1_dot_transfer__pb2.ConfirmRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_transfer__pb2.ConfirmResponse.FromString,
+                _registered_method=True)
         self.Abort = channel.unary_unary(
                 '/triptych.v1.TransferService/Abort',
                 request_serializer=triptych_dot_v1_dot_transfer__pb2.AbortRequest.SerializeToString,
@@ -87,6 +92,13 @@ class TransferServiceServicer:
     def Await(self, request, context):
         """Answers once the rows of pending tickets are ready, or with the error of their encode.
         Transfer also waits, but no longer than its deadline.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Confirm(self, request, context):
+        """After a READ: answers only if the ticket is as issued and its lease still holds.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -139,6 +151,11 @@ def add_TransferServiceServicer_to_server(servicer, server):
                     servicer.Await,
                     request_deserializer=triptych_dot_v1_dot_transfer__pb2.AwaitRequest.FromString,
                     response_serializer=triptych_dot_v1_dot_transfer__pb2.AwaitResponse.SerializeToString,
+            ),
+            'Confirm': grpc.unary_unary_rpc_method_handler(
+                    servicer.Confirm,
+                    request_deserializer=triptych_dot_v1_dot_transfer__pb2.ConfirmRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_transfer__pb2.ConfirmResponse.SerializeToString,
             ),
             'Abort': grpc.unary_unary_rpc_method_handler(
                     servicer.Abort,
@@ -221,6 +238,33 @@ class TransferService:
             '/triptych.v1.TransferService/Await',
             triptych_dot_v1_dot_transfer__pb2.AwaitRequest.SerializeToString,
             triptych_dot_v1_dot_transfer__pb2.AwaitResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Confirm(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.TransferService/Confirm',
+            triptych_dot_v1_dot_transfer__pb2.ConfirmRequest.SerializeToString,
+            triptych_dot_v1_dot_transfer__pb2.ConfirmResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,6 +41,8 @@ class TransferServiceStub:
     """Answers once the rows of pending tickets are ready, or with the error of their encode.
     Transfer also waits, but no longer than its deadline.
     """
+    Confirm: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.ConfirmRequest, _transfer_pb2.ConfirmResponse]
+    """After a READ: answers only if the ticket is as issued and its lease still holds."""
     Abort: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.AbortRequest, _transfer_pb2.AbortResponse]
     """Answers once no write of that transfer can follow, whether or not it has begun."""
     Renew: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.RenewRequest, _transfer_pb2.RenewResponse]
@@ -65,6 +67,8 @@ class TransferServiceAsyncStub(TransferServiceStub):
     """Answers once the rows of pending tickets are ready, or with the error of their encode.
     Transfer also waits, but no longer than its deadline.
     """
+    Confirm: _aio.UnaryUnaryMultiCallable[_transfer_pb2.ConfirmRequest, _transfer_pb2.ConfirmResponse]  # type: ignore[assignment]
+    """After a READ: answers only if the ticket is as issued and its lease still holds."""
     Abort: _aio.UnaryUnaryMultiCallable[_transfer_pb2.AbortRequest, _transfer_pb2.AbortResponse]  # type: ignore[assignment]
     """Answers once no write of that transfer can follow, whether or not it has begun."""
     Renew: _aio.UnaryUnaryMultiCallable[_transfer_pb2.RenewRequest, _transfer_pb2.RenewResponse]  # type: ignore[assignment]
@@ -98,6 +102,14 @@ class TransferServiceServicer(metaclass=_abc_1.ABCMeta):
         """Answers once the rows of pending tickets are ready, or with the error of their encode.
         Transfer also waits, but no longer than its deadline.
         """
+
+    @_abc_1.abstractmethod
+    def Confirm(
+        self,
+        request: _transfer_pb2.ConfirmRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_transfer_pb2.ConfirmResponse, _abc.Awaitable[_transfer_pb2.ConfirmResponse]]:
+        """After a READ: answers only if the ticket is as issued and its lease still holds."""
 
     @_abc_1.abstractmethod
     def Abort(

@@ -226,6 +226,36 @@ class PoolUsage(_message.Message):
 Global___PoolUsage: _TypeAlias = PoolUsage  # noqa: Y015
 
 @_typing.final
+class Work(_message.Message):
+    """Time in forward passes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENCODER_SECONDS_FIELD_NUMBER: _builtins.int
+    PREFILL_SECONDS_FIELD_NUMBER: _builtins.int
+    DECODE_SECONDS_FIELD_NUMBER: _builtins.int
+    encoder_seconds: _builtins.float
+    """In the vision tower."""
+    prefill_seconds: _builtins.float
+    """On prompts."""
+    decode_seconds: _builtins.float
+    """On answers."""
+    def __init__(
+        self,
+        *,
+        encoder_seconds: _builtins.float = ...,
+        prefill_seconds: _builtins.float = ...,
+        decode_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_seconds", b"decode_seconds", "encoder_seconds", b"encoder_seconds", "prefill_seconds", b"prefill_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Work: _TypeAlias = Work  # noqa: Y015
+
+@_typing.final
 class Load(_message.Message):
     """How busy a worker is, and what it has done since it started."""
 
@@ -240,6 +270,8 @@ class Load(_message.Message):
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     TOKENS_COMPUTED_FIELD_NUMBER: _builtins.int
     ROWS_RECEIVED_FIELD_NUMBER: _builtins.int
+    WORK_FIELD_NUMBER: _builtins.int
+    STORE_HITS_FIELD_NUMBER: _builtins.int
     active_requests: _builtins.int
     """Requests in progress, waiting ones included."""
     waiting_requests: _builtins.int
@@ -256,9 +288,15 @@ class Load(_message.Message):
     """Tokens that went through the language model."""
     rows_received: _builtins.int
     """Rows or blocks that came from other workers."""
+    store_hits: _builtins.int
+    """Tiles or images that came from the embedding store."""
     @_builtins.property
     def pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___PoolUsage]:
         """Its pools."""
+
+    @_builtins.property
+    def work(self) -> Global___Work:
+        """Time that the device has spent on each stage's work. A shared step is split by tokens."""
 
     def __init__(
         self,
@@ -272,10 +310,12 @@ class Load(_message.Message):
         preemptions: _builtins.int = ...,
         tokens_computed: _builtins.int = ...,
         rows_received: _builtins.int = ...,
+        work: Global___Work | None = ...,
+        store_hits: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "batches", b"batches", "leases", b"leases", "pools", b"pools", "preemptions", b"preemptions", "rows_received", b"rows_received", "tiles_encoded", b"tiles_encoded", "tokens_computed", b"tokens_computed", "waiting_requests", b"waiting_requests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "batches", b"batches", "leases", b"leases", "pools", b"pools", "preemptions", b"preemptions", "rows_received", b"rows_received", "store_hits", b"store_hits", "tiles_encoded", b"tiles_encoded", "tokens_computed", b"tokens_computed", "waiting_requests", b"waiting_requests", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

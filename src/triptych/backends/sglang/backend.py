@@ -16,11 +16,12 @@ from triptych.backends.interface import Job, token_message
 from triptych.backends.sglang.arguments import FIXED, parse_arguments
 from triptych.backends.sglang.engine import Engine
 from triptych.backends.sglang.images import image_data
+from triptych.backends.sglang.meeting import Meetings, Stream
 from triptych.backends.sglang.support import check_runs_on_sglang, check_weights_are_whole
 from triptych.engine.attention import block_shape
-from triptych.engine.transcript import Token
-from triptych.errors import InvalidRequest, Mismatch
+from triptych.errors import InvalidRequest, Mismatch, Unavailable
 from triptych.models.halves import load_skeleton
+from triptych.names import stage_name
 from triptych.prompts import prompt_digest
 from triptych.ranges import total_count
 from triptych.serving.addresses import check_allowed, free_port, is_loopback, join_address
@@ -30,7 +31,7 @@ from triptych.telemetry.tracing import span
 
 
 class SglangBackend:
-    """With an inbox for embeddings it prefills, and without one it decodes."""
+    """Without an inbox for embeddings, it can only decode."""
 
     def __init__(
         self, worker: Worker, settings: LanguageSettings, inbox: EmbeddingInbox | None
@@ -42,6 +43,7 @@ class SglangBackend:
         self._allowed_peers = settings.allowed_peers
         self._inbox = inbox
         self._rendezvous = None
+        self._meetings = Meetings() if len(worker.roles) > 1 else None
         arguments = _engine_arguments(worker, settings)
         if isinstance(settings, PrefillSettings):
             port = settings.rendezvous_port or free_port(settings.host)
@@ -97,15 +99,20 @@ class SglangBackend:
         await self._inbox.wait_for(segments)
         # Copied out at once: rows held while waiting for decode could deadlock the two stages.
         pool = self._inbox.pool
-        async with pool.allocator.reserve(total_count(each.rows for each in segments)) as rows:
+        async with self._inbox.room_for(segments) as rows:
             await self._inbox.fill(rows, segments)
             embeddings, digest = await self._worker.device.run(_copy, pool.rows, rows)
         # SGLang's prefix cache tells images apart by 30 bits of a hash, so give it the rest.
         widths = [image.grid.width_patches for image in job.prompt.images]
         salt = hashlib.sha256(repr((job.prompt.cache_salt, digest, widths)).encode()).hexdigest()
         with span("run prefill", {"triptych.tokens": len(job.prompt.token_ids)}):
-            async with aclosing(self._generate(job, rendezvous, embeddings, salt)) as stream:
-                [token, *_], cached_tokens = await anext(stream)
+            stream = self._generate(job, rendezvous, embeddings, salt)
+            if self._meetings:
+                first = await self._meetings.give(self._room(job, rendezvous), stream)
+            else:
+                async with aclosing(stream):
+                    first = await anext(stream)
+        [token, *_], cached_tokens = first
         return pb.PrefillResponse(
             token=token_message(token),
             handoff=None if token.finish else pb.KvHandoff(rendezvous=rendezvous),
@@ -118,24 +125,35 @@ class SglangBackend:
                 "the SGLang back end needs handoff.rendezvous, and takes no ticket"
             )
         rendezvous = handoff.rendezvous
-        check_allowed(join_address(rendezvous.host, rendezvous.port), self._allowed_peers)
-        # Decode reads no embeddings. But given only ids, it misplaces every token after the first.
-        rows = total_count(span for image in job.prompt.images for span in image.spans)
         with span("run decode"):
-            async with aclosing(self._generate(job, rendezvous, torch.zeros(rows, 1))) as stream:
+            async with aclosing(self._meet(job, rendezvous)) as stream:
                 async for tokens, _ in stream:
                     yield pb.DecodeResponse(tokens=map(token_message, tokens))
 
+    def _meet(self, job: Job, rendezvous: pb.Rendezvous) -> Stream:
+        address = join_address(rendezvous.host, rendezvous.port)
+        if self._meetings and self._rendezvous:
+            if address != join_address(self._rendezvous.host, self._rendezvous.port):
+                raise Unavailable("this worker decodes only what it has prefilled itself")
+            return self._meetings.take(self._room(job, rendezvous))
+        check_allowed(address, self._allowed_peers)
+        # Decode reads no embeddings. But given only ids, it misplaces every token after the first.
+        rows = total_count(span for image in job.prompt.images for span in image.spans)
+        return self._generate(job, rendezvous, torch.zeros(rows, 1))
+
     def _generate(
         self, job: Job, rendezvous: pb.Rendezvous, embeddings: Tensor, salt: str | None = None
-    ) -> AsyncGenerator[tuple[list[Token], int]]:
+    ) -> Stream:
+        place = {
+            "bootstrap_host": rendezvous.host,
+            "bootstrap_port": rendezvous.port,
+            "bootstrap_room": self._room(job, rendezvous),
+        }
         return self._engine.generate(
             job,
             image_data=image_data(job, embeddings, self._worker.checkpoint.family, self._skeleton),
             cache_salt=salt,
-            bootstrap_host=rendezvous.host,
-            bootstrap_port=rendezvous.port,
-            bootstrap_room=self._room(job, rendezvous),
+            **({} if self._meetings else place),
         )
 
     def _room(self, job: Job, rendezvous: pb.Rendezvous) -> int:
@@ -154,7 +172,7 @@ def _engine_arguments(worker: Worker, settings: LanguageSettings) -> dict[str, A
         "device": device.torch.type,
         "base_gpu_id": device.torch.index or 0,
         "host": settings.host,
-        "disaggregation_mode": "prefill" if isinstance(settings, PrefillSettings) else "decode",
+        "disaggregation_mode": stage_name(worker.roles[0]) if len(worker.roles) == 1 else "null",
         "disaggregation_decode_retraction_backup": "cpu_tensor",
         "max_total_tokens": device.kv_blocks(settings, block) * settings.block_size,
         "max_running_requests": settings.max_batch_size,
@@ -167,6 +185,7 @@ def _engine_arguments(worker: Worker, settings: LanguageSettings) -> dict[str, A
 
 def _load(engine: Engine) -> pb.Load:
     loads = engine.loads()
+    moments = [load.decode_moments for load in loads if load.decode_moments]
     kv = pb.PoolUsage(
         name="kv",
         used_rows=-(-sum(load.num_used_tokens for load in loads) // engine.page_size),
@@ -174,7 +193,11 @@ def _load(engine: Engine) -> pb.Load:
     )
     return pb.Load(
         waiting_requests=sum(load.num_waiting_reqs for load in loads),
-        batches=sum(int(load.decode_moments[0]) for load in loads if load.decode_moments),
+        batches=sum(int(steps) for steps, *_ in moments),
+        work=pb.Work(
+            prefill_seconds=sum(load.total_prefill_busy_us for load in loads) / 1e6,
+            decode_seconds=sum(microseconds for _, _, microseconds, *_ in moments) / 1e6,
+        ),
         pools=[kv] if kv.total_rows else [],
     )
 

@@ -1,0 +1,133 @@
+"""The second tier of the embedding cache: a folder that encoders share and that outlives them.
+
+Nothing here fails a request. A file that is not exactly right is a miss, and a write may be lost.
+"""
+
+import fcntl
+import hashlib
+import logging
+import os
+import re
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from triptych.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+OURS = re.compile(r"v\d+-[0-9a-f]{32}-[0-9a-f]{64}\.safetensors")  # no other file is ever deleted
+MOST_WAITING_WRITES = 64
+KEPT_AFTER_EVICTION = 0.9  # so that the folder is not listed for every write
+
+
+class Store:
+    def __init__(self, folder: Path, limit_bytes: int, fingerprint: str) -> None:
+        self._folder = folder.expanduser()
+        self._limit_bytes = limit_bytes
+        self._prefix = f"v{FORMAT_VERSION}-{fingerprint}-"
+        self._writer = ThreadPoolExecutor(1, "store")
+        self._turns = threading.Semaphore(MOST_WAITING_WRITES)
+        self._is_failing = False
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise StartupError(f"cannot use --embedding-store {folder}: {error}") from None
+
+    def read(self, key: bytes, shape: tuple[int, int]) -> Tensor | None:
+        """Blocks."""
+        path = self._path(key)
+        with suppress(OSError, SafetensorError, KeyError, RuntimeError, ValueError):
+            if not path.is_file() or path.stat().st_size > 4 * shape[0] * shape[1] + 4096:
+                return None
+            tensors = load(path.read_bytes())
+            rows = tensors["rows"]
+            if rows.shape == shape and torch.equal(tensors["checksum"], _checksum(path, rows)):
+                with suppress(OSError):
+                    os.utime(path)  # the time of the last use
+                return rows
+        return None
+
+    def write_soon(self, key: bytes, rows: Tensor) -> None:
+        if self._turns.acquire(blocking=False):
+            self._writer.submit(self.write, key, rows).add_done_callback(
+                lambda _: self._turns.release()
+            )
+
+    def write(self, key: bytes, rows: Tensor) -> None:
+        path, partial = self._path(key), self._folder / "triptych.partial"
+        tensors = {"rows": rows, "checksum": _checksum(path, rows)}
+        content = save(tensors, {"triptych_store_format": str(FORMAT_VERSION)})
+        if len(content) > self._limit_bytes:
+            return
+        try:
+            with self._locked() as ledger:
+                try:
+                    self._make_room(ledger, len(content))
+                    partial.write_bytes(content)
+                    partial.replace(path)
+                finally:
+                    partial.unlink(missing_ok=True)
+        except OSError as error:
+            if not self._is_failing:
+                logger.warning("the embedding store takes no writes: %s", error)
+            self._is_failing = True
+        else:
+            self._is_failing = False
+
+    def clear(self) -> None:
+        """This model's files, after the writes that wait. Blocks."""
+        self._writer.submit(lambda: None).result()
+        for path in self._folder.glob(f"{self._prefix}*.safetensors"):
+            path.unlink(missing_ok=True)
+
+    def _path(self, key: bytes) -> Path:
+        return self._folder / f"{self._prefix}{key.hex()}.safetensors"
+
+    @contextmanager
+    def _locked(self) -> Iterator[int]:
+        """One writer at a time, in all processes. The lock ends with its holder."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        ledger = os.open(self._folder / "triptych.ledger", os.O_CREAT | os.O_RDWR, 0o666)
+        try:
+            fcntl.flock(ledger, fcntl.LOCK_EX)
+            yield ledger
+        finally:
+            os.close(ledger)
+
+    def _make_room(self, ledger: int, size: int) -> None:
+        """The ledger is written first, so a kill can only leave it too high."""
+        noted = os.pread(ledger, 20, 0)
+        total = int(noted) if len(noted) == 20 and noted.isdigit() else self._limit_bytes
+        if total + size > self._limit_bytes:
+            total = self._evict_down_to(int(self._limit_bytes * KEPT_AFTER_EVICTION) - size)
+        os.pwrite(ledger, b"%020d" % (total + size), 0)
+
+    def _evict_down_to(self, size: int) -> int:
+        files = []
+        for entry in os.scandir(self._folder):
+            with suppress(FileNotFoundError):
+                if OURS.fullmatch(entry.name) and entry.is_file():
+                    files.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+        total = sum(length for _, length, _ in files)
+        for _, length, path in sorted(files):
+            if total <= size:
+                break
+            Path(path).unlink(missing_ok=True)
+            total -= length
+        return total
+
+
+def _checksum(path: Path, rows: Tensor) -> Tensor:
+    """Covers the name too, so a good file under another's name is a miss."""
+    digest = hashlib.sha256(f"{path.name} {rows.dtype}".encode())
+    digest.update(rows.contiguous().view(torch.uint8).numpy().data)
+    return torch.tensor(list(digest.digest()), dtype=torch.uint8)

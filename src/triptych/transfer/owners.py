@@ -1,0 +1,45 @@
+"""A consumer's connections to the workers that own its tickets."""
+
+import asyncio
+from contextlib import suppress
+
+import grpc
+
+from triptych import v1 as pb
+from triptych.errors import Unavailable
+from triptych.serving.dialer import Dialer
+
+CONNECT_SECONDS = 8
+RECONNECT_SECONDS = 1.5
+
+
+class Owners:
+    def __init__(self, dialer: Dialer) -> None:
+        self.metadata = dialer.metadata
+        self._dialer = dialer
+        self._channels: dict[str, grpc.aio.Channel] = {}
+
+    def stub(self, address: str) -> "pb.TransferServiceAsyncStub":
+        return pb.TransferServiceStub(self._channel(address))
+
+    async def connect(self, address: str) -> None:
+        """A request that was never sent strands no room, so retries during an outage cost none."""
+        channel, states = self._channel(address), grpc.ChannelConnectivity
+        # A channel that has failed says so until it next connects, which it tries each second.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(CONNECT_SECONDS) as wait:
+                while (state := channel.get_state(try_to_connect=True)) != states.READY:
+                    if state == states.TRANSIENT_FAILURE:
+                        wait.reschedule(asyncio.get_running_loop().time() + RECONNECT_SECONDS)
+                    await channel.wait_for_state_change(state)
+                return
+        raise Unavailable(f"the ticket's owner {address} cannot be reached")
+
+    async def close(self) -> None:
+        for channel in self._channels.values():
+            await channel.close()
+
+    def _channel(self, address: str) -> grpc.aio.Channel:
+        if address not in self._channels:
+            self._channels[address] = self._dialer.channel(address)
+        return self._channels[address]

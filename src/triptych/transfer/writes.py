@@ -1,0 +1,83 @@
+"""The default way to redeem a ticket: its owner WRITEs."""
+
+import asyncio
+import logging
+import secrets
+
+import grpc
+
+from triptych import v1 as pb
+from triptych.memory.pool import Pool
+from triptych.serving.addresses import split_address
+from triptych.serving.calls import calling
+from triptych.serving.tasks import Tasks
+from triptych.transfer.agent import Agent
+from triptych.transfer.owners import Owners
+
+logger = logging.getLogger(__name__)
+
+TRANSFER_TIMEOUT_SECONDS = 60
+ABORT_TIMEOUT_SECONDS = 10
+# A dead owner's last bytes may still be in our socket buffers.
+SETTLE_SECONDS = 1
+
+
+class Writes:
+    def __init__(self, agent: Agent, owners: Owners, tasks: Tasks) -> None:
+        self._agent = agent
+        self._owners = owners
+        self._tasks = tasks
+
+    async def fetch(self, ticket: pb.Ticket, rows: pb.Range, pool: Pool, room: list[int]) -> str:
+        """Returns the transport."""
+        request = pb.TransferRequest(
+            ticket=ticket,
+            transfer_id=secrets.token_hex(16),
+            rows=[rows],
+            destination=self._agent.destination(pool, room),
+        )
+        address = ticket.owner.address
+        try:
+            with calling(f"the ticket's owner {address}"):
+                done = await self._owners.stub(address).Transfer(
+                    request, timeout=TRANSFER_TIMEOUT_SECONDS, metadata=self._owners.metadata()
+                )
+        except BaseException:
+            # The write may still land, so nobody else gets the room until we know that it cannot.
+            pool.allocator.retain(room)
+            self._tasks.spawn(self._reclaim(request, pool, list(room)))
+            raise
+        return done.transport
+
+    async def _reclaim(self, request: pb.TransferRequest, pool: Pool, room: list[int]) -> None:
+        address = request.ticket.owner.address
+        abort = pb.AbortRequest(lease_id=request.ticket.lease_id, transfer_id=request.transfer_id)
+        stranded = 0
+        while True:
+            try:
+                await self._owners.stub(address).Abort(
+                    abort, timeout=ABORT_TIMEOUT_SECONDS, metadata=self._owners.metadata()
+                )
+                break
+            except grpc.aio.AioRpcError as error:
+                # Whatever answers there without a TransferService is not the owner any more.
+                gone = error.code() == grpc.StatusCode.UNIMPLEMENTED or await _refuses(address)
+                logger.debug("abort at %s: %s", address, error.details())
+            if not (gone or stranded):
+                pool.allocator.strand(stranded := len(room))
+            await asyncio.sleep(SETTLE_SECONDS)
+            if gone:
+                break
+        pool.allocator.strand(-stranded)
+        pool.allocator.release(room)
+
+
+async def _refuses(address: str) -> bool:
+    """A closed port proves that the owner has stopped. Silence proves nothing."""
+    try:
+        async with asyncio.timeout(ABORT_TIMEOUT_SECONDS):
+            _, writer = await asyncio.open_connection(*split_address(address))
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    writer.close()
+    return False
