@@ -78,6 +78,7 @@ async def test_six_requests_at_once(stack):
     ids=lambda options: " ".join(options),
 )
 async def test_sampling_and_stopping_mean_the_same(stack, shared_stack, options):
+    await shared_stack.clear_caches()
     ours, plain = [
         await each.client.generate(TWO_IMAGES, **options) for each in (stack, shared_stack)
     ]
