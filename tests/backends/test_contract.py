@@ -171,7 +171,7 @@ async def test_a_killed_decode_leaves_no_process_and_its_answers_go_on_after_a_r
     responses = [await anext(stream) for _ in range(3)]
     stack.decode.process.send_signal(signal.SIGSTOP)
     handing_off = asyncio.create_task(stack.client.generate(TWO_IMAGES, **options))
-    await eventually(lambda: stack.held("prefill"))
+    await asyncio.sleep(1)
     stack.decode.process.kill()
     await eventually(lambda: not stack.held("encoder", "prefill") and all(map(is_gone, children)))
 

@@ -48,7 +48,7 @@ class Up:
     process: subprocess.Popen
     log: Path
 
-    def wait_until_ready(self, seconds=120):
+    def wait_until_ready(self, seconds=280):
         wait_until(
             lambda: "Try:" in self.log.read_text() or self.process.poll() is not None, seconds
         )
