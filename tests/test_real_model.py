@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pytest
 
 from tests.support.pictures import photo
 from tests.support.processes import ROOT, run
@@ -13,6 +14,7 @@ from triptych.serving.settings import DEFAULT_MODEL
 ONE_TILE = {"do_image_splitting": False}
 
 
+@pytest.mark.timeout(900)  # `up` gives the encoder a low priority, and other tests may be running
 def test_parity_on_photographs(smolvlm):
     cat, rocket = photo("chelsea", None), photo("rocket", None)
     strip = photo("coffee", None).crop((0, 100, 600, 240))  # four tiles and the overview
