@@ -14,7 +14,8 @@ from tests.support.tools import output
 ASK = """
 import secrets, triptych
 try:
-    options = {"temperature": 0, "max_tokens": 40, "min_tokens": 40, "cache_salt": secrets.token_hex()}
+    options = {"temperature": 0, "max_tokens": 40, "min_tokens": 40}
+    options["cache_salt"] = secrets.token_hex()
     print(triptych.Client("gateway:50051").generate("Hi", **options).token_ids)
 except triptych.TriptychError as error:
     print(error.code, error)
