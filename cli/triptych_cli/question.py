@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from triptych.conversation import Detail
+from triptych.conversation import Detail, is_url
 
 Images = Annotated[
     list[str] | None,
@@ -29,7 +29,7 @@ def read_image(source: str) -> bytes | str:
     """A file's bytes, or a URL for the gateway to fetch."""
     if source == "-":
         return sys.stdin.buffer.read()
-    if source.lower().startswith(("data:", "http://", "https://", "file://")):
+    if is_url(source):
         return source
     try:
         return Path(source).expanduser().read_bytes()

@@ -69,11 +69,10 @@ class Observer:
         ended = time.perf_counter()
         if name == "encode":
             self._encoded = ended
-        # Prefill may begin during the encode. Only what is left of it then delays the answer.
-        seconds, field = (
-            ended - max(started, self._encoded * (name == "prefill")),
-            f"{name}_seconds",
-        )
+        elif name == "prefill":
+            # It may begin during the encode. Only what is left of it then delays the answer.
+            started = max(started, self._encoded)
+        seconds, field = ended - started, f"{name}_seconds"
         setattr(self._timings, field, max(seconds, getattr(self._timings, field)))
         self._metrics.stage.labels(name).observe(seconds)
 

@@ -134,12 +134,15 @@ def _output_format(given: dict[str, Any]) -> pb.OutputFormat | None:
     raise TypeError(f"give at most one of {', '.join(FORMATS)}")
 
 
+def is_url(source: str) -> bool:
+    """Whether the gateway reads it. Anything else is a path on this machine."""
+    return source.lower().startswith(("data:", "http://", "https://", "file://"))
+
+
 def _image(image: ImageInput) -> pb.Image:
     if isinstance(image, bytes):
         return pb.Image(data=image)
-    if isinstance(image, str) and image.lower().startswith(
-        ("data:", "http://", "https://", "file://")
-    ):
+    if isinstance(image, str) and is_url(image):
         return pb.Image(url=image)
     if isinstance(image, str | os.PathLike):
         return pb.Image(data=Path(image).expanduser().read_bytes())

@@ -47,8 +47,8 @@ class Batcher:
         self._max_tokens = max_tokens
         self._work = asyncio.Event()
 
-    def has(self, key: bytes | None) -> bool:
-        return key is not None and (key in self._jobs or self._rows.find(key) is not None)
+    def has(self, key: bytes) -> bool:
+        return key in self._jobs or self._rows.find(key) is not None
 
     def submit(self, key: bytes, unit: Input, spare_rows: Iterator[int], count: int) -> None:
         """Claim it at once."""
