@@ -33,4 +33,9 @@ EXPOSE 8000 50051
 CMD ["gateway"]
 
 FROM runtime AS worker
+# The fast paths are built at start: the CPU kernels by us, and their GPU launchers by Triton.
+USER root
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
+USER 10001
 COPY --from=build-worker /opt/triptych /opt/triptych

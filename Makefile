@@ -12,7 +12,7 @@ comma := ,
 # The services start much faster from .pyc files.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo up test test-sglang chaos compare lint format stubs install install-sglang tools sdk sdk-python sdk-typescript sdk-go
+.PHONY: demo up test test-gpu test-gpu-engine test-sglang chaos compare lint format stubs install install-sglang tools sdk sdk-python sdk-typescript sdk-go
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -23,6 +23,14 @@ up: install
 test: install
 	PATH="$(CURDIR)/.tools/bin:$$PATH" OMP_NUM_THREADS=1 \
 		$(BIN)/pytest -n $(JOBS) --dist loadgroup $(ARGS)
+
+# On a GPU host: make test-gpu EXTRAS=cuda13
+test-gpu: test-gpu-engine
+	TEST_DEVICE=cuda:0 $(BIN)/pytest tests/test_parity.py $(ARGS)
+
+# Needs neither NIXL, CuPy nor a download.
+test-gpu-engine: install
+	TEST_DEVICE=cuda:0 $(BIN)/pytest tests/gpu tests/test_runners.py $(ARGS)
 
 test-sglang: install-sglang
 	SGLANG_PYTHON=$(SGLANG_VENV)/bin/python $(BIN)/pytest tests/backends $(ARGS)

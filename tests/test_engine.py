@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,27 +15,13 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from tests.support.runners import sequence, transcript
 from triptych.engine.attention import PagedAttention
 from triptych.engine.batch import pack
-from triptych.engine.prefix import BlockKeys
 from triptych.engine.sampler import sample
 from triptych.engine.scheduler import Chunk, Limits, Scheduler
-from triptych.engine.sequence import Sequence, State
-from triptych.engine.transcript import Transcript
+from triptych.engine.sequence import State
 from triptych.memory.allocator import Allocator
-from triptych.sampling import Sampling
-
-
-def transcript(length, max_tokens=1, seed=0, **sampling):
-    return Transcript([1] * length, length, Sampling(max_tokens, seed, **sampling), frozenset())
-
-
-def sequence(length, max_tokens=1, seed=0, **sampling):
-    return Sequence(
-        transcript(length, max_tokens, seed, **sampling),
-        [list(range(length))],
-        BlockKeys(4, "", {}),
-    )
 
 
 @settings(deadline=None, derandomize=True, max_examples=200)
@@ -138,3 +125,27 @@ def test_draws_follow_transformers_distribution(temperature, top_k, top_p, min_p
     counts = Counter(each.token_id for each in sample(logits.repeat(draws, 1), by_seed + by_index))
     for token_id, probability in enumerate(warped.softmax(-1)[0].tolist()):
         assert counts[token_id] / draws == pytest.approx(probability, abs=0.03 * (probability > 0))
+
+
+def test_a_choice_is_the_same_alone_and_in_a_batch_of_other_options():
+    options = [
+        {"temperature": 0, "logprobs": 3},
+        {"top_k": 3, "logprobs": 0},
+        {"top_k": 20, "top_p": 0.6, "logit_bias": {5: 2.0, 9: -3.0}},
+        {"temperature": 0.4, "min_p": 0.2, "repetition_penalty": 3},
+        {"temperature": 0, "presence_penalty": 2, "frequency_penalty": 1},
+        {
+            "top_p": 0.9,
+            "repetition_penalty": 0.5,
+            "min_tokens": 9,
+            "stop_token_ids": frozenset([7]),
+        },
+    ]
+    transcripts = [transcript(2, 99, seed, **each) for seed, each in enumerate(options)]
+    for logits in torch.randn(30, len(options), 50, generator=torch.Generator().manual_seed(0)):
+        # Copies, which work out their penalties afresh.
+        fresh = [replace(each, token_ids=list(each.token_ids)) for each in transcripts]
+        alone = [sample(logits[at, None].clone(), [each])[0] for at, each in enumerate(fresh)]
+        assert sample(logits, transcripts) == alone
+        for each, choice in zip(transcripts, alone, strict=True):
+            each.append(*choice)

@@ -10,7 +10,7 @@ import pytest
 from tests.support.pictures import data_url, photo
 from tests.support.stack import eventually, paused, running_stack
 from triptych import TriptychError
-from triptych.engine.runner import StockRunner
+from triptych.engine.fast.cpu.runner import NativeRunner
 
 CHAT = "/v1/chat/completions"
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4, "temperature": 0}
@@ -128,12 +128,12 @@ async def test_the_body_limit(stack):
 
 
 async def test_a_failure_in_mid_stream_is_an_error_event(stack, sdk, monkeypatch):
-    def failing(runner, batch, original=StockRunner.__call__):
+    def failing(runner, batch, original=NativeRunner.__call__):
         if batch.query_lengths == [1]:
             raise RuntimeError("the GPU fell off the bus")
         return original(runner, batch)
 
-    monkeypatch.setattr(StockRunner, "__call__", failing)
+    monkeypatch.setattr(NativeRunner, "__call__", failing)
     stream = await sdk.chat.completions.create(model=stack.model, stream=True, **HELLO)
     await anext(stream)
     with pytest.raises(openai.APIError, match=r"decode .* fell off the bus"):

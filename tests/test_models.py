@@ -15,7 +15,6 @@ from tests.support.checkpoints import FAMILIES
 from tests.support.pictures import photo
 from tests.support.reference import reference_for
 from triptych import message
-from triptych.engine.packed import PackedLinear, pack_linears
 from triptych.engine.runner import ATTENTION
 from triptych.errors import StartupError
 from triptych.media.loader import Loaded
@@ -126,15 +125,3 @@ def test_identity_follows_content_not_path(tiny, copied):
     retrained = Checkpoint(tiny("llava", 1))
     assert original.config_digest == copy.config_digest == retrained.config_digest
     assert original.weights_digest == copy.weights_digest != retrained.weights_digest
-
-
-@pytest.mark.skipif(torch.backends.quantized.engine != "x86", reason="packing needs x86")
-def test_only_weights_that_fit_in_16_bits_are_packed():
-    torch.manual_seed(0)
-    published = torch.nn.Linear(48, 40).bfloat16().float()
-    model = torch.nn.Sequential(published, torch.nn.Linear(40, 8)).requires_grad_(False)
-    inputs = torch.randn(1, 5, 48)
-    expected = model(inputs)
-    pack_linears(model)
-    assert [type(layer) for layer in model] == [PackedLinear, torch.nn.Linear]
-    torch.testing.assert_close(model(inputs), expected, rtol=0, atol=1e-6)

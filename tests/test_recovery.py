@@ -10,7 +10,7 @@ from tests.support.pictures import photo
 from tests.support.stack import WORKERS, eventually, fleet, paused, running_stack, serve
 from triptych import AsyncClient, TriptychError, message
 from triptych.client import Answer
-from triptych.engine.runner import StockRunner
+from triptych.engine.fast.cpu.runner import NativeRunner
 from triptych.serving import watchdog
 from triptych.serving.calls import open_channel
 
@@ -126,7 +126,7 @@ async def test_a_stuck_engine_turns_health_off_but_a_busy_one_does_not(stack, mo
                 check = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
                 return (await check).status == health_pb2.HealthCheckResponse.SERVING
 
-            with paused(decode.device.thread):
+            with paused(decode.device.thread, stuck=True):
                 answer = await asking  # on the other one
                 assert not await is_serving()
                 problems = [each.problem for each in (await ours.client.status()).workers]
@@ -158,13 +158,13 @@ async def test_a_step_that_never_ends_ends_the_worker(stack, monkeypatch):
 async def test_a_step_that_fails_in_company_is_tried_again(stack, monkeypatch):
     failures = []
 
-    def fragile(runner, batch, original=StockRunner.__call__):
+    def fragile(runner, batch, original=NativeRunner.__call__):
         if len(batch.query_lengths) > 1 and not failures:
             raise failures.append(batch) or RuntimeError("out of memory")
         return original(runner, batch)
 
     expected = await stack.client.generate(CAT, n=2, seed=1, **LONG)
-    monkeypatch.setattr(StockRunner, "__call__", fragile)
+    monkeypatch.setattr(NativeRunner, "__call__", fragile)
     answer = await stack.client.generate(CAT, n=2, seed=1, **LONG)
     assert (answer.text, answer.others[0].text) == (expected.text, expected.others[0].text)
     assert failures

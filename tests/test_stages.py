@@ -12,7 +12,7 @@ from tests.support.reference import reference_for
 from tests.support.stack import eventually, paused, refused
 from triptych import TriptychError, message
 from triptych import v1 as pb
-from triptych.engine.runner import StockRunner
+from triptych.engine.fast.cpu.runner import NativeRunner
 from triptych_encoder.tower import Tower
 
 CAT = [message("user", "What is this?", [photo("chelsea")])]
@@ -161,15 +161,15 @@ async def test_an_image_that_breaks_the_tower_fails_alone(stack, monkeypatch):
 
 
 async def test_logits_that_are_not_numbers_are_an_error(stack, monkeypatch):
-    run = StockRunner.__call__
-    monkeypatch.setattr(StockRunner, "__call__", lambda *step: run(*step) * float("nan"))
+    run = NativeRunner.__call__
+    monkeypatch.setattr(NativeRunner, "__call__", lambda *step: run(*step) * float("nan"))
     with pytest.raises(TriptychError, match="not finite"):
         await stack.client.generate("Hi")
 
 
 async def test_a_failed_step_is_an_error_and_the_engine_goes_on(stack, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(StockRunner, "__call__", lambda *step: 1 / 0)
+        patch.setattr(NativeRunner, "__call__", lambda *step: 1 / 0)
         with pytest.raises(TriptychError, match=r"prefill .* step failed"):
             await stack.client.generate("Hi")
     assert (await stack.client.generate("Hi", max_tokens=3, min_tokens=3)).finish_reason == "length"

@@ -146,3 +146,4 @@ def test_the_doctor(smolvlm):
     assert report.returncode == 0, report.stdout
     assert "plugins:" in report.stdout
     assert report.stdout.count("GB/s") == 2
+    assert report.stdout.count("uses the native") == 3

@@ -1,7 +1,7 @@
 """Runs one service as this process."""
 
 import asyncio
-import ctypes
+import gc
 import importlib
 import os
 import signal
@@ -13,6 +13,7 @@ from triptych.errors import StartupError
 from triptych.serving.lifetime import die_with_parent, exit_now
 from triptych.serving.settings import LanguageSettings, ServiceSettings, WorkerSettings
 from triptych_cli.extras import require
+from triptych_cli.memory import settle_memory
 
 SUPERVISOR_PID = "TRIPTYCH_SUPERVISOR_PID"
 
@@ -29,12 +30,15 @@ def run_service(name: str, settings: ServiceSettings) -> None:
         require("gateway")
         hide_torch()
     quieten_libraries()
+    gc.disable()  # until it has loaded, which is then a fifth faster
+    import uvloop
+
     from triptych.telemetry.logs import configure_logging
 
     configure_logging(name, settings.log_level)
     module = "triptych_cli.combined" if name == "worker" else f"triptych_{name}.service"
     service = importlib.import_module(module)
-    asyncio.run(_serve(name, service.serve(settings)))
+    uvloop.run(_serve(name, service.serve(settings)))
 
 
 def hide_torch() -> None:
@@ -57,7 +61,7 @@ async def _serve(name: str, service: AbstractAsyncContextManager[Any]) -> NoRetu
     try:
         with exporting_spans(name):
             async with service as running:
-                _return_freed_memory()
+                settle_memory()
                 await _until_stopped(running.server.tasks.crashed)
         status = int(running.server.tasks.crashed.is_set())
     except StartupError as error:
@@ -75,9 +79,3 @@ async def _until_stopped(crashed: asyncio.Event) -> None:
     await asyncio.wait([waiting])
     for number in signals:
         loop.add_signal_handler(number, exit_now, 128 + number)  # a second one skips the drain
-
-
-def _return_freed_memory() -> None:
-    """Loading converts every weight, and glibc would keep the space of the originals."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

@@ -66,6 +66,7 @@ class Supervisor:
         self._reservations = ExitStack()
         folder = self._reservations.enter_context(TemporaryDirectory(prefix="triptych-"))
         self._socket_file = f"{folder}/gateway"
+        self._cores_file = f"{folder}/cores"
 
     def __enter__(self) -> Self:
         return self
@@ -119,8 +120,11 @@ class Supervisor:
             "nice": NICENESS.get(stages, 0),
             "stages": stages,
         }
-        # Threads that spin between operations would take the cores from decode.
-        environment = {"OMP_WAIT_POLICY": "PASSIVE"} if "d" not in stages else {}
+        # Threads spin for tens of microseconds: a thread that sleeps at once is slow to wake, and
+        # one that spins for long takes a core from another service.
+        environment = {"GOMP_SPINCOUNT": "1000"}
+        if not self._settings.threads:  # each then computes on every core
+            own["cores_file"] = self._cores_file
         own |= {
             "drain_seconds": max(WORKER_DRAIN_SECONDS, self._settings.drain_seconds),
             "metrics_port": 0,

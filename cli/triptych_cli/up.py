@@ -73,6 +73,7 @@ def _check_sglang_settings(settings: UpSettings) -> None:
 def _download(settings: UpSettings) -> None:
     hide_torch()
     quieten_libraries()
+    gc.disable()  # it would slow the imports
     from triptych.backends.sglang.support import check_runs_on_sglang
     from triptych.models.checkpoint import Checkpoint
 
@@ -81,6 +82,7 @@ def _download(settings: UpSettings) -> None:
     if settings.backend == "sglang":
         check_runs_on_sglang(checkpoint)
     size = sum(file.stat().st_size for file in checkpoint.weight_files)
+    gc.enable()
     gc.collect()  # the hub's progress bars close only then, and would draw over our output
     console.print(f"Starting {checkpoint.family.title} ({size / 1e6:,.0f} MB of weights)")
 

@@ -26,6 +26,10 @@ def _worker(worker: pb.WorkerStatus) -> dict[str, Any]:
         "device": info.device or None,
         "fingerprint": info.model.fingerprint or None,
         "metrics_address": info.metrics_address or None,
+        "fast_paths": {
+            path.name: {"in_use": path.in_use, "problem": path.problem or None}
+            for path in info.fast_paths
+        },
         "active_requests": load.active_requests,
         "waiting_requests": load.waiting_requests,
         "leases": load.leases,

@@ -19,6 +19,7 @@ def environment():
         "PYTHONPATH": str(Path(__file__).with_name("cpu_shims")),
         "SGLANG_USE_CPU_ENGINE": "1",
         "SGLANG_DISABLED_MODEL_ARCHS": ",".join(unused),  # importing them all takes a minute
+        "TRITON_INTERPRET": "0",
         "UCX_TLS": "tcp,self",
         "HOST_IP": "127.0.0.1",
     }

@@ -10,6 +10,7 @@ import grpc
 import httpx
 import pytest
 
+from tests.support.runners import DEVICE
 from triptych import AsyncClient
 from triptych import v1 as pb
 from triptych.serving import settings as kinds
@@ -34,8 +35,12 @@ DEFAULTS = {
     "http_port": 0,
     "grpc_port": 0,
     "drain_seconds": 0,
-    "device": "cpu",
+    "device": str(DEVICE),
+    "dtype": "float32",
     "threads": 1,
+    # On a GPU, where several stacks live at once.
+    "kv_memory_fraction": 0.002,
+    "embedding_memory_fraction": 0.001,
 }
 
 
@@ -140,10 +145,15 @@ async def eventually(condition, seconds=20):
 
 
 @contextmanager
-def paused(thread):
-    """Keeps a worker's thread from starting anything new."""
+def paused(thread, stuck=False):
+    """Keeps a worker's thread from starting anything new. Unless stuck, it still looks busy."""
+
+    def wait():
+        while not resume.wait(None if stuck else 0.05):
+            pass
+
     resume = threading.Event()
-    thread.submit(resume.wait)
+    thread.submit(wait)
     try:
         yield
     finally:

@@ -29,13 +29,22 @@ def check_stack(connection: Connection) -> Iterator[Finding]:
     else:
         yield Verdict.FAIL, f"{address} cannot serve: {status.problem}"
     for worker in status.workers:
-        if worker.healthy:
-            yield Verdict.OK, f"{_name(worker)} runs on {worker.info.device}"
-        else:
-            yield Verdict.FAIL, f"{_name(worker)}: {worker.problem}"
+        yield from judge_worker(worker)
     yield from map(_judge, links)
     if any("tcp" in link.transport for link in links):
         yield Verdict.WARN, f"TCP is the slowest transport. {TCP_ADVICE}"
+
+
+def judge_worker(worker: pb.WorkerStatus) -> Iterator[Finding]:
+    if not worker.healthy:
+        yield Verdict.FAIL, f"{_name(worker)}: {worker.problem}"
+        return
+    yield Verdict.OK, f"{_name(worker)} runs on {worker.info.device}"
+    for path in worker.info.fast_paths:
+        if path.in_use:
+            yield Verdict.OK, f"{_name(worker)} uses the {path.name}"
+        else:
+            yield Verdict.WARN, f"{_name(worker)} does without the {path.name}: {path.problem}"
 
 
 def _judge(link: pb.Link) -> Finding:

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from itertools import groupby
 
 from triptych import v1 as pb
+from triptych.engine.fast.cpu.tower import speed_up_tower
 from triptych.errors import InvalidRequest, TriptychError
 from triptych.media.loader import ImageLoader, Loaded
 from triptych.media.sources import blaming_image
@@ -198,6 +199,7 @@ async def add_encoder(worker: Worker, settings: EncoderSettings) -> None:
     worker.checkpoint.family.expand(512, 512, low_detail=False)  # a bad processor fails now
     pool = await worker.embedding_pool(settings)
     model = await device.run(load_vision_half, worker.checkpoint, device.dtype, device.torch)
+    await device.run(speed_up_tower, model, worker.fast_paths)
     service = EncoderService(worker, settings, pool, model)
     worker.server.add(service)
     worker.stages.append(service)

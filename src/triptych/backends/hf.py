@@ -9,9 +9,9 @@ from triptych.backends.embeddings import EmbeddingInbox, needed_after
 from triptych.backends.interface import Job, token_message
 from triptych.engine.attention import block_shape
 from triptych.engine.engine import Engine
-from triptych.engine.packed import pack_linears
+from triptych.engine.fast.choice import choose_runner
 from triptych.engine.prefix import find_prefix
-from triptych.engine.runner import ATTENTION, StockRunner
+from triptych.engine.runner import ATTENTION, Parts, Runner
 from triptych.engine.scheduler import Limits
 from triptych.engine.sequence import Sequence
 from triptych.errors import CacheMiss, InvalidRequest, Mismatch
@@ -41,9 +41,11 @@ class HfBackend:
         model = await device.run(
             load_language_half, checkpoint, device.dtype, device.torch, ATTENTION
         )
-        await device.run(pack_linears, model)
-        backend = cls(worker, settings, model, kv, inbox)
-        worker.server.tasks.spawn(backend._engine.run())
+        embeddings = inbox.pool.rows if inbox else None
+        parts = Parts(model, checkpoint.family, kv.rows.view(-1, *shape), embeddings)
+        runner = await device.run(choose_runner, parts, worker.fast_paths, settings.max_batch_size)
+        backend = cls(worker, settings, model, runner, kv, inbox)
+        worker.server.tasks.spawn(backend._engine.run(device.cores.give_way))
         return backend
 
     def __init__(
@@ -51,6 +53,7 @@ class HfBackend:
         worker: Worker,
         settings: LanguageSettings,
         model: object,
+        runner: Runner,
         kv: Pool,
         inbox: EmbeddingInbox | None,
     ) -> None:
@@ -63,12 +66,6 @@ class HfBackend:
         # So any request that is accepted fits in the pool by itself.
         self.context_tokens = min(
             self._checkpoint.context_tokens, kv.allocator.capacity * settings.block_size
-        )
-        runner = StockRunner(
-            model,
-            cache=kv.rows.view(-1, *kv.row_shapes["kv"]),
-            embeddings=inbox.pool.rows if inbox else None,
-            decoder_arguments=self._checkpoint.family.decoder_arguments,
         )
         device = worker.device
         beside = GPU_TOKENS_BESIDE_ANSWERS if device.is_gpu else CPU_TOKENS_BESIDE_ANSWERS

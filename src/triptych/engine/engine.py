@@ -8,7 +8,7 @@ freed.
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Executor
 from contextlib import asynccontextmanager
 
@@ -45,7 +45,7 @@ class Engine:
         self._kv = kv
         self._thread = thread
         self._block_size = block_size
-        self._leaving: list[Sequence] = []
+        self._leaving: set[Sequence] = set()
         self._work = asyncio.Event()
         kv.allocator.on_free = self._work.set
 
@@ -63,7 +63,7 @@ class Engine:
                 raise error
             yield
         finally:
-            self._leaving.append(sequence)
+            self._leaving.add(sequence)
             self._work.set()
 
     def start(self, sequence: Sequence, loaded: int = EVERYTHING) -> None:
@@ -78,19 +78,24 @@ class Engine:
         self.start(sequence)
         while sequence.state is not State.ENDED or not sequence.outputs.empty():
             outputs = [await sequence.outputs.get()]
-            outputs += [sequence.outputs.get_nowait() for _ in range(sequence.outputs.qsize())]
+            while not sequence.outputs.empty():
+                outputs.append(sequence.outputs.get_nowait())
             if tokens := [output for output in outputs if isinstance(output, Token)]:
                 yield tokens
             if isinstance(outputs[-1], Exception):
                 raise outputs[-1]
 
-    async def run(self) -> None:
+    async def run(self, give_way: Callable[[float], Awaitable[None]] | None = None) -> None:
+        """`give_way` may pause after a step, and is told how long that spent on answers."""
         while True:
             while self._leaving:
                 self.scheduler.remove(self._leaving.pop())
             plan = self.scheduler.schedule()
-            if plan.sequences:
+            if plan.chunks or plan.sequences:
+                before = self.answer_seconds
                 await self._step(plan)
+                if give_way and self.answer_seconds > before:
+                    await give_way(self.answer_seconds - before)
             else:
                 self._work.clear()
                 await self._work.wait()

@@ -1,7 +1,7 @@
 """The forward step: flat tensors in, logits out."""
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
@@ -9,6 +9,9 @@ from transformers import AttentionInterface
 
 from triptych.engine.attention import PagedAttention
 from triptych.engine.batch import Batch
+
+if TYPE_CHECKING:
+    from triptych.models.family import Family
 
 ATTENTION = "triptych_paged"  # load the language model with this attention implementation
 
@@ -18,21 +21,25 @@ class Runner(Protocol):
         """Fill the batch's slots in the KV pool, and return `[logit_indices, vocabulary]`."""
 
 
+@dataclass(frozen=True)
+class Parts:
+    """What any runner is made from."""
+
+    model: Any  # the stock model's language half
+    family: "Family"
+    cache: Tensor  # the KV pool, as `[blocks, *block_shape]`
+    embeddings: Tensor | None  # the embedding pool's rows
+
+
 class StockRunner:
     """Runs transformers' own layers, with only their attention replaced."""
 
-    def __init__(
-        self,
-        model: Any,
-        cache: Tensor,
-        embeddings: Tensor | None,
-        decoder_arguments: Callable[[Tensor, Tensor], dict[str, Any]],
-    ) -> None:
-        self._decoder = model.get_decoder()
-        self._head = model.lm_head
-        self._cache = cache
-        self._embeddings = embeddings
-        self._decoder_arguments = decoder_arguments
+    def __init__(self, parts: Parts) -> None:
+        self._decoder = parts.model.get_decoder()
+        self._head = parts.model.lm_head
+        self._cache = parts.cache
+        self._embeddings = parts.embeddings
+        self._decoder_arguments = parts.family.decoder_arguments
 
     def __call__(self, batch: Batch) -> Tensor:
         inputs = self._decoder.embed_tokens(batch.token_ids)
@@ -45,7 +52,7 @@ class StockRunner:
             arguments = self._decoder_arguments(is_image, image_rows)
         hidden = self._decoder(
             inputs_embeds=inputs[None],
-            position_ids=batch.positions[:, None].squeeze(0),  # M-RoPE keeps its leading axis
+            position_ids=batch.position_ids,
             use_cache=False,
             paged_attention=PagedAttention(self._cache, batch),
             **arguments,

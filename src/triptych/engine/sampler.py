@@ -1,15 +1,22 @@
-"""Chooses tokens. A choice depends on the transcript and its seed, never on the batch."""
+"""Chooses tokens. A choice depends on the transcript and its seed, never on the batch.
+
+Each stage works on all the rows that want it at once, and only the results leave the device.
+"""
 
 import hashlib
 import math
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from triptych.engine.adjustments import forbid, penalise
+from triptych.engine.tensors import indices_on, values_on
 from triptych.engine.transcript import Logprobs, Transcript
-from triptych.errors import InvalidRequest, TriptychError
+from triptych.errors import TriptychError
+from triptych.sampling import Sampling
 
 GREEDY_BELOW = 1e-5  # dividing by a smaller temperature overflows
 NOT_FINITE = "the model's logits are not finite; try a wider --dtype"
@@ -20,83 +27,107 @@ class Choice(NamedTuple):
     logprobs: Logprobs | None
 
 
+class Draw(NamedTuple):
+    """A step's choices, still on the device."""
+
+    token_ids: Tensor  # -1 where the logits are not finite
+    errors: dict[int, TriptychError]  # by row
+    reported_rows: list[int]
+    reported_ids: Tensor  # [reported rows, the chosen token and then the likeliest]
+    reported_logprobs: Tensor
+
+
 def sample(logits: Tensor, transcripts: list[Transcript]) -> list[Choice | TriptychError]:
     """A choice for each row of `logits`, which it overwrites, or why that row has none."""
-    logits = logits.float()
-    sound = logits.sum(dim=1).isfinite()
-    logprobs: dict[int, Tensor] = {}
-    errors: dict[int, TriptychError] = {}
-    for row, (scores, transcript) in enumerate(zip(logits, transcripts, strict=True)):
-        if transcript.sampling.logprobs is not None:
-            logprobs[row] = scores.log_softmax(dim=0)
-        _penalise(scores, transcript)
-        try:
-            _forbid(scores, transcript)
-        except InvalidRequest as error:
-            errors[row] = error
-        if transcript.sampling.temperature >= GREEDY_BELOW:
-            _randomise(scores, transcript)
-    choices: list[Choice | TriptychError] = []
-    for row, token_id in enumerate(torch.where(sound, logits.argmax(dim=1), -1).tolist()):
-        if row in errors or token_id < 0:
-            choices.append(errors.get(row, TriptychError(NOT_FINITE)))
-        else:
-            count = transcripts[row].sampling.logprobs
-            choices.append(Choice(token_id, _report(logprobs.get(row), token_id, count or 0)))
-    return choices
+    drawn, reports = draw(logits, transcripts), {}
+    for row, token_ids, logprobs in zip(
+        drawn.reported_rows,
+        drawn.reported_ids.tolist(),
+        drawn.reported_logprobs.tolist(),
+        strict=True,
+    ):
+        count = 1 + (transcripts[row].sampling.logprobs or 0)
+        reports[row] = list(zip(token_ids, logprobs, strict=True))[:count]
+    return [
+        drawn.errors.get(row)
+        or (TriptychError(NOT_FINITE) if token_id < 0 else Choice(token_id, reports.get(row)))
+        for row, token_id in enumerate(drawn.token_ids.tolist())
+    ]
 
 
-def _penalise(scores: Tensor, transcript: Transcript) -> None:
-    sampling = transcript.sampling
-    if bias := sampling.logit_bias:
-        scores[_indices(bias, scores)] += scores.new_tensor(list(bias.values()))
-    if (penalty := sampling.repetition_penalty) != 1:
-        seen = _indices(set(transcript.token_ids), scores)
-        before = scores[seen]
-        scores[seen] = torch.where(before < 0, before * penalty, before / penalty)
-    if sampling.presence_penalty or sampling.frequency_penalty:
-        answer = _indices(transcript.token_ids[transcript.prompt_length :], scores)
-        said, counts = answer.unique(return_counts=True)
-        scores[said] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+def draw(logits: Tensor, transcripts: list[Transcript]) -> Draw:
+    """Never waits for the device."""
+    scores, samplings = logits.float(), [each.sampling for each in transcripts]
+    is_sound = scores.sum(dim=1).isfinite()
+    reported = [row for row, each in enumerate(samplings) if each.logprobs is not None]
+    rows = indices_on(scores.device, reported)
+    logprobs = scores.index_select(0, rows).log_softmax(dim=1)
+    penalise(scores, transcripts)
+    errors = forbid(scores, transcripts)
+    _on_rows(_randomise, scores, transcripts, lambda each: each.temperature >= GREEDY_BELOW)
+    token_ids = scores.argmax(dim=1)
+    most = max((samplings[row].logprobs or 0 for row in reported), default=0)
+    likeliest = logprobs.topk(min(most, scores.shape[1])).indices
+    reported_ids = torch.cat((token_ids.index_select(0, rows)[:, None], likeliest), dim=1)
+    return Draw(
+        token_ids.where(is_sound, -1),
+        errors,
+        reported,
+        reported_ids,
+        logprobs.gather(1, reported_ids),
+    )
 
 
-def _forbid(scores: Tensor, transcript: Transcript) -> None:
-    if transcript.grammar:
-        allowed = torch.frombuffer(bytearray(transcript.grammar.allowed()), dtype=torch.uint8)
-        scores.masked_fill_(allowed[: len(scores)].to(scores.device) == 0, -torch.inf)
-    if transcript.generated < transcript.sampling.min_tokens:
-        # Last in line, but not impossible: a format may allow nothing else.
-        scores[_indices(transcript.eos_token_ids | transcript.stop_token_ids, scores)] -= 1e30
+def _on_rows(
+    change: Callable[[Tensor, list[Transcript]], None],
+    scores: Tensor,
+    transcripts: list[Transcript],
+    is_wanted: Callable[[Sampling], bool],
+) -> None:
+    wanted = [row for row, each in enumerate(transcripts) if is_wanted(each.sampling)]
+    if wanted and len(wanted) == len(transcripts):
+        change(scores, transcripts)
+    elif wanted:
+        rows = indices_on(scores.device, wanted)
+        change(part := scores.index_select(0, rows), [transcripts[row] for row in wanted])
+        scores.index_copy_(0, rows, part)
 
 
-def _randomise(scores: Tensor, transcript: Transcript) -> None:
+def _randomise(scores: Tensor, transcripts: list[Transcript]) -> None:
     """Filter, then add Gumbel noise, so that the largest score is a draw from the distribution.
 
     Unlike a walk along the cumulative sum, rounding changes this draw only at a near tie.
     """
-    sampling = transcript.sampling
-    scores /= sampling.temperature
-    if 0 < sampling.top_k < len(scores):
-        scores.masked_fill_(scores < scores.topk(sampling.top_k).values[-1], -torch.inf)
-    if sampling.top_p < 1:
-        probabilities, order = scores.softmax(dim=0).sort(descending=True)
-        beyond = probabilities.cumsum(dim=0)[:-1] >= sampling.top_p
-        scores[order[1:][beyond]] = -torch.inf
-    if sampling.min_p:
-        scores.masked_fill_(scores < scores.max() + math.log(sampling.min_p), -torch.inf)
-    key = f"{sampling.seed} {transcript.generated}".encode()
-    seed = int.from_bytes(hashlib.blake2b(key, digest_size=8).digest())
-    generator = torch.Generator(scores.device).manual_seed(seed)
-    uniform = torch.rand(len(scores), generator=generator, device=scores.device)
-    scores -= (-uniform.clamp_(min=1e-20).log()).log()
+    scores /= _column(scores, [each.sampling.temperature for each in transcripts])
+    _on_rows(_keep_top_k, scores, transcripts, lambda each: 0 < each.top_k < scores.shape[1])
+    _on_rows(_keep_top_p, scores, transcripts, lambda each: each.top_p < 1)
+    _on_rows(_keep_min_p, scores, transcripts, lambda each: each.min_p > 0)
+    uniform, generator = torch.empty_like(scores), torch.Generator(scores.device)
+    for row, transcript in zip(uniform, transcripts, strict=True):
+        key = f"{transcript.sampling.seed} {transcript.generated}".encode()
+        generator.manual_seed(int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()))
+        row.uniform_(generator=generator)
+    scores -= uniform.clamp_(min=1e-20).log_().neg_().log_()
 
 
-def _report(logprobs: Tensor | None, token_id: int, count: int) -> Logprobs | None:
-    if logprobs is None:
-        return None
-    token_ids = [token_id, *logprobs.topk(min(count, len(logprobs))).indices.tolist()]
-    return list(zip(token_ids, logprobs[token_ids].tolist(), strict=True))
+def _keep_top_k(scores: Tensor, transcripts: list[Transcript]) -> None:
+    counts = np.array([[each.sampling.top_k] for each in transcripts])
+    least = scores.topk(int(counts.max())).values.gather(1, indices_on(scores.device, counts - 1))
+    scores.masked_fill_(scores < least, -torch.inf)
 
 
-def _indices(token_ids: Iterable[int], scores: Tensor) -> Tensor:
-    return torch.tensor(list(token_ids), dtype=torch.long, device=scores.device)
+def _keep_top_p(scores: Tensor, transcripts: list[Transcript]) -> None:
+    probabilities, order = scores.softmax(dim=1).sort(descending=True, stable=True)
+    top_p = _column(scores, [each.sampling.top_p for each in transcripts])
+    is_beyond = probabilities.cumsum(dim=1)[:, :-1] >= top_p
+    hidden = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, order[:, 1:], is_beyond)
+    scores.masked_fill_(hidden, -torch.inf)
+
+
+def _keep_min_p(scores: Tensor, transcripts: list[Transcript]) -> None:
+    margins = _column(scores, [math.log(each.sampling.min_p) for each in transcripts])
+    scores.masked_fill_(scores < scores.amax(dim=1, keepdim=True) + margins, -torch.inf)
+
+
+def _column(scores: Tensor, values: list[float]) -> Tensor:
+    return values_on(scores.device, values)[:, None]

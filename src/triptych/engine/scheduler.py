@@ -16,7 +16,7 @@ class Limits:
     prompt_tokens_beside_answers: int  # in a step that answers are waiting for
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Chunk:
     """Tokens `start` to `end` of a sequence."""
 
@@ -55,7 +55,7 @@ class Scheduler:
         self._limits = limits
         self.waiting: deque[Sequence] = deque()
         self._handed_over: deque[Sequence] = deque()
-        self.admitted: list[Sequence] = []  # oldest first
+        self.admitted: dict[Sequence, None] = {}  # oldest first
 
     def add(self, sequence: Sequence) -> None:
         # One that brings its blocks skips the line, whose head may be waiting for just those.
@@ -63,7 +63,8 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         """Removing one twice is harmless."""
-        for line in (self.admitted, self.waiting, self._handed_over):
+        self.admitted.pop(sequence, None)
+        for line in (self.waiting, self._handed_over):
             if sequence in line:
                 line.remove(sequence)
         self._blocks.release(sequence.block_table)
@@ -72,7 +73,7 @@ class Scheduler:
     def schedule(self) -> Plan:
         plan = Plan()
         while self._handed_over and len(self.admitted) < self._limits.sequences:
-            self.admitted.append(sequence := self._handed_over.popleft())
+            self.admitted[sequence := self._handed_over.popleft()] = None
             sequence.state = State.LOADING
             sequence.admitted.set()
         self._grow(plan)
@@ -86,18 +87,23 @@ class Scheduler:
         """Note that a chunk has run, and cache the blocks that it has filled."""
         sequence = chunk.sequence
         sequence.computed = chunk.end
+        if chunk.end // self._block_size == sequence.published:
+            return
         for key in sequence.keys.of(sequence.transcript.token_ids, chunk.end, sequence.published):
             self._blocks.remember(key, [sequence.block_table[sequence.published]])
             sequence.published += 1
 
     def _chunks(self) -> list[Chunk]:
-        running, budget = self._running(), self._limits.tokens
+        budget = self._limits.tokens
         # Answers first, and then only as much of the prompts as will not stall them.
-        answering = [each for each in running if each.is_answering][:budget]
-        chunks = [Chunk(each, each.computed, len(each)) for each in answering]
+        answering: list[Sequence] = []
+        reading: list[Sequence] = []
+        for sequence in self._running():
+            (answering if sequence.is_answering else reading).append(sequence)
+        chunks = [Chunk(each, each.computed, each.computed + 1) for each in answering[:budget]]
         if chunks:
             budget = min(budget - len(chunks), self._limits.prompt_tokens_beside_answers)
-        for sequence in (each for each in running if not each.is_answering):
+        for sequence in reading:
             ready = min(len(sequence), sequence.loaded) - sequence.computed
             # While embeddings are on their way, a few tokens are not worth a step of their own.
             is_scrap = sequence.loaded < len(sequence) and ready < self._block_size
@@ -109,7 +115,9 @@ class Scheduler:
     def _grow(self, plan: Plan) -> None:
         running = deque(self._running())
         while running:
-            if (missing := self._missing_blocks(running[0])) <= self._blocks.free:
+            if not (missing := self._missing_blocks(running[0])):
+                running.popleft()
+            elif missing <= self._blocks.free:
                 running.popleft().block_table += self._blocks.allocate(missing)
             else:
                 self._preempt(running.pop(), plan)
@@ -132,7 +140,7 @@ class Scheduler:
                 continue
             blocks.retain(cached)
             sequence.block_table = cached + blocks.allocate(missing)
-            self.admitted.append(self.waiting.popleft())
+            self.admitted[self.waiting.popleft()] = None
             if is_new:
                 sequence.state, sequence.published = State.LOADING, len(cached)
                 sequence.computed = len(cached) * self._block_size

@@ -46,7 +46,7 @@ class Sequence:
         self.rope_delta = max(map(max, self.prompt_positions)) + 1 - self.transcript.prompt_length
 
     def __len__(self) -> int:
-        return len(self.transcript)
+        return len(self.transcript.token_ids)
 
     @property
     def is_answering(self) -> bool:
@@ -60,6 +60,5 @@ class Sequence:
         self.admitted.set()
 
     def positions(self, axis: int, start: int, end: int) -> list[int]:
-        first = max(start, self.transcript.prompt_length)
-        answer = range(first + self.rope_delta, end + self.rope_delta)
-        return [*self.prompt_positions[axis][start:end], *answer]
+        prompt = self.prompt_positions[axis][start:end]
+        return [*prompt, *range(start + len(prompt) + self.rope_delta, end + self.rope_delta)]

@@ -1,7 +1,9 @@
 """One tensor, allocated once, whose rows are lent out."""
 
 import math
+import mmap
 from collections.abc import Mapping
+from contextlib import suppress
 
 import torch
 from torch.utils.dlpack import from_dlpack
@@ -52,12 +54,21 @@ def _allocate(name: str, size_bytes: int, device: torch.device) -> torch.Tensor:
     try:
         if device.type == "cuda":
             return _allocate_with_cupy(size_bytes, device)
-        return torch.empty(size_bytes, dtype=torch.uint8, device=device)
-    except (MemoryError, RuntimeError) as error:
+        return _allocate_on_host(size_bytes)
+    except (MemoryError, OSError, OverflowError, RuntimeError) as error:
         raise StartupError(
             f"the {name} pool's {size_bytes / 2**30:.1f} GiB do not fit on {device}; lower "
             f"--kv-memory-fraction, --embedding-memory-fraction or the pool's tokens: {error}"
         ) from error
+
+
+def _allocate_on_host(size_bytes: int) -> torch.Tensor:
+    """In huge pages, which another process copies into much faster."""
+    memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):  # a kernel without them
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    # Touched now, so that no request waits for page faults and memory stays level under load.
+    return torch.frombuffer(memory, dtype=torch.uint8).zero_()
 
 
 def _allocate_with_cupy(size_bytes: int, device: torch.device) -> torch.Tensor:

@@ -52,6 +52,7 @@ class Family(ABC):
     tiling: ClassVar[Tiling] = Tiling.NONE
     # The tensor in an embedding file that holds `Expansion.stored_grid`.
     grid_name: ClassVar[str] = ""
+    position_axes: ClassVar[int] = 1
     # Whether SGLang takes this family's embeddings and then matches transformers.
     runs_on_sglang: ClassVar[bool] = False
 

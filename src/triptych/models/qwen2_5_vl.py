@@ -21,6 +21,7 @@ class Qwen25Vl(Family):
     model_types: ClassVar[tuple[str, ...]] = ("qwen2_5_vl",)
     vision_modules = ("visual",)
     grid_name = "image_grid_thw"
+    position_axes = 3
     runs_on_sglang = True
 
     def _expand(self, width: int, height: int, low_detail: bool) -> Expansion:

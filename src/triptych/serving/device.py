@@ -3,26 +3,37 @@
 import asyncio
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from contextlib import nullcontext
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from triptych.errors import StartupError
 from triptych.memory.pool import Pool, RowShapes, row_bytes
 from triptych.serving.claims import claim_device
-from triptych.serving.settings import EmbeddingPoolSettings, EngineSettings, WorkerSettings
-from triptych.serving.watchdog import WatchedThread
+from triptych.serving.cores import SharedCores
+from triptych.serving.settings import MIB, EmbeddingPoolSettings, EngineSettings, WorkerSettings
+from triptych.serving.watchdog import Around, WatchedThread
 
 Result = TypeVar("Result")
 
-CPU_EMBEDDING_POOL_TOKENS = 32768
-CPU_KV_POOL_TOKENS = 20480  # Qwen-VL's largest image takes 16,384
+
+class CpuPool(NamedTuple):
+    """It holds the model's context, or more where that is cheap."""
+
+    cheap_bytes: int
+    most_tokens: int
+
+
+CPU_EMBEDDING_POOL = CpuPool(32 * MIB, 32768)
+CPU_KV_POOL = CpuPool(256 * MIB, 20480)  # Qwen-VL's largest image takes 16,384
 GPU_BATCH_TOKENS = 8192
 
 
 class Device:
-    def __init__(self, settings: WorkerSettings) -> None:
+    def __init__(self, settings: WorkerSettings, context_tokens: int, decodes: bool) -> None:
         self._settings = settings
+        self._context_tokens = context_tokens
         name = settings.device
         if len(names := name.replace(",", " ").split()) > 1:
             name = claim_device(names, settings.claims_folder.expanduser())
@@ -34,11 +45,12 @@ class Device:
         )
         # cuDNN's default would round a float32 patch convolution to 10 bits.
         torch.backends.cudnn.allow_tf32 = False
+        self.cores = SharedCores(None if self.is_gpu else settings.cores_file)
         # All arithmetic is on one thread, since each thread that computes gets an OpenMP team.
-        self.thread = self.new_thread("model")
+        self.thread = self.new_thread("model", nullcontext if decodes else self.cores.wanted)
 
-    def new_thread(self, name: str) -> WatchedThread:
-        return WatchedThread(name, self._enter_thread)
+    def new_thread(self, name: str, around: Around = nullcontext) -> WatchedThread:
+        return WatchedThread(name, self._enter_thread, around)
 
     async def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
         return await asyncio.wrap_future(self.thread.submit(function, *arguments))
@@ -47,8 +59,8 @@ class Device:
         return self._settings.max_batch_tokens or (GPU_BATCH_TOKENS if self.is_gpu else on_cpu)
 
     def embedding_pool(self, settings: EmbeddingPoolSettings, shapes: RowShapes) -> Pool:
-        rows = settings.embedding_pool_tokens or self._default_rows(
-            shapes, settings.embedding_memory_fraction, CPU_EMBEDDING_POOL_TOKENS
+        rows = settings.embedding_pool_tokens or self._default_tokens(
+            row_bytes(shapes, self.dtype), settings.embedding_memory_fraction, CPU_EMBEDDING_POOL
         )
         return Pool("embeddings", rows, shapes, self.dtype, self.torch)
 
@@ -57,16 +69,18 @@ class Device:
         return Pool("kv", blocks, {"kv": block_shape}, self.dtype, self.torch)
 
     def kv_blocks(self, settings: EngineSettings, block_shape: tuple[int, ...]) -> int:
-        blocks = -(-(settings.kv_pool_tokens or CPU_KV_POOL_TOKENS) // settings.block_size)
-        if settings.kv_pool_tokens:
-            return blocks
-        return self._default_rows({"kv": block_shape}, settings.kv_memory_fraction, blocks)
+        token_bytes = row_bytes({"kv": block_shape}, self.dtype) // settings.block_size
+        tokens = settings.kv_pool_tokens or self._default_tokens(
+            token_bytes, settings.kv_memory_fraction, CPU_KV_POOL
+        )
+        return -(-tokens // settings.block_size)
 
-    def _default_rows(self, shapes: RowShapes, gpu_fraction: float, on_cpu: int) -> int:
+    def _default_tokens(self, token_bytes: int, gpu_fraction: float, on_cpu: CpuPool) -> int:
         if not self.is_gpu:
-            return on_cpu
+            wanted = max(self._context_tokens, on_cpu.cheap_bytes // token_bytes)
+            return min(wanted, on_cpu.most_tokens)
         budget = gpu_fraction * torch.cuda.get_device_properties(self.torch).total_memory
-        return max(1, int(budget // row_bytes(shapes, self.dtype)))
+        return max(1, int(budget // token_bytes))
 
     def _enter_thread(self) -> None:
         if self._settings.threads:

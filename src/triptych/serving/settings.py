@@ -138,6 +138,8 @@ class ComputeSettings(Settings):
     """cpu, cuda or cuda:N; auto is cuda when there is one. Workers take one each from a list."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """auto is bfloat16 on a GPU and float32 on a CPU."""
+    fast_paths: bool = True
+    """Use the faster kernels that match transformers' own layers when checked at start."""
     threads: int | None = Field(None, gt=0)
     """CPU threads for arithmetic. One for each core by default."""
     max_batch_tokens: int | None = Field(None, gt=0)
@@ -154,7 +156,7 @@ class EmbeddingPoolSettings(Settings):
     embedding_memory_fraction: float = Field(0.02, gt=0, lt=1)
     """The share of a GPU's memory for one worker's embedding pool."""
     embedding_pool_tokens: int | None = Field(None, gt=0)
-    """The embedding pool's size, in place of the share. 32768 on a CPU."""
+    """The embedding pool's size, in place of the share. On a CPU, at most 32768 by default."""
 
 
 class StoreSettings(Settings):
@@ -174,7 +176,7 @@ class EngineSettings(Settings):
     kv_memory_fraction: float = Field(0.2, gt=0, lt=1)
     """The share of a GPU's memory for one worker's KV pool."""
     kv_pool_tokens: int | None = Field(None, gt=0)
-    """The KV pool's size, in place of the share. 20480 on a CPU."""
+    """The KV pool's size, in place of the share. On a CPU, at most 20480 by default."""
     max_batch_size: int = Field(256, gt=0)
     """The most sequences that run at once."""
     max_tail_tokens: int = Field(256, ge=0)
@@ -195,6 +197,8 @@ class WorkerSettings(ComputeSettings, NetworkSettings):
     """Where replicas that share a list of devices lock the one that each takes."""
     nice: int = Field(0, ge=0, le=19)
     """Lowers this process's CPU priority."""
+    cores_file: Path | None = None
+    """Give CPU workers that share cores the same file, and decode slows while the others work."""
 
 
 class EncoderSettings(StoreSettings, MediaSettings, EmbeddingPoolSettings, WorkerSettings):

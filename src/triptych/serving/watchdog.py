@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar
 
 Result = TypeVar("Result")
@@ -19,18 +20,21 @@ class Activity(NamedTuple):
 
 
 Probe = Callable[[], Activity | None]  # None while there is nothing to do
+Around = Callable[[], AbstractContextManager[None]]  # entered for each piece of work
 
 
 class WatchedThread(ThreadPoolExecutor):
-    def __init__(self, name: str, initializer: Callable[[], None]) -> None:
+    def __init__(self, name: str, initializer: Callable[[], None], around: Around) -> None:
         super().__init__(1, name, initializer=initializer)
+        self._around = around
         self._running: tuple[object, int] | None = None  # the step, and the thread's clock
 
     def submit(self, fn: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Future[Result]:
         def watched() -> Result:
             self._running = object(), time.pthread_getcpuclockid(threading.get_ident())
             try:
-                return fn(*args, **kwargs)
+                with self._around():
+                    return fn(*args, **kwargs)
             finally:
                 self._running = None
 

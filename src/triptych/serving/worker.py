@@ -11,6 +11,7 @@ from typing import Protocol
 import torch
 
 from triptych import v1 as pb
+from triptych.engine.fast.paths import FastPaths
 from triptych.memory.pool import Pool
 from triptych.models.checkpoint import Checkpoint
 from triptych.prompts import check_prompt
@@ -53,8 +54,9 @@ class Worker(pb.WorkerServiceServicer):
         self._owner = pb.Owner(instance_id=secrets.token_hex(8))
         self._pools: list[Pool] = []
         self._active_requests = 0
-        self.device = Device(settings)
+        self.fast_paths = FastPaths(settings.fast_paths)
         self.checkpoint = Checkpoint(settings.model)
+        self.device = Device(settings, self.checkpoint.context_tokens, pb.STAGE_DECODE in roles)
         self.model = _identify(self.checkpoint, self.device)
         self.server = Server(settings, settings.worker_token, "--worker-token")
         self.watchdog = Watchdog(settings.step_timeout_seconds, self.server.set_healthy)
@@ -173,6 +175,10 @@ class Worker(pb.WorkerServiceServicer):
             draining=self.server.draining,
             stall=self.watchdog.stall,
             metrics_address=self._metrics_address,
+            fast_paths=[
+                pb.FastPath(name=name, in_use=not problem, problem=problem)
+                for name, problem in self.fast_paths.problems.items()
+            ],
         )
         for part in (stage.describe() for stage in self.stages):
             part.load.waiting_requests += info.load.waiting_requests

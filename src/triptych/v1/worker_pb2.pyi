@@ -322,6 +322,36 @@ class Load(_message.Message):
 Global___Load: _TypeAlias = Load  # noqa: Y015
 
 @_typing.final
+class FastPath(_message.Message):
+    """A faster way to compute, which a worker checks against the plain one when it starts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    IN_USE_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """"native step", "native vision layers", "fused step" or "CUDA graphs"."""
+    in_use: _builtins.bool
+    """It passed, and requests run on it."""
+    problem: _builtins.str
+    """Otherwise, why not."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        in_use: _builtins.bool = ...,
+        problem: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["in_use", b"in_use", "name", b"name", "problem", b"problem"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FastPath: _TypeAlias = FastPath  # noqa: Y015
+
+@_typing.final
 class WorkerInfo(_message.Message):
     """A worker's description of itself."""
 
@@ -338,6 +368,7 @@ class WorkerInfo(_message.Message):
     DRAINING_FIELD_NUMBER: _builtins.int
     METRICS_ADDRESS_FIELD_NUMBER: _builtins.int
     STALL_FIELD_NUMBER: _builtins.int
+    FAST_PATHS_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     """Its process id."""
     backend: Global___Backend.ValueType
@@ -370,6 +401,10 @@ class WorkerInfo(_message.Message):
     def load(self) -> Global___Load:
         """How busy it is."""
 
+    @_builtins.property
+    def fast_paths(self) -> _containers.RepeatedCompositeFieldContainer[Global___FastPath]:
+        """The fast paths that apply to its device and type. None on SGLang, which has its own."""
+
     def __init__(
         self,
         *,
@@ -384,10 +419,11 @@ class WorkerInfo(_message.Message):
         draining: _builtins.bool = ...,
         metrics_address: _builtins.str = ...,
         stall: _builtins.str = ...,
+        fast_paths: _abc.Iterable[Global___FastPath] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capabilities", b"capabilities", "load", b"load", "model", b"model", "owner", b"owner"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "capabilities", b"capabilities", "device", b"device", "draining", b"draining", "load", b"load", "metrics_address", b"metrics_address", "model", b"model", "owner", b"owner", "pid", b"pid", "roles", b"roles", "stall", b"stall"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "capabilities", b"capabilities", "device", b"device", "draining", b"draining", "fast_paths", b"fast_paths", "load", b"load", "metrics_address", b"metrics_address", "model", b"model", "owner", b"owner", "pid", b"pid", "roles", b"roles", "stall", b"stall"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

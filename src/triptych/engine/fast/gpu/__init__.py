@@ -1,0 +1,1 @@
+"""Fused layers, a paged attention kernel and CUDA graphs."""

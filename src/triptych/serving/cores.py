@@ -1,0 +1,51 @@
+"""Lets the workers of one host tell when they want the same CPU cores.
+
+A decode step takes about as long for one answer as for eight. Left to run flat out, a lone answer
+would take the cores from the very prompts that could share its steps.
+"""
+
+import asyncio
+import fcntl
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+REST_PER_STEP = 3  # so answers keep a quarter of the time
+LONGEST_REST_SECONDS = 0.06
+POLL_SECONDS = 0.01
+
+
+class SharedCores:
+    """A file lock, which goes with a worker that dies. A frozen one can only slow answers."""
+
+    def __init__(self, lock_file: Path | None) -> None:
+        self._file = lock_file and lock_file.open("a")
+
+    @contextmanager
+    def wanted(self) -> Iterator[None]:
+        """Around an encoder's or a prefill worker's arithmetic."""
+        is_marked = self._try_lock(fcntl.LOCK_SH)
+        try:
+            yield
+        finally:
+            if is_marked:
+                self._try_lock(fcntl.LOCK_UN)
+
+    async def give_way(self, step_seconds: float) -> None:
+        """Between two decode steps: rest a little while another worker wants the cores."""
+        end = time.monotonic() + min(REST_PER_STEP * step_seconds, LONGEST_REST_SECONDS)
+        while self._file and not self._try_lock(fcntl.LOCK_EX):
+            if (left := end - time.monotonic()) <= 0:
+                return
+            await asyncio.sleep(min(left, POLL_SECONDS))
+        self._try_lock(fcntl.LOCK_UN)
+
+    def _try_lock(self, kind: int) -> bool:
+        if not self._file:
+            return False
+        try:
+            fcntl.flock(self._file, kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True

@@ -1,0 +1,36 @@
+"""What only a real GPU can show. `make test-gpu` runs this."""
+
+import pytest
+import torch
+
+from tests.support.runners import DEVICE, MIXED, parts_for, steps, transcript
+from triptych.engine.fast.choice import choose_runner
+from triptych.engine.fast.paths import FastPaths
+from triptych.engine.sampler import draw, sample
+
+
+def test_there_is_a_gpu():
+    assert torch.empty(1, device=DEVICE).is_cuda
+
+
+@pytest.mark.parametrize("family", ["llava_next", "qwen3_vl"])
+@torch.inference_mode()
+def test_a_step_and_its_sampling_never_wait_for_the_device(tiny, family):
+    parts = parts_for(tiny(family), dtype=torch.bfloat16)
+    runner, batches = choose_runner(parts, FastPaths(enabled=True), 8), steps(parts, MIXED)
+    options = {"top_k": 9, "top_p": 0.9, "repetition_penalty": 1.1, "logprobs": 2}
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for batch in batches:
+            logits = runner(batch)
+            drawn = draw(logits, [transcript(4, **options) for _ in range(len(logits))])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert min(drawn.token_ids.tolist()) >= 0
+
+
+def test_a_seeded_draw_does_not_depend_on_the_batch():
+    logits = torch.randn(40, 5000, device=DEVICE)
+    transcripts = [transcript(1, seed=seed, top_p=0.9) for seed in range(40)]
+    alone = [sample(logits[at, None].clone(), [each])[0] for at, each in enumerate(transcripts)]
+    assert sample(logits, transcripts) == alone

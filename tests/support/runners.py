@@ -1,0 +1,81 @@
+"""Runners on a tiny checkpoint, with no service, no NIXL and no CuPy around them."""
+
+import os
+import random
+
+import torch
+
+from triptych.engine.attention import block_shape
+from triptych.engine.batch import pack
+from triptych.engine.fast.paths import check_close
+from triptych.engine.prefix import BlockKeys
+from triptych.engine.runner import ATTENTION, Parts, StockRunner
+from triptych.engine.scheduler import Chunk
+from triptych.engine.sequence import Sequence
+from triptych.engine.transcript import Transcript
+from triptych.models.checkpoint import Checkpoint
+from triptych.models.halves import load_language_half
+from triptych.sampling import Sampling
+
+DEVICE = torch.device(os.environ.get("TEST_DEVICE", "cpu"))  # `make test-gpu` sets it
+IMAGE_ROWS = 8
+
+
+def parts_for(folder, block_size=16, dtype=torch.float32, device=DEVICE, tokens=2048):
+    checkpoint = Checkpoint(folder)
+    model = load_language_half(checkpoint, dtype, device, ATTENTION)
+    shape = block_shape(checkpoint.config.text_config, block_size)
+    cache = torch.empty(-(-tokens // block_size), *shape, dtype=dtype, device=device)
+    width = sum(torch.Size(each).numel() for each in checkpoint.family.embedding_shapes.values())
+    embeddings = torch.randn(IMAGE_ROWS, width, generator=torch.Generator().manual_seed(0))
+    return Parts(model, checkpoint.family, cache, embeddings.to(device, dtype))
+
+
+def transcript(length, max_tokens=1, seed=0, **sampling):
+    return Transcript([1] * length, length, Sampling(max_tokens, seed, **sampling), frozenset())
+
+
+def sequence(length, max_tokens=1, seed=0, axes=1, **sampling):
+    return Sequence(
+        transcript(length, max_tokens, seed, **sampling),
+        [list(range(axis, axis + length)) for axis in range(axes)],
+        BlockKeys(4, "", {}),
+    )
+
+
+def steps(parts, ends):
+    """`ends` has, for each sequence, how far it has come after each step. Blocks are shuffled."""
+    rng, (capacity, _, size) = random.Random(0), parts.cache.shape[:3]
+    free, chunks = rng.sample(range(capacity), capacity), [[] for _ in ends[0]]
+    for own_ends in ends:
+        token_ids = rng.choices(range(256), k=own_ends[-1])
+        table = [free.pop() for _ in range(-(-own_ends[-1] // size))]
+        for step, start, end in zip(chunks, (0, *own_ends), own_ends, strict=False):
+            if start < end:
+                each = sequence(end, axes=parts.family.position_axes)
+                each.transcript.token_ids[:], each.block_table = token_ids[:end], table
+                each.image_positions, each.image_rows = [1, 2, 4], [5, 0, 7]
+                step.append(Chunk(each, start, end))
+    return [pack(step, size, parts.cache.device) for step in chunks]
+
+
+# Chunks of prompts beside answers, a chunk edge inside an image, and then only answers.
+MIXED = [(2, 150, 151, 152), (70, 71, 72, 73), (0, 1, 9, 10), (30, 30, 99, 100), (5, 6, 6, 7)]
+
+
+@torch.inference_mode()
+def results(runner, parts, batches):
+    """The logits, and every slot of the pool. NaN marks those that nobody may read or write."""
+    parts.cache.fill_(torch.nan)
+    logits = torch.cat([runner(batch) for batch in batches])
+    return logits, parts.cache.transpose(1, 2).flatten(0, 1).clone()
+
+
+def assert_matches_stock(make_runner, parts, ends=MIXED):
+    batches = steps(parts, ends)
+    expected_logits, expected_slots = results(StockRunner(parts), parts, batches)
+    logits, slots = results(make_runner(parts), parts, batches)
+    assert torch.equal(slots.isnan(), expected_slots.isnan())
+    is_used = ~expected_slots.isnan().flatten(1).any(dim=1)
+    check_close("keys and values", slots[is_used], expected_slots[is_used])
+    check_close("logits", logits, expected_logits)
