@@ -35,15 +35,15 @@ class Answer:
 
     def extend(self, tokens: Sequence[pb.Token]) -> None:
         """Send the tokens that the client has not had yet."""
-        response = pb.GenerateResponse(choice_index=self._choice_index)
+        text, new = "", []
         if tokens and tokens[0].index > len(self.token_ids):
             raise TriptychError(f"a worker skipped token {len(self.token_ids)}")
         for token in tokens:
             if token.index == len(self.token_ids) and not self.finish_reason:
-                response.text += self._add(token)
-                response.tokens.append(token)
-        if response.tokens:
-            self._send(response)
+                text += self._add(token)
+                new.append(token)
+        if new:
+            self._send(pb.GenerateResponse(choice_index=self._choice_index, text=text, tokens=new))
 
     def end(self) -> None:
         if not self.finish_reason:

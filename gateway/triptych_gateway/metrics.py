@@ -19,6 +19,7 @@ class GatewayMetrics:
             "retries", "Attempts after the first, by what failed.", "stage"
         )
         self.tokens = self._counter("tokens", "Prompt, cached and completion tokens.", "kind")
+        self.completion_tokens = self.tokens.labels("completion")
         self.active = self._gauge("active_requests", "Requests in progress.", "stage")
         self.workers = self._gauge("healthy_workers", "Workers that can be used.", "stage")
 

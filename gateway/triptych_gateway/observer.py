@@ -123,4 +123,4 @@ class Observer:
                 self._metrics.inter_token.observe((now - self._last_tokens[choice]) / count)
         self._last_tokens[choice] = now
         self._usage.completion_tokens += count
-        self._metrics.tokens.labels("completion").inc(count)
+        self._metrics.completion_tokens.inc(count)

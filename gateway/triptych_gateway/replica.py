@@ -36,7 +36,7 @@ class Replica:
         self.stage = stage
         self.address = address
         self.dialer = dialer
-        self.channel = dialer.channel(address)
+        self.channel = dialer.channel(address, carries_tokens=stage == pb.STAGE_DECODE)
         self.info = pb.WorkerInfo()
         self.problem = "it has not answered yet"
         self.session = Session(self)

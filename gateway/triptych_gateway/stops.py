@@ -29,6 +29,8 @@ class StopFilter:
 
     def push(self, piece: str, may_stop: bool = True) -> str:
         """The text that is now safe to send."""
+        if not self._stops:
+            return piece
         text, self.held = self.held + piece, ""
         # The one that ends first wins, so that the result does not depend on how text was split.
         matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]

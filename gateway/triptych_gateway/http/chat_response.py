@@ -9,7 +9,7 @@ from contextlib import aclosing
 from typing import Any
 
 from fastapi.responses import JSONResponse, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from triptych import v1 as pb
 from triptych_gateway.http import chat_json
@@ -21,6 +21,10 @@ EVENT_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+TEXT_EVENT = (
+    '"choices": [{"index": %d, "logprobs": null, "finish_reason": null, '
+    '"delta": {"content": %s}}]}\n\n'
+)
 
 
 class ChatResponse(Response):
@@ -72,35 +76,41 @@ class ChatResponse(Response):
         return chat_json.choice(responses, bool(self._chat.logprobs)) | {"message": message}
 
     async def _stream(self, first: pb.GenerateResponse, send: Send) -> None:
-        async def event(data: object) -> None:
-            body = f"data: {json.dumps(data)}\n\n".encode()
-            await send({"type": "http.response.body", "body": body, "more_body": True})
+        def message(events: str) -> Message:
+            return {"type": "http.response.body", "body": events.encode(), "more_body": True}
 
+        self._heading["object"] = "chat.completion.chunk"
+        opening = f"data: {json.dumps(self._heading)[:-1]}, "
         await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
-        for chunk in self._chunks(first):
-            await event(chunk)
+        await send(message(self._events(opening, first)))
         try:
             async for response in self._answer:
-                for chunk in self._chunks(response):
-                    await event(chunk)
+                if events := self._events(opening, response):
+                    await send(message(events))
         except Exception as error:
-            await event(error_body(error)[1])
+            await send(message(f"data: {json.dumps(error_body(error)[1])}\n\n"))
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
+    def _events(self, opening: str, response: pb.GenerateResponse) -> str:
+        """Every event begins alike, and nearly all differ only in their text."""
+        text, tokens = response.text, response.tokens
+        if text and not (response.finish_reason or self._chat.logprobs) and tokens[0].index:
+            return opening + TEXT_EVENT % (response.choice_index, json.dumps(text))
+        return "".join(f"{opening}{json.dumps(each)[1:]}\n\n" for each in self._chunks(response))
+
     def _chunks(self, response: pb.GenerateResponse) -> Iterator[dict[str, Any]]:
-        heading = self._heading | {"object": "chat.completion.chunk"}
         delta = {"content": response.text} if response.text else {}
         if response.tokens and response.tokens[0].index == 0:
             # In a chunk of its own: OpenAI's SDK would count a first chunk's logprobs twice.
             opening = {"delta": {"role": "assistant", "content": ""}}
-            yield heading | {"choices": [chat_json.choice([response], False) | opening]}
+            yield {"choices": [chat_json.choice([response], False) | opening]}
         is_last = response.HasField("usage")
         if delta or response.finish_reason or self._chat.logprobs:
             choice = chat_json.choice([response], bool(self._chat.logprobs)) | {"delta": delta}
             timings = {"timings": chat_json.timings(response)} if is_last else {}
-            yield heading | {"choices": [choice]} | timings
+            yield {"choices": [choice]} | timings
         if is_last and self._chat.wants_usage:
-            yield heading | {"choices": [], "usage": chat_json.usage(response)}
+            yield {"choices": [], "usage": chat_json.usage(response)}
 
 
 async def _wait_for(receive: Receive) -> None:

@@ -31,6 +31,7 @@ async def serve_http(app: Any, settings: FrontSettings) -> AsyncIterator[str]:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # a token is a tiny packet
     config = uvicorn.Config(
         app,
+        http="h11",  # httptools, taken by default if installed, puts no limit on headers
         lifespan="off",
         log_config=None,
         log_level="warning",
