@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-REST_PER_STEP = 3  # so answers keep a quarter of the time
-LONGEST_REST_SECONDS = 0.06
+REST_PER_STEP = 5  # so answers keep a sixth of the time
+LONGEST_REST_SECONDS = 0.1
 POLL_SECONDS = 0.01
 
 

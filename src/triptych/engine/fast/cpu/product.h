@@ -7,13 +7,13 @@
 
 #include "arithmetic.h"
 
-// MOST_ROWS rows of sums must fit in the registers with a few to spare: one spill halves the speed.
+// MOST_ROWS rows of sums must fit in the registers beside a row of the panel: a spill halves speed.
 #if defined(__AVX512F__)
 enum { LANES = 16, MOST_ROWS = 10 };
 #elif defined(__AVX__)
-enum { LANES = 8, MOST_ROWS = 5 };
+enum { LANES = 8, MOST_ROWS = 6 };
 #else
-enum { LANES = 4, MOST_ROWS = 5 };
+enum { LANES = 4, MOST_ROWS = 6 };
 #endif
 enum { PANEL = 2 * LANES };
 
@@ -37,6 +37,16 @@ INLINE Vector load(const void *array, int64_t index, bool is_half) {
 #endif
 }
 
+// Spelled out on x86, where GCC would otherwise shuffle the sums and run out of registers.
+INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
+#if defined(__FMA__)
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return a * b + sum;
+#endif
+}
+
 typedef struct {
     const float *left;  // the value at (row, k) is left[row * row_stride + k * k_stride]
     int64_t row_stride, k_stride;
@@ -53,13 +63,16 @@ INLINE void add_rows(Row *sums, int rows, Product p, bool is_half) {
         low[row] = load(sums[row], 0, false);
         high[row] = load(sums[row], 1, false);
     }
+    // A full pass has no instruction to spare in its loop, so it asks for all of its share first.
+    for (int64_t at = 0; rows == MOST_ROWS && at < p.depth * p.upcoming_stride; at += 64)
+        __builtin_prefetch(p.upcoming + at, 0, 2);
     for (int64_t k = 0; k < p.depth; k++) {
-        __builtin_prefetch(p.upcoming + k * p.upcoming_stride, 0, 3);
+        if (rows < MOST_ROWS) __builtin_prefetch(p.upcoming + k * p.upcoming_stride);
         Vector first = load(p.panel, 2 * k, is_half), second = load(p.panel, 2 * k + 1, is_half);
         for (int row = 0; row < rows; row++) {
-            float value = p.left[row * p.row_stride + k * p.k_stride];
-            low[row] += value * first;
-            high[row] += value * second;
+            Vector value = p.left[row * p.row_stride + k * p.k_stride] - (Vector){0};
+            low[row] = multiply_add(value, first, low[row]);
+            high[row] = multiply_add(value, second, high[row]);
         }
     }
     for (int row = 0; row < rows; row++) {
@@ -70,7 +83,8 @@ INLINE void add_rows(Row *sums, int rows, Product p, bool is_half) {
 
 // sums += left × panel. Each sum is taken in the order of k, whatever the number of rows.
 INLINE void add_product(Row *sums, int64_t rows, Product p, bool is_half) {
-    int64_t passes = ceiling(rows, MOST_ROWS);
+    // Few rows are bound by memory, and do better in passes that fetch as they go.
+    int64_t passes = ceiling(rows, rows > 20 ? MOST_ROWS : MOST_ROWS - 1);
     p.upcoming_stride = ceiling(p.upcoming_stride, passes);  // each pass fetches a share
     for (; passes; passes--) {
         int64_t count = rows / passes;  // even shares: a pass of few rows waits on its own sums
