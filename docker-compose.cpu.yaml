@@ -13,16 +13,17 @@ services:
     environment:
       <<: *model
       TRIPTYCH_DEVICE: cpu
-      OMP_WAIT_POLICY: PASSIVE
+      GOMP_SPINCOUNT: "1000"
   prefill:
     deploy: !reset null
     cpu_shares: 384
     environment:
       <<: *model
       TRIPTYCH_DEVICE: cpu
-      OMP_WAIT_POLICY: PASSIVE
+      GOMP_SPINCOUNT: "1000"
   decode:
     deploy: !reset null
     environment:
       <<: *model
       TRIPTYCH_DEVICE: cpu
+      GOMP_SPINCOUNT: "1000"

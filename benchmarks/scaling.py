@@ -76,6 +76,7 @@ async def main() -> None:
     async def cpu_seconds(body: bytes) -> float:
         started = time.process_time()
         _, request = read_chat_request(body, settings)
+        request.cache_salt = str(started)  # or its pictures' sizes would be remembered
         prepared = await preparer.prepare(request, checkpoint.context_tokens, Place(memory))
         answer = Answer(
             0, prepared.samplings[0], list(request.stop), spelling, lambda response: None

@@ -48,6 +48,7 @@ def test_up_and_ask(wheel, tiny, tmp_path, source):
     topology = "e+p+d" if source == "wheel" else "ep+d"
     with triptych_up(tmp_path, "--model", model, f"--topology={topology}", command=command) as up:
         children = up.wait_until_ready().children()
+        assert "doing without" not in up.log.read_text()  # the C files came along
         arguments = ["--gateway", up.address, "--max-tokens=16", "--image=photo.png", "What?"]
         result = run("ask", *arguments, command=command, cwd=tmp_path)
         up.process.send_signal(signal.SIGINT if source == "wheel" else signal.SIGTERM)

@@ -10,6 +10,7 @@ from PIL import ExifTags, Image
 from tests.support.pictures import photo, saved
 from triptych import message
 from triptych import v1 as pb
+from triptych.media import loader
 from triptych.media.pictures import FORMATS, load_picture, upright_size
 from triptych.media.sources import image_bytes
 from triptych.serving.settings import Limits, MediaSettings
@@ -100,3 +101,17 @@ async def test_data_urls_as_people_write_them():
         f"data:image/png;base64,{standard.replace('+', '%2B')}",
     ]:
         assert await image_bytes(pb.Image(url=url), MediaSettings()) == data
+
+
+async def test_the_gateway_decodes_a_picture_once_for_each_tenant(stack, monkeypatch):
+    decoded = []
+
+    def counting(data, limits):
+        decoded.append(data)
+        return load_picture(data, limits)
+
+    monkeypatch.setattr(loader, "load_picture", counting)
+    wide, tall = photo(size=(171, 59)), photo(size=(59, 171))
+    for picture, salt, count in [(wide, "a", 1), (wide, "a", 1), (wide, "b", 2), (tall, "b", 3)]:
+        await stack.client.generate("What?", images=[picture], cache_salt=salt, max_tokens=1)
+        assert len(decoded) == count

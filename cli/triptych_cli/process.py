@@ -24,7 +24,9 @@ def run_service(name: str, settings: ServiceSettings) -> None:
     # While it loads there is nothing to drain, and a container's first process would ignore this.
     signal.signal(signal.SIGTERM, lambda number, _: exit_now(128 + number))
     if isinstance(settings, WorkerSettings):
-        require(settings.backend if isinstance(settings, LanguageSettings) else "hf")
+        require(backend := settings.backend if isinstance(settings, LanguageSettings) else "hf")
+        if backend == "hf":
+            _hide("scipy")  # transformers would import it, for the losses of object detection
         os.nice(settings.nice)  # before any thread starts, since each has its own priority
     else:
         require("gateway")
@@ -43,7 +45,11 @@ def run_service(name: str, settings: ServiceSettings) -> None:
 
 def hide_torch() -> None:
     """transformers imports torch wherever it is installed, which costs seconds and 400 MB."""
-    for module in ("torch", "torchvision"):
+    _hide("torch", "torchvision")
+
+
+def _hide(*modules: str) -> None:
+    for module in modules:
         sys.modules.setdefault(module, None)  # type: ignore[arg-type]
 
 
@@ -61,7 +67,7 @@ async def _serve(name: str, service: AbstractAsyncContextManager[Any]) -> NoRetu
     try:
         with exporting_spans(name):
             async with service as running:
-                settle_memory()
+                settle_memory(runs_a_tower=name in ("encoder", "worker"))
                 await _until_stopped(running.server.tasks.crashed)
         status = int(running.server.tasks.crashed.is_set())
     except StartupError as error:

@@ -37,18 +37,20 @@ class Preparer:
     async def prepare(self, request: Request, context_tokens: int, memory: Place) -> Prepared:
         self._check(request)
         with span("load images"):
-            loaded = await self.load(self._prompts.images(request.messages), memory)
+            loaded = await self.load(
+                self._prompts.images(request.messages), memory, request.cache_salt
+            )
         with span("expand prompt"):
             prompt = await asyncio.to_thread(self._prompts.build, request.messages, loaded)
         prompt.cache_salt = request.cache_salt
         samplings = await asyncio.to_thread(self._samplings, request, prompt, context_tokens)
         return Prepared(prompt, [replace(each, embeddings=None) for each in loaded], samplings)
 
-    async def load(self, images: list[pb.Image], memory: Place) -> list[Loaded]:
+    async def load(self, images: list[pb.Image], memory: Place, salt: str = "") -> list[Loaded]:
         if self._limits.image_detail == "low":
             for image in images:
                 image.detail = pb.IMAGE_DETAIL_LOW
-        return await self._loader.load(images, memory.take)
+        return await self._loader.load(images, memory.take, salt)
 
     def _check(self, request: Request) -> None:
         if request.model and request.model not in self.model_names:

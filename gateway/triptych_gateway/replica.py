@@ -17,7 +17,7 @@ from triptych_gateway.session import Session
 logger = logging.getLogger(__name__)
 
 STAGES = (pb.STAGE_ENCODER, pb.STAGE_PREFILL, pb.STAGE_DECODE)
-REFRESH_SECONDS = 1
+REFRESH_SECONDS = 1.5  # most of what an idle stack costs
 # Asked twice, because the first time may have run out while the gateway itself was held up.
 DESCRIBE_TIMEOUTS_SECONDS = (6, 1)
 SLOW_SECONDS = 1

@@ -119,7 +119,8 @@ class EncoderService(pb.EncoderServiceServicer):
         self, request: pb.EncodeRequest
     ) -> AsyncIterator[tuple[list[Part], list[list[Claim]]]]:
         with self._worker.handling(request.request_id) as in_queue, self._memory.place() as memory:
-            parts = _parts(request, await self._loader.load(request.images, memory.take))
+            images = await self._loader.load(request.images, memory.take, request.cache_salt)
+            parts = _parts(request, images)
             in_queue.take(sum(part.rows for part in parts))
             async with self._intake.claimed(parts, may_wait=not request.fail_if_full) as claims:
                 yield parts, claims

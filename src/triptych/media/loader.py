@@ -3,10 +3,13 @@
 import asyncio
 import hashlib
 import os
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
+
+from cachetools import LRUCache, cached
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, StartupError
@@ -20,6 +23,7 @@ from triptych.serving.tasks import all_of
 Result = TypeVar("Result")
 
 IMAGES_AT_ONCE = 8  # of one request
+REMEMBERED_SIZES = 10_000
 
 
 @dataclass(frozen=True)
@@ -48,12 +52,16 @@ class ImageLoader:
         self._verify = verify
         # Their number bounds the pixels in memory, and text never queues for them.
         self._threads = ThreadPoolExecutor(min(8, os.cpu_count() or 1), "images")
+        # A conversation sends its pictures again with every turn. Tenants share no timing.
+        self._size_of = cached(
+            LRUCache(REMEMBERED_SIZES), lambda data, key, salt: (key, salt), threading.Lock()
+        )(self._read_size)
 
     async def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
         return await asyncio.wrap_future(self._threads.submit(function, *arguments))
 
     async def load(
-        self, images: Sequence[pb.Image], count_bytes: Callable[[int], None]
+        self, images: Sequence[pb.Image], count_bytes: Callable[[int], None], salt: str = ""
     ) -> list[Loaded]:
         """`count_bytes` hears of each image before it is decoded, and may refuse it."""
         settings, turns, total = self._settings, asyncio.Semaphore(IMAGES_AT_ONCE), 0
@@ -74,20 +82,24 @@ class ImageLoader:
                             f"{settings.max_request_bytes} bytes (--max-request-bytes)"
                         )
                     count_bytes(len(data))
-                    return await self.run(self._measure, data, image.detail)
+                    return await self.run(self._measure, data, image.detail, salt)
 
         return await all_of(load_one(index, image) for index, image in enumerate(images))
 
-    def _measure(self, data: bytes, detail: "pb.ImageDetail.ValueType") -> Loaded:
+    def _measure(self, data: bytes, detail: "pb.ImageDetail.ValueType", salt: str) -> Loaded:
         if detail not in pb.ImageDetail.values():
             raise InvalidRequest(f"detail {detail} is not known")
-        image, limits = pb.Image(data=data, detail=detail), self._settings
+        image = pb.Image(data=data, detail=detail)
         digest = hashlib.sha256(bytes([detail]))
         digest.update(data)
         if is_safetensors(data):
             embeddings = read_embedding_file(data, self._family)
             return Loaded(image, embeddings.expansion, digest.hexdigest(), embeddings=embeddings)
-        size = load_picture(data, limits).size if self._verify else upright_size(data, limits)
+        size = self._size_of(data, digest.hexdigest(), hashlib.sha256(salt.encode()).digest())
         expansion = self._family.expand(*size, detail == pb.IMAGE_DETAIL_LOW)
         tiles = expansion.tiles if self._family.tiling is Tiling.SEPARATE else 0
         return Loaded(image, expansion, digest.hexdigest(), size, tiles)
+
+    def _read_size(self, data: bytes, key: str, salt: bytes) -> tuple[int, int]:
+        limits = self._settings
+        return load_picture(data, limits).size if self._verify else upright_size(data, limits)

@@ -67,8 +67,7 @@ def _allocate_on_host(size_bytes: int) -> torch.Tensor:
     memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
     with suppress(OSError):  # a kernel without them
         memory.madvise(mmap.MADV_HUGEPAGE)
-    # Touched now, so that no request waits for page faults and memory stays level under load.
-    return torch.frombuffer(memory, dtype=torch.uint8).zero_()
+    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 def _allocate_with_cupy(size_bytes: int, device: torch.device) -> torch.Tensor:

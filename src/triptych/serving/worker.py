@@ -31,8 +31,8 @@ from triptych.transfer.tensors import DATA_TYPES
 
 logger = logging.getLogger(__name__)
 
-# Gateways ask once a second, and may send requests until they learn that a worker drains.
-QUIET_SECONDS = 1.5
+# Gateways ask every 1.5 s, and may send requests until they learn that a worker drains.
+QUIET_SECONDS = 2
 PROBE_BYTES = 16 * 2**20
 
 
@@ -78,6 +78,8 @@ class Worker(pb.WorkerServiceServicer):
         )
 
     async def register(self, pool: Pool) -> Pool:
+        # Touched now, so that no request waits for page faults and memory stays level under load.
+        pool.rows.zero_()
         await self._agent.register(pool)
         self._pools.append(pool)
         size = pool.rows.nbytes / 2**20
