@@ -23,16 +23,16 @@ def run_service(name: str, settings: ServiceSettings) -> None:
         die_with_parent(int(supervisor))
     # While it loads there is nothing to drain, and a container's first process would ignore this.
     signal.signal(signal.SIGTERM, lambda number, _: exit_now(128 + number))
+    gc.disable()  # until it has loaded, which is then a fifth faster
     if isinstance(settings, WorkerSettings):
         require(backend := settings.backend if isinstance(settings, LanguageSettings) else "hf")
-        if backend == "hf":
-            _hide("scipy")  # transformers would import it, for the losses of object detection
         os.nice(settings.nice)  # before any thread starts, since each has its own priority
+        if backend == "hf":
+            _hide_unused_libraries()
     else:
         require("gateway")
         hide_torch()
     quieten_libraries()
-    gc.disable()  # until it has loaded, which is then a fifth faster
     import uvloop
 
     from triptych.telemetry.logs import configure_logging
@@ -46,6 +46,15 @@ def run_service(name: str, settings: ServiceSettings) -> None:
 def hide_torch() -> None:
     """transformers imports torch wherever it is installed, which costs seconds and 400 MB."""
     _hide("torch", "torchvision")
+
+
+def _hide_unused_libraries() -> None:
+    """transformers imports these too wherever they are installed."""
+    import torch
+
+    _hide("scipy")
+    if not torch.cuda.is_available():
+        _hide("triton")
 
 
 def _hide(*modules: str) -> None:
