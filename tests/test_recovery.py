@@ -13,6 +13,7 @@ from triptych.client import Answer
 from triptych.engine.fast.cpu.runner import NativeRunner
 from triptych.serving import watchdog
 from triptych.serving.calls import open_channel
+from triptych_gateway.replica import Replica
 
 CAT = [message("user", "What is this?", [photo("chelsea")])]
 LONG = {"max_tokens": 120, "min_tokens": 120}
@@ -146,6 +147,28 @@ async def test_a_stuck_engine_turns_health_off_but_a_busy_one_does_not(stack, mo
                 stalls.add((poll, decode.describe().stall))
             assert not any(stall for _, stall in stalls)
     assert answer.token_ids == (await stack.client.generate(CAT, seed=1, **LONG)).token_ids
+
+
+async def test_an_unused_worker_is_not_polled_and_its_drain_is_still_noticed(stack, monkeypatch):
+    async def describe(replica, original=Replica._describe):
+        polls.append(replica.address)
+        return await original(replica)
+
+    polls = []
+    monkeypatch.setattr(Replica, "_describe", describe)
+    monkeypatch.setattr("triptych_gateway.fleet.REFRESH_SECONDS", 0.02)
+    async with running_stack(stack.model) as ours:
+        await ours.client.generate(CAT, max_tokens=4)
+        await asyncio.sleep(0.5)
+        polls.clear()
+        await asyncio.sleep(0.5)
+        assert ours.decode.server.address not in polls
+
+        await ours.decode.server.drain(is_busy=lambda: False)
+        async with asyncio.timeout(20):
+            while (health := await ours.http.get("/health")).is_success:  # noqa: ASYNC110
+                await asyncio.sleep(0.05)
+        assert "it is draining" in health.text
 
 
 async def test_a_step_that_never_ends_ends_the_worker(stack, monkeypatch):

@@ -139,7 +139,8 @@ class Fleet:
         """A draining worker leaves DNS first, and its calls and leases end later."""
         key = replica.stage, replica.address
         while self._replicas.get(key) is replica or replica.calls or replica.holders:
-            await replica.refresh()
+            if not replica.is_resting:
+                await replica.refresh()
             await asyncio.sleep(REFRESH_SECONDS)
         await replica.channel.close()
 

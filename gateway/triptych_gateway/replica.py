@@ -6,18 +6,20 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
 from triptych import v1 as pb
 from triptych.errors import TriptychError, Unauthenticated
 from triptych.names import stage_name
 from triptych.serving.calls import calling
 from triptych.serving.dialer import Dialer
-from triptych.serving.tasks import Tasks
+from triptych.serving.tasks import Tasks, first_of
 from triptych_gateway.session import Session
 
 logger = logging.getLogger(__name__)
 
 STAGES = (pb.STAGE_ENCODER, pb.STAGE_PREFILL, pb.STAGE_DECODE)
-REFRESH_SECONDS = 1.5  # most of what an idle stack costs
+REFRESH_SECONDS = 1.5
 # Asked twice, because the first time may have run out while the gateway itself was held up.
 DESCRIBE_TIMEOUTS_SECONDS = (6, 1)
 SLOW_SECONDS = 1
@@ -47,8 +49,10 @@ class Replica:
         self._tasks = tasks
         self._vet = vet
         self._answers = False
+        self._is_serving = False
         self._asking: asyncio.Task[None] | None = None
         self._asked_at = 0.0
+        self._turns_when_asked = 0
 
     def __str__(self) -> str:
         return f"{stage_name(self.stage)} {self.address}"
@@ -58,9 +62,16 @@ class Replica:
         """It may be frozen, so new work goes elsewhere if it can."""
         return bool(self._asking) and time.monotonic() - self._asked_at > SLOW_SECONDS
 
+    @property
+    def is_resting(self) -> bool:
+        """It is well and unused, so it needs no polls: its streams tell of any change."""
+        is_used = self.calls or self.holders or self.turns != self._turns_when_asked
+        return self._is_serving and not (self.problem or is_used)
+
     async def refresh(self) -> None:
         if not self._asking:
             self._asking, self._asked_at = self._tasks.spawn(self._ask()), time.monotonic()
+            self._turns_when_asked = self.turns
         await asyncio.wait([self._asking])
 
     async def clear_cache(self) -> str:
@@ -112,21 +123,30 @@ class Replica:
     def _welcome(self) -> None:
         if self.session.ending:
             self.session = Session(self)
-            self._tasks.spawn(self._hold(self.session))
+            self._tasks.spawn(self._listen(self.session))
         self._report(self._vet(self) or ("it is draining" if self.info.draining else ""))
+
+    async def _listen(self, session: Session) -> None:
+        with suppress(TriptychError), calling():
+            async with session.relied_on():
+                await first_of([self._hold(session), self._watch_health()])
+        if not session.ending:
+            self._lose("its connection has broken")
 
     async def _hold(self, session: Session) -> None:
         """Each end learns at once of the other's death, and the worker frees our leases."""
-        request, stub = (
-            pb.HoldRequest(holder_prefix=session.id),
-            pb.TransferServiceStub(self.channel),
-        )
-        with suppress(TriptychError), calling():
-            async with session.relied_on():
-                async for _ in stub.Hold(request, metadata=self.dialer.metadata()):
-                    pass
-        if not session.ending:
-            self._lose("its connection has broken")
+        call = pb.TransferServiceStub(self.channel).Hold
+        request = pb.HoldRequest(holder_prefix=session.id)
+        async for _ in call(request, metadata=self.dialer.metadata()):
+            pass
+
+    async def _watch_health(self) -> None:
+        """It turns off for a drain and for a stuck engine, and the description says which."""
+        call = health_pb2_grpc.HealthStub(self.channel).Watch
+        async for health in call(health_pb2.HealthCheckRequest()):
+            self._is_serving = health.status == health.SERVING
+            if not self._is_serving:
+                await self.refresh()
 
     def _lose(self, reason: str) -> None:
         self.session.end(reason)

@@ -31,7 +31,7 @@ from triptych.transfer.tensors import DATA_TYPES
 
 logger = logging.getLogger(__name__)
 
-# Gateways ask every 1.5 s, and may send requests until they learn that a worker drains.
+# Gateways may send requests until they learn that a worker drains, which can take 1.5 s.
 QUIET_SECONDS = 2
 PROBE_BYTES = 16 * 2**20
 
