@@ -165,10 +165,7 @@ async def test_an_unused_worker_is_not_polled_and_its_drain_is_still_noticed(sta
         assert ours.decode.server.address not in polls
 
         await ours.decode.server.drain(is_busy=lambda: False)
-        async with asyncio.timeout(20):
-            while (health := await ours.http.get("/health")).is_success:  # noqa: ASYNC110
-                await asyncio.sleep(0.05)
-        assert "it is draining" in health.text
+        assert "it is draining" in await ours.until_unhealthy()
 
 
 async def test_a_step_that_never_ends_ends_the_worker(stack, monkeypatch):

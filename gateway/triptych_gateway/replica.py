@@ -142,7 +142,7 @@ class Replica:
 
     async def _watch_health(self) -> None:
         """It turns off for a drain and for a stuck engine, and the description says which."""
-        call = health_pb2_grpc.HealthStub(self.channel).Watch
+        call = health_pb2_grpc.HealthStub(self.channel).Watch  # type: ignore[attr-defined]
         async for health in call(health_pb2.HealthCheckRequest()):
             self._is_serving = health.status == health.SERVING
             if not self._is_serving:

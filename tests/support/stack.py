@@ -80,6 +80,13 @@ class Stack:
         for role in WORKERS:
             await self.stub(role, "Worker").ClearCache(pb.ClearCacheRequest())
 
+    async def until_unhealthy(self):
+        """Returns the problem. Unlike `/status`, `/health` makes the gateway ask no worker."""
+        async with asyncio.timeout(30):
+            while (health := await self.http.get("/health")).is_success:  # noqa: ASYNC110
+                await asyncio.sleep(0.05)
+        return health.json()["problem"]
+
     async def assert_nothing_held(self):
         await eventually(lambda: self.held() == 0)
 
