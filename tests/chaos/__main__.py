@@ -103,7 +103,7 @@ async def chaos(up, model, arguments):
             await run.start(share // 2)
             await faults.strike(role, kind)
             await run.start(share - share // 2)
-            print(f"{role}: {kind}; {dict(+run.counts)}", flush=True)
+            print(f"{role}: {kind}; {dict(+run.counts)}; {run.longest_pause:.1f} s", flush=True)
         for role in ROLES:
             await faults.prepare(role)
         await run.start(share)

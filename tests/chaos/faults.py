@@ -2,8 +2,10 @@
 
 import asyncio
 import random
+import signal
 from collections import Counter
 
+from tests.support.processes import signal_all
 from triptych.names import stage_name
 
 ROLES = ("encoder", "prefill", "decode")
@@ -31,15 +33,18 @@ class Faults:
         self._rng.shuffle(workers)
         victim = max(workers, key=lambda each: each.info.load.active_requests)
         [process] = [child for child in self._up.children() if child.pid == victim.info.pid]
-        {"kill": process.kill, "drain": process.terminate}.get(kind, process.suspend)()
+        if kind in FREEZES:
+            signal_all(process, signal.SIGSTOP)
+        else:
+            process.send_signal(signal.SIGKILL if kind == "kill" else signal.SIGTERM)
         self.done[kind] += 1
         self._healing[role] = asyncio.create_task(self._heal(role, kind, process))
 
     async def _heal(self, role, kind, process):
         if kind in FREEZES:
             await asyncio.sleep(FREEZES[kind])
-            process.resume()
-        async with asyncio.timeout(180):
+            signal_all(process, signal.SIGCONT)
+        async with asyncio.timeout(600):
             while True:
                 await asyncio.sleep(0.5)
                 workers = await self._workers(role)

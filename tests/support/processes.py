@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 import venv
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,6 +41,13 @@ def is_gone(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def signal_all(process, number):
+    """A worker and its engine's processes, as when a container is paused."""
+    for each in [psutil.Process(process.pid), *psutil.Process(process.pid).children(True)]:
+        with suppress(psutil.NoSuchProcess):
+            each.send_signal(number)
 
 
 @dataclass
