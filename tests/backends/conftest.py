@@ -8,6 +8,7 @@ from tests.support.workers import WorkerProcess
 
 # Small enough for a chunk edge inside an image, and for prefill to refuse a large one.
 PREFILL_FLAGS = ["--max-batch-tokens=32", "--embedding-pool-tokens=200"]
+DECODE_FLAGS = ["--kv-pool-tokens=1280"]  # little more than one whole context
 
 
 @pytest.fixture(scope="module", params=["hf", "sglang"])
@@ -27,7 +28,7 @@ async def backend_stack(backend, tiny, tmp_path_factory):
             role: processes.enter_context(
                 WorkerProcess(role, model, folder, *flags, *own, **options)
             )
-            for role, own in [("prefill", PREFILL_FLAGS), ("decode", [])]
+            for role, own in [("prefill", PREFILL_FLAGS), ("decode", DECODE_FLAGS)]
         }
         for worker in workers.values():
             worker.wait_until_ready()

@@ -13,6 +13,7 @@ from tests.support.reference import reference_for
 from tests.support.stack import eventually, refused, running_stack
 from triptych import Answer, TriptychError, message
 from triptych import v1 as pb
+from triptych_gateway.replica import REFRESH_SECONDS
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -117,6 +118,21 @@ async def test_the_stages_carry_on_an_answer_that_holds_the_image_token(stack, s
     assert await carry_on(stack) == await carry_on(shared_stack)
 
 
+async def test_a_prompt_that_nearly_fills_the_decode_pool(stack):
+    context = stack.decode.describe().capabilities.max_context_tokens
+    answer = await check(stack, [message("user", "a" * (context - 100))], tokens=8)
+    assert context - 100 < answer.usage.prompt_tokens < context
+
+
+async def test_answers_that_outgrow_the_decode_pool_together(stack):
+    options = {"max_tokens": 300, "min_tokens": 300, "seed": 1}
+    alone = await stack.client.generate(TWO_IMAGES, **options)
+    together = await asyncio.gather(
+        *(stack.client.generate(TWO_IMAGES, **options) for _ in range(6))
+    )
+    assert [each.token_ids for each in together] == [alone.token_ids] * 6
+
+
 async def test_a_cancel_stops_decode(stack):
     steps = stack.decode.describe().load.batches
     async with aclosing(stack.client.stream(TWO_IMAGES, **LONG)) as stream:
@@ -190,10 +206,18 @@ async def test_a_frozen_engine_is_noticed_and_rejoins(stack):
     for process in frozen:
         process.send_signal(signal.SIGSTOP)
     try:
-        async with asyncio.timeout(30):
-            while (await stack.http.get("/health")).is_success:  # noqa: ASYNC110
-                await asyncio.sleep(0.1)
+        await stack.until_unhealthy()
     finally:
         for process in frozen:
             process.send_signal(signal.SIGCONT)
     assert (await asking).token_ids == expected.token_ids
+
+
+async def test_a_worker_that_freezes_while_unused_is_noticed(stack):
+    await asyncio.sleep(2 * REFRESH_SECONDS)
+    stack.prefill.process.send_signal(signal.SIGSTOP)
+    try:
+        assert "no prefill worker is ready" in await stack.until_unhealthy()
+    finally:
+        stack.prefill.process.send_signal(signal.SIGCONT)
+    await check(stack, HELLO)

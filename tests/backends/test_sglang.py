@@ -1,8 +1,10 @@
 """What only the SGLang back end has to get right."""
 
 import asyncio
+import subprocess
 
 import grpc
+import httpx
 import pytest
 
 from tests.backends import sglang_on_cpu
@@ -14,6 +16,13 @@ from tests.support.workers import WorkerProcess
 from triptych import Client, message
 
 pytestmark = pytest.mark.timeout(900)
+
+SEND_NONSENSE = """
+import sys, zmq
+with zmq.Context() as context, context.socket(zmq.PUSH) as socket:
+    socket.connect(f"tcp://127.0.0.1:{sys.argv[1]}")
+    socket.send(b"nonsense")
+"""
 
 
 def worker(role, model, folder, *flags):
@@ -67,11 +76,25 @@ async def test_prefill_and_decode_in_one_worker(tiny, tmp_path):
             await check(2, 8)
 
 
-def test_a_dead_engine_ends_its_worker(tiny, tmp_path):
+def kill_the_scheduler(prefill):
+    next(each for each in prefill.children() if "scheduler" in " ".join(each.cmdline())).kill()
+
+
+def end_one_of_its_threads(prefill):
+    """The one that listens to decode workers raises on a message that it does not know."""
+    place = prefill.describe().capabilities.rendezvous
+    ranks = ["prefill_dp_rank", "prefill_cp_rank", "target_tp_rank", "target_pp_rank"]
+    url = f"http://{place.host}:{place.port}/route"
+    port = httpx.get(url, params=dict.fromkeys(ranks, 0), trust_env=False).json()["rank_port"]
+    subprocess.run([sglang_on_cpu.python(), "-c", SEND_NONSENSE, str(port)], check=True, timeout=60)
+
+
+@pytest.mark.parametrize("harm", [kill_the_scheduler, end_one_of_its_threads])
+def test_a_dead_engine_ends_its_worker(tiny, tmp_path, harm):
     with worker("prefill", tiny("qwen2_5_vl"), tmp_path, "--sglang-arg=page_size=4") as prefill:
         assert prefill.wait_until_ready().describe().capabilities.block_size_tokens == 4
         children = prefill.children()
-        next(each for each in children if "scheduler" in " ".join(each.cmdline())).kill()
+        harm(prefill)
         assert prefill.process.wait(20) == 1
         with pytest.raises(grpc.RpcError):
             prefill.describe()

@@ -1,6 +1,8 @@
 """The options of `sglang.Engine`: from our settings, and then from `--sglang-arg`."""
 
 import json
+import os
+import tempfile
 from collections.abc import Iterable
 from typing import Any
 
@@ -29,6 +31,24 @@ FLAGS = {
     "disaggregation_bootstrap_port": "--rendezvous-port",
     "disaggregation_mode": "the command",
 }
+VARIABLES = {
+    # Decode gives up a hand-off after two missed beats.
+    "SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL": "2",
+    # Prefill's sending threads. A frozen decode blocks one, and each decode that is hashed to it.
+    "SGLANG_DISAGGREGATION_QUEUE_SIZE": "61",
+}
+
+
+def set_variables(own_host: str, loopback_only: bool) -> None:
+    """The options that SGLang takes only from the environment."""
+    os.environ["SGLANG_HOST_IP"] = own_host  # else it takes the default route's
+    defaults = dict(VARIABLES)
+    if loopback_only:
+        defaults["GLOO_SOCKET_IFNAME"] = "lo"
+        # torch's default store would listen on every interface.
+        store = f"file://{tempfile.mkdtemp(prefix='triptych-')}/store"
+        defaults["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = store
+    os.environ.update(defaults | os.environ)
 
 
 def parse_arguments(texts: Iterable[str]) -> dict[str, Any]:

@@ -1,8 +1,7 @@
 """Prefill and decode on SGLang, which moves the KV itself between two calls that meet."""
 
+import asyncio
 import hashlib
-import os
-import tempfile
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
@@ -13,7 +12,7 @@ from torch import Tensor
 from triptych import v1 as pb
 from triptych.backends.embeddings import EmbeddingInbox, needed_after
 from triptych.backends.interface import Job, token_message
-from triptych.backends.sglang.arguments import FIXED, parse_arguments
+from triptych.backends.sglang.arguments import FIXED, parse_arguments, set_variables
 from triptych.backends.sglang.engine import Engine
 from triptych.backends.sglang.images import image_data
 from triptych.backends.sglang.meeting import Meetings, Stream
@@ -28,6 +27,9 @@ from triptych.serving.addresses import check_allowed, free_port, is_loopback, jo
 from triptych.serving.settings import LanguageSettings, PrefillSettings
 from triptych.serving.worker import Worker
 from triptych.telemetry.tracing import span
+
+USUAL_SPARE_TOKENS = 512  # SGLang's default
+CONNECT_SECONDS = 6
 
 
 class SglangBackend:
@@ -49,12 +51,7 @@ class SglangBackend:
             port = settings.rendezvous_port or free_port(settings.host)
             self._rendezvous = pb.Rendezvous(host=worker.host, port=port)
             arguments["disaggregation_bootstrap_port"] = port
-        os.environ["SGLANG_HOST_IP"] = worker.host  # else it takes the default route's
-        if is_loopback(settings.host):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-            # torch's default store would listen on every interface.
-            store = f"file://{tempfile.mkdtemp(prefix='triptych-')}/store"
-            os.environ.setdefault("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", store)
+        set_variables(worker.host, is_loopback(settings.host))
         self._engine = Engine(arguments | parse_arguments(settings.sglang_arg))
         self.context_tokens = min(worker.checkpoint.context_tokens, self._engine.context_tokens)
         worker.server.tasks.spawn(self._engine.watch())
@@ -126,17 +123,18 @@ class SglangBackend:
             )
         rendezvous = handoff.rendezvous
         with span("run decode"):
-            async with aclosing(self._meet(job, rendezvous)) as stream:
+            async with aclosing(await self._meet(job, rendezvous)) as stream:
                 async for tokens, _ in stream:
                     yield pb.DecodeResponse(tokens=map(token_message, tokens))
 
-    def _meet(self, job: Job, rendezvous: pb.Rendezvous) -> Stream:
+    async def _meet(self, job: Job, rendezvous: pb.Rendezvous) -> Stream:
         address = join_address(rendezvous.host, rendezvous.port)
         if self._meetings and self._rendezvous:
             if address != join_address(self._rendezvous.host, self._rendezvous.port):
                 raise Unavailable("this worker decodes only what it has prefilled itself")
             return self._meetings.take(self._room(job, rendezvous))
         check_allowed(address, self._allowed_peers)
+        await _reach(rendezvous)
         # Decode reads no embeddings. But given only ids, it misplaces every token after the first.
         rows = total_count(span for image in job.prompt.images for span in image.spans)
         return self._generate(job, rendezvous, torch.zeros(rows, 1))
@@ -163,9 +161,23 @@ class SglangBackend:
         return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest()) >> 1
 
 
+async def _reach(rendezvous: pb.Rendezvous) -> None:
+    """SGLang would dial from its scheduler, and hold up every answer while the link is cut."""
+    try:
+        async with asyncio.timeout(CONNECT_SECONDS):
+            _, connection = await asyncio.open_connection(rendezvous.host, rendezvous.port)
+    except OSError:  # as is a timeout
+        address = join_address(rendezvous.host, rendezvous.port)
+        raise Unavailable(f"the rendezvous at {address} cannot be reached") from None
+    connection.close()
+
+
 def _engine_arguments(worker: Worker, settings: LanguageSettings) -> dict[str, Any]:
     device, checkpoint = worker.device, worker.checkpoint
     block = block_shape(checkpoint.config.text_config, settings.block_size)
+    pool_tokens = device.kv_blocks(settings, block) * settings.block_size
+    # Decode admits a request only with this much to spare, which must not cost it any context.
+    spare_tokens = min(USUAL_SPARE_TOKENS, pool_tokens - checkpoint.context_tokens)
     return FIXED | {
         "model_path": str(checkpoint.weight_files[0].parent),
         "dtype": str(device.dtype).removeprefix("torch."),
@@ -174,7 +186,9 @@ def _engine_arguments(worker: Worker, settings: LanguageSettings) -> dict[str, A
         "host": settings.host,
         "disaggregation_mode": stage_name(worker.roles[0]) if len(worker.roles) == 1 else "null",
         "disaggregation_decode_retraction_backup": "cpu_tensor",
-        "max_total_tokens": device.kv_blocks(settings, block) * settings.block_size,
+        "max_total_tokens": pool_tokens,
+        "num_reserved_decode_tokens": max(1, spare_tokens // settings.block_size)
+        * settings.block_size,
         "max_running_requests": settings.max_batch_size,
         "chunked_prefill_size": settings.max_batch_tokens,
         "page_size": settings.block_size,

@@ -6,7 +6,6 @@ import secrets
 import signal
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager, suppress
-from functools import partial
 from http import HTTPStatus
 from typing import Any
 
@@ -15,21 +14,29 @@ import sglang
 from sglang.srt.entrypoints.engine import Engine as StockEngine
 
 from triptych.backends.interface import Job
-from triptych.backends.sglang.children import run_child
+from triptych.backends.sglang.children import run_detokenizer, run_scheduler
 from triptych.backends.sglang.sampler import LOGPROBS, generation_options
 from triptych.engine.transcript import Token
 from triptych.errors import InvalidRequest, StartupError, TriptychError, Unavailable
 from triptych.serving.watchdog import Activity
 
-MANAGERS = "sglang.srt.managers"
 CLEAR_SECONDS = 5
 
 
 class _Engine(StockEngine):  # type: ignore[misc]
-    run_scheduler_process_func = partial(run_child, f"{MANAGERS}.scheduler:run_scheduler_process")
-    run_detokenizer_process_func = partial(
-        run_child, f"{MANAGERS}.detokenizer_manager:run_detokenizer_process"
-    )
+    run_scheduler_process_func = staticmethod(run_scheduler)
+    run_detokenizer_process_func = staticmethod(run_detokenizer)
+
+    def longest_sequence(self) -> int:
+        options = self.server_args
+        # Past this SGLang shortens an answer without saying so.
+        longest: int = self.tokenizer_manager.max_req_input_len - 2 * (options.page_size - 1)
+        if options.disaggregation_mode == "decode":
+            # A longer one would wait for ever for its spare room, and so would all behind it.
+            pool = self._scheduler_init_result.scheduler_infos[0]["max_total_num_tokens"]
+            spare = options.num_reserved_decode_tokens
+            longest = min(longest, (pool - spare) // options.page_size * options.page_size)
+        return longest
 
 
 class Engine:
@@ -42,14 +49,12 @@ class Engine:
                 self._engine = _Engine(**arguments)
         except Exception as error:  # SGLang raises many kinds for an option that it dislikes
             raise StartupError(f"SGLang {sglang.__version__} cannot start: {error}") from error
-        manager = self._engine.tokenizer_manager
         # It installs signal handlers here. Left to the first request, they would replace ours.
-        manager.auto_create_handle_loop()
+        self._engine.tokenizer_manager.auto_create_handle_loop()
         # SGLang reports a dead child with SIGQUIT.
         asyncio.get_running_loop().add_signal_handler(signal.SIGQUIT, self._died.set)
         self.page_size: int = self._engine.server_args.page_size
-        # Past this SGLang shortens an answer without saying so.
-        self.context_tokens: int = manager.max_req_input_len - 2 * (self.page_size - 1)
+        self.context_tokens = self._engine.longest_sequence()
 
     def loads(self) -> list[Any]:
         """What each data-parallel scheduler last said of itself."""

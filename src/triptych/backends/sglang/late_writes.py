@@ -1,0 +1,67 @@
+"""Keeps a prefill worker's late write out of blocks that decode has given to another request.
+
+After a failed hand-off, SGLang's decode waits 30 s for prefill to say that it has stopped writing,
+and then reuses the blocks anyway. A prefill that was only frozen would wake and overwrite them.
+"""
+
+import math
+import socket
+import time
+from enum import Enum, auto
+from threading import Thread
+from typing import Any
+
+POLL_SECONDS = 1
+# A prefill whose write has failed never says so. Counted, so that time spent frozen is left out.
+PATIENT_POLLS = 30
+
+
+class Writer(Enum):
+    RUNNING = auto()
+    SILENT = auto()  # frozen, or cut off
+    DEAD = auto()
+
+
+def guard_against_late_writes() -> None:
+    """Call this in the scheduler's process."""
+    from sglang.srt.disaggregation.decode import DecodeTransferQueue
+
+    hold_blocks = DecodeTransferQueue._defer_release
+
+    def hold_blocks_until_safe(queue: Any, request: Any) -> None:
+        queue.deferred_kv_release_timeout = math.inf
+        hold_blocks(queue, request)
+        Thread(target=_release_when_safe, args=[request, request.kv_receiver], daemon=True).start()
+
+    DecodeTransferQueue._defer_release = hold_blocks_until_safe
+
+
+def _release_when_safe(request: Any, receiver: Any) -> None:
+    """Answers in place of the prefill ranks once they are dead, or have long had the abort."""
+    ranks, polls = receiver.bootstrap_infos or [], 0
+    while polls < PATIENT_POLLS:
+        time.sleep(POLL_SECONDS)
+        if request.kv_receiver is None:  # they have answered
+            return
+        writers = {look_at(rank["rank_ip"], rank["rank_port"]) for rank in ranks}
+        if writers <= {Writer.DEAD}:
+            time.sleep(POLL_SECONDS)  # for what they had already sent
+            break
+        polls = 0 if Writer.SILENT in writers else polls + 1
+        if polls == 1:  # the first abort may have been lost with the link
+            receiver._send_abort_notification()
+    manager, room = receiver.kv_mgr, receiver.bootstrap_room
+    generation = manager.register_deferred_abort_room(room)
+    for number in range(len(ranks)):
+        manager.note_abort_ack(room, number, generation)
+
+
+def look_at(host: str, port: int) -> Writer:
+    """The kernel accepts a connection for a frozen process, but only a running ZeroMQ greets."""
+    try:
+        with socket.create_connection((host, port), POLL_SECONDS) as connection:
+            return Writer.RUNNING if connection.recv(1) else Writer.SILENT
+    except ConnectionRefusedError:
+        return Writer.DEAD
+    except OSError:
+        return Writer.SILENT
