@@ -125,12 +125,12 @@ async def test_a_prompt_that_nearly_fills_the_decode_pool(stack):
 
 
 async def test_answers_that_outgrow_the_decode_pool_together(stack):
-    options = {"max_tokens": 300, "min_tokens": 300, "seed": 1}
+    options = {"max_tokens": 600, "min_tokens": 600, "seed": 1}
     alone = await stack.client.generate(TWO_IMAGES, **options)
     together = await asyncio.gather(
-        *(stack.client.generate(TWO_IMAGES, **options) for _ in range(6))
+        *(stack.client.generate(TWO_IMAGES, **options) for _ in range(3))
     )
-    assert [each.token_ids for each in together] == [alone.token_ids] * 6
+    assert [each.token_ids for each in together] == [alone.token_ids] * 3
 
 
 async def test_a_cancel_stops_decode(stack):

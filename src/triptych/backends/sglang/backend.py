@@ -178,6 +178,7 @@ def _engine_arguments(worker: Worker, settings: LanguageSettings) -> dict[str, A
     pool_tokens = device.kv_blocks(settings, block) * settings.block_size
     # Decode admits a request only with this much to spare, which must not cost it any context.
     spare_tokens = min(USUAL_SPARE_TOKENS, pool_tokens - checkpoint.context_tokens)
+    spare_blocks = max(1, spare_tokens // settings.block_size)
     return FIXED | {
         "model_path": str(checkpoint.weight_files[0].parent),
         "dtype": str(device.dtype).removeprefix("torch."),
@@ -187,8 +188,7 @@ def _engine_arguments(worker: Worker, settings: LanguageSettings) -> dict[str, A
         "disaggregation_mode": stage_name(worker.roles[0]) if len(worker.roles) == 1 else "null",
         "disaggregation_decode_retraction_backup": "cpu_tensor",
         "max_total_tokens": pool_tokens,
-        "num_reserved_decode_tokens": max(1, spare_tokens // settings.block_size)
-        * settings.block_size,
+        "num_reserved_decode_tokens": spare_blocks * settings.block_size,
         "max_running_requests": settings.max_batch_size,
         "chunked_prefill_size": settings.max_batch_tokens,
         "page_size": settings.block_size,

@@ -43,7 +43,7 @@ def _release_when_safe(request: Any, receiver: Any) -> None:
         time.sleep(POLL_SECONDS)
         if request.kv_receiver is None:  # they have answered
             return
-        writers = {look_at(rank["rank_ip"], rank["rank_port"]) for rank in ranks}
+        writers = {_look_at(rank["rank_ip"], rank["rank_port"]) for rank in ranks}
         if writers <= {Writer.DEAD}:
             time.sleep(POLL_SECONDS)  # for what they had already sent
             break
@@ -56,7 +56,7 @@ def _release_when_safe(request: Any, receiver: Any) -> None:
         manager.note_abort_ack(room, number, generation)
 
 
-def look_at(host: str, port: int) -> Writer:
+def _look_at(host: str, port: int) -> Writer:
     """The kernel accepts a connection for a frozen process, but only a running ZeroMQ greets."""
     try:
         with socket.create_connection((host, port), POLL_SECONDS) as connection:
