@@ -57,7 +57,7 @@ async def test_messages_do_not_grow_with_the_tensors(stack, monkeypatch):
         async def intercept_service(self, continuation, details):
             handler = await continuation(details)
             _, service, method = details.method.split("/")
-            if service.split(".")[-1] in ("GatewayService", "WorkerService"):
+            if service.split(".")[-1] in ("GatewayService", "WorkerService", "Health"):
                 return handler
             return handler._replace(
                 request_deserializer=record(getattr(pb, f"{method}Request")),
