@@ -11,6 +11,7 @@ from tests.support.pictures import data_url, photo
 from tests.support.stack import eventually, paused, running_stack
 from triptych import TriptychError
 from triptych.engine.fast.cpu.runner import NativeRunner
+from triptych_gateway.pipeline import Pipeline
 
 CHAT = "/v1/chat/completions"
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4, "temperature": 0}
@@ -18,6 +19,23 @@ HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4, "t
 
 def saying(*parts):
     return {"messages": [{"role": "user", "content": list(parts)}]}
+
+
+async def test_choices_that_start_out_of_order_stay_apart_in_openais_sdk(stack, sdk, monkeypatch):
+    async def last_choice_first(pipeline, request, original=Pipeline.generate):
+        responses = [response async for response in original(pipeline, request)]
+        for response in sorted(responses, key=lambda each: -each.choice_index):
+            yield response
+
+    request = HELLO | {"model": stack.model, "n": 3, "seed": 1, "temperature": 1}
+    request["extra_body"] = {"logit_bias": dict.fromkeys(map(str, range(65, 90)), 30)}
+    whole = await sdk.chat.completions.create(**request)
+    monkeypatch.setattr(Pipeline, "generate", last_choice_first)
+    async with sdk.chat.completions.stream(**request) as stream:
+        await stream.until_done()
+    texts = [choice.message.content for choice in stream.current_completion_snapshot.choices]
+    assert texts == [choice.message.content for choice in whole.choices]
+    assert len(set(texts)) == 3
 
 
 @pytest.mark.parametrize("detail", ["low", "auto"])

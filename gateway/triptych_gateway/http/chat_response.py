@@ -82,7 +82,7 @@ class ChatResponse(Response):
         self._heading["object"] = "chat.completion.chunk"
         opening = f"data: {json.dumps(self._heading)[:-1]}, "
         await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
-        await send(message(self._events(opening, first)))
+        await send(message(_as_events(opening, self._role_chunks()) + self._events(opening, first)))
         try:
             async for response in self._answer:
                 if events := self._events(opening, response):
@@ -93,17 +93,19 @@ class ChatResponse(Response):
 
     def _events(self, opening: str, response: pb.GenerateResponse) -> str:
         """Every event begins alike, and nearly all differ only in their text."""
-        text, tokens = response.text, response.tokens
-        if text and not (response.finish_reason or self._chat.logprobs) and tokens[0].index:
-            return opening + TEXT_EVENT % (response.choice_index, json.dumps(text))
-        return "".join(f"{opening}{json.dumps(each)[1:]}\n\n" for each in self._chunks(response))
+        if response.text and not (response.finish_reason or self._chat.logprobs):
+            return opening + TEXT_EVENT % (response.choice_index, json.dumps(response.text))
+        return _as_events(opening, self._chunks(response))
+
+    def _role_chunks(self) -> Iterator[dict[str, Any]]:
+        """OpenAI's SDK needs the choices opened in order, singly, and without logprobs."""
+        delta = {"role": "assistant", "content": ""}
+        for index in range(self._chat.n or 1):
+            choice = {"index": index, "logprobs": None, "finish_reason": None, "delta": delta}
+            yield {"choices": [choice]}
 
     def _chunks(self, response: pb.GenerateResponse) -> Iterator[dict[str, Any]]:
         delta = {"content": response.text} if response.text else {}
-        if response.tokens and response.tokens[0].index == 0:
-            # In a chunk of its own: OpenAI's SDK would count a first chunk's logprobs twice.
-            opening = {"delta": {"role": "assistant", "content": ""}}
-            yield {"choices": [chat_json.choice([response], False) | opening]}
         is_last = response.HasField("usage")
         if delta or response.finish_reason or self._chat.logprobs:
             choice = chat_json.choice([response], bool(self._chat.logprobs)) | {"delta": delta}
@@ -111,6 +113,10 @@ class ChatResponse(Response):
             yield {"choices": [choice]} | timings
         if is_last and self._chat.wants_usage:
             yield {"choices": [], "usage": chat_json.usage(response)}
+
+
+def _as_events(opening: str, chunks: Iterator[dict[str, Any]]) -> str:
+    return "".join(f"{opening}{json.dumps(each)[1:]}\n\n" for each in chunks)
 
 
 async def _wait_for(receive: Receive) -> None:
