@@ -26,7 +26,7 @@ class Attempt:
         self._on_decoding = on_decoding
         self._embeddings = Embeddings(stages, tasks)
         self._prefilled = asyncio.Event()  # for the first answer
-        kind = stages.route.anchor.capabilities.handoff_kind
+        kind = stages.placement.route.anchor.capabilities.handoff_kind
         self._by_ticket = kind != pb.HANDOFF_KIND_RENDEZVOUS
 
     async def run(self, answers: list[Answer], trust_caches: bool) -> None:
@@ -35,7 +35,7 @@ class Attempt:
         if asks_workers and (decode := await self._holder_of_the_conversation()):
             await all_of(self._without_prefill(answer, decode) for answer in answers)
             return
-        prefill = stages.choose_prefill()
+        prefill = stages.placement.choose_prefill()
         cached_tokens = await stages.match(prefill) if asks_workers and self._prompt.images else 0
         self._unprefilled = len(answers)
         with self._embeddings:
@@ -46,7 +46,7 @@ class Attempt:
 
     async def _holder_of_the_conversation(self) -> Session | None:
         """A decode worker that lacks only a short tail of text."""
-        decode = self._stages.choose_decode(prefill=None)
+        decode = self._stages.placement.choose_decode(prefill=None)
         longest = decode.replica.info.capabilities.max_tail_tokens
         cached = await self._stages.match(decode) if longest else 0
         tail = len(self._prompt.token_ids) - cached
@@ -138,7 +138,7 @@ class Attempt:
         on_handed_over: Callable[[], None] = lambda: None,
         after: asyncio.Event | None = None,
     ) -> None:
-        decode = decode or self._stages.choose_decode(prefill)
+        decode = decode or self._stages.placement.choose_decode(prefill)
         with self._observer.stage("decode"):
             async with aclosing(self._stages.decode(decode, answer, handoff)) as stream:
                 async with prefill.relied_on() if prefill else nullcontext():

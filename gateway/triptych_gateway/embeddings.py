@@ -23,7 +23,7 @@ class Embeddings(ExitStack):
 
     async def request(self, indices: list[int], prefill: Session, defer: bool) -> None:
         """Fills in those of `images`. If deferred, their rows may still be on their way."""
-        shares = self._stages.share_out(indices, prefill)
+        shares = self._stages.placement.share_out(indices, prefill)
         try:
             await self._request(shares, defer)
         except Overloaded:
@@ -44,7 +44,7 @@ class Embeddings(ExitStack):
 
     async def _request(self, shares: Shares, defer: bool) -> None:
         holder = self.enter_context(Holder(self._tasks))
-        sessions = [self._stages.use(encoder) for encoder in shares]
+        sessions = [self._stages.placement.use(encoder) for encoder in shares]
         replies = await all_of(
             self._stages.encode(each, shares[each.replica], holder, defer, len(shares) > 1)
             for each in sessions

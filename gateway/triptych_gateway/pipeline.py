@@ -17,10 +17,12 @@ from triptych.serving.tasks import Tasks
 from triptych_gateway.affinity import Affinity
 from triptych_gateway.answer import Answer
 from triptych_gateway.attempt import Attempt
+from triptych_gateway.cuts import Cuts
 from triptych_gateway.fleet import Fleet
 from triptych_gateway.metrics import GatewayMetrics
 from triptych_gateway.observer import Observer
 from triptych_gateway.outbox import Outbox, Send
+from triptych_gateway.placement import Placement
 from triptych_gateway.preparer import Prepared, Preparer, Request
 from triptych_gateway.recovery import Bans, Recovery
 from triptych_gateway.replica import STAGES
@@ -46,6 +48,7 @@ class Pipeline:
         self._preparer = Preparer(checkpoint, settings)
         self._spelling = Spelling(checkpoint)
         self._bans = Bans()
+        self._cuts = Cuts(settings.recovery_seconds)
         self._affinity = Affinity()
         # One queue for text and one for images, so that a flood of images turns no text away.
         self._queues = {
@@ -81,8 +84,8 @@ class Pipeline:
         self, prepared: Prepared, answers: list[Answer], observer: Observer, in_queue: Place
     ) -> None:
         """Each attempt carries on from the tokens that the client already has."""
-        recovery, fingerprint = Recovery(prepared, self._settings, self._bans), ""
-        is_first = True
+        recovery = Recovery(prepared, self._settings, self._bans, self._cuts)
+        fingerprint, is_first = "", True
 
         def on_decoding() -> None:
             in_queue.give_back(len(prepared.prompt.token_ids))
@@ -90,13 +93,14 @@ class Pipeline:
 
         while unfinished := [answer for answer in answers if not answer.finish_reason]:
             route = await self.fleet.route(bool(prepared.images), fingerprint)
-            stages = Stages(observer.request_id, prepared, route, recovery.failures, self._affinity)
+            placement = Placement(prepared, route, recovery.failures, self._cuts, self._affinity)
+            stages = Stages(observer.request_id, prepared, placement, self._affinity)
             try:
                 await Attempt(stages, observer, self._tasks, on_decoding).run(unfinished, is_first)
             except TriptychError as error:
                 if begun := any(answer.token_ids for answer in answers):
                     fingerprint = route.anchor.model.fingerprint
-                await recovery.survive(error, stages.sessions, begun)
+                await recovery.survive(error, placement.sessions, begun)
                 observer.see_retry()
                 is_first = False
         for answer in answers:

@@ -17,6 +17,7 @@ from triptych.errors import (
 )
 from triptych.names import stage_name
 from triptych.serving.settings import FrontSettings
+from triptych_gateway.cuts import Cuts
 from triptych_gateway.preparer import Prepared
 from triptych_gateway.replica import Replica
 from triptych_gateway.session import Session
@@ -47,12 +48,13 @@ class Bans:
 class Recovery:
     """One request's budget: a number of crashed workers, and a time for all other failures."""
 
-    def __init__(self, prepared: Prepared, settings: FrontSettings, bans: Bans) -> None:
+    def __init__(self, prepared: Prepared, settings: FrontSettings, bans: Bans, cuts: Cuts) -> None:
         bans.check(prepared)
         self.failures: Counter[Replica] = Counter()  # the next attempt prefers other workers
         self._prepared = prepared
         self._settings = settings
         self._bans = bans
+        self._cuts = cuts
         self._crashes: Counter[str] = Counter()  # by stage
         self.see_progress()
 
@@ -76,6 +78,7 @@ class Recovery:
             self._count_crashes(lost, error)
             self.see_progress()
         else:
+            self._cuts.learn_from(error, sessions)
             await self._wait(error)
         logger.info("trying again after %s", error)
 

@@ -21,9 +21,16 @@ class Route:
     replicas: Callable[[], list[Replica]]
     anchor: pb.WorkerInfo
 
-    def best(self, stage: "pb.Stage.ValueType", failures: Counter[Replica]) -> list[Replica]:
-        """The least busy first, without the suspect and the far busier."""
-        ranked = sorted(self.candidates(stage), key=lambda each: (failures[each], _busyness(each)))
+    def best(
+        self,
+        stage: "pb.Stage.ValueType",
+        failures: Counter[Replica],
+        is_cut_off: Callable[[Replica], bool] = lambda replica: False,
+    ) -> list[Replica]:
+        """The least busy first, without the cut off, the suspect and the far busier."""
+        candidates = self.candidates(stage)
+        candidates = [each for each in candidates if not is_cut_off(each)] or candidates
+        ranked = sorted(candidates, key=lambda each: (failures[each], _busyness(each)))
         first = ranked[0]
         return [
             each

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
 
 from triptych import v1 as pb
-from triptych_gateway.affinity import Affinity, Shares
+from triptych_gateway.affinity import Affinity
 from triptych_gateway.answer import Answer
 from triptych_gateway.holder import Holder
+from triptych_gateway.placement import Placement
 from triptych_gateway.preparer import Prepared
-from triptych_gateway.replica import Replica
 from triptych_gateway.routing import Route
 from triptych_gateway.session import Session
 
@@ -23,44 +23,12 @@ async def export(route: Route, image: pb.Image) -> bytes:
 
 class Stages:
     def __init__(
-        self,
-        request_id: str,
-        prepared: Prepared,
-        route: Route,
-        failures: Counter[Replica],
-        affinity: Affinity,
+        self, request_id: str, prepared: Prepared, placement: Placement, affinity: Affinity
     ) -> None:
         self.prepared = prepared
-        self.route = route
-        self.sessions: set[Session] = set()  # every one that was used
+        self.placement = placement
         self._request_id = request_id
-        self._failures = failures
         self._affinity = affinity
-
-    def choose_prefill(self) -> Session:
-        """Where a worker does both, its answers weigh more than its prompts."""
-        decode = self._choose(pb.STAGE_DECODE)
-        prefill = self.route.beside(decode, pb.STAGE_PREFILL) or self._choose(pb.STAGE_PREFILL)
-        # Now, or a burst of requests would all choose it before any had called.
-        (decode if decode.address == prefill.address else prefill).turns += 1
-        return self.use(prefill)
-
-    def choose_decode(self, prefill: Session | None) -> Session:
-        beside = prefill and self.route.beside(prefill.replica, pb.STAGE_DECODE)
-        return self.use(beside or self._choose(pb.STAGE_DECODE))
-
-    def share_out(self, indices: list[int], prefill: Session) -> Shares:
-        beside = self.route.beside(prefill.replica, pb.STAGE_ENCODER)
-        encoders = [beside] if beside else self.route.best(pb.STAGE_ENCODER, self._failures)
-        return self._affinity.for_images(encoders, {at: self.prepared.images[at] for at in indices})
-
-    def _choose(self, stage: "pb.Stage.ValueType") -> Replica:
-        replicas = self.route.best(stage, self._failures)
-        return self._affinity.for_prompt(replicas, self.prepared.prompt)
-
-    def use(self, replica: Replica) -> Session:
-        self.sessions.add(replica.session)
-        return replica.session
 
     async def match(self, worker: Session) -> int:
         """How many of the prompt's tokens the worker has cached."""

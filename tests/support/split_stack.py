@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 
 from tests.support.network import Network
@@ -11,11 +12,12 @@ from tests.support.processes import TRIPTYCH, wait_until
 from tests.support.tools import output
 
 WORKERS = ("prefill-1", "prefill-2", "decode")
+RECOVERY_SECONDS = 3
 GATEWAY_FLAGS = [
     "--prefill-addresses=prefill:50062",
     "--decode-addresses=decode:50063",
     "--encoder-addresses=",
-    "--recovery-seconds=3",
+    f"--recovery-seconds={RECOVERY_SECONDS}",
 ]
 ASK = """
 import secrets, triptych
@@ -53,11 +55,12 @@ class SplitStack:
         assert expected.startswith("[")
         with self.network.partition("prefill-1", "decode"):
             assert [self.ask() for _ in range(2)] == [expected] * 2
-            assert "trying again" in self.log("gateway")
+            assert "avoiding the link" in self.log("gateway")
             with self.network.partition("prefill-2", "decode"):
                 error = self.ask()
         assert error.startswith("UNAVAILABLE still failing after 3 s (--recovery-seconds): decode")
         assert cause in error
+        time.sleep(RECOVERY_SECONDS)  # and then neither link is avoided
         wait_until(lambda: self.rows_in_use() == 0, seconds=60)
         assert [self.ask() for _ in range(2)] == [expected] * 2
 
