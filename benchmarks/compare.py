@@ -144,7 +144,8 @@ def run(topology: str, options: argparse.Namespace, flags: list[str]) -> Result:
             "num-dataset-entries": options.requests,  # all different, so that no cache helps
             "synthetic-input-tokens-mean": options.prompt_tokens,
             "output-tokens-mean": options.output_tokens,
-            "extra-inputs": json.dumps({"ignore_eos": True, "temperature": 0}),
+            # Under ignore_eos, runs of special tokens have no text, and would count as pauses.
+            "extra-inputs": json.dumps({"min_tokens": options.output_tokens, "temperature": 0}),
             "goodput": targets,
             "random-seed": 0,
             "artifact-dir": folder,
