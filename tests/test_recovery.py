@@ -69,6 +69,25 @@ async def test_an_answer_outlives_two_decode_workers_unchanged(stack, options):
         assert all(token.HasField("logprob") == ("logprobs" in options) for token in ours.tokens)
 
 
+async def test_an_error_that_outruns_the_news_waits_for_no_frozen_worker(stack, monkeypatch):
+    async def describe(replica, original=Replica._describe):
+        if replica.address == victim.server.address:
+            await asyncio.Future()
+        return await original(replica)
+
+    def lose_late(replica, reason, original=Replica._lose):
+        asyncio.get_running_loop().call_later(0.2, original, replica, reason)
+
+    expected = await stack.client.generate(CAT, temperature=0, **LONG)
+    async with fleet(stack.model, [1, 1, 2]) as ours:
+        asking = asyncio.create_task(ours.client.generate(CAT, temperature=0, **LONG))
+        victim = await busy_one(ours.decode)
+        monkeypatch.setattr(Replica, "_describe", describe)
+        monkeypatch.setattr(Replica, "_lose", lose_late)
+        await crash(victim)
+        assert (await asyncio.wait_for(asking, 20)).token_ids == expected.token_ids
+
+
 async def test_a_lone_replica_is_awaited_and_rejoins_at_its_address(stack):
     expected = await stack.client.generate(CAT, temperature=0, **LONG)
     async with fleet(stack.model, [1, 1, 1]) as ours:

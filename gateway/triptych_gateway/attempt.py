@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Callable
-from contextlib import AsyncExitStack, aclosing, nullcontext
+from contextlib import aclosing, nullcontext
 
 from triptych import v1 as pb
 from triptych.serving.tasks import Tasks, all_of, first_of
@@ -11,7 +11,7 @@ from triptych_gateway.answer import Answer
 from triptych_gateway.embeddings import Embeddings
 from triptych_gateway.holder import Holder
 from triptych_gateway.observer import Observer
-from triptych_gateway.session import Session
+from triptych_gateway.session import Session, all_relied_on
 from triptych_gateway.stages import Stages
 
 
@@ -117,8 +117,7 @@ class Attempt:
         rendezvous: pb.Rendezvous | None = None,
     ) -> pb.KvHandoff:
         with self._observer.stage("prefill"):
-            async with AsyncExitStack() as owners:
-                await self._embeddings.rely_on_owners(owners)
+            async with all_relied_on(self._embeddings.owners()):
                 images = self._embeddings.images
                 reply = await self._stages.prefill(prefill, answer, images, holder_id, rendezvous)
         self._prefilled.set()

@@ -1,6 +1,6 @@
 """Gets one attempt's images encoded, on as many encoders as can share the work."""
 
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import ExitStack
 
 from triptych import v1 as pb
 from triptych.errors import Overloaded
@@ -38,9 +38,8 @@ class Embeddings(ExitStack):
         """Until every row is ready."""
         await all_of(self._stages.wait_for(*each) for each in self._pending.items() if each[1])
 
-    async def rely_on_owners(self, held: AsyncExitStack) -> None:
-        for encoder in self._pending:
-            await held.enter_async_context(encoder.relied_on())
+    def owners(self) -> list[Session]:
+        return list(self._pending)
 
     async def _request(self, shares: Shares, defer: bool) -> None:
         holder = self.enter_context(Holder(self._tasks))

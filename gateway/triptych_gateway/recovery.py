@@ -6,6 +6,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 
 from triptych.errors import (
     Abandoned,
@@ -20,7 +21,7 @@ from triptych.serving.settings import FrontSettings
 from triptych_gateway.cuts import Cuts
 from triptych_gateway.preparer import Prepared
 from triptych_gateway.replica import Replica
-from triptych_gateway.session import Session
+from triptych_gateway.session import Session, all_relied_on
 
 logger = logging.getLogger(__name__)
 
@@ -101,8 +102,10 @@ class Recovery:
 
 async def _look_at(sessions: Iterable[Session]) -> None:
     """An error can outrun the news of a death, or come from the dead worker's peer."""
-    if not any(session.ending for session in sessions):
-        await asyncio.gather(*(session.replica.refresh() for session in sessions))
+    # Only until one is known to be lost: a frozen worker would take its full time again.
+    with suppress(Unavailable):
+        async with all_relied_on(sessions):
+            await asyncio.gather(*(session.replica.refresh() for session in sessions))
 
 
 def _identify(prepared: Prepared) -> bytes:

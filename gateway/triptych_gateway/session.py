@@ -2,8 +2,8 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING
 
 from triptych.errors import Unavailable
@@ -51,3 +51,11 @@ class Session:
                     yield
         finally:
             self.replica.calls -= is_work
+
+
+@asynccontextmanager
+async def all_relied_on(sessions: Iterable[Session]) -> AsyncIterator[None]:
+    async with AsyncExitStack() as held:
+        for session in sessions:
+            await held.enter_async_context(session.relied_on())
+        yield
