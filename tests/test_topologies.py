@@ -128,7 +128,7 @@ async def test_replicas_keep_each_request_within_one_worker(tiny):
 
 
 async def test_read_is_refused_over_tcp(tiny, monkeypatch):
-    monkeypatch.setattr(UcxLog, "transport", lambda log, direction: "tcp")
+    monkeypatch.setattr(UcxLog, "transport", lambda log, agent, direction: "tcp")
     monkeypatch.delattr(Agent, "read")
     async with running_stack(tiny("llava"), transfer="read") as stack:
         with pytest.raises(TriptychError, match=r"--transfer read is refused.* is tcp") as raised:

@@ -35,6 +35,7 @@ class Agent:
         os.environ.setdefault("UCX_TCP_USER_TIMEOUT", "3s")  # else a cut link hangs for good
         if loopback_only:
             os.environ.setdefault("UCX_NET_DEVICES", "lo")  # else UCX listens everywhere
+        self._name = name
         self._thread = thread
         self._log = ucx_log()
         # Both by the checksum of the peer's metadata.
@@ -55,7 +56,7 @@ class Agent:
             self._agent = self._nixl.nixlAgent(name, config)
             self._agent.createBackend("UCX", {})
         except Exception as error:
-            self._log.read()
+            self._log.read(name)
             raise StartupError(f"NIXL cannot start (is $HOME readable?): {error}") from error
 
     @property
@@ -64,7 +65,7 @@ class Agent:
 
     async def relay_log(self) -> None:
         while True:
-            await self._call(self._log.read)
+            await self._call(self._log.read, self._name)
             await asyncio.sleep(LOG_INTERVAL_SECONDS)
 
     async def register(self, pool: Pool) -> None:
@@ -126,7 +127,7 @@ class Agent:
             return handle, status, UNKNOWN
         if (peer := destination.agent_metadata_sha256) not in self._transports:
             direction = UCX_MEMORY[_memory_kind(pool)], UCX_MEMORY[destination.memory_kind]
-            self._transports[peer] = self._log.transport(direction)
+            self._transports[peer] = self._log.transport(self._name, direction)
         return handle, status, self._transports[peer]
 
     def _prepare(
