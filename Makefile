@@ -7,12 +7,13 @@ SGLANG_VENV ?= $(HOME)/.cache/triptych/sglang-env
 JOBS ?= 2
 AIPERF_VENV ?= $(HOME)/.cache/triptych/aiperf-env
 BIN := $(VENV)/bin
+PYTEST := PATH="$(CURDIR)/.tools/bin:$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist loadgroup
 comma := ,
 
 # The services start much faster from .pyc files.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo up test test-gpu test-gpu-engine test-sglang chaos compare lint format stubs install install-sglang tools sdk sdk-python sdk-typescript sdk-go
+.PHONY: demo up test test-system test-gpu test-gpu-engine test-sglang chaos compare lint format stubs install install-sglang tools sdk sdk-python sdk-typescript sdk-go
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -21,8 +22,10 @@ up: install
 	$(BIN)/triptych up $(ARGS)
 
 test: install
-	PATH="$(CURDIR)/.tools/bin:$$PATH" OMP_NUM_THREADS=1 \
-		$(BIN)/pytest -n $(JOBS) --dist loadgroup $(ARGS)
+	$(PYTEST) -m "not system" $(ARGS)
+
+test-system: install
+	$(PYTEST) -m system $(ARGS)
 
 # On a GPU host: make test-gpu EXTRAS=cuda13
 test-gpu: test-gpu-engine

@@ -23,6 +23,7 @@ def test_a_signal_during_start_up_leaves_no_process(tiny, tmp_path, number):
     wait_until(lambda: all(map(is_gone, children)), seconds=20)
 
 
+@pytest.mark.system
 def test_replicas_status_and_restarts(tiny, tmp_path, certificates, monkeypatch):
     monkeypatch.setenv("TRIPTYCH_API_KEY", "secret")
     monkeypatch.setenv("TRIPTYCH_CA", str(certificates.ca))

@@ -18,6 +18,8 @@ from tests.support.tools import compose, output, tool
 from triptych import message
 from triptych.models.checkpoint import Checkpoint
 
+pytestmark = pytest.mark.system
+
 PHOTOGRAPH = ROOT / "examples/astronaut.jpg"
 # decode-2 shares PID and IPC namespaces with prefill, as compose has them all do. The others get
 # their own, so that their tensors go over TCP.

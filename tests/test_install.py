@@ -14,6 +14,8 @@ from tests.support.processes import ROOT, install, is_gone, run, triptych_up
 from tests.support.reference import reference_for
 from triptych import message
 
+pytestmark = pytest.mark.system
+
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):

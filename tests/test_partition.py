@@ -19,6 +19,7 @@ CAT = [message("user", "What is this?", [photo("chelsea", (96, 96))])]
 OPTIONS = {"temperature": 0, "max_tokens": 4, "min_tokens": 4}
 
 
+@pytest.mark.system
 def test_a_partition_ends_in_recovery_or_a_clear_error(tiny, tmp_path):
     with split_stack(tiny("llava"), tmp_path) as stack:
         stack.check_partitions(cause="the ticket's owner")
