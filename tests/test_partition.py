@@ -36,8 +36,8 @@ async def cut(monkeypatch):
     pairs = []
     monkeypatch.setattr(owners.Owners, "_channel", channel)
     monkeypatch.setattr(owners, "RECONNECT_SECONDS", 0.05)
-    with socket.create_server(("127.0.0.1", 0)) as closed:
-        closed.shutdown(socket.SHUT_RDWR)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))  # refuses connections, and no worker can be given its port
         async with open_channel(f"127.0.0.1:{closed.getsockname()[1]}") as dead_end:
             yield pairs
 
