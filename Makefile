@@ -29,14 +29,14 @@ test-system: install
 
 # On a GPU host: make test-gpu EXTRAS=cuda13
 test-gpu: test-gpu-engine
-	TEST_DEVICE=cuda:0 $(BIN)/pytest tests/test_parity.py $(ARGS)
+	TEST_DEVICE=cuda:0 $(BIN)/pytest tests/models/test_parity.py $(ARGS)
 
 # Needs neither NIXL, CuPy nor a download.
 test-gpu-engine: install
-	TEST_DEVICE=cuda:0 $(BIN)/pytest tests/gpu tests/test_runners.py $(ARGS)
+	TEST_DEVICE=cuda:0 $(BIN)/pytest tests/gpu tests/runner/test_runners.py $(ARGS)
 
 test-sglang: install-sglang
-	SGLANG_PYTHON=$(SGLANG_VENV)/bin/python $(BIN)/pytest tests/backends $(ARGS)
+	SGLANG_PYTHON=$(SGLANG_VENV)/bin/python $(BIN)/pytest tests/workers/backends $(ARGS)
 
 chaos: install
 	SGLANG_PYTHON=$(SGLANG_VENV)/bin/python OMP_NUM_THREADS=1 $(BIN)/python -m tests.chaos $(ARGS)

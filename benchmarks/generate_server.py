@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from triptych.serving.settings import DEFAULT_MODEL
+from triptych.settings import DEFAULT_MODEL
 
 
 class Handler(BaseHTTPRequestHandler):

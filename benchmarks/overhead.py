@@ -17,14 +17,15 @@ from torch import Tensor
 
 from tests.support.checkpoints import build
 from triptych import AsyncClient
-from triptych.engine.batch import Batch
 from triptych.engine.engine import Engine
-from triptych.engine.prefix import BlockKeys
-from triptych.engine.scheduler import Limits
+from triptych.engine.scheduler import BatchLimits
 from triptych.engine.sequence import Sequence
-from triptych.engine.transcript import Transcript
 from triptych.memory.pool import Pool
-from triptych.sampling import Sampling
+from triptych.protocol.block_keys import BlockKeys
+from triptych.protocol.sampling_params import SamplingParams
+from triptych.runner.batch import Batch
+from triptych.runner.executor import DeviceExecutor
+from triptych.runner.sampling.transcript import Transcript
 from triptych_cli.supervisor import Supervisor, UpSettings
 from triptych_cli.up import running_stack
 
@@ -87,7 +88,8 @@ async def step_seconds(size: int) -> float:
     """Scheduling, packing, sampling and delivery, with the forward pass left out."""
     blocks = size * ((PROMPT_TOKENS + TOKENS) // BLOCK_SIZE + 1)
     kv = Pool("kv", blocks, {"kv": (1,)}, torch.float32, torch.device("cpu"))
-    engine = Engine(no_model, kv, ThreadPoolExecutor(1), BLOCK_SIZE, Limits(size, size, size))
+    executor = DeviceExecutor(no_model, kv, ThreadPoolExecutor(1), BLOCK_SIZE)
+    engine = Engine(executor, kv.allocator, BLOCK_SIZE, BatchLimits(size, size, size))
     running = asyncio.create_task(engine.run())
 
     async def answer(sequence: Sequence) -> None:
@@ -97,7 +99,7 @@ async def step_seconds(size: int) -> float:
     async with AsyncExitStack() as held:
         sequences = []
         for number in range(size):
-            sampling = Sampling(TOKENS, seed=0, temperature=0)
+            sampling = SamplingParams(TOKENS, seed=0, temperature=0)
             transcript = Transcript([number] * PROMPT_TOKENS, PROMPT_TOKENS, sampling, frozenset())
             positions = [list(range(PROMPT_TOKENS))]
             sequences.append(

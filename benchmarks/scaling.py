@@ -17,12 +17,12 @@ from PIL import Image
 
 from triptych import v1 as pb
 from triptych.models.checkpoint import Checkpoint
-from triptych.serving.admission import Admission, Place
-from triptych.serving.settings import FrontSettings
-from triptych_gateway.answer import Answer
-from triptych_gateway.http.chat_request import read_chat_request
-from triptych_gateway.preparer import Preparer
-from triptych_gateway.text import Spelling
+from triptych.rpc.admission import QueueLimit, Reservation
+from triptych.settings import FrontSettings
+from triptych_gateway.api.openai.chat_request import read_chat_request
+from triptych_gateway.inputs.preparer import Preparer
+from triptych_gateway.outputs.answer import Answer
+from triptych_gateway.outputs.detokenizer import Detokenizer
 
 ROUNDS = 7
 SENTENCE = "The cat sat on the mat and looked outside. "
@@ -69,15 +69,15 @@ INPUTS: dict[str, Callable[[int], Request]] = {
 async def main() -> None:
     settings = FrontSettings()
     checkpoint = Checkpoint(settings.model)
-    preparer, spelling = Preparer(checkpoint, settings), Spelling(checkpoint)
-    memory = Admission("bytes", "", lambda: sys.maxsize)
+    preparer, spelling = Preparer(checkpoint, settings), Detokenizer(checkpoint)
+    memory = QueueLimit("bytes", "", lambda: sys.maxsize)
     words = checkpoint.family.processor.tokenizer.encode(SENTENCE)
 
     async def cpu_seconds(body: bytes) -> float:
         started = time.process_time()
         _, request = read_chat_request(body, settings)
         request.cache_salt = str(started)  # or its pictures' sizes would be remembered
-        prepared = await preparer.prepare(request, checkpoint.context_tokens, Place(memory))
+        prepared = await preparer.prepare(request, checkpoint.context_tokens, Reservation(memory))
         answer = Answer(
             0, prepared.samplings[0], list(request.stop), spelling, lambda response: None
         )

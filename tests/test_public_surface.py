@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import surface
 from tests.support.stack import running_stack
-from triptych.serving.settings import DecodeSettings, GatewaySettings
+from triptych.settings import DecodeSettings, GatewaySettings
 
 RELEASED = Path(__file__).with_name("released")
 PICTURE = RELEASED / "picture.png"

@@ -8,7 +8,7 @@ import typer
 
 from triptych.client import DEFAULT_ADDRESS, Client, Tls
 from triptych.errors import Unavailable
-from triptych.serving.settings import Settings
+from triptych.settings import Settings
 
 
 class Connection(Settings):

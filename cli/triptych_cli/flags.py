@@ -9,7 +9,7 @@ import typer
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from triptych.serving.settings import Settings
+from triptych.settings import Settings
 
 Command = Callable[..., None]
 

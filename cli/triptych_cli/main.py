@@ -5,25 +5,25 @@ import sys
 import typer
 
 from triptych.errors import StartupError, TriptychError
-from triptych.serving.settings import (
+from triptych.settings import (
     CombinedSettings,
     DecodeSettings,
     EncoderSettings,
     GatewaySettings,
     PrefillSettings,
 )
-from triptych_cli.ask import ask
-from triptych_cli.cache import cache
-from triptych_cli.chat import chat
+from triptych_cli.commands.ask import ask
+from triptych_cli.commands.cache import cache
+from triptych_cli.commands.chat import chat
+from triptych_cli.commands.encode import encode
+from triptych_cli.commands.health import health
+from triptych_cli.commands.status import status
+from triptych_cli.commands.up import up
 from triptych_cli.connection import Connection
 from triptych_cli.doctor import doctor
-from triptych_cli.encode import encode
 from triptych_cli.flags import with_flags
-from triptych_cli.health import health
-from triptych_cli.process import run_service
-from triptych_cli.status import status
-from triptych_cli.supervisor import UpSettings
-from triptych_cli.up import up
+from triptych_cli.launch.process import run_service
+from triptych_cli.launch.supervisor import UpSettings
 
 app = typer.Typer(
     help="Serves vision-language models as encoder, prefill and decode stages.",

@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from triptych.telemetry.metrics import SECONDS_BUCKETS
+from triptych.telemetry.buckets import SECONDS_BUCKETS
 
 
 class GatewayMetrics:

@@ -6,13 +6,13 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from triptych.models.checkpoint import Checkpoint
-from triptych.serving.server import Server
-from triptych.serving.settings import GatewaySettings
-from triptych_gateway.fleet import Fleet
-from triptych_gateway.grpc_front import GatewayService
-from triptych_gateway.http.app import create_app
-from triptych_gateway.http.server import serve_http
-from triptych_gateway.pipeline import Pipeline
+from triptych.rpc.server import Server
+from triptych.settings import GatewaySettings
+from triptych_gateway.api.grpc_service import GatewayService
+from triptych_gateway.api.http.app import create_app
+from triptych_gateway.api.http.server import serve_http
+from triptych_gateway.fleet.fleet import Fleet
+from triptych_gateway.request.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
 

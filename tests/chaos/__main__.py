@@ -14,11 +14,11 @@ from pathlib import Path
 import httpx
 from transformers.utils import logging
 
-from tests.backends import sglang_on_cpu
 from tests.chaos.faults import KINDS, ROLES, Faults
 from tests.chaos.workload import make_cases
 from tests.support.checkpoints import build
 from tests.support.processes import triptych_up
+from tests.workers.backends import sglang_on_cpu
 from triptych import AsyncClient, TriptychError
 
 CLIENTS = 8

@@ -6,7 +6,7 @@ import signal
 from collections import Counter
 
 from tests.support.processes import signal_all
-from triptych.names import stage_name
+from triptych.protocol.names import stage_name
 
 ROLES = ("encoder", "prefill", "decode")
 # Shorter and longer than it takes the gateway to notice.

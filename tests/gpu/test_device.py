@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from tests.support.runners import DEVICE, MIXED, parts_for, steps, transcript
-from triptych.engine.fast.choice import choose_runner
-from triptych.engine.fast.paths import FastPaths
-from triptych.engine.sampler import draw, sample
+from tests.support.runners import DEVICE, MIXED, runner_inputs, steps, transcript
+from triptych.runner.fast_paths import FastPaths
+from triptych.runner.sampling.sampler import draw, sample
+from triptych.runner.selection import choose_runner
 
 
 def test_there_is_a_gpu():
@@ -16,7 +16,7 @@ def test_there_is_a_gpu():
 @pytest.mark.parametrize("family", ["llava_next", "qwen3_vl"])
 @torch.inference_mode()
 def test_a_step_and_its_sampling_never_wait_for_the_device(tiny, family):
-    parts = parts_for(tiny(family), dtype=torch.bfloat16)
+    parts = runner_inputs(tiny(family), dtype=torch.bfloat16)
     runner, batches = choose_runner(parts, FastPaths(enabled=True), 8), steps(parts, MIXED)
     options = {"top_k": 9, "top_p": 0.9, "repetition_penalty": 1.1, "logprobs": 2}
     torch.cuda.set_sync_debug_mode("error")

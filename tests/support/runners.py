@@ -5,34 +5,37 @@ import random
 
 import torch
 
-from triptych.engine.attention import block_shape
-from triptych.engine.batch import pack
-from triptych.engine.fast.paths import check_close
-from triptych.engine.prefix import BlockKeys
-from triptych.engine.runner import ATTENTION, Parts, StockRunner
-from triptych.engine.scheduler import Chunk
 from triptych.engine.sequence import Sequence
-from triptych.engine.transcript import Transcript
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.halves import load_language_half
-from triptych.sampling import Sampling
+from triptych.protocol.block_keys import BlockKeys
+from triptych.protocol.sampling_params import SamplingParams
+from triptych.runner.attention.paged import block_shape
+from triptych.runner.batch import pack
+from triptych.runner.fast_paths import check_close
+from triptych.runner.interface import RunnerInputs
+from triptych.runner.plan import Chunk
+from triptych.runner.sampling.transcript import Transcript
+from triptych.runner.stock import ATTENTION, StockRunner
 
 DEVICE = torch.device(os.environ.get("TEST_DEVICE", "cpu"))  # `make test-gpu` sets it
 IMAGE_ROWS = 8
 
 
-def parts_for(folder, block_size=16, dtype=torch.float32, device=DEVICE, tokens=2048):
+def runner_inputs(folder, block_size=16, dtype=torch.float32, device=DEVICE, tokens=2048):
     checkpoint = Checkpoint(folder)
     model = load_language_half(checkpoint, dtype, device, ATTENTION)
     shape = block_shape(checkpoint.config.text_config, block_size)
     cache = torch.empty(-(-tokens // block_size), *shape, dtype=dtype, device=device)
     width = sum(torch.Size(each).numel() for each in checkpoint.family.embedding_shapes.values())
     embeddings = torch.randn(IMAGE_ROWS, width, generator=torch.Generator().manual_seed(0))
-    return Parts(model, checkpoint.family, cache, embeddings.to(device, dtype))
+    return RunnerInputs(model, checkpoint.family, cache, embeddings.to(device, dtype))
 
 
 def transcript(length, max_tokens=1, seed=0, **sampling):
-    return Transcript([1] * length, length, Sampling(max_tokens, seed, **sampling), frozenset())
+    return Transcript(
+        [1] * length, length, SamplingParams(max_tokens, seed, **sampling), frozenset()
+    )
 
 
 def sequence(length, max_tokens=1, seed=0, axes=1, **sampling):

@@ -12,10 +12,10 @@ import pytest
 
 from tests.support.runners import DEVICE
 from triptych import AsyncClient
+from triptych import settings as kinds
 from triptych import v1 as pb
-from triptych.serving import settings as kinds
-from triptych.serving.calls import open_channel
-from triptych_cli import combined
+from triptych.rpc.calls import open_channel
+from triptych_cli.launch import combined
 from triptych_decode import service as decode_service
 from triptych_encoder import service as encoder_service
 from triptych_gateway import service as gateway_service

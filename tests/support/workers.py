@@ -11,8 +11,8 @@ import psutil
 
 from tests.support.processes import wait_until
 from triptych import v1 as pb
-from triptych.serving.addresses import free_port
-from triptych.serving.calls import CHANNEL_OPTIONS
+from triptych.rpc.addresses import free_port
+from triptych.rpc.calls import CHANNEL_OPTIONS
 
 
 class WorkerProcess:

@@ -60,10 +60,10 @@ def _cupy() -> Finding:
 
 
 def _nixl() -> Finding:
-    from triptych.transfer.agent import Agent
+    from triptych.transfer.agent import NixlAgent
 
     try:
-        agent = Agent(secrets.token_hex(8), ThreadPoolExecutor(1), loopback_only=True)
+        agent = NixlAgent(secrets.token_hex(8), ThreadPoolExecutor(1), loopback_only=True)
     except (ImportError, StartupError) as error:
         return Verdict.FAIL, str(error)
     return Verdict.OK, f"NIXL {version('nixl')} starts on UCX; plugins: {', '.join(agent.plugins)}"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from triptych import v1 as pb
 from triptych.client import DEFAULT_ADDRESS
 from triptych.errors import TriptychError
-from triptych.names import stage_name
+from triptych.protocol.names import stage_name
 from triptych_cli.connection import Connection
 from triptych_cli.doctor.finding import Finding, Verdict
 

@@ -4,11 +4,11 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
 from triptych import v1 as pb
-from triptych.backends.interface import Backend, Job
-from triptych.backends.loading import load_backend
-from triptych.serving.server import Context
-from triptych.serving.settings import DecodeSettings
-from triptych.serving.worker import Worker
+from triptych.rpc.server import Context
+from triptych.settings import DecodeSettings
+from triptych.workers.backends.interface import Backend, GenerationJob
+from triptych.workers.backends.loading import load_backend
+from triptych.workers.worker import Worker
 
 
 class DecodeService(pb.DecodeServiceServicer):
@@ -21,7 +21,9 @@ class DecodeService(pb.DecodeServiceServicer):
     ) -> AsyncIterator[pb.DecodeResponse]:
         worker, context_tokens = self._worker, self._backend.context_tokens
         with worker.handling(request.request_id, len(request.prompt.token_ids)):
-            job = await Job.read(request, worker.checkpoint, context_tokens, worker.settings)
+            job = await GenerationJob.read(
+                request, worker.checkpoint, context_tokens, worker.settings
+            )
             async with aclosing(self._backend.decode(job, request.handoff)) as stream:
                 async for response in stream:
                     yield response

@@ -10,18 +10,18 @@ from itertools import islice
 
 from triptych.errors import InvalidRequest, TriptychError
 from triptych.memory.allocator import Allocator
-from triptych.serving.device import Device
+from triptych.runner.vision.inputs import TowerInput
+from triptych.runner.vision.tower import VisionTower, kind_of
 from triptych.transfer.leases import Outcome
-from triptych_encoder.tower import Tower, kind_of
-from triptych_encoder.units import Input
+from triptych.workers.device import Device
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class Job:
+class EncodeJob:
     key: bytes
-    input: Input | None  # until it has been encoded
+    input: TowerInput | None  # until it has been encoded
     rows: list[int]
     claims: int = 0
     started: asyncio.Event = field(default_factory=asyncio.Event)
@@ -31,16 +31,18 @@ class Job:
 @dataclass(frozen=True)
 class Claim:
     rows: list[int]
-    job: Job | None  # None when the rows were cached
+    job: EncodeJob | None  # None when the rows were cached
 
 
 class Batcher:
     """Never waits to fill a batch: whatever queued during one batch makes up the next."""
 
-    def __init__(self, tower: Tower, rows: Allocator, device: Device, max_tokens: int) -> None:
+    def __init__(
+        self, tower: VisionTower, rows: Allocator, device: Device, max_tokens: int
+    ) -> None:
         self.batches = 0
-        self.waiting: deque[Job] = deque()
-        self._jobs: dict[bytes, Job] = {}  # waiting or running
+        self.waiting: deque[EncodeJob] = deque()
+        self._jobs: dict[bytes, EncodeJob] = {}  # waiting or running
         self._tower = tower
         self._rows = rows
         self._device = device
@@ -50,10 +52,10 @@ class Batcher:
     def has(self, key: bytes) -> bool:
         return key in self._jobs or self._rows.find(key) is not None
 
-    def submit(self, key: bytes, unit: Input, spare_rows: Iterator[int], count: int) -> None:
+    def submit(self, key: bytes, unit: TowerInput, spare_rows: Iterator[int], count: int) -> None:
         """Claim it at once."""
         if not self.has(key):
-            self._jobs[key] = job = Job(key, unit, list(islice(spare_rows, count)))
+            self._jobs[key] = job = EncodeJob(key, unit, list(islice(spare_rows, count)))
             self._rows.retain(job.rows)  # for the tower, whichever requests leave meanwhile
             self.waiting.append(job)
             self._work.set()
@@ -86,7 +88,7 @@ class Batcher:
             while self.waiting:
                 await self._encode(self._next_batch())
 
-    def _next_batch(self) -> list[Job]:
+    def _next_batch(self) -> list[EncodeJob]:
         batch = [self.waiting.popleft()]
         budget = self._max_tokens - len(batch[0].rows)
         while self.waiting and kind_of(self.waiting[0].input) == kind_of(batch[0].input):
@@ -97,7 +99,7 @@ class Batcher:
             job.started.set()
         return batch
 
-    async def _encode(self, batch: list[Job]) -> None:
+    async def _encode(self, batch: list[EncodeJob]) -> None:
         try:
             inputs, rooms = [job.input for job in batch], [job.rows for job in batch]
             await self._device.run(self._tower.encode, inputs, rooms, [job.key for job in batch])
@@ -114,7 +116,7 @@ class Batcher:
             self._rows.remember(job.key, job.rows)
             self._end(job, None)
 
-    def _end(self, job: Job, error: TriptychError | None) -> None:
+    def _end(self, job: EncodeJob, error: TriptychError | None) -> None:
         del self._jobs[job.key]
         job.input = None
         job.outcome.set_result(error)

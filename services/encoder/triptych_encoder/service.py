@@ -6,25 +6,25 @@ from contextlib import asynccontextmanager
 from itertools import groupby
 
 from triptych import v1 as pb
-from triptych.engine.fast.cpu.tower import speed_up_tower
 from triptych.errors import InvalidRequest, TriptychError
-from triptych.media.loader import ImageLoader, Loaded
+from triptych.media.loader import ImageLoader, LoadedImage
 from triptych.media.sources import blaming_image
 from triptych.memory.pool import Pool
 from triptych.models.halves import load_vision_half
-from triptych.ranges import positions_of, ranges_of, total_count
-from triptych.serving.admission import Admission
-from triptych.serving.server import Context
-from triptych.serving.settings import EncoderSettings
-from triptych.serving.tasks import first_of
-from triptych.serving.worker import Worker
+from triptych.protocol.ranges import positions_of, ranges_of, total_count
+from triptych.rpc.admission import QueueLimit
+from triptych.rpc.server import Context
+from triptych.rpc.tasks import first_of
+from triptych.runner.cpu.tower import speed_up_tower
+from triptych.runner.vision.export import export_file
+from triptych.runner.vision.tower import VisionTower
+from triptych.settings import EncoderSettings
 from triptych.telemetry.tracing import span
+from triptych.workers.worker import Worker
 from triptych_encoder.batcher import Batcher, Claim
-from triptych_encoder.export import export_file
-from triptych_encoder.intake import Intake
-from triptych_encoder.store import Store
-from triptych_encoder.tower import Tower
-from triptych_encoder.units import Cutter, Part, select
+from triptych_encoder.cache_lookup import CacheLookup
+from triptych_encoder.store import EmbeddingStore
+from triptych_encoder.tiler import ImageUnits, Tiler, select
 
 # One SmolVLM tile. A CPU gains nothing from more, and the first image would wait for the rest.
 CPU_BATCH_TOKENS = 64
@@ -39,15 +39,18 @@ class EncoderService(pb.EncoderServiceServicer):
         self._pool = pool
         self._store = None
         if folder := settings.embedding_store:
-            self._store = Store(folder, settings.embedding_store_bytes, worker.model.fingerprint)
-        self._tower = tower = Tower(model, family, pool, self._store)
-        self._memory = Admission("bytes", "--max-queued-bytes", lambda: settings.max_queued_bytes)
+            self._store = EmbeddingStore(
+                folder, settings.embedding_store_bytes, worker.model.fingerprint
+            )
+        save = self._store.write_soon if self._store else None
+        self._tower = tower = VisionTower(model, family, pool, save)
+        self._memory = QueueLimit("bytes", "--max-queued-bytes", lambda: settings.max_queued_bytes)
         self._loader = ImageLoader(family, settings, verify=False)
         self._batcher = Batcher(
             tower, pool.allocator, device, device.batch_tokens(CPU_BATCH_TOKENS)
         )
-        self._cutter = cutter = Cutter(family, settings, worker.model.weights_digest, self._store)
-        self._intake = Intake(cutter, self._loader, self._batcher, pool.allocator)
+        self._cutter = cutter = Tiler(family, settings, worker.model.weights_digest, self._store)
+        self._intake = CacheLookup(cutter, self._loader, self._batcher, pool.allocator)
         worker.server.tasks.spawn(self._batcher.run())
 
     async def Encode(self, request: pb.EncodeRequest, context: Context) -> pb.EncodeResponse:
@@ -117,16 +120,19 @@ class EncoderService(pb.EncoderServiceServicer):
     @asynccontextmanager
     async def _admitted(
         self, request: pb.EncodeRequest
-    ) -> AsyncIterator[tuple[list[Part], list[list[Claim]]]]:
-        with self._worker.handling(request.request_id) as in_queue, self._memory.place() as memory:
-            images = await self._loader.load(request.images, memory.take, request.cache_salt)
+    ) -> AsyncIterator[tuple[list[ImageUnits], list[list[Claim]]]]:
+        with (
+            self._worker.handling(request.request_id) as in_queue,
+            self._memory.reserve() as memory,
+        ):
+            images = await self._loader.load(request.images, memory.add, request.cache_salt)
             parts = _parts(request, images)
-            in_queue.take(sum(part.rows for part in parts))
+            in_queue.add(sum(part.rows for part in parts))
             async with self._intake.claimed(parts, may_wait=not request.fail_if_full) as claims:
                 yield parts, claims
 
     def _segments(
-        self, part: Part, claims: list[Claim], layout: pb.ImageLayout, holder_id: str
+        self, part: ImageUnits, claims: list[Claim], layout: pb.ImageLayout, holder_id: str
     ) -> list[pb.Segment]:
         """One for each unit that is pending, and one for each run of those that are ready."""
         positions, segments = positions_of(layout.spans), []
@@ -170,7 +176,7 @@ async def _finished(claims: list[Claim]) -> None:
                 raise TriptychError.with_code(error.code, str(error))
 
 
-def _parts(request: pb.EncodeRequest, images: list[Loaded]) -> list[Part]:
+def _parts(request: pb.EncodeRequest, images: list[LoadedImage]) -> list[ImageUnits]:
     if not images:
         raise InvalidRequest("images is empty")
     for name in ("layouts", "tiles"):
@@ -186,7 +192,7 @@ def _parts(request: pb.EncodeRequest, images: list[Loaded]) -> list[Part]:
     return parts
 
 
-def _check_layout(layout: pb.ImageLayout, image: Loaded) -> None:
+def _check_layout(layout: pb.ImageLayout, image: LoadedImage) -> None:
     placeholders, rows = total_count(layout.spans), image.expansion.rows
     if placeholders != rows or layout.grid != image.expansion.grid:
         raise InvalidRequest(

@@ -29,7 +29,7 @@ MOST_WAITING_WRITES = 64
 KEPT_AFTER_EVICTION = 0.9  # so that the folder is not listed for every write
 
 
-class Store:
+class EmbeddingStore:
     def __init__(self, folder: Path, limit_bytes: int, fingerprint: str) -> None:
         self._folder = folder.expanduser()
         self._limit_bytes = limit_bytes

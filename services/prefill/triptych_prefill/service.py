@@ -4,14 +4,14 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from triptych import v1 as pb
-from triptych.backends.interface import Backend, Job
-from triptych.backends.loading import load_backend
 from triptych.errors import InvalidRequest
 from triptych.media.sources import blaming_image
-from triptych.ranges import positions_of, total_count
-from triptych.serving.server import Context
-from triptych.serving.settings import PrefillSettings
-from triptych.serving.worker import Worker
+from triptych.protocol.ranges import positions_of, total_count
+from triptych.rpc.server import Context
+from triptych.settings import PrefillSettings
+from triptych.workers.backends.interface import Backend, GenerationJob
+from triptych.workers.backends.loading import load_backend
+from triptych.workers.worker import Worker
 
 
 class PrefillService(pb.PrefillServiceServicer):
@@ -22,7 +22,9 @@ class PrefillService(pb.PrefillServiceServicer):
     async def Prefill(self, request: pb.PrefillRequest, context: Context) -> pb.PrefillResponse:
         worker, context_tokens = self._worker, self._backend.context_tokens
         with worker.handling(request.request_id, len(request.prompt.token_ids)):
-            job = await Job.read(request, worker.checkpoint, context_tokens, worker.settings)
+            job = await GenerationJob.read(
+                request, worker.checkpoint, context_tokens, worker.settings
+            )
             rendezvous = request.rendezvous if request.HasField("rendezvous") else None
             return await self._backend.prefill(
                 job, _segments(request), rendezvous, request.holder_id

@@ -1,46 +1,20 @@
 """Decides which sequences get blocks, and which tokens run next."""
 
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from triptych.engine.prefix import find_prefix
+from triptych.engine.prefix_cache import find_prefix
 from triptych.engine.sequence import Sequence, State
 from triptych.errors import Unavailable
 from triptych.memory.allocator import Allocator
+from triptych.runner.plan import Chunk, Plan
 
 
 @dataclass(frozen=True)
-class Limits:
+class BatchLimits:
     sequences: int
     tokens: int  # in one step
     prompt_tokens_beside_answers: int  # in a step that answers are waiting for
-
-
-@dataclass(slots=True)
-class Chunk:
-    """Tokens `start` to `end` of a sequence."""
-
-    sequence: Sequence
-    start: int
-    end: int
-
-    @property
-    def samples(self) -> bool:
-        return self.end == len(self.sequence)
-
-
-@dataclass
-class Plan:
-    """One step's work, to be done in this order."""
-
-    swap_out: list[tuple[Sequence, list[int]]] = field(default_factory=list)
-    swap_in: list[Sequence] = field(default_factory=list)
-    chunks: list[Chunk] = field(default_factory=list)
-
-    @property
-    def sequences(self) -> set[Sequence]:
-        preempted = (sequence for sequence, _ in self.swap_out)
-        return {*preempted, *self.swap_in, *(chunk.sequence for chunk in self.chunks)}
 
 
 class Scheduler:
@@ -49,7 +23,7 @@ class Scheduler:
     It is swapped to host memory, not recomputed: decode has no embeddings to recompute it from.
     """
 
-    def __init__(self, blocks: Allocator, block_size: int, limits: Limits) -> None:
+    def __init__(self, blocks: Allocator, block_size: int, limits: BatchLimits) -> None:
         self._blocks = blocks
         self._block_size = block_size
         self._limits = limits
@@ -70,8 +44,8 @@ class Scheduler:
         self._blocks.release(sequence.block_table)
         sequence.block_table = []
 
-    def schedule(self) -> Plan:
-        plan = Plan()
+    def schedule(self) -> Plan[Sequence]:
+        plan = Plan[Sequence]()
         while self._handed_over and len(self.admitted) < self._limits.sequences:
             self.admitted[sequence := self._handed_over.popleft()] = None
             sequence.state = State.LOADING
@@ -83,7 +57,7 @@ class Scheduler:
         plan.chunks = self._chunks()
         return plan
 
-    def advance(self, chunk: Chunk) -> None:
+    def advance(self, chunk: Chunk[Sequence]) -> None:
         """Note that a chunk has run, and cache the blocks that it has filled."""
         sequence = chunk.sequence
         sequence.computed = chunk.end
@@ -93,7 +67,7 @@ class Scheduler:
             self._blocks.remember(key, [sequence.block_table[sequence.published]])
             sequence.published += 1
 
-    def _chunks(self) -> list[Chunk]:
+    def _chunks(self) -> list[Chunk[Sequence]]:
         budget = self._limits.tokens
         # Answers first, and then only as much of the prompts as will not stall them.
         answering: list[Sequence] = []
@@ -112,7 +86,7 @@ class Scheduler:
                 budget -= count
         return chunks
 
-    def _grow(self, plan: Plan) -> None:
+    def _grow(self, plan: Plan[Sequence]) -> None:
         running = deque(self._running())
         while running:
             if not (missing := self._missing_blocks(running[0])):
@@ -122,13 +96,13 @@ class Scheduler:
             else:
                 self._preempt(running.pop(), plan)
 
-    def _preempt(self, sequence: Sequence, plan: Plan) -> None:
+    def _preempt(self, sequence: Sequence, plan: Plan[Sequence]) -> None:
         plan.swap_out.append((sequence, sequence.block_table))
         self.remove(sequence)
         sequence.state, sequence.published = State.WAITING, 0
         self.waiting.appendleft(sequence)
 
-    def _admit(self, plan: Plan) -> None:
+    def _admit(self, plan: Plan[Sequence]) -> None:
         while self.waiting and len(self.admitted) < self._limits.sequences:
             sequence, blocks = self.waiting[0], self._blocks
             is_new, token_ids = sequence.swapped is None, sequence.transcript.token_ids

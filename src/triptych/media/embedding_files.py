@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, deserialize
 
 from triptych.errors import InvalidRequest
-from triptych.models.family import Expansion, Family
+from triptych.media.expansion import Expansion, ImageExpander
 
 FORMAT_VERSION = "1"
 MAX_HEADER_BYTES = 65536
@@ -33,7 +33,7 @@ def file_metadata(weights_digest: str) -> dict[str, str]:
     return {"triptych_format": FORMAT_VERSION, "weights_digest": weights_digest}
 
 
-def read_embedding_file(data: bytes, family: Family) -> EmbeddingFile:
+def read_embedding_file(data: bytes, family: ImageExpander) -> EmbeddingFile:
     if (header_bytes := int.from_bytes(data[:8], "little")) > MAX_HEADER_BYTES:
         raise InvalidRequest(f"its safetensors header is over {MAX_HEADER_BYTES} bytes")
     try:

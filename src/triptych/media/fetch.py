@@ -12,8 +12,8 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 import httpx
 
 from triptych.errors import InvalidRequest
-from triptych.serving.addresses import is_listed
-from triptych.serving.settings import MediaSettings
+from triptych.rpc.addresses import is_listed
+from triptych.settings import MediaSettings
 
 # Uncompressed, so that the size on the wire is the size in memory.
 HEADERS = {"accept": "image/*, */*", "accept-encoding": "identity", "user-agent": "Triptych"}

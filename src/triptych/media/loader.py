@@ -14,11 +14,11 @@ from cachetools import LRUCache, cached
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, StartupError
 from triptych.media.embedding_files import EmbeddingFile, is_safetensors, read_embedding_file
+from triptych.media.expansion import Expansion, ImageExpander, Tiling
 from triptych.media.pictures import load_picture, upright_size
 from triptych.media.sources import blaming_image, image_bytes
-from triptych.models.family import Expansion, Family, Tiling
-from triptych.serving.settings import MediaSettings
-from triptych.serving.tasks import all_of
+from triptych.rpc.tasks import all_of
+from triptych.settings import MediaSettings
 
 Result = TypeVar("Result")
 
@@ -27,7 +27,7 @@ REMEMBERED_SIZES = 10_000
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedImage:
     image: pb.Image  # as bytes, whatever it came as
     expansion: Expansion
     key: str  # covers all that changes the embeddings of a given model
@@ -43,7 +43,7 @@ class Loaded:
 class ImageLoader:
     """With `verify`, each picture is decoded in full, so a damaged one never waits in a queue."""
 
-    def __init__(self, family: Family, settings: MediaSettings, verify: bool) -> None:
+    def __init__(self, family: ImageExpander, settings: MediaSettings, verify: bool) -> None:
         folder = settings.allowed_media_path
         if folder and not folder.expanduser().is_dir():
             raise StartupError(f"--allowed-media-path {folder} is not a folder")
@@ -62,7 +62,7 @@ class ImageLoader:
 
     async def load(
         self, images: Sequence[pb.Image], count_bytes: Callable[[int], None], salt: str = ""
-    ) -> list[Loaded]:
+    ) -> list[LoadedImage]:
         """`count_bytes` hears of each image before it is decoded, and may refuse it."""
         settings, turns, total = self._settings, asyncio.Semaphore(IMAGES_AT_ONCE), 0
         if len(images) > settings.max_images:
@@ -71,7 +71,7 @@ class ImageLoader:
                 "(--max-images)"
             )
 
-        async def load_one(index: int, image: pb.Image) -> Loaded:
+        async def load_one(index: int, image: pb.Image) -> LoadedImage:
             nonlocal total
             async with turns:
                 with blaming_image(index):
@@ -86,7 +86,7 @@ class ImageLoader:
 
         return await all_of(load_one(index, image) for index, image in enumerate(images))
 
-    def _measure(self, data: bytes, detail: "pb.ImageDetail.ValueType", salt: str) -> Loaded:
+    def _measure(self, data: bytes, detail: "pb.ImageDetail.ValueType", salt: str) -> LoadedImage:
         if detail not in pb.ImageDetail.values():
             raise InvalidRequest(f"detail {detail} is not known")
         image = pb.Image(data=data, detail=detail)
@@ -94,11 +94,13 @@ class ImageLoader:
         digest.update(data)
         if is_safetensors(data):
             embeddings = read_embedding_file(data, self._family)
-            return Loaded(image, embeddings.expansion, digest.hexdigest(), embeddings=embeddings)
+            return LoadedImage(
+                image, embeddings.expansion, digest.hexdigest(), embeddings=embeddings
+            )
         size = self._size_of(data, digest.hexdigest(), hashlib.sha256(salt.encode()).digest())
         expansion = self._family.expand(*size, detail == pb.IMAGE_DETAIL_LOW)
         tiles = expansion.tiles if self._family.tiling is Tiling.SEPARATE else 0
-        return Loaded(image, expansion, digest.hexdigest(), size, tiles)
+        return LoadedImage(image, expansion, digest.hexdigest(), size, tiles)
 
     def _read_size(self, data: bytes, key: str, salt: bytes) -> tuple[int, int]:
         limits = self._settings

@@ -9,7 +9,7 @@ import pillow_heif
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from triptych.errors import InvalidRequest
-from triptych.serving.settings import Limits
+from triptych.settings import Limits
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 QUARTER_TURNS = {5, 6, 7, 8}  # the EXIF orientations that swap width and height

@@ -11,7 +11,7 @@ from urllib.parse import unquote, unquote_to_bytes
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.media.fetch import fetch
-from triptych.serving.settings import MediaSettings
+from triptych.settings import MediaSettings
 
 URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 

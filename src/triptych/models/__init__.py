@@ -1,1 +1,1 @@
-"""Checkpoints and model families. No other package knows a family's name."""
+"""Opens a checkpoint, and loads the half of it that a worker needs."""

@@ -6,13 +6,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import llguidance.hf
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
+from llguidance import LLTokenizer
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, GenerationConfig
 
 from triptych.errors import StartupError
-from triptych.models.registry import check_servable, family_for
+from triptych.models.families.registry import check_servable, family_for
 
 SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
 DIGESTED_FILES = [
@@ -67,6 +69,13 @@ class Checkpoint:
         }
         eos = generation.get("eos_token_id", [])
         self.eos_token_ids = frozenset([eos] if isinstance(eos, int) else eos)
+
+    @cached_property
+    def vocabulary(self) -> LLTokenizer:
+        """The bytes of every token, as llguidance reads them. Building it takes seconds."""
+        tokenizer = self.family.processor.tokenizer
+        size = max(self.vocabulary_size, len(tokenizer))
+        return llguidance.hf.from_tokenizer(tokenizer, size, sorted(self.eos_token_ids) or None)
 
     @cached_property
     def weight_files(self) -> list[Path]:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from enum import Enum, auto
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
+from triptych.media.expansion import Expansion, Tiling
 from triptych.models.processor import load_processor
 
 if TYPE_CHECKING:
@@ -22,25 +21,6 @@ if TYPE_CHECKING:
 Features = tuple["Tensor", ...]
 # The vision tower's inputs for one tile.
 Tile = dict[str, "Tensor"]
-
-
-@dataclass(frozen=True)
-class Expansion:
-    """What stands in the prompt for one image."""
-
-    token_ids: list[int]  # placeholders, and any tokens that frame them
-    rows: int  # how many are placeholders
-    tiles: int = 1
-    grid: pb.Grid = field(default_factory=pb.Grid)
-    stored_grid: tuple[int, ...] = ()  # what an embedding file must keep of the image's shape
-
-
-class Tiling(Enum):
-    """Whether the vision tower reads an image as tiles that know nothing of each other."""
-
-    NONE = auto()
-    SEPARATE = auto()  # it does, and their rows follow one another
-    INTERLEAVED = auto()  # it does, and their rows are then mixed
 
 
 class Family(ABC):

@@ -14,7 +14,7 @@ import numpy as np
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, StartupError, Unavailable
 from triptych.memory.pool import Pool
-from triptych.ranges import ranges_of
+from triptych.protocol.ranges import ranges_of
 from triptych.transfer.transports import UNKNOWN, ucx_log
 
 Result = TypeVar("Result")
@@ -27,7 +27,7 @@ LOG_INTERVAL_SECONDS = 2
 UCX_MEMORY = {pb.MEMORY_KIND_DRAM: "host", pb.MEMORY_KIND_VRAM: "cuda"}
 
 
-class Agent:
+class NixlAgent:
     """`name` must be new at each start: peers refuse a known name with new addresses."""
 
     def __init__(self, name: str, thread: Executor, loopback_only: bool) -> None:

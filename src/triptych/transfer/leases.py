@@ -9,8 +9,8 @@ from typing import Any
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, NotFound, TriptychError
 from triptych.memory.pool import Pool
-from triptych.ranges import ranges_of
-from triptych.transfer.tensors import tensor_specs
+from triptych.protocol.ranges import ranges_of
+from triptych.transfer.tensor_specs import tensor_specs
 
 Outcome = asyncio.Future[TriptychError | None]
 

@@ -7,13 +7,13 @@ import grpc
 
 from triptych import v1 as pb
 from triptych.errors import Unavailable
-from triptych.serving.dialer import Dialer
+from triptych.rpc.dialer import Dialer
 
 CONNECT_SECONDS = 8
 RECONNECT_SECONDS = 1.5
 
 
-class Owners:
+class OwnerChannels:
     def __init__(self, dialer: Dialer) -> None:
         self.metadata = dialer.metadata
         self._dialer = dialer

@@ -7,12 +7,12 @@ from cachetools import LRUCache
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, Mismatch, Unavailable
 from triptych.memory.pool import Pool
-from triptych.ranges import positions_of, ranges_of, total_count
-from triptych.serving.calls import calling
-from triptych.serving.tasks import Tasks
-from triptych.transfer.agent import Agent
-from triptych.transfer.owners import Owners
-from triptych.transfer.tensors import ticket_rows
+from triptych.protocol.ranges import positions_of, ranges_of, total_count
+from triptych.rpc.calls import calling
+from triptych.rpc.tasks import BackgroundTasks
+from triptych.transfer.agent import NixlAgent
+from triptych.transfer.owners import OwnerChannels
+from triptych.transfer.tensor_specs import ticket_rows
 from triptych.transfer.transports import UNKNOWN
 
 READ_TIMEOUT_SECONDS = 60
@@ -20,7 +20,9 @@ STRANDED_AFTER_SECONDS = 10
 
 
 class Reads:
-    def __init__(self, agent: Agent, owners: Owners, tasks: Tasks, scratch: Pool) -> None:
+    def __init__(
+        self, agent: NixlAgent, owners: OwnerChannels, tasks: BackgroundTasks, scratch: Pool
+    ) -> None:
         self._agent = agent
         self._owners = owners
         self._tasks = tasks

@@ -6,18 +6,18 @@ import time
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, Mismatch
 from triptych.memory.pool import Pool
-from triptych.serving.addresses import check_allowed
-from triptych.serving.calls import calling
-from triptych.serving.dialer import Dialer
-from triptych.serving.settings import WorkerSettings
-from triptych.serving.tasks import Tasks
-from triptych.telemetry.metrics import WorkerMetrics
+from triptych.rpc.addresses import check_allowed
+from triptych.rpc.calls import calling
+from triptych.rpc.dialer import Dialer
+from triptych.rpc.tasks import BackgroundTasks
+from triptych.settings import WorkerSettings
 from triptych.telemetry.tracing import span
-from triptych.transfer.agent import Agent
+from triptych.transfer.agent import NixlAgent
 from triptych.transfer.leases import Leases
-from triptych.transfer.owners import Owners
+from triptych.transfer.metrics import TransferMetrics
+from triptych.transfer.owners import OwnerChannels
 from triptych.transfer.reads import Reads
-from triptych.transfer.tensors import tensor_specs, ticket_rows
+from triptych.transfer.tensor_specs import tensor_specs, ticket_rows
 from triptych.transfer.writes import Writes
 
 logger = logging.getLogger(__name__)
@@ -25,14 +25,14 @@ logger = logging.getLogger(__name__)
 PROBES = 4  # the first also connects and touches the pages
 
 
-class Redeemer:
+class TicketRedeemer:
     def __init__(
         self,
-        agent: Agent,
+        agent: NixlAgent,
         leases: Leases,
         settings: WorkerSettings,
-        tasks: Tasks,
-        metrics: WorkerMetrics,
+        tasks: BackgroundTasks,
+        metrics: TransferMetrics,
         scratch: Pool,
     ) -> None:
         """`scratch` has one row that nothing else uses."""
@@ -42,7 +42,7 @@ class Redeemer:
         self._settings = settings
         self._metrics = metrics
         self._scratch = scratch
-        self._owners = Owners(Dialer(settings))
+        self._owners = OwnerChannels(Dialer(settings))
         self._writes = Writes(agent, self._owners, tasks)
         self._reads = Reads(agent, self._owners, tasks, scratch)
         self._warned_of: set[str] = set()
@@ -91,7 +91,7 @@ class Redeemer:
             transport = await way.fetch(ticket, rows, pool, room)
             current.set_attribute("triptych.transfer.transport", transport)
         self.rows_received += len(room)
-        self._metrics.count_transfer(pool.name, transport, size, time.perf_counter() - started)
+        self._metrics.count(pool.name, transport, size, time.perf_counter() - started)
         if "tcp" in transport and address not in self._warned_of:
             self._warned_of.add(address)
             logger.warning("tensors from %s come over TCP; see `triptych doctor`", address)

@@ -7,16 +7,16 @@ from collections.abc import AsyncIterator
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.memory.pool import Pool
-from triptych.ranges import positions_of, total_count
-from triptych.serving.server import Context
-from triptych.transfer.agent import Agent
+from triptych.protocol.ranges import positions_of, total_count
+from triptych.rpc.server import Context
+from triptych.transfer.agent import NixlAgent
 from triptych.transfer.leases import Leases
 
 SHORTEST_PREFIX = 16  # so that it matches no other caller's holders
 
 
 class TransferService(pb.TransferServiceServicer):
-    def __init__(self, agent: Agent, leases: Leases, scratch: Pool) -> None:
+    def __init__(self, agent: NixlAgent, leases: Leases, scratch: Pool) -> None:
         self._agent = agent
         self._leases = leases
         self._scratch = scratch

@@ -8,11 +8,11 @@ import grpc
 
 from triptych import v1 as pb
 from triptych.memory.pool import Pool
-from triptych.serving.addresses import split_address
-from triptych.serving.calls import calling
-from triptych.serving.tasks import Tasks
-from triptych.transfer.agent import Agent
-from triptych.transfer.owners import Owners
+from triptych.rpc.addresses import split_address
+from triptych.rpc.calls import calling
+from triptych.rpc.tasks import BackgroundTasks
+from triptych.transfer.agent import NixlAgent
+from triptych.transfer.owners import OwnerChannels
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ SETTLE_SECONDS = 1
 
 
 class Writes:
-    def __init__(self, agent: Agent, owners: Owners, tasks: Tasks) -> None:
+    def __init__(self, agent: NixlAgent, owners: OwnerChannels, tasks: BackgroundTasks) -> None:
         self._agent = agent
         self._owners = owners
         self._tasks = tasks

@@ -1,0 +1,1 @@
+"""Runs a service as a process, and a whole stack as a supervisor with its children."""

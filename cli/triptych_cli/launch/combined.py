@@ -1,0 +1,30 @@
+"""A worker with several stages. It is put together here, since no service imports another."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from triptych import v1 as pb
+from triptych.errors import StartupError
+from triptych.settings import CombinedSettings
+from triptych.workers.backends.loading import load_backend
+from triptych.workers.worker import Worker
+from triptych_decode.service import DecodeService
+from triptych_encoder.service import add_encoder
+from triptych_prefill.service import PrefillService
+
+ROLES = {"e": pb.STAGE_ENCODER, "p": pb.STAGE_PREFILL, "d": pb.STAGE_DECODE}
+
+
+@asynccontextmanager
+async def serve(settings: CombinedSettings) -> AsyncIterator[Worker]:
+    worker = Worker([ROLES[letter] for letter in settings.stages], settings)
+    if pb.STAGE_ENCODER in worker.roles:
+        if settings.backend == "sglang":
+            raise StartupError("an encoder cannot share a worker with SGLang; use --stages pd")
+        await add_encoder(worker, settings)
+    backend = await load_backend(worker, settings)
+    worker.server.add(PrefillService(worker, backend))
+    if pb.STAGE_DECODE in worker.roles:
+        worker.server.add(DecodeService(worker, backend))
+    async with worker.serving():
+        yield worker

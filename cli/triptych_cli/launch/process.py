@@ -1,0 +1,96 @@
+"""Runs one service as this process."""
+
+import asyncio
+import gc
+import importlib
+import os
+import signal
+import sys
+from contextlib import AbstractAsyncContextManager
+from typing import Any, NoReturn
+
+from triptych.errors import StartupError
+from triptych.settings import LanguageSettings, ServiceSettings, WorkerSettings
+from triptych.workers.lifetime import die_with_parent, exit_now
+from triptych_cli.extras import require
+from triptych_cli.launch.allocators import settle_memory
+
+SUPERVISOR_PID = "TRIPTYCH_SUPERVISOR_PID"
+
+
+def run_service(name: str, settings: ServiceSettings) -> None:
+    if supervisor := os.environ.get(SUPERVISOR_PID):
+        die_with_parent(int(supervisor))
+    # While it loads there is nothing to drain, and a container's first process would ignore this.
+    signal.signal(signal.SIGTERM, lambda number, _: exit_now(128 + number))
+    gc.disable()  # until it has loaded, which is then a fifth faster
+    if isinstance(settings, WorkerSettings):
+        require(backend := settings.backend if isinstance(settings, LanguageSettings) else "hf")
+        os.nice(settings.nice)  # before any thread starts, since each has its own priority
+        if backend == "hf":
+            _hide_unused_libraries()
+    else:
+        require("gateway")
+        hide_torch()
+    quieten_libraries()
+    import uvloop
+
+    from triptych.telemetry.logs import configure_logging
+
+    configure_logging(name, settings.log_level)
+    module = "triptych_cli.launch.combined" if name == "worker" else f"triptych_{name}.service"
+    service = importlib.import_module(module)
+    uvloop.run(_serve(name, service.serve(settings)))
+
+
+def hide_torch() -> None:
+    """transformers imports torch wherever it is installed, which costs seconds and 400 MB."""
+    _hide("torch", "torchvision")
+
+
+def _hide_unused_libraries() -> None:
+    """transformers imports these too wherever they are installed."""
+    import torch
+
+    _hide("scipy")
+    if not torch.cuda.is_available():
+        _hide("triton")
+
+
+def _hide(*modules: str) -> None:
+    for module in modules:
+        sys.modules.setdefault(module, None)  # type: ignore[arg-type]
+
+
+def quieten_libraries() -> None:
+    # Loading half a model makes transformers list the other half as unexpected.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+
+
+async def _serve(name: str, service: AbstractAsyncContextManager[Any]) -> NoReturn:
+    from triptych.telemetry.export import exporting_spans
+
+    try:
+        with exporting_spans(name):
+            async with service as running:
+                settle_memory(runs_a_tower=name in ("encoder", "worker"))
+                await _until_stopped(running.server.tasks.crashed)
+        status = int(running.server.tasks.crashed.is_set())
+    except StartupError as error:
+        print(f"{name}: error: {error}", file=sys.stderr, flush=True)
+        status = 1
+    exit_now(status)
+
+
+async def _until_stopped(crashed: asyncio.Event) -> None:
+    loop = asyncio.get_running_loop()
+    signals = (signal.SIGINT, signal.SIGTERM)
+    waiting = asyncio.create_task(crashed.wait())
+    for number in signals:
+        loop.add_signal_handler(number, waiting.cancel)
+    await asyncio.wait([waiting])
+    for number in signals:
+        loop.add_signal_handler(number, exit_now, 128 + number)  # a second one skips the drain

@@ -1,0 +1,45 @@
+"""How a JSON body becomes a checked model."""
+
+from difflib import get_close_matches
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from triptych.errors import InvalidRequest
+from triptych.protocol.json_text import load_json
+from triptych.settings import Limits
+
+NAMES_TO_COMPARE = 100  # bounds the work that a body of nonsense can cause
+
+
+class Fields(BaseModel):
+    """Ignores a field that it does not declare, unless that would change the answer."""
+
+    model_config = ConfigDict(extra="ignore")
+    unsupported: ClassVar[dict[str, list[Any]]] = {}  # each with its harmless values
+    easily_mistyped: ClassVar[tuple[str, ...]] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_what_matters(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for name, harmless in cls.unsupported.items():
+            if given.get(name) is not None and given[name] not in harmless:
+                raise ValueError(f"`{name}` is not supported")
+        if cls.easily_mistyped:
+            unknown = given.keys() - cls.model_fields.keys() - cls.unsupported.keys()
+            for name in sorted(unknown)[:NAMES_TO_COMPARE]:
+                if meant := get_close_matches(name[:50].lower(), cls.easily_mistyped, 1, 0.85):
+                    raise ValueError(f"`{name[:50]}` is not known; did you mean `{meant[0]}`?")
+        return given
+
+    @classmethod
+    def read(cls, body: bytes, limits: Limits) -> Self:
+        try:
+            return cls.model_validate(load_json(body, "the body", limits))
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            place = ".".join(map(str, first["loc"]))[:200]
+            reason = first["msg"].removeprefix("Value error, ")[:300]
+            raise InvalidRequest(f"{place}: {reason}" if place else reason) from None

@@ -1,0 +1,1 @@
+"""OpenAI's dialect: its chat requests, responses and errors."""

@@ -1,0 +1,101 @@
+"""Reads an OpenAI chat request. An option that we cannot honour is refused, never ignored."""
+
+from typing import Annotated
+
+from pydantic import Field, field_validator
+
+from triptych import v1 as pb
+from triptych.errors import InvalidRequest
+from triptych.settings import Limits
+from triptych_gateway.api.http.json_body import Fields
+from triptych_gateway.api.openai import unsupported
+from triptych_gateway.api.openai.messages import ImagePart, Message
+from triptych_gateway.api.openai.output_format import FormatFields
+
+Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
+TokenId = Annotated[int, Field(ge=0, lt=2**32)]
+# These have the same name and meaning in the `Sampling` message.
+SAMPLING = tuple(set(pb.Sampling.DESCRIPTOR.fields_by_name) - {"format", "logprobs"})
+SURROGATE = "the text holds half of a surrogate pair"
+
+
+class StreamOptions(Fields):
+    include_usage: bool | None = None
+
+
+class ChatRequest(FormatFields):
+    unsupported = unsupported.IN_REQUEST
+    easily_mistyped = (
+        *SAMPLING,
+        "max_completion_tokens",
+        "response_format",
+        "structured_outputs",
+        "cache_salt",
+    )
+
+    messages: list[Message] = Field(fail_fast=True)
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    cache_salt: str | None = None
+    n: Int32 | None = None
+    stop: list[str] | None = Field(None, fail_fast=True)
+    stop_token_ids: list[TokenId] | None = Field(None, fail_fast=True)
+    max_completion_tokens: Int32 | None = None
+    max_tokens: Int32 | None = None
+    min_tokens: Int32 | None = None
+    ignore_eos: bool | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Int32 | None = None
+    min_p: float | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[TokenId, float] | None = None
+    logprobs: bool | None = None
+    top_logprobs: Int32 | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_stop(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
+
+    @property
+    def wants_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+    def to_message(self) -> pb.GenerateRequest:
+        options = {name: getattr(self, name) for name in SAMPLING}
+        sampling = pb.Sampling(format=self.output_format(), **options)
+        if self.max_completion_tokens is not None:
+            sampling.max_tokens = self.max_completion_tokens
+        if self.logprobs:
+            sampling.logprobs = self.top_logprobs or 0
+        elif self.top_logprobs:
+            raise InvalidRequest('top_logprobs needs "logprobs": true')
+        return pb.GenerateRequest(
+            messages=[message.to_message() for message in self.messages],
+            sampling=sampling,
+            model=self.model or "",
+            stop=self.stop,
+            n=self.n,
+            cache_salt=self.cache_salt or "",
+        )
+
+
+def read_chat_request(body: bytes, limits: Limits) -> tuple[ChatRequest, pb.GenerateRequest]:
+    try:
+        chat = ChatRequest.read(body, limits)
+        # The response needs only the options, and the images would stay in memory with it.
+        return chat.model_copy(update={"messages": []}), chat.to_message()
+    except UnicodeError:
+        raise InvalidRequest(SURROGATE) from None
+
+
+def read_image_request(body: bytes, limits: Limits) -> pb.Image:
+    try:
+        return ImagePart.read(body, limits).to_message().image
+    except UnicodeError:
+        raise InvalidRequest(SURROGATE) from None

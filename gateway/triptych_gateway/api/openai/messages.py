@@ -1,0 +1,77 @@
+"""The messages of an OpenAI chat request."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
+from triptych import v1 as pb
+from triptych.errors import InvalidRequest
+from triptych_gateway.api.http.json_body import Fields
+from triptych_gateway.api.openai import unsupported
+
+
+class ImageUrl(Fields):
+    unsupported = unsupported.IN_IMAGE
+
+    url: str
+    detail: Literal["auto", "low", "high", "original"] | None = None
+
+
+class TextPart(Fields):
+    type: Literal["text"]
+    text: str
+
+    def to_message(self) -> pb.Part:
+        return pb.Part(text=self.text)
+
+
+class ImagePart(Fields):
+    unsupported = unsupported.IN_IMAGE
+
+    type: Literal["image_url"] = "image_url"
+    image_url: ImageUrl
+    detail: Literal["auto", "low", "high", "original"] | None = None  # often put here by mistake
+
+    @field_validator("image_url", mode="before")
+    @classmethod
+    def _bare_url(cls, value: object) -> object:
+        return {"url": value} if isinstance(value, str) else value
+
+    def to_message(self) -> pb.Part:
+        low = (self.image_url.detail or self.detail) == "low"
+        detail = pb.IMAGE_DETAIL_LOW if low else pb.IMAGE_DETAIL_UNSPECIFIED
+        return pb.Part(image=pb.Image(url=self.image_url.url, detail=detail))
+
+
+class EmbeddingsPart(Fields):
+    """vLLM's name for it. There it holds a pickle, which we never load."""
+
+    type: Literal["image_embeds"]
+    image_embeds: str
+
+    def to_message(self) -> pb.Part:
+        if self.image_embeds.startswith(("UEsD", "gA")) and self.image_embeds[8:10] != "AA":
+            raise InvalidRequest("image_embeds must be safetensors, not what torch.save writes")
+        return pb.Part(image=pb.Image(url=f"data:;base64,{self.image_embeds}"))
+
+
+Part = Annotated[TextPart | ImagePart | EmbeddingsPart, Field(discriminator="type")]
+
+
+class Message(Fields):
+    unsupported = unsupported.IN_MESSAGE
+
+    role: Literal["system", "developer", "user", "assistant"]
+    content: list[Part] = Field(fail_fast=True)
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _bare_text(cls, value: object) -> object:
+        parts = [value] if isinstance(value, str) else value
+        if not isinstance(parts, list):
+            return value
+        return [{"type": "text", "text": each} if isinstance(each, str) else each for each in parts]
+
+    def to_message(self) -> pb.Message:
+        role = pb.Role.Value(f"ROLE_{self.role.upper()}")
+        return pb.Message(role=role, parts=[part.to_message() for part in self.content])

@@ -1,0 +1,28 @@
+"""Checks each worker's pools against the largest image that the limits allow."""
+
+import math
+
+from triptych import v1 as pb
+from triptych.models.checkpoint import Checkpoint
+from triptych.settings import Limits
+
+
+class Capacity:
+    def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
+        side = math.isqrt(limits.max_image_pixels)  # no family makes more of another shape
+        self._largest = checkpoint.family.expand(side, side, low_detail=False)
+        self._model_context = checkpoint.context_tokens
+
+    def shortfall(self, capabilities: pb.Capabilities) -> str:
+        """What to change so that such an image is served; empty if it is."""
+        tokens = len(self._largest.token_ids)
+        if 0 < capabilities.max_image_tokens < self._largest.rows:
+            held, flag = capabilities.max_image_tokens, "--embedding-pool-tokens"
+        elif 0 < capabilities.max_context_tokens <= tokens < self._model_context:
+            held, flag = capabilities.max_context_tokens, "--kv-pool-tokens"
+        else:
+            return ""
+        return (
+            f"it holds {held} tokens, but the largest image takes {tokens} and would be refused; "
+            f"raise its {flag} or lower --max-image-pixels"
+        )

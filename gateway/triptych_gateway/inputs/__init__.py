@@ -1,0 +1,1 @@
+"""Turns a request's messages and images into a prepared prompt."""

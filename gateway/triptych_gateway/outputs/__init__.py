@@ -1,0 +1,1 @@
+"""Turns the workers' tokens into the text that a client reads."""

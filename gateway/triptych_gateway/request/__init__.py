@@ -1,0 +1,1 @@
+"""Carries a request through the stages. Start reading at `pipeline.py`."""

@@ -1,0 +1,11 @@
+"""Clients for the gateway. They need neither torch nor Pillow.
+
+with Client() as client:
+    print(client.generate("What is this?", images=["cat.jpg"]).text)
+"""
+
+from triptych.client.clients import DEFAULT_ADDRESS, AsyncClient, Client
+from triptych.client.conversation import Answer, message
+from triptych.rpc.security import Tls
+
+__all__ = ["DEFAULT_ADDRESS", "Answer", "AsyncClient", "Client", "Tls", "message"]

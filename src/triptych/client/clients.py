@@ -1,0 +1,150 @@
+"""The blocking client and the asyncio client."""
+
+import asyncio
+import sys
+from collections.abc import AsyncGenerator, Generator
+from typing import Any, Self, Unpack
+
+from triptych import v1 as pb
+from triptych.client.conversation import (
+    Answer,
+    Conversation,
+    Detail,
+    ImageInput,
+    Options,
+    generate_request,
+    image_message,
+)
+from triptych.rpc.calls import calling, open_blocking_channel, open_channel
+from triptych.rpc.security import Tls, bearer
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+
+class _CallOptions:
+    def __init__(self, timeout: float | None, api_key: str | None) -> None:
+        self._timeout = timeout
+        self._metadata = bearer(api_key)
+
+    def __call__(self) -> dict[str, Any]:
+        metadata = self._metadata
+        if "opentelemetry.trace" in sys.modules:  # join the caller's trace
+            from triptych.telemetry.tracing import trace_metadata
+
+            metadata += trace_metadata()
+        return {"timeout": self._timeout, "metadata": metadata}
+
+
+class Client:
+    """A failed call raises `TriptychError`. `timeout` is in seconds, for a whole answer."""
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        timeout: float | None = None,
+        api_key: str | None = None,
+        tls: Tls | None = None,
+    ) -> None:
+        self._options = _CallOptions(timeout, api_key)
+        self._channel = open_blocking_channel(address, tls)
+        self._gateway = pb.GatewayServiceStub(self._channel)
+
+    def stream(
+        self, prompt: Conversation, **options: Unpack[Options]
+    ) -> Generator[pb.GenerateResponse]:
+        call = self._gateway.Generate(generate_request(prompt, options), **self._options())
+        try:
+            with calling():
+                yield from call
+        finally:
+            call.cancel()
+
+    def generate(self, prompt: Conversation, **options: Unpack[Options]) -> Answer:
+        return Answer.join(list(self.stream(prompt, **options)))
+
+    def embed(self, image: ImageInput, detail: Detail = "auto") -> bytes:
+        """A safetensors file that can stand in for the image."""
+        request = pb.EmbedRequest(image=image_message(image, detail))
+        with calling():
+            return self._gateway.Embed(request, **self._options()).safetensors
+
+    def status(self) -> pb.StatusResponse:
+        with calling():
+            return self._gateway.Status(pb.StatusRequest(), **self._options())
+
+    def measure_links(self) -> list[pb.Link]:
+        with calling():
+            request = pb.MeasureLinksRequest()
+            return list(self._gateway.MeasureLinks(request, **self._options()).links)
+
+    def clear_caches(self) -> int:
+        """Returns how many workers there are."""
+        with calling():
+            return self._gateway.ClearCaches(pb.ClearCachesRequest(), **self._options()).workers
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+class AsyncClient:
+    """`Client` for asyncio. Create it on the event loop that will use it."""
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        timeout: float | None = None,
+        api_key: str | None = None,
+        tls: Tls | None = None,
+    ) -> None:
+        self._options = _CallOptions(timeout, api_key)
+        self._channel = open_channel(address, tls)
+        self._gateway = pb.GatewayServiceStub(self._channel)
+
+    async def stream(
+        self, prompt: Conversation, **options: Unpack[Options]
+    ) -> AsyncGenerator[pb.GenerateResponse]:
+        request = await asyncio.to_thread(generate_request, prompt, options)  # it reads files
+        call = self._gateway.Generate(request, **self._options())
+        try:
+            with calling():
+                async for response in call:
+                    yield response
+        finally:
+            call.cancel()
+
+    async def generate(self, prompt: Conversation, **options: Unpack[Options]) -> Answer:
+        return Answer.join([response async for response in self.stream(prompt, **options)])
+
+    async def embed(self, image: ImageInput, detail: Detail = "auto") -> bytes:
+        request = pb.EmbedRequest(image=await asyncio.to_thread(image_message, image, detail))
+        with calling():
+            return (await self._gateway.Embed(request, **self._options())).safetensors
+
+    async def status(self) -> pb.StatusResponse:
+        with calling():
+            return await self._gateway.Status(pb.StatusRequest(), **self._options())
+
+    async def measure_links(self) -> list[pb.Link]:
+        with calling():
+            request = pb.MeasureLinksRequest()
+            return list((await self._gateway.MeasureLinks(request, **self._options())).links)
+
+    async def clear_caches(self) -> int:
+        with calling():
+            request = pb.ClearCachesRequest()
+            return (await self._gateway.ClearCaches(request, **self._options())).workers
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()

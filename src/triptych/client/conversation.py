@@ -1,0 +1,155 @@
+"""What a client sends and gets back, as Python values."""
+
+import io
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypedDict
+
+from triptych import v1 as pb
+from triptych.protocol.names import finish_name
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+ImageInput: TypeAlias = "str | os.PathLike[str] | bytes | Image"
+Conversation: TypeAlias = str | Sequence[pb.Message]
+Detail = Literal["auto", "low", "high"]
+FORMATS = ("json_object", "json_schema", "regex", "choices")
+
+
+class Options(TypedDict, total=False):
+    """`images` and their `detail` go with a prompt given as text. docs/api.md has the rest."""
+
+    images: Iterable[ImageInput]
+    detail: Detail
+    cache_salt: str | None
+    n: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    max_tokens: int | None
+    min_tokens: int | None
+    ignore_eos: bool | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    seed: int | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
+    json_object: bool | None
+    json_schema: str | Mapping[str, Any] | None
+    regex: str | None
+    choices: Sequence[str] | None
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    token_ids: list[int]
+    finish_reason: str  # "stop" or "length"
+    usage: pb.Usage  # of the whole request
+    timings: pb.Timings
+    tokens: list[pb.Token] = field(default_factory=list, repr=False)  # with any logprobs
+    others: list["Answer"] = field(default_factory=list)  # with `n`, the answers after this one
+
+    @classmethod
+    def join(cls, responses: Sequence[pb.GenerateResponse]) -> Self:
+        choices: dict[int, list[pb.GenerateResponse]] = {}
+        for response in responses:
+            choices.setdefault(response.choice_index, []).append(response)
+        first, *others = (cls._of(choices[index], responses[-1]) for index in sorted(choices))
+        first.others.extend(others)
+        return first
+
+    @classmethod
+    def _of(cls, own: list[pb.GenerateResponse], last: pb.GenerateResponse) -> Self:
+        tokens = [token for response in own for token in response.tokens]
+        return cls(
+            text="".join(response.text for response in own),
+            token_ids=[token.id for token in tokens],
+            finish_reason=finish_name(own[-1].finish_reason),
+            usage=last.usage,
+            timings=last.timings,
+            tokens=tokens,
+        )
+
+
+def message(
+    role: Literal["system", "developer", "user", "assistant"],
+    text: str,
+    images: Iterable[ImageInput] = (),
+    detail: Detail = "auto",
+) -> pb.Message:
+    """One turn of a conversation, with its images before its text."""
+    if isinstance(images, str | bytes | os.PathLike):
+        raise TypeError("images must be a list")
+    parts = [pb.Part(image=image_message(image, detail)) for image in images]
+    return pb.Message(
+        role=pb.Role.Value(f"ROLE_{role.upper()}"), parts=[*parts, pb.Part(text=text)]
+    )
+
+
+def image_message(image: ImageInput, detail: Detail) -> pb.Image:
+    if detail not in ("auto", "low", "high"):
+        raise ValueError(f"detail must be auto, low or high, not {detail!r}")
+    result = _image(image)
+    result.detail = pb.IMAGE_DETAIL_LOW if detail == "low" else pb.IMAGE_DETAIL_UNSPECIFIED
+    return result
+
+
+def generate_request(prompt: Conversation, options: Options) -> pb.GenerateRequest:
+    rest: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    if isinstance(prompt, str):
+        prompt = [message("user", prompt, rest.pop("images", ()), rest.pop("detail", "auto"))]
+    elif "images" in rest or "detail" in rest:
+        raise TypeError("in a conversation, give images and detail to message()")
+    n, stop = rest.pop("n", None), rest.pop("stop", ())
+    salt = rest.pop("cache_salt", "")
+    output = _output_format({name: rest.pop(name) for name in FORMATS if name in rest})
+    return pb.GenerateRequest(
+        messages=prompt,
+        sampling=pb.Sampling(format=output, **rest),
+        stop=[stop] if isinstance(stop, str) else stop,
+        n=n,
+        cache_salt=salt,
+    )
+
+
+def _output_format(given: dict[str, Any]) -> pb.OutputFormat | None:
+    match [(kind, value) for kind, value in given.items() if value is not False]:
+        case []:
+            return None
+        case [("json_schema", Mapping() as schema)]:
+            return pb.OutputFormat(json_schema=json.dumps(schema))
+        case [("choices", [*texts])]:
+            return pb.OutputFormat(choices=pb.Choices(texts=texts))
+        case [(kind, value)]:
+            return pb.OutputFormat(**{kind: value})
+    raise TypeError(f"give at most one of {', '.join(FORMATS)}")
+
+
+def is_url(source: str) -> bool:
+    """Whether the gateway reads it. Anything else is a path on this machine."""
+    return source.lower().startswith(("data:", "http://", "https://", "file://"))
+
+
+def _image(image: ImageInput) -> pb.Image:
+    if isinstance(image, bytes):
+        return pb.Image(data=image)
+    if isinstance(image, str) and is_url(image):
+        return pb.Image(url=image)
+    if isinstance(image, str | os.PathLike):
+        return pb.Image(data=Path(image).expanduser().read_bytes())
+    if image.mode == "HSV":  # no file format holds it
+        image = image.convert("RGB")
+    file = io.BytesIO()
+    # Both formats are lossless, and the EXIF keeps a photograph upright.
+    fits_png = image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+    image.save(file, "PNG" if fits_png else "TIFF", exif=image.getexif(), compress_level=1)
+    return pb.Image(data=file.getvalue())

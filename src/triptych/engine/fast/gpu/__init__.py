@@ -1,1 +1,0 @@
-"""Fused layers, a paged attention kernel and CUDA graphs."""

@@ -1,0 +1,51 @@
+"""LLaVA-NeXT: an overview, then the rows of a grid of tiles, each ended by a newline embedding."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from transformers.image_processing_utils import select_best_resolution
+
+from triptych.media.expansion import Expansion, Tiling
+from triptych.models.family import Family, Tile
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from torch import Tensor
+
+
+class LlavaNext(Family):
+    title = "LLaVA-NeXT"
+    model_types = ("llava_next",)
+    # Both halves keep `image_newline`, one vector, because the stock initialiser insists on it.
+    vision_modules = ("vision_tower", "multi_modal_projector")
+    tiling = Tiling.INTERLEAVED
+
+    def _expand(self, width: int, height: int, low_detail: bool) -> Expansion:
+        vision = self.config.vision_config
+        if low_detail:
+            patches = (vision.image_size // vision.patch_size) ** 2
+            class_tokens = self.processor.num_additional_image_tokens
+            dropped = self.config.vision_feature_select_strategy == "default"
+            return self._placeholders(patches + class_tokens - dropped + 1)
+        tall, wide = select_best_resolution((height, width), self.config.image_grid_pinpoints)
+        tiles = 1 + tall * wide // vision.image_size**2
+        return self._placeholders(self._count_rows(width, height), tiles=tiles)
+
+    def cut(self, picture: Image, low_detail: bool) -> list[Tile]:
+        [tiles] = self.preprocess([picture], low_detail)["pixel_values"]
+        return [{"pixel_values": tile} for tile in (tiles[:1] if low_detail else tiles)]
+
+    def embed_tiles(self, model: Any, tiles: Tile) -> Sequence[Tensor]:
+        from transformers import LlavaModel
+
+        # LLaVA-1.5's method reads single tiles with the same two modules.
+        output = LlavaModel.get_image_features(model.model, **tiles, return_dict=True)
+        return list(output.pooler_output)
+
+    def interleave(self, model: Any, tiles: Tensor, size: tuple[int, int]) -> Tensor:
+        strategy, newline = self.config.vision_feature_select_strategy, model.model.image_newline
+        packed, _ = model.model.pack_image_features([tiles], [size[::-1]], strategy, newline)
+        rows: Tensor = packed[0]
+        return rows

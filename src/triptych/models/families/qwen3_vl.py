@@ -1,0 +1,30 @@
+"""Qwen3-VL: Qwen2.5-VL, plus "deepstack" features that are added inside the first layers."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from triptych.models.families.qwen2_5_vl import Qwen25Vl
+from triptych.models.family import Features
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Qwen3Vl(Qwen25Vl):
+    title = "Qwen3-VL"
+    model_types = ("qwen3_vl",)
+
+    @property
+    def embedding_shapes(self) -> dict[str, tuple[int, ...]]:
+        depth = len(self.config.vision_config.deepstack_visual_indexes)
+        hidden = self.config.text_config.hidden_size
+        return {"embeddings": (hidden,), "deepstack": (depth, hidden)}
+
+    def embed(self, model: Any, inputs: Any) -> list[Features]:
+        output = model.model.get_image_features(**inputs, return_dict=True)
+        return list(zip(output.pooler_output, *output.deepstack_features, strict=True))
+
+    def decoder_arguments(self, is_image: Tensor, image_rows: Tensor) -> dict[str, Any]:
+        _, *deepstack = image_rows.split(self.config.text_config.hidden_size, dim=1)
+        return {"visual_pos_masks": is_image[None], "deepstack_visual_embeds": deepstack}

@@ -1,0 +1,55 @@
+"""SmolVLM and Idefics3: a grid of tiles and an overview, framed by row and column tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from triptych.media.expansion import Expansion, Tiling
+from triptych.models.family import Family, Tile
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from torch import Tensor
+
+
+class SmolVlm(Family):
+    title = "SmolVLM/Idefics3"
+    model_types = ("smolvlm", "idefics3")
+    vision_modules = ("vision_model", "connector")
+    language_module = "text_model"
+    tiling = Tiling.SEPARATE
+    grid_name = "tile_grid"
+
+    def _expand(self, width: int, height: int, low_detail: bool) -> Expansion:
+        _, rows, columns = self.processor.image_processor.get_number_of_image_patches(
+            height, width, _options(low_detail)
+        )
+        return self._frame(rows, columns)
+
+    def expand_embeddings(self, rows: int, stored_grid: tuple[int, ...]) -> Expansion | None:
+        match stored_grid:
+            case (tall, wide) if min(tall, wide) > 0 or tall == wide == 0:
+                if (tall * wide + 1) * self.processor.image_seq_len == rows:
+                    return self._frame(tall, wide)
+        return None
+
+    def _frame(self, rows: int, columns: int) -> Expansion:
+        text = self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
+        token_ids = self.processor.tokenizer.encode(text, add_special_tokens=False)
+        count = token_ids.count(self.image_token_id)
+        return Expansion(token_ids, count, tiles=rows * columns + 1, stored_grid=(rows, columns))
+
+    def cut(self, picture: Image, low_detail: bool) -> list[Tile]:
+        options = _options(low_detail)
+        inputs = self.processor.image_processor([[picture]], return_tensors="pt", **options)
+        count = inputs["pixel_values"].shape[1]
+        return [{name: each[0, at] for name, each in inputs.items()} for at in range(count)]
+
+    def embed_tiles(self, model: Any, tiles: Tile) -> Sequence[Tensor]:
+        as_images = {name: each[:, None] for name, each in tiles.items()}
+        return list(model.model.get_image_features(**as_images, return_dict=True).pooler_output)
+
+
+def _options(low_detail: bool) -> dict[str, Any]:
+    return {"do_image_splitting": False} if low_detail else {}

@@ -1,0 +1,1 @@
+"""Checks protobuf messages, and converts them to and from our own types."""

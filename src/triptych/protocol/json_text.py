@@ -1,0 +1,40 @@
+"""Parses a stranger's JSON within bounded time and memory."""
+
+import json
+import re
+from json.decoder import scanstring  # type: ignore[attr-defined]
+from typing import Any
+
+from triptych.errors import InvalidRequest
+from triptych.settings import Limits
+
+STRUCTURE = re.compile(r'["\[\]{},]')
+
+
+def load_json(document: bytes | str, what: str, limits: Limits) -> Any:
+    try:
+        if isinstance(document, bytes):
+            document = document.decode(json.detect_encoding(document))
+        _check_structure(document, what, limits)
+        return json.loads(document)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{what} is not JSON: {error}") from None
+
+
+def _check_structure(text: str, what: str, limits: Limits) -> None:
+    """Before parsing, which would make each `[]` an object thirty times its size."""
+    at = depth = items = 0
+    while match := STRUCTURE.search(text, at):
+        mark = match[0]
+        at = scanstring(text, match.end())[1] if mark == '"' else match.end()
+        depth += (mark in "[{") - (mark in "]}")
+        items += 1
+        if depth > limits.max_json_depth:
+            raise InvalidRequest(
+                f"{what} is nested past the limit of {limits.max_json_depth} (--max-json-depth)"
+            )
+        if items > limits.max_json_items:
+            raise InvalidRequest(
+                f"{what} has more than {limits.max_json_items} strings, brackets and commas "
+                "(--max-json-items)"
+            )

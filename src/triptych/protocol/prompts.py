@@ -1,0 +1,43 @@
+"""Checks the parts of a `Prompt` message that need no model, and hashes it."""
+
+import hashlib
+from array import array
+from collections.abc import Iterable, Sequence
+
+from triptych import v1 as pb
+from triptych.errors import InvalidRequest
+from triptych.protocol.block_keys import BlockKeys
+
+
+def check_token_ids(token_ids: Iterable[int], vocabulary_size: int) -> None:
+    if (largest := max(token_ids, default=0)) >= vocabulary_size:
+        raise InvalidRequest(f"token id {largest} is past the vocabulary of {vocabulary_size}")
+
+
+def prompt_digest(prompt: pb.Prompt, generated_token_ids: Sequence[int]) -> str:
+    """Identifies what a KV cache was computed from."""
+    digest = hashlib.sha256(repr([prompt.cache_salt, *map(_describe, prompt.images)]).encode())
+    digest.update(array("I", [*prompt.token_ids, *generated_token_ids]))
+    return digest.hexdigest()
+
+
+def block_keys(prompt: pb.Prompt, block_size: int) -> BlockKeys:
+    """For a checked prompt, and whatever answer follows it."""
+    images = {
+        image.spans[0].start: repr(_describe(image)).encode() if image.key else None
+        for image in prompt.images
+    }
+    return BlockKeys(block_size, prompt.cache_salt, images)
+
+
+def _describe(image: pb.ImageLayout) -> object:
+    grid = image.grid.temporal_patches, image.grid.height_patches, image.grid.width_patches
+    return image.key, grid, [(span.start, span.count) for span in image.spans]
+
+
+def check_image_tokens(count: int, capacity: int) -> None:
+    if count > capacity:
+        raise InvalidRequest(
+            f"the images take {count} tokens, but the embedding pool holds {capacity} "
+            "(--embedding-pool-tokens)"
+        )

@@ -1,0 +1,53 @@
+"""Checks the `Sampling` message, fills in its defaults, and reads it as `SamplingParams`."""
+
+from dataclasses import asdict
+from typing import Any
+
+from triptych import v1 as pb
+from triptych.errors import InvalidRequest
+from triptych.protocol.formats import check_format
+from triptych.protocol.prompts import check_token_ids
+from triptych.protocol.sampling_params import SamplingParams
+from triptych.protocol.served_model import ServedModel
+from triptych.settings import Limits
+
+
+def complete_sampling(
+    message: pb.Sampling,
+    model: ServedModel,
+    prompt_tokens: int,
+    context_tokens: int,
+    limits: Limits,
+) -> pb.Sampling:
+    """Check a caller's sampling, and fill in the defaults and the seed."""
+    for name in ("logit_bias", "stop_token_ids"):
+        token_ids = getattr(message, name)
+        if len(token_ids) > limits.max_listed_tokens:
+            raise InvalidRequest(
+                f"{name} has {len(token_ids)} entries, over the limit of "
+                f"{limits.max_listed_tokens} (--max-listed-tokens)"
+            )
+        check_token_ids(token_ids, model.vocabulary_size)
+    if message.logprobs > limits.max_logprobs:
+        raise InvalidRequest(
+            f"{message.logprobs} logprobs for each token are over the limit of "
+            f"{limits.max_logprobs} (--max-logprobs)"
+        )
+    check_format(message, limits)
+    chosen = model.sampling_defaults | _chosen(message)
+    complete = pb.Sampling(**asdict(SamplingParams.resolve(chosen, prompt_tokens, context_tokens)))
+    if message.HasField("format"):
+        complete.format.CopyFrom(message.format)
+    return complete
+
+
+def read_sampling(complete: pb.Sampling) -> SamplingParams:
+    return SamplingParams(**_chosen(complete))
+
+
+def _chosen(message: pb.Sampling) -> dict[str, Any]:
+    chosen = {field.name: value for field, value in message.ListFields() if field.name != "format"}
+    return chosen | {
+        "logit_bias": dict(message.logit_bias),
+        "stop_token_ids": frozenset(message.stop_token_ids),
+    }

@@ -1,0 +1,51 @@
+"""The state of a stack as plain data: the body of `/status`."""
+
+from typing import Any
+
+from triptych import v1 as pb
+from triptych.protocol.names import stage_name
+
+
+def status_document(status: pb.StatusResponse) -> dict[str, Any]:
+    return {
+        "model": status.model,
+        "ready": status.ready,
+        "problem": status.problem or None,
+        "workers": [_worker(worker) for worker in status.workers],
+    }
+
+
+def _worker(worker: pb.WorkerStatus) -> dict[str, Any]:
+    info, load = worker.info, worker.info.load
+    return {
+        "role": stage_name(worker.role),
+        "address": worker.address,
+        "pid": info.pid or None,
+        "healthy": worker.healthy,
+        "problem": worker.problem or None,
+        "device": info.device or None,
+        "fingerprint": info.model.fingerprint or None,
+        "metrics_address": info.metrics_address or None,
+        "fast_paths": {
+            path.name: {"in_use": path.in_use, "problem": path.problem or None}
+            for path in info.fast_paths
+        },
+        "active_requests": load.active_requests,
+        "waiting_requests": load.waiting_requests,
+        "leases": load.leases,
+        "tiles_encoded": load.tiles_encoded if worker.role == pb.STAGE_ENCODER else 0,
+        "store_hits": load.store_hits if worker.role == pb.STAGE_ENCODER else 0,
+        "batches": load.batches,
+        "tokens_computed": load.tokens_computed,
+        "rows_received": load.rows_received,
+        "preemptions": load.preemptions,
+        "pools": {
+            pool.name: {
+                "used_rows": pool.used_rows,
+                "total_rows": pool.total_rows,
+                "stranded_rows": pool.stranded_rows,
+                "cached_rows": pool.cached_rows,
+            }
+            for pool in load.pools
+        },
+    }

@@ -1,0 +1,1 @@
+"""What every service needs to serve gRPC and to call other services."""

@@ -1,0 +1,71 @@
+"""Hands the weights and each batch to step.c."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from triptych.runner.batch import Batch
+from triptych.runner.cpu import structures
+from triptych.runner.cpu.weights import pack_linear
+from triptych.runner.decoder_weights import DecoderWeights, Embedder, LayerWeights, LinearWeights
+from triptych.runner.interface import RunnerInputs
+
+
+class NativeRunner:
+    """Copies the weights into its own layout, so the stock layers can go once it is checked."""
+
+    def __init__(self, parts: RunnerInputs, library: ctypes.CDLL) -> None:
+        weights, cache = DecoderWeights(parts.model), parts.cache
+        self._forward = library.forward
+        self._embed = Embedder(parts)
+        self._layers = [_pack_layer(library, layer) for layer in weights.layers]
+        _, layer_count, block_size, _, kv_heads, head_size = cache.shape
+        self._model = structures.ModelStruct(
+            layers=(structures.LayerStruct * layer_count)(*self._layers),
+            norm=weights.norm,
+            head=pack_linear(library, *weights.head),
+            cache=cache,
+            layer_count=layer_count,
+            block_size=block_size,
+            heads=weights.heads,
+            kv_heads=kv_heads,
+            head_size=head_size,
+            epsilon=weights.epsilon,
+            scale=weights.scale,
+        )
+        first = self._layers[0]
+        self._narrow = max(each.inputs for each in (first.qkv, first.output, first.down))
+        self._wide = max(first.qkv.outputs, first.gate_up.outputs)
+
+    def __call__(self, batch: Batch) -> Tensor:
+        inputs, tokens = self._embed(batch), len(batch.token_ids)
+        logits = torch.empty(len(batch.logit_indices), self._model.head.outputs)
+        step = structures.StepStruct(
+            **inputs._asdict(),
+            slots=batch.slot_mapping,
+            block_tables=batch.block_tables,
+            query_starts=batch.query_starts,
+            context_ends=batch.context_ends,
+            image_indices=batch.image_indices,
+            logit_indices=batch.logit_indices,
+            narrow=torch.empty(tokens, self._narrow),
+            wide=torch.empty(tokens, self._wide),
+            logits=logits,
+            tokens=tokens,
+            sequences=batch.block_tables.shape[0],
+            table_width=batch.block_tables.shape[1],
+            image_tokens=inputs.deepstack.shape[0],
+            deepstack_depth=inputs.deepstack.shape[1],
+            logit_count=len(logits),
+        )
+        self._forward(ctypes.byref(self._model), ctypes.byref(step), torch.get_num_threads())
+        return logits
+
+
+def _pack_layer(library: ctypes.CDLL, layer: LayerWeights) -> structures.LayerStruct:
+    parts = {
+        name: pack_linear(library, *part) if isinstance(part, LinearWeights) else part
+        for name, part in vars(layer).items()
+    }
+    return structures.LayerStruct(**parts)

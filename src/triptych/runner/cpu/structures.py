@@ -1,0 +1,58 @@
+"""The structs of linear.h and model.h, field for field."""
+
+import ctypes
+from typing import Any
+
+from torch import Tensor
+
+
+class Structure(ctypes.Structure):
+    """Takes tensors for its pointers, and keeps alive all that it points into."""
+
+    def __init__(self, **values: Any) -> None:
+        self.values = values
+        for name, value in values.items():
+            if isinstance(value, Tensor):
+                values[name] = value.contiguous()
+                value = values[name].data_ptr()
+            setattr(self, name, value)
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class LinearStruct(Structure):
+    _fields_ = (
+        *_fields(ctypes.c_void_p, "panels bias"),
+        *_fields(ctypes.c_int64, "inputs outputs is_half"),
+    )
+
+
+class LayerStruct(Structure):
+    _fields_ = (
+        *_fields(ctypes.c_void_p, "attention_norm mlp_norm query_norm key_norm"),
+        *_fields(LinearStruct, "qkv output gate_up down"),
+        ("window", ctypes.c_int64),
+    )
+
+
+class ModelStruct(Structure):
+    _fields_ = (
+        ("layers", ctypes.POINTER(LayerStruct)),
+        ("norm", ctypes.c_void_p),
+        ("head", LinearStruct),
+        ("cache", ctypes.c_void_p),
+        *_fields(ctypes.c_int64, "layer_count block_size heads kv_heads head_size"),
+        *_fields(ctypes.c_float, "epsilon scale"),
+    )
+
+
+class StepStruct(Structure):
+    _fields_ = (
+        *_fields(ctypes.c_void_p, "hidden cos sin deepstack"),
+        *_fields(ctypes.c_void_p, "slots block_tables query_starts context_ends"),
+        *_fields(ctypes.c_void_p, "image_indices logit_indices narrow wide logits"),
+        *_fields(ctypes.c_int64, "tokens sequences table_width"),
+        *_fields(ctypes.c_int64, "image_tokens deepstack_depth logit_count"),
+    )

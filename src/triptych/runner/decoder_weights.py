@@ -1,0 +1,101 @@
+"""The Llama shape, which every served language model has, read out of the stock modules."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from triptych.runner.batch import Batch
+from triptych.runner.interface import RunnerInputs
+
+
+class LinearWeights(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+
+@dataclass(frozen=True)
+class LayerWeights:
+    attention_norm: Tensor
+    qkv: LinearWeights
+    query_norm: Tensor | None
+    key_norm: Tensor | None
+    window: int  # 0 where a token sees all that came before it
+    output: LinearWeights
+    mlp_norm: Tensor
+    gate_up: LinearWeights
+    down: LinearWeights
+
+
+class LayerInputs(NamedTuple):
+    hidden: Tensor  # [tokens, hidden size]
+    cos: Tensor  # [tokens, head size]
+    sin: Tensor
+    deepstack: Tensor  # [image tokens, depth, hidden size]: added after each of the first layers
+
+
+class Embedder:
+    """Makes a batch's inputs with the stock modules, which know each family's RoPE."""
+
+    def __init__(self, parts: RunnerInputs) -> None:
+        self._embed_tokens = parts.model.get_decoder().embed_tokens
+        self._rotary = parts.model.get_decoder().rotary_emb
+        self._embeddings = parts.embeddings
+        self._dtype = parts.cache.dtype
+
+    def __call__(self, batch: Batch) -> LayerInputs:
+        hidden = self._embed_tokens(batch.token_ids).to(self._dtype)
+        deepstack = hidden.new_empty(0, 0, hidden.shape[1])
+        if self._embeddings is not None and len(batch.image_rows):
+            rows = self._embeddings.index_select(0, batch.image_rows)
+            rows = rows.unflatten(1, (-1, hidden.shape[1]))
+            hidden.index_copy_(0, batch.image_indices, rows[:, 0])
+            deepstack = rows[:, 1:]
+        cos, sin = self._rotary(hidden, batch.position_ids)
+        return LayerInputs(hidden, cos[0], sin[0], deepstack)
+
+
+class DecoderWeights:
+    """Shares its weights with the stock model, which keeps working."""
+
+    def __init__(self, model: Any) -> None:
+        decoder = model.get_decoder()
+        if (activation := decoder.config.hidden_act) != "silu":
+            raise NotImplementedError(f"the model's activation is {activation}, not silu")
+        self.heads: int = decoder.config.num_attention_heads
+        self.epsilon: float = decoder.config.rms_norm_eps
+        self.scale: float = decoder.layers[0].self_attn.scaling
+        self.layers = [_read_layer(layer) for layer in decoder.layers]
+        self.norm: Tensor = decoder.norm.weight
+        self.head = _fuse(model.lm_head)
+
+
+def _read_layer(layer: Any) -> LayerWeights:
+    attention, mlp = layer.self_attn, layer.mlp
+    has_norms = hasattr(attention, "q_norm")
+    # Qwen sets a window for each layer, and Mistral one for all.
+    holder = attention.config if attention.config.model_type == "mistral" else attention
+    return LayerWeights(
+        attention_norm=layer.input_layernorm.weight,
+        qkv=_fuse(attention.q_proj, attention.k_proj, attention.v_proj),
+        query_norm=attention.q_norm.weight if has_norms else None,
+        key_norm=attention.k_norm.weight if has_norms else None,
+        window=getattr(holder, "sliding_window", None) or 0,
+        output=_fuse(attention.o_proj),
+        mlp_norm=layer.post_attention_layernorm.weight,
+        gate_up=_fuse(mlp.gate_proj, mlp.up_proj),
+        down=_fuse(mlp.down_proj),
+    )
+
+
+def _fuse(*linears: nn.Linear) -> LinearWeights:
+    """Stack layers that read the same input. They become views, so no weight is held twice."""
+    if len(linears) == 1:
+        return LinearWeights(linears[0].weight, linears[0].bias)
+    weight = torch.cat([each.weight for each in linears])
+    parts = weight.split([each.out_features for each in linears])
+    for linear, part in zip(linears, parts, strict=True):
+        linear.weight.data = part
+    has_bias = linears[0].bias is not None
+    return LinearWeights(weight, torch.cat([each.bias for each in linears]) if has_bias else None)

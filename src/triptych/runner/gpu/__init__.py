@@ -1,0 +1,1 @@
+"""The fused forward step, and the CUDA graphs that replay it."""

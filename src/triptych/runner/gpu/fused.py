@@ -1,0 +1,53 @@
+"""The Llama step in few kernels. Nothing in it waits for the device, so a graph can capture it."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, rms_norm, silu
+
+from triptych.runner.attention.triton_kernel import paged_attention
+from triptych.runner.batch import Batch
+from triptych.runner.decoder_weights import DecoderWeights, Embedder, LayerWeights
+from triptych.runner.interface import RunnerInputs
+
+
+class FusedRunner:
+    def __init__(self, inputs: RunnerInputs) -> None:
+        self._weights = DecoderWeights(inputs.model)
+        self._embed = Embedder(inputs)
+        self._cache = inputs.cache
+        _, _, self._block_size, _, self._kv_heads, self._head_size = inputs.cache.shape
+
+    def __call__(self, batch: Batch) -> Tensor:
+        weights, half = self._weights, self._head_size // 2
+        hidden, cos, sin, deepstack = self._embed(batch)
+        # With the sign in the sines, swapping a head's halves is one roll.
+        cos, sin = cos[:, None], torch.cat((-sin[:, :half], sin[:, half:]), dim=1)[:, None]
+        slots = batch.slot_mapping // self._block_size, batch.slot_mapping % self._block_size
+        for index, layer in enumerate(weights.layers):
+            query_key, value = self._project(hidden, layer)
+            rotated = torch.addcmul(query_key * cos, query_key.roll(half, dims=2), sin)
+            query, key = rotated.split([weights.heads, self._kv_heads], dim=1)
+            cache = self._cache.select(1, index)
+            cache.index_put_(slots, torch.stack((key, value), dim=1))
+            attended = paged_attention(query, cache, batch, weights.scale, layer.window)
+            hidden += linear(attended.flatten(1), *layer.output)
+            gate, up = linear(self._norm(hidden, layer.mlp_norm), *layer.gate_up).chunk(2, dim=1)
+            hidden += linear(silu(gate) * up, *layer.down)
+            if index < deepstack.shape[1]:
+                hidden.index_add_(0, batch.image_indices, deepstack[:, index])
+        last = hidden.index_select(0, batch.logit_indices)
+        return linear(self._norm(last, weights.norm), *weights.head)
+
+    def _project(self, hidden: Tensor, layer: LayerWeights) -> tuple[Tensor, Tensor]:
+        """The query and key heads together, and the value heads."""
+        heads = linear(self._norm(hidden, layer.attention_norm), *layer.qkv)
+        heads = heads.unflatten(1, (-1, self._head_size))
+        query_key, value = heads[:, : -self._kv_heads], heads[:, -self._kv_heads :]
+        if layer.query_norm is None or layer.key_norm is None:
+            return query_key, value
+        query, key = query_key.split([self._weights.heads, self._kv_heads], dim=1)
+        normed = self._norm(query, layer.query_norm), self._norm(key, layer.key_norm)
+        return torch.cat(normed, dim=1), value
+
+    def _norm(self, values: Tensor, weight: Tensor) -> Tensor:
+        return rms_norm(values, weight.shape, weight, self._weights.epsilon)

@@ -1,0 +1,95 @@
+"""Replays decode steps from CUDA graphs, one for each of a few batch sizes."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from triptych.runner.batch import Batch
+from triptych.runner.interface import Runner, RunnerInputs
+
+Work = Callable[[], object]
+LARGEST_BUCKET = 512  # past this, launching kernels is a small part of a step
+
+
+def bucket_sizes(most: int) -> list[int]:
+    most = min(most, LARGEST_BUCKET)
+    return [size for size in (1, 2, 4, 8, *range(16, most, 16)) if size < most] + [most]
+
+
+class Recorder:
+    """Its graphs share their memory, so only one may run at a time."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def __call__(self, work: Work) -> Work:
+        work()  # kernels are compiled and workspaces allocated at first use
+        graph = torch.cuda.CUDAGraph()
+        # By default a CUDA call on any other thread, such as NIXL's, would spoil the capture.
+        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            work()
+        return graph.replay
+
+
+class GraphRunner:
+    """Recording overwrites the first slot of the KV pool, so make it before any request runs."""
+
+    def __init__(
+        self,
+        step: Runner,
+        inputs: RunnerInputs,
+        most_sequences: int,
+        record: Callable[[Work], Work],
+    ) -> None:
+        device, (blocks, _, block_size) = inputs.cache.device, inputs.cache.shape[:3]
+        context = inputs.model.get_decoder().config.max_position_embeddings
+        self._step = step
+        self._sizes = bucket_sizes(most_sequences)
+        largest, zeros = self._sizes[-1], partial(torch.zeros, dtype=torch.long, device=device)
+        self._columns = zeros(
+            3 + inputs.family.position_axes, largest
+        )  # a graph reads these addresses for ever
+        self._columns[2] = 1
+        self._tables = zeros(largest, min(blocks, -(-context // block_size)))
+        self._counting = torch.arange(largest + 1, device=device)
+        self._logits = step(self._fixed_batch(largest))
+        # Largest first, so that the others fit in its memory.
+        self._replays = {size: record(partial(self._run, size)) for size in reversed(self._sizes)}
+
+    def __call__(self, batch: Batch) -> Tensor:
+        count = len(batch.query_lengths)
+        if len(batch.token_ids) > count or len(batch.image_rows) or count > self._sizes[-1]:
+            return self._step(batch)
+        size = self._sizes[bisect_left(self._sizes, count)]
+        rows = batch.token_ids, batch.slot_mapping, batch.context_ends
+        columns = torch.cat((torch.stack(rows), batch.positions))
+        tables = self._tables[:, : batch.block_tables.shape[1]]
+        self._columns[:, :count], tables[:count] = columns, batch.block_tables
+        # Padding repeats the shortest sequence: it stores the same keys in the same slot.
+        twin = batch.context_lengths.index(min(batch.context_lengths))
+        self._columns[:, count:size] = columns[:, twin, None]
+        tables[count:size] = batch.block_tables[twin]
+        self._replays[size]()
+        return self._logits.index_select(0, batch.logit_indices)
+
+    def _run(self, size: int) -> None:
+        self._logits[:size] = self._step(self._fixed_batch(size))
+
+    def _fixed_batch(self, size: int) -> Batch:
+        columns, nothing = self._columns[:, :size], self._counting[:0]
+        return Batch(
+            token_ids=columns[0],
+            slot_mapping=columns[1],
+            context_ends=columns[2],
+            positions=columns[3:],
+            block_tables=self._tables[:size],
+            query_lengths=[1] * size,
+            context_lengths=[],  # a graph would fix them, so its step must read `context_ends`
+            query_starts=self._counting[: size + 1],
+            image_indices=nothing,
+            image_rows=nothing,
+            logit_indices=self._counting[:size],
+        )

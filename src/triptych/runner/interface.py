@@ -1,0 +1,24 @@
+"""The forward step: flat tensors in, logits out."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from triptych.models.family import Family
+from triptych.runner.batch import Batch
+
+
+class Runner(Protocol):
+    def __call__(self, batch: Batch) -> Tensor:
+        """Fill the batch's slots in the KV pool, and return `[logit_indices, vocabulary]`."""
+
+
+@dataclass(frozen=True)
+class RunnerInputs:
+    """What any runner is made from."""
+
+    model: Any  # the stock model's language half
+    family: Family
+    cache: Tensor  # the KV pool, as `[blocks, *block_shape]`
+    embeddings: Tensor | None  # the embedding pool's rows

@@ -1,0 +1,89 @@
+"""The plain data that the engine hands over for one step. It imports no torch."""
+
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
+
+from triptych.errors import TriptychError
+from triptych.runner.sampling.transcript import SampledToken, Transcript
+
+
+@dataclass(eq=False)
+class SequenceData:
+    """What a step reads of one sequence: its tokens, their positions, and where its KV lies."""
+
+    transcript: Transcript
+    prompt_positions: list[list[int]]  # [axes][prompt tokens]
+    _: KW_ONLY
+    # Prompt positions that hold images, ascending, and their rows in the embedding pool.
+    image_positions: list[int] = field(default_factory=list)
+    image_rows: list[int] = field(default_factory=list)
+    block_table: list[int] = field(default_factory=list)
+    swapped: Any = None  # the blocks' contents while preempted, which only the executor reads
+
+    def __post_init__(self) -> None:
+        # Under M-RoPE an image takes fewer positions than tokens, and the answer follows on from
+        # the last position used.
+        last_position = max(map(max, self.prompt_positions))
+        self.rope_delta = last_position + 1 - self.transcript.prompt_length
+
+    def __len__(self) -> int:
+        return len(self.transcript.token_ids)
+
+    def positions(self, axis: int, start: int, end: int) -> list[int]:
+        """The rotary positions of tokens `start` to `end`, along one axis."""
+        in_prompt = self.prompt_positions[axis][start:end]
+        in_answer = range(start + len(in_prompt) + self.rope_delta, end + self.rope_delta)
+        return [*in_prompt, *in_answer]
+
+
+# The engine's sequences carry its own state as well, and come back to it as they went in.
+AnySequence = TypeVar("AnySequence", bound=SequenceData)
+
+
+@dataclass(slots=True)
+class Chunk(Generic[AnySequence]):
+    """Tokens `start` to `end` of a sequence, which go through the model in one step."""
+
+    sequence: AnySequence
+    start: int
+    end: int
+
+    @property
+    def samples(self) -> bool:
+        """Whether it reaches the sequence's end, so that the next token is drawn after it."""
+        return self.end == len(self.sequence)
+
+
+@dataclass
+class Plan(Generic[AnySequence]):
+    """One step's work, to be done in the order of its fields."""
+
+    swap_out: list[tuple[AnySequence, list[int]]] = field(default_factory=list)
+    swap_in: list[AnySequence] = field(default_factory=list)
+    chunks: list[Chunk[AnySequence]] = field(default_factory=list)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.chunks or self.swap_out or self.swap_in)
+
+    @property
+    def sequences(self) -> set[AnySequence]:
+        preempted = (sequence for sequence, _ in self.swap_out)
+        return {*preempted, *self.swap_in, *(chunk.sequence for chunk in self.chunks)}
+
+
+@dataclass
+class StepResult(Generic[AnySequence]):
+    """What a step gives back: each sampled token, or why its sequence has none."""
+
+    sampled: dict[AnySequence, SampledToken | TriptychError] = field(default_factory=dict)
+    seconds: float = 0.0  # in the forward pass and in sampling
+
+
+class StepExecutor(Protocol):
+    """Carries out plans, one at a time. It is all that the engine knows of a device."""
+
+    async def execute(self, plan: Plan[AnySequence]) -> StepResult[AnySequence]: ...
+
+    async def check_device(self) -> None:
+        """Raises if the device is past use, as a GPU is after some errors."""

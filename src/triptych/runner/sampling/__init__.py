@@ -1,0 +1,1 @@
+"""Chooses each answer's next token from the logits."""

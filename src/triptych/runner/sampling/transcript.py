@@ -1,0 +1,80 @@
+"""A prompt and its answer so far: all that the next token may depend on."""
+
+from array import array
+from collections import Counter
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from triptych.protocol.grammar import Grammar
+from triptych.protocol.sampling_params import SamplingParams
+
+
+class Finish(Enum):
+    STOP = auto()
+    LENGTH = auto()
+
+
+# Token ids and their log probabilities: the chosen token's, then the likeliest tokens'.
+Logprobs = list[tuple[int, float]]
+
+
+class SampledToken(NamedTuple):
+    token_id: int
+    logprobs: Logprobs | None
+
+
+@dataclass(slots=True)
+class Token:
+    id: int
+    index: int
+    finish: Finish | None
+    logprobs: Logprobs | None = None
+
+
+@dataclass(eq=False)
+class Transcript:
+    token_ids: list[int]  # the prompt, then the answer so far
+    prompt_length: int
+    sampling: SamplingParams
+    eos_token_ids: frozenset[int]
+    grammar: Grammar | None = None
+
+    def __post_init__(self) -> None:
+        ends = frozenset() if self.sampling.ignore_eos else self.eos_token_ids
+        self.stop_token_ids = self.sampling.stop_token_ids | ends
+        # For penalties. Each catches up when it is asked, so that no step rereads the transcript.
+        self._distinct, self._seen, self._seen_length = array("q"), set[int](), 0
+        self._counts, self._counted_length = Counter[int](), self.prompt_length
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def generated(self) -> int:
+        return len(self.token_ids) - self.prompt_length
+
+    def append(self, token_id: int, logprobs: Logprobs | None = None) -> Token:
+        self.token_ids.append(token_id)
+        if self.grammar:
+            self.grammar.consume([token_id])
+        return Token(token_id, self.generated - 1, self.finish, logprobs)
+
+    def distinct_token_ids(self) -> "array[int]":
+        new = set(self.token_ids[self._seen_length :]) - self._seen
+        self._seen |= new
+        self._distinct.extend(new)
+        self._seen_length = len(self)
+        return self._distinct
+
+    def answer_counts(self) -> Counter[int]:
+        self._counts.update(self.token_ids[self._counted_length :])
+        self._counted_length = len(self)
+        return self._counts
+
+    @property
+    def finish(self) -> Finish | None:
+        """Why the answer so far is complete, if it is."""
+        if self.generated and self.token_ids[-1] in self.stop_token_ids:
+            return Finish.STOP
+        return Finish.LENGTH if self.generated >= self.sampling.max_tokens else None

@@ -1,0 +1,57 @@
+"""Picks the fastest runner that passes its trial."""
+
+from functools import cache
+from typing import Any
+
+import torch
+
+from triptych.runner.cpu.compiler import load_library
+from triptych.runner.cpu.runner import NativeRunner
+from triptych.runner.fast_paths import FastPaths
+from triptych.runner.gpu.graphs import GraphRunner, Recorder
+from triptych.runner.interface import Runner, RunnerInputs
+from triptych.runner.self_test import SelfTest
+from triptych.runner.stock import StockRunner
+
+
+@torch.inference_mode()
+def choose_runner(inputs: RunnerInputs, paths: FastPaths, most_sequences: int) -> Runner:
+    if inputs.cache.is_cuda:
+        return _on_gpu(inputs, paths, most_sequences) or StockRunner(inputs)
+    return _on_cpu(inputs, paths) or StockRunner(inputs)
+
+
+def _on_cpu(inputs: RunnerInputs, paths: FastPaths) -> Runner | None:
+    def native() -> Runner:
+        runner = NativeRunner(inputs, load_library("step"))
+        return SelfTest(inputs).passed(runner)
+
+    if inputs.cache.dtype != torch.float32:
+        return None
+    if runner := paths.attempt("native step", native):
+        _shed_weights(inputs.model)
+    return runner
+
+
+def _shed_weights(model: Any) -> None:
+    """The native step has its own copy of all but the embedding table."""
+    decoder = model.get_decoder()
+    del decoder.layers, model.lm_head
+    table = decoder.embed_tokens.weight
+    if torch.equal(narrow := table.bfloat16(), table):
+        table.data = narrow
+
+
+def _on_gpu(inputs: RunnerInputs, paths: FastPaths, most_sequences: int) -> Runner | None:
+    trial = cache(lambda: SelfTest(inputs))
+
+    def fused() -> Runner:
+        from triptych.runner.gpu.fused import FusedRunner  # Triton comes only with CUDA
+
+        return trial().passed(FusedRunner(inputs))
+
+    def graphs(step: Runner) -> Runner:
+        return trial().passed(GraphRunner(step, inputs, most_sequences, Recorder()))
+
+    step = paths.attempt("fused step", fused)
+    return step and (paths.attempt("CUDA graphs", lambda: graphs(step)) or step)

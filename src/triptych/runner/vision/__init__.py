@@ -1,0 +1,1 @@
+"""Runs the vision tower and projector, which turn pixels into embeddings."""

@@ -1,0 +1,23 @@
+"""Writes an image's embeddings as the file that `media.embedding_files` reads."""
+
+import math
+
+import torch
+from safetensors.torch import save
+
+from triptych.media.embedding_files import file_metadata
+from triptych.media.expansion import Expansion
+from triptych.memory.pool import Pool
+from triptych.models.checkpoint import Checkpoint
+
+
+def export_file(pool: Pool, rows: list[int], expansion: Expansion, checkpoint: Checkpoint) -> bytes:
+    shapes = pool.row_shapes
+    parts = pool.rows[rows].cpu().split([math.prod(shape) for shape in shapes.values()], dim=1)
+    tensors = {
+        name: part.reshape(len(rows), *shape).clone(memory_format=torch.contiguous_format)
+        for (name, shape), part in zip(shapes.items(), parts, strict=True)
+    }
+    if name := checkpoint.family.grid_name:
+        tensors[name] = torch.tensor(expansion.stored_grid)
+    return save(tensors, file_metadata(checkpoint.weights_digest))

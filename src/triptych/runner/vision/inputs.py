@@ -1,0 +1,37 @@
+"""What the vision tower takes, and the keys under which its outputs are cached."""
+
+import hashlib
+from dataclasses import dataclass
+
+from PIL.Image import Image
+from torch import Tensor
+
+from triptych.models.family import Tile
+
+
+@dataclass(frozen=True)
+class Picture:
+    pixels: Image
+    low_detail: bool
+    salt: str
+
+
+TowerInput = Picture | Tile | Tensor  # the last is embeddings, from a file
+
+
+def image_key(content_key: str, salt: str) -> bytes:
+    """The cache key of a whole image, from the hash of its file and its detail."""
+    return _salted(salt, f"image {content_key}".encode()).digest()
+
+
+def tile_key(tile: Tile, salt: str) -> bytes:
+    """By what the tower would read, so equal tiles meet whatever picture they come from."""
+    digest = _salted(salt, b"tile")
+    for name, tensor in sorted(tile.items()):
+        digest.update(f"{name} {tensor.shape} {tensor.dtype}".encode())
+        digest.update(tensor.contiguous().numpy().data)
+    return digest.digest()
+
+
+def _salted(salt: str, content: bytes) -> "hashlib._Hash":
+    return hashlib.sha256(hashlib.sha256(salt.encode()).digest() + content)

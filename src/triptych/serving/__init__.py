@@ -1,1 +1,0 @@
-"""What every service needs to run: settings, a gRPC server, calls to others."""

@@ -1,0 +1,103 @@
+"""The interface that a back end implements."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from triptych import v1 as pb
+from triptych.errors import InvalidRequest
+from triptych.models.checkpoint import Checkpoint
+from triptych.models.prompt_check import check_prompt
+from triptych.protocol.formats import compile_format
+from triptych.protocol.prompts import check_token_ids
+from triptych.protocol.sampling import complete_sampling, read_sampling
+from triptych.runner.sampling.transcript import Finish, Token, Transcript
+from triptych.settings import Limits
+
+FINISH_REASONS = {
+    None: pb.FINISH_REASON_UNSPECIFIED,
+    Finish.STOP: pb.FINISH_REASON_STOP,
+    Finish.LENGTH: pb.FINISH_REASON_LENGTH,
+}
+
+
+@dataclass(frozen=True)
+class GenerationJob:
+    """A checked prompt, and an answer to it that is not complete yet."""
+
+    prompt: pb.Prompt
+    generated: list[int]
+    sampling: pb.Sampling  # with every default filled in
+    transcript: Transcript  # grows as the back end generates
+
+    @classmethod
+    async def read(
+        cls,
+        request: pb.PrefillRequest | pb.DecodeRequest,
+        checkpoint: Checkpoint,
+        context_tokens: int,
+        limits: Limits,
+    ) -> "GenerationJob":
+        def checked() -> GenerationJob:
+            prompt, generated = request.prompt, request.generated_token_ids
+            sampling = complete_sampling(
+                request.sampling, checkpoint, len(prompt.token_ids), context_tokens, limits
+            )
+            check_prompt(prompt, checkpoint)
+            if len(generated) >= sampling.max_tokens:
+                raise InvalidRequest("generated_token_ids has already reached max_tokens")
+            check_token_ids(generated, checkpoint.vocabulary_size)
+            job = cls.trusting(prompt, list(generated), sampling, checkpoint)
+            if job.transcript.stop_token_ids.intersection(generated):
+                raise InvalidRequest("generated_token_ids has already ended with a stop token")
+            return job
+
+        return await asyncio.to_thread(checked)
+
+    @classmethod
+    def trusting(
+        cls, prompt: pb.Prompt, generated: list[int], sampling: pb.Sampling, checkpoint: Checkpoint
+    ) -> "GenerationJob":
+        transcript = Transcript(
+            token_ids=[*prompt.token_ids, *generated],
+            prompt_length=len(prompt.token_ids),
+            sampling=read_sampling(sampling),
+            eos_token_ids=checkpoint.eos_token_ids,
+            grammar=compile_format(sampling, checkpoint, generated),
+        )
+        return cls(prompt, generated, sampling, transcript)
+
+
+def token_message(token: Token) -> pb.Token:
+    message = pb.Token(id=token.id, index=token.index, finish_reason=FINISH_REASONS[token.finish])
+    if token.logprobs:
+        own, *top = (pb.Logprob(id=token_id, logprob=value) for token_id, value in token.logprobs)
+        message.MergeFrom(pb.Token(logprob=own, top_logprobs=top))
+    return message
+
+
+class Backend(Protocol):
+    context_tokens: int
+
+    def describe(self) -> pb.WorkerInfo:
+        """The back end, its capabilities and its counters."""
+
+    def match_prefix(self, prompt: pb.Prompt) -> int:
+        """How many of a checked prompt's tokens need neither embeddings nor a hand-off."""
+
+    async def clear_cache(self) -> None: ...
+
+    async def prefill(
+        self,
+        job: GenerationJob,
+        segments: Sequence[pb.Segment],
+        rendezvous: pb.Rendezvous | None,
+        holder_id: str,
+    ) -> pb.PrefillResponse:
+        """`segments` fill the prompt's placeholders in order, except for whole images left out."""
+
+    def decode(
+        self, job: GenerationJob, handoff: pb.KvHandoff
+    ) -> AsyncGenerator[pb.DecodeResponse]:
+        """The tokens after `job.generated`, up to one with a finish reason."""

@@ -1,0 +1,227 @@
+"""Prefill and decode on SGLang, which moves the KV itself between two calls that meet."""
+
+import asyncio
+import hashlib
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triptych import v1 as pb
+from triptych.errors import InvalidRequest, Mismatch, Unavailable
+from triptych.models.halves import load_skeleton
+from triptych.protocol.names import stage_name
+from triptych.protocol.prompts import prompt_digest
+from triptych.protocol.ranges import total_count
+from triptych.rpc.addresses import check_allowed, free_port, is_loopback, join_address
+from triptych.runner.attention.paged import block_shape
+from triptych.settings import LanguageSettings, PrefillSettings
+from triptych.telemetry.tracing import span
+from triptych.workers.backends.embeddings import EmbeddingInbox, needed_after
+from triptych.workers.backends.interface import GenerationJob, token_message
+from triptych.workers.backends.sglang.arguments import FIXED, parse_arguments, set_variables
+from triptych.workers.backends.sglang.engine import SglangEngine
+from triptych.workers.backends.sglang.images import image_data
+from triptych.workers.backends.sglang.local_rendezvous import LocalRendezvous, Stream
+from triptych.workers.backends.sglang.support import check_runs_on_sglang, check_weights_are_whole
+from triptych.workers.worker import Worker
+
+USUAL_SPARE_TOKENS = 512  # SGLang's default
+CONNECT_SECONDS = 6
+
+
+class SglangBackend:
+    """Without an inbox for embeddings, it can only decode."""
+
+    def __init__(
+        self, worker: Worker, settings: LanguageSettings, inbox: EmbeddingInbox | None
+    ) -> None:
+        check_runs_on_sglang(worker.checkpoint)
+        self._skeleton = load_skeleton(worker.checkpoint)
+        check_weights_are_whole(worker.checkpoint, self._skeleton)
+        self._worker = worker
+        self._allowed_peers = settings.allowed_peers
+        self._inbox = inbox
+        self._rendezvous = None
+        self._meetings = LocalRendezvous() if len(worker.roles) > 1 else None
+        arguments = _engine_arguments(worker, settings)
+        if isinstance(settings, PrefillSettings):
+            port = settings.rendezvous_port or free_port(settings.host)
+            self._rendezvous = pb.Rendezvous(host=worker.host, port=port)
+            arguments["disaggregation_bootstrap_port"] = port
+        set_variables(worker.host, is_loopback(settings.host))
+        self._engine = SglangEngine(arguments | parse_arguments(settings.sglang_arg))
+        self.context_tokens = min(worker.checkpoint.context_tokens, self._engine.context_tokens)
+        worker.server.tasks.spawn(self._engine.watch())
+        worker.server.tasks.spawn(worker.watchdog.watch("SGLang engine", self._engine.activity))
+
+    def describe(self) -> pb.WorkerInfo:
+        return pb.WorkerInfo(
+            backend=pb.BACKEND_SGLANG,
+            capabilities=pb.Capabilities(
+                max_context_tokens=self.context_tokens,
+                max_image_tokens=self._inbox.pool.allocator.capacity if self._inbox else 0,
+                pool_tokens=sum(load.max_total_num_tokens for load in self._engine.loads()),
+                block_size_tokens=self._engine.page_size,
+                handoff_kind=pb.HANDOFF_KIND_RENDEZVOUS,
+                rendezvous=self._rendezvous,
+            ),
+            load=_load(self._engine),
+        )
+
+    def match_prefix(self, prompt: pb.Prompt) -> int:
+        return 0  # SGLang looks into its cache only once it has the embeddings
+
+    async def clear_cache(self) -> None:
+        await self._engine.clear_cache()
+
+    async def prefill(
+        self,
+        job: GenerationJob,
+        segments: Sequence[pb.Segment],
+        rendezvous: pb.Rendezvous | None,
+        holder_id: str,
+    ) -> pb.PrefillResponse:
+        if self._inbox is None or self._rendezvous is None:
+            raise Mismatch("this worker cannot prefill")
+        own = self._rendezvous.host, self._rendezvous.port
+        if rendezvous is None or (rendezvous.host, rendezvous.port) != own:
+            raise InvalidRequest(
+                f"the SGLang back end needs a rendezvous at this worker's {join_address(*own)}"
+            )
+        self._inbox.check(segments)
+        needed_after(0, job.prompt, segments)
+        await self._inbox.wait_for(segments)
+        # Copied out at once: rows held while waiting for decode could deadlock the two stages.
+        pool = self._inbox.pool
+        async with self._inbox.room_for(segments) as rows:
+            await self._inbox.fill(rows, segments)
+            embeddings, digest = await self._worker.device.run(_copy, pool.rows, rows)
+        # SGLang's prefix cache tells images apart by 30 bits of a hash, so give it the rest.
+        widths = [image.grid.width_patches for image in job.prompt.images]
+        salt = hashlib.sha256(repr((job.prompt.cache_salt, digest, widths)).encode()).hexdigest()
+        with span("run prefill", {"triptych.tokens": len(job.prompt.token_ids)}):
+            stream = self._generate(job, rendezvous, embeddings, salt)
+            if self._meetings:
+                first = await self._meetings.give(self._room(job, rendezvous), stream)
+            else:
+                async with aclosing(stream):
+                    first = await anext(stream)
+        [token, *_], cached_tokens = first
+        return pb.PrefillResponse(
+            token=token_message(token),
+            handoff=None if token.finish else pb.KvHandoff(rendezvous=rendezvous),
+            cached_tokens=cached_tokens,
+        )
+
+    async def decode(
+        self, job: GenerationJob, handoff: pb.KvHandoff
+    ) -> AsyncGenerator[pb.DecodeResponse]:
+        if not handoff.HasField("rendezvous"):
+            raise InvalidRequest(
+                "the SGLang back end needs handoff.rendezvous, and takes no ticket"
+            )
+        rendezvous = handoff.rendezvous
+        with span("run decode"):
+            async with aclosing(await self._meet(job, rendezvous)) as stream:
+                async for tokens, _ in stream:
+                    yield pb.DecodeResponse(tokens=map(token_message, tokens))
+
+    async def _meet(self, job: GenerationJob, rendezvous: pb.Rendezvous) -> Stream:
+        address = join_address(rendezvous.host, rendezvous.port)
+        if self._meetings and self._rendezvous:
+            if address != join_address(self._rendezvous.host, self._rendezvous.port):
+                raise Unavailable("this worker decodes only what it has prefilled itself")
+            return self._meetings.take(self._room(job, rendezvous))
+        check_allowed(address, self._allowed_peers)
+        await _reach(rendezvous)
+        # Decode reads no embeddings. But given only ids, it misplaces every token after the first.
+        rows = total_count(span for image in job.prompt.images for span in image.spans)
+        return self._generate(job, rendezvous, torch.zeros(rows, 1))
+
+    def _generate(
+        self,
+        job: GenerationJob,
+        rendezvous: pb.Rendezvous,
+        embeddings: Tensor,
+        salt: str | None = None,
+    ) -> Stream:
+        place = {
+            "bootstrap_host": rendezvous.host,
+            "bootstrap_port": rendezvous.port,
+            "bootstrap_room": self._room(job, rendezvous),
+        }
+        return self._engine.generate(
+            job,
+            image_data=image_data(job, embeddings, self._worker.checkpoint.family, self._skeleton),
+            cache_salt=salt,
+            **({} if self._meetings else place),
+        )
+
+    def _room(self, job: GenerationJob, rendezvous: pb.Rendezvous) -> int:
+        """Two calls meet only if they agree on the prompt and the model: SGLang checks neither."""
+        digest = prompt_digest(job.prompt, job.generated)
+        key = f"{rendezvous.room} {digest} {self._worker.model.fingerprint}"
+        return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest()) >> 1
+
+
+async def _reach(rendezvous: pb.Rendezvous) -> None:
+    """SGLang would dial from its scheduler, and hold up every answer while the link is cut."""
+    try:
+        async with asyncio.timeout(CONNECT_SECONDS):
+            _, connection = await asyncio.open_connection(rendezvous.host, rendezvous.port)
+    except OSError:  # as is a timeout
+        address = join_address(rendezvous.host, rendezvous.port)
+        raise Unavailable(f"the rendezvous at {address} cannot be reached") from None
+    connection.close()
+
+
+def _engine_arguments(worker: Worker, settings: LanguageSettings) -> dict[str, Any]:
+    device, checkpoint = worker.device, worker.checkpoint
+    block = block_shape(checkpoint.config.text_config, settings.block_size)
+    pool_tokens = device.kv_blocks(settings, block) * settings.block_size
+    # Decode admits a request only with this much to spare, which must not cost it any context.
+    spare_tokens = min(USUAL_SPARE_TOKENS, pool_tokens - checkpoint.context_tokens)
+    spare_blocks = max(1, spare_tokens // settings.block_size)
+    return FIXED | {
+        "model_path": str(checkpoint.weight_files[0].parent),
+        "dtype": str(device.dtype).removeprefix("torch."),
+        "device": device.torch.type,
+        "base_gpu_id": device.torch.index or 0,
+        "host": settings.host,
+        "disaggregation_mode": stage_name(worker.roles[0]) if len(worker.roles) == 1 else "null",
+        "disaggregation_decode_retraction_backup": "cpu_tensor",
+        "max_total_tokens": pool_tokens,
+        "num_reserved_decode_tokens": spare_blocks * settings.block_size,
+        "max_running_requests": settings.max_batch_size,
+        "chunked_prefill_size": settings.max_batch_tokens,
+        "page_size": settings.block_size,
+        "sleep_on_idle": True,
+        "watchdog_timeout": settings.step_timeout_seconds,
+    }
+
+
+def _load(engine: SglangEngine) -> pb.Load:
+    loads = engine.loads()
+    moments = [load.decode_moments for load in loads if load.decode_moments]
+    kv = pb.PoolUsage(
+        name="kv",
+        used_rows=-(-sum(load.num_used_tokens for load in loads) // engine.page_size),
+        total_rows=sum(load.max_total_num_tokens for load in loads) // engine.page_size,
+    )
+    return pb.Load(
+        waiting_requests=sum(load.num_waiting_reqs for load in loads),
+        batches=sum(int(steps) for steps, *_ in moments),
+        work=pb.Work(
+            prefill_seconds=sum(load.total_prefill_busy_us for load in loads) / 1e6,
+            decode_seconds=sum(microseconds for _, _, microseconds, *_ in moments) / 1e6,
+        ),
+        pools=[kv] if kv.total_rows else [],
+    )
+
+
+def _copy(pool: Tensor, rows: list[int]) -> tuple[Tensor, str]:
+    embeddings = pool[rows].cpu()
+    return embeddings, hashlib.sha256(embeddings.view(torch.uint8).numpy().data).hexdigest()

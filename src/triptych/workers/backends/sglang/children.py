@@ -1,0 +1,40 @@
+"""What SGLang's scheduler and detokenizer processes start with."""
+
+import multiprocessing
+import signal
+import threading
+from typing import Any, NoReturn
+
+from triptych.workers.backends.sglang.late_writes import guard_against_late_writes
+from triptych.workers.backends.sglang.redial import redial_after_failed_writes
+from triptych.workers.lifetime import die_with_parent, exit_now
+
+
+def run_scheduler(*arguments: Any, **options: Any) -> None:
+    _follow_the_worker()
+    from sglang.srt.managers.scheduler import run_scheduler_process
+
+    guard_against_late_writes()
+    redial_after_failed_writes()
+    threading.excepthook = _die_with_thread
+    run_scheduler_process(*arguments, **options)
+
+
+def run_detokenizer(*arguments: Any, **options: Any) -> None:
+    _follow_the_worker()
+    from sglang.srt.managers.detokenizer_manager import run_detokenizer_process
+
+    run_detokenizer_process(*arguments, **options)
+
+
+def _follow_the_worker() -> None:
+    """SGLang's own guard misses a worker that dies while its children are still importing."""
+    if parent := multiprocessing.parent_process():
+        die_with_parent(parent.pid or 0)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C asks the worker to drain first
+
+
+def _die_with_thread(failure: threading.ExceptHookArgs) -> NoReturn:
+    """Without one of its threads, a scheduler looks healthy and every hand-off hangs."""
+    threading.__excepthook__(failure)
+    exit_now(1)

@@ -1,0 +1,87 @@
+"""Our sampler, run inside SGLang's scheduler, so that sampling means the same on both back ends.
+
+SGLang's own repetition penalty skips the prompt, and its seeds need a slower deterministic mode.
+"""
+
+import base64
+from functools import cache
+from http import HTTPStatus
+from typing import Any
+
+import torch
+from sglang.srt.managers.schedule_batch import FINISH_ABORT
+from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
+from torch import Tensor
+
+from triptych import v1 as pb
+from triptych.errors import InvalidRequest, TriptychError
+from triptych.models.checkpoint import Checkpoint
+from triptych.runner.sampling.sampler import sample
+from triptych.runner.sampling.transcript import SampledToken, Transcript
+from triptych.workers.backends.interface import GenerationJob
+
+# In an output's `meta_info`: (index, logprobs) for each token sampled here.
+LOGPROBS = "triptych_logprobs"
+
+_checkpoint = cache(Checkpoint)
+
+
+def generation_options(job: GenerationJob, model_folder: str) -> dict[str, Any]:
+    """SGLang is greedy and never stops early. `Sampler` leaves it one token to choose."""
+    request = pb.DecodeRequest(
+        prompt=job.prompt, sampling=job.sampling, generated_token_ids=job.generated
+    )
+    return {
+        "custom_logit_processor": Sampler.to_str(),
+        "sampling_params": {
+            "temperature": 0,
+            "repetition_penalty": 1,
+            "ignore_eos": True,
+            "max_new_tokens": job.sampling.max_tokens - len(job.generated),
+            "custom_params": {
+                "model": model_folder,
+                "request": base64.b64encode(request.SerializeToString()).decode(),
+            },
+        },
+    }
+
+
+class Sampler(CustomLogitProcessor):  # type: ignore[misc]
+    def __call__(self, logits: Tensor, custom_param_list: list[dict[str, Any]]) -> Tensor:
+        transcripts = [_transcript(params) for params in custom_param_list]
+        rows = zip(sample(logits, transcripts), transcripts, custom_param_list, strict=True)
+        token_ids = [
+            0 if transcript.finish else _apply(choice, params["__req__"])
+            for choice, transcript, params in rows
+        ]
+        indices = torch.tensor(token_ids, device=logits.device)
+        return torch.zeros_like(logits).scatter_(1, indices[:, None], 1)
+
+
+def _transcript(params: dict[str, Any]) -> Transcript:
+    """Follows the request's own tokens: SGLang also samples after chunks, and discards those."""
+    if "job" not in params:
+        request = pb.DecodeRequest.FromString(base64.b64decode(params["request"]))
+        generated, checkpoint = list(request.generated_token_ids), _checkpoint(params["model"])
+        params["job"] = GenerationJob.trusting(
+            request.prompt, generated, request.sampling, checkpoint
+        )
+    job: GenerationJob = params["job"]
+    for token_id in params["__req__"].output_ids[job.transcript.generated - len(job.generated) :]:
+        if not job.transcript.finish:  # SGLang runs on until the worker's abort reaches it
+            job.transcript.append(token_id)
+    return job.transcript
+
+
+def _apply(choice: SampledToken | TriptychError, request: Any) -> int:
+    if isinstance(choice, TriptychError):
+        by_caller = isinstance(choice, InvalidRequest)
+        status = HTTPStatus.BAD_REQUEST if by_caller else HTTPStatus.INTERNAL_SERVER_ERROR
+        request.to_finish = FINISH_ABORT(str(choice), status)
+        return 0
+    if choice.logprobs:
+        index = len(request.output_ids)
+        # On decode, the first token is prefill's, and so is its entry.
+        request.customized_info = request.customized_info or {LOGPROBS: [None] * index}
+        request.customized_info[LOGPROBS][index:] = [(index, choice.logprobs)]
+    return choice.token_id

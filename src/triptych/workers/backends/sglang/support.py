@@ -1,0 +1,33 @@
+"""Which checkpoints SGLang may serve. It would load some others and answer wrongly."""
+
+import math
+from typing import Any
+
+from safetensors import safe_open
+
+from triptych.errors import StartupError
+from triptych.models.checkpoint import Checkpoint
+from triptych.models.families.registry import FAMILIES
+
+
+def check_runs_on_sglang(checkpoint: Checkpoint) -> None:
+    text = checkpoint.config.text_config
+    if not checkpoint.family.runs_on_sglang:
+        titles = " and ".join(family.title for family in FAMILIES if family.runs_on_sglang)
+        problem = f"it serves {titles}, not {checkpoint.family.title}"
+    elif "sliding_attention" in (getattr(text, "layer_types", None) or ()):
+        problem = "it would ignore this model's sliding window"
+    elif (rope := text.rope_parameters.get("rope_type")) != "default":
+        problem = f"RoPE scaling {rope!r} has not been compared with transformers"
+    else:
+        return
+    raise StartupError(f"cannot use the SGLang back end: {problem}. Use --backend hf")
+
+
+def check_weights_are_whole(checkpoint: Checkpoint, skeleton: Any) -> None:
+    """SGLang leaves a missing weight uninitialised. Names vary by release, so count instead."""
+    files: list[Any] = [safe_open(path, "numpy") for path in checkpoint.weight_files]
+    shapes = [file.get_slice(key).get_shape() for file in files for key in file.offset_keys()]
+    stored, needed = sum(map(math.prod, shapes)), skeleton.num_parameters()
+    if stored < needed:
+        raise StartupError(f"{checkpoint.name} lacks {needed - stored} of its {needed} parameters")

@@ -1,0 +1,100 @@
+"""Where and in what type a worker computes, and how large its pools are there."""
+
+import asyncio
+import re
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from triptych.errors import StartupError
+from triptych.memory.pool import Pool, RowShapes, row_bytes
+from triptych.settings import MIB, EmbeddingPoolSettings, EngineSettings, WorkerSettings
+from triptych.workers.device_claims import claim_device
+from triptych.workers.shared_cores import SharedCores
+from triptych.workers.watchdog import Around, WatchedThread
+
+Result = TypeVar("Result")
+
+
+class CpuPool(NamedTuple):
+    """It holds the model's context, or more where that is cheap."""
+
+    cheap_bytes: int
+    most_tokens: int
+
+
+CPU_EMBEDDING_POOL = CpuPool(32 * MIB, 32768)
+CPU_KV_POOL = CpuPool(256 * MIB, 20480)  # Qwen-VL's largest image takes 16,384
+GPU_BATCH_TOKENS = 8192
+
+
+class Device:
+    def __init__(self, settings: WorkerSettings, context_tokens: int, decodes: bool) -> None:
+        self._settings = settings
+        self._context_tokens = context_tokens
+        name = settings.device
+        if len(names := name.replace(",", " ").split()) > 1:
+            name = claim_device(names, settings.claims_folder.expanduser())
+        self.torch = _choose_device(name)
+        self.is_gpu = self.torch.type == "cuda"
+        default = "bfloat16" if self.is_gpu else "float32"
+        self.dtype: torch.dtype = getattr(
+            torch, default if settings.dtype == "auto" else settings.dtype
+        )
+        # cuDNN's default would round a float32 patch convolution to 10 bits.
+        torch.backends.cudnn.allow_tf32 = False
+        self.cores = SharedCores(None if self.is_gpu else settings.cores_file)
+        # All arithmetic is on one thread, since each thread that computes gets an OpenMP team.
+        self.thread = self.new_thread("model", nullcontext if decodes else self.cores.wanted)
+
+    def new_thread(self, name: str, around: Around = nullcontext) -> WatchedThread:
+        return WatchedThread(name, self._enter_thread, around)
+
+    async def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        return await asyncio.wrap_future(self.thread.submit(function, *arguments))
+
+    def batch_tokens(self, on_cpu: int) -> int:
+        return self._settings.max_batch_tokens or (GPU_BATCH_TOKENS if self.is_gpu else on_cpu)
+
+    def embedding_pool(self, settings: EmbeddingPoolSettings, shapes: RowShapes) -> Pool:
+        rows = settings.embedding_pool_tokens or self._default_tokens(
+            row_bytes(shapes, self.dtype), settings.embedding_memory_fraction, CPU_EMBEDDING_POOL
+        )
+        return Pool("embeddings", rows, shapes, self.dtype, self.torch)
+
+    def kv_pool(self, settings: EngineSettings, block_shape: tuple[int, ...]) -> Pool:
+        blocks = self.kv_blocks(settings, block_shape)
+        return Pool("kv", blocks, {"kv": block_shape}, self.dtype, self.torch)
+
+    def kv_blocks(self, settings: EngineSettings, block_shape: tuple[int, ...]) -> int:
+        token_bytes = row_bytes({"kv": block_shape}, self.dtype) // settings.block_size
+        tokens = settings.kv_pool_tokens or self._default_tokens(
+            token_bytes, settings.kv_memory_fraction, CPU_KV_POOL
+        )
+        return -(-tokens // settings.block_size)
+
+    def _default_tokens(self, token_bytes: int, gpu_fraction: float, on_cpu: CpuPool) -> int:
+        if not self.is_gpu:
+            wanted = max(self._context_tokens, on_cpu.cheap_bytes // token_bytes)
+            return min(wanted, on_cpu.most_tokens)
+        budget = gpu_fraction * torch.cuda.get_device_properties(self.torch).total_memory
+        return max(1, int(budget // token_bytes))
+
+    def _enter_thread(self) -> None:
+        if self._settings.threads:
+            torch.set_num_threads(self._settings.threads)
+        if self.is_gpu:
+            torch.cuda.set_device(self.torch)
+
+
+def _choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not (match := re.fullmatch(r"auto|cuda(?::(\d+))?", name)):
+        raise StartupError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
+    index = int(match[1] or 0)
+    if index >= (count := torch.cuda.device_count()):
+        raise StartupError(f"--device is {name}, but torch sees {count} GPUs")
+    return torch.device("cuda", index)

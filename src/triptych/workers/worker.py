@@ -1,0 +1,216 @@
+"""What the encoder, prefill and decode processes have in common."""
+
+import hashlib
+import logging
+import os
+import secrets
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Protocol
+
+import torch
+
+from triptych import v1 as pb
+from triptych.memory.pool import Pool
+from triptych.models.checkpoint import Checkpoint
+from triptych.models.prompt_check import check_prompt
+from triptych.rpc.addresses import advertised_host, is_loopback, join_address
+from triptych.rpc.admission import QueueLimit, Reservation
+from triptych.rpc.server import Context, Server
+from triptych.runner.fast_paths import FastPaths
+from triptych.settings import EmbeddingPoolSettings, WorkerSettings
+from triptych.telemetry.logs import logged_request
+from triptych.transfer.agent import NixlAgent
+from triptych.transfer.leases import Leases
+from triptych.transfer.redeemer import TicketRedeemer
+from triptych.transfer.service import TransferService
+from triptych.transfer.tensor_specs import DATA_TYPES
+from triptych.workers.device import Device
+from triptych.workers.metrics import WorkerMetrics
+from triptych.workers.watchdog import Watchdog
+
+logger = logging.getLogger(__name__)
+
+# Gateways may send requests until they learn that a worker drains, which can take 1.5 s.
+QUIET_SECONDS = 2
+PROBE_BYTES = 16 * 2**20
+
+
+class Stage(Protocol):
+    def describe(self) -> pb.WorkerInfo:
+        """The part of the worker's description that it knows."""
+
+    def match_prefix(self, prompt: pb.Prompt) -> int: ...
+
+    async def clear_cache(self) -> None: ...
+
+
+class Worker(pb.WorkerServiceServicer):
+    def __init__(self, roles: list["pb.Stage.ValueType"], settings: WorkerSettings) -> None:
+        self.roles = roles
+        self.stages: list[Stage] = []  # an encoder, a back end, or both
+        self.settings = settings
+        self.host = settings.advertise_host or advertised_host(settings.host)
+        self._owner = pb.Owner(instance_id=secrets.token_hex(8))
+        self._pools: list[Pool] = []
+        self._active_requests = 0
+        self.fast_paths = FastPaths(settings.fast_paths)
+        self.checkpoint = Checkpoint(settings.model)
+        self.device = Device(settings, self.checkpoint.context_tokens, pb.STAGE_DECODE in roles)
+        self.model = _identify(self.checkpoint, self.device)
+        self.server = Server(settings, settings.worker_token, "--worker-token")
+        self.watchdog = Watchdog(settings.step_timeout_seconds, self.server.set_healthy)
+        self._queue = QueueLimit("tokens", "--max-queued-tokens", self._queue_tokens)
+        self._nixl_thread = self.device.new_thread("nixl")
+        self._agent = NixlAgent(
+            self._owner.instance_id, self._nixl_thread, is_loopback(settings.host)
+        )
+        self.leases = Leases(
+            self._owner,
+            self.model.fingerprint,
+            settings.lease_ttl_seconds,
+            readable=settings.transfer == "read",
+        )
+        self._metrics = WorkerMetrics(roles, self.describe)
+        self._metrics_address = ""
+        self._scratch = Pool("probe", 1, {"probe": (PROBE_BYTES,)}, torch.uint8, self.device.torch)
+        self.transfers = TransferService(self._agent, self.leases, self._scratch)
+        self.redeemer = TicketRedeemer(
+            self._agent,
+            self.leases,
+            settings,
+            self.server.tasks,
+            self._metrics.transfers,
+            self._scratch,
+        )
+
+    async def register(self, pool: Pool) -> Pool:
+        # Touched now, so that no request waits for page faults and memory stays level under load.
+        pool.rows.zero_()
+        await self._agent.register(pool)
+        self._pools.append(pool)
+        size = pool.rows.nbytes / 2**20
+        logger.info("%s pool: %d rows, %.0f MiB", pool.name, pool.allocator.capacity, size)
+        return pool
+
+    async def embedding_pool(self, settings: EmbeddingPoolSettings) -> Pool:
+        """One for the process, so that its prefill can read what its encoder wrote."""
+        if pools := [pool for pool in self._pools if pool.name == "embeddings"]:
+            return pools[0]
+        shapes = self.checkpoint.family.embedding_shapes
+        return await self.register(self.device.embedding_pool(settings, shapes))
+
+    @asynccontextmanager
+    async def serving(self) -> AsyncIterator["Worker"]:
+        """Once the stages and their services have been added."""
+        for servicer in (self, self.transfers):
+            self.server.add(servicer)
+        await self._agent.register(self._scratch)
+        self.server.tasks.spawn(self._agent.relay_log())
+        for name, thread in [("model", self.device.thread), ("NIXL agent", self._nixl_thread)]:
+            self.server.tasks.spawn(self.watchdog.watch(name, thread.activity))
+        settings = self.settings
+        with self._metrics.serve(settings.host, settings.metrics_port) as metrics_port:
+            self._metrics_address = join_address(self.host, metrics_port)
+            self._owner.address = join_address(self.host, await self.server.start(settings.port))
+            await self.server.set_healthy(True)
+            logger.info("serving as %s, on %s", self._owner.address, self.device.torch)
+            try:
+                yield self
+            finally:
+                await self.server.drain(self._is_busy, QUIET_SECONDS)
+                await self.server.stop()
+                await self.redeemer.close()
+
+    @contextmanager
+    def handling(self, request_id: str, tokens: int = 0) -> Iterator[Reservation]:
+        self._active_requests += 1
+        try:
+            with (
+                logged_request(request_id, self._metrics.count_request),
+                self._queue.reserve() as place,
+            ):
+                place.add(tokens)
+                yield place
+        finally:
+            self._active_requests -= 1
+
+    async def MeasureLink(
+        self, request: pb.MeasureLinkRequest, context: Context
+    ) -> pb.MeasureLinkResponse:
+        return await self.redeemer.measure(request.source_address)
+
+    async def MatchPrefix(
+        self, request: pb.MatchPrefixRequest, context: Context
+    ) -> pb.MatchPrefixResponse:
+        check_prompt(request.prompt, self.checkpoint)
+        cached = max(stage.match_prefix(request.prompt) for stage in self.stages)
+        return pb.MatchPrefixResponse(cached_tokens=cached)
+
+    async def ClearCache(
+        self, request: pb.ClearCacheRequest, context: Context
+    ) -> pb.ClearCacheResponse:
+        for stage in self.stages:
+            await stage.clear_cache()
+        return pb.ClearCacheResponse()
+
+    async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
+        return pb.DescribeResponse(worker=self.describe())
+
+    def describe(self) -> pb.WorkerInfo:
+        pools = [
+            pb.PoolUsage(
+                name=pool.name,
+                used_rows=pool.allocator.used,
+                total_rows=pool.allocator.capacity,
+                stranded_rows=pool.allocator.stranded,
+                cached_rows=pool.allocator.cached,
+            )
+            for pool in self._pools
+        ]
+        info = pb.WorkerInfo(
+            roles=self.roles,
+            owner=self._owner,
+            pid=os.getpid(),
+            device=str(self.device.torch),
+            model=self.model,
+            capabilities=pb.Capabilities(lease_ttl_seconds=self.leases.ttl_seconds),
+            load=pb.Load(
+                active_requests=self._active_requests,
+                leases=len(self.leases),
+                pools=pools,
+                rows_received=self.redeemer.rows_received,
+            ),
+            draining=self.server.draining,
+            stall=self.watchdog.stall,
+            metrics_address=self._metrics_address,
+            fast_paths=[
+                pb.FastPath(name=name, in_use=not problem, problem=problem)
+                for name, problem in self.fast_paths.problems.items()
+            ],
+        )
+        for part in (stage.describe() for stage in self.stages):
+            part.load.waiting_requests += info.load.waiting_requests
+            part.load.batches += info.load.batches
+            info.MergeFrom(part)
+        return info
+
+    def _queue_tokens(self) -> int:
+        """What can be at work, and then both of a gateway's queues."""
+        info = self.stages[-1].describe().capabilities
+        at_work = max(info.pool_tokens, info.max_image_tokens)
+        return (at_work + 2 * self.settings.max_queued_tokens) * len(self.roles)
+
+    def _is_busy(self) -> bool:
+        return bool(self._active_requests or len(self.leases) or self.transfers.writes)
+
+
+def _identify(checkpoint: Checkpoint, device: Device) -> pb.ModelIdentity:
+    parts = f"{checkpoint.config_digest} {checkpoint.weights_digest} {device.dtype}"
+    return pb.ModelIdentity(
+        name=checkpoint.name,
+        config_digest=checkpoint.config_digest,
+        weights_digest=checkpoint.weights_digest,
+        dtype=DATA_TYPES[device.dtype],
+        fingerprint=hashlib.sha256(parts.encode()).hexdigest()[:32],
+    )

@@ -1,0 +1,132 @@
+"""The compose files and the Kubernetes manifests, through their own tools."""
+
+import subprocess
+import sys
+from collections import Counter
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from tests.support.stack import SERVICES
+from tests.support.tools import compose, output, tool
+
+WORKERS = ("encoder", "prefill", "decode")
+WEIGHTS_GB = {"encoder": 1.4, "prefill": 15.3, "decode": 15.3}  # Qwen2.5-VL-7B in bfloat16
+
+
+def settings_of(role, environment):
+    """Fails on a variable that the service does not have, or a value that it refuses."""
+    ours = {name: value for name, value in environment.items() if name.startswith("TRIPTYCH_")}
+    return SERVICES[role][1](**{name[9:].lower(): value for name, value in ours.items()})
+
+
+def test_the_gpu_stack():
+    services = compose(arguments=["--profile=monitoring"], HF_TOKEN="secret")
+    assert services.keys() == {"gateway", *WORKERS, "anchor", "jaeger", "prometheus", "grafana"}
+    for service in services.values():
+        assert service["restart"] == "unless-stopped"
+        assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
+    gateway = settings_of("gateway", services["gateway"]["environment"])
+    assert gateway.model == "Qwen/Qwen2.5-VL-7B-Instruct"
+    for role in WORKERS:
+        worker = services[role]
+        settings = settings_of(role, worker["environment"])
+        [port] = worker["ports"]
+        assert getattr(gateway, f"{role}_addresses") == [f"{role}:{settings.port}"]
+        assert (port["target"], "-" in port["published"]) == (settings.port, True)
+        assert worker["pid"] == worker["ipc"] == "service:anchor"
+        assert worker["deploy"]["resources"]["reservations"]["devices"][0]["count"] == -1
+        assert (settings.model, worker["environment"]["HF_TOKEN"]) == (gateway.model, "secret")
+
+
+def test_the_cpu_stack_asks_for_no_gpu():
+    services = compose("cpu")
+    assert not any("deploy" in service for service in services.values())
+    assert {services[role]["environment"]["TRIPTYCH_DEVICE"] for role in WORKERS} == {"cpu"}
+
+
+@pytest.mark.parametrize("topology", ["e+pd", "ep+d", "epd"])
+def test_each_topology_has_an_override(topology):
+    services = compose(arguments=[f"--file=deploy/compose/{topology}.yaml"])
+    gateway, served = settings_of("gateway", services["gateway"]["environment"]), {}
+    for name in services.keys() & WORKERS:
+        command, *flags = services[name]["command"]
+        variables = {f"TRIPTYCH_{each[2:].split('=')[0]}": each.split("=")[1] for each in flags}
+        settings = settings_of(command, services[name]["environment"] | variables)
+        assert services[name]["ports"][0]["target"] == settings.port
+        served[getattr(settings, "stages", name[0])] = f"{name}:{settings.port}"
+    assert served.keys() == set(topology.split("+"))
+    for role in WORKERS:
+        [address] = [address for stages, address in served.items() if role[0] in stages]
+        assert getattr(gateway, f"{role}_addresses") == [address]
+
+
+def test_the_sglang_override_switches_prefill_and_decode():
+    services = compose("sglang", DECODE_SGLANG_ARGS="tp_size=2 quantization=fp8")
+    assert services["encoder"]["image"] == "triptych-worker"
+    for role in ("prefill", "decode"):
+        assert services[role]["build"].keys() == {"context", "dockerfile"}
+        assert services[role]["build"]["dockerfile"] == "Dockerfile.sglang"
+        settings = settings_of(role, services[role]["environment"])
+        assert settings.backend == "sglang"
+    assert settings.sglang_arg == ("tp_size=2", "quantization=fp8")
+
+
+@pytest.mark.parametrize(
+    ("file", "gpus", "gigabytes"), [("one-gpu", 1, 80), ("two-gpus", 2, 40), (None, 3, 40)]
+)
+def test_memory_fractions_add_up(file, gpus, gigabytes):
+    services = compose(arguments=[f"--env-file=deploy/compose/{file}.env"] if file else [])
+    used = Counter()
+    for role in WORKERS:
+        settings = settings_of(role, services[role]["environment"]).model_dump()
+        pools = sum(value for name, value in settings.items() if name.endswith("_fraction"))
+        used[settings["device"]] += pools + WEIGHTS_GB[role] / gigabytes
+    assert len(used) == gpus
+    assert max(used.values()) < 0.85
+
+
+def test_replicas_claim_distinct_devices_and_a_dead_ones_comes_back(tmp_path):
+    script = (
+        "import pathlib, sys; from triptych.workers.device_claims import claim_device\n"
+        "print(claim_device(['cuda:2', 'cuda:3'], pathlib.Path(sys.argv[1])), flush=True); input()"
+    )
+    replicas = []
+
+    def start():
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        replicas.append(subprocess.Popen([sys.executable, "-c", script, tmp_path], **pipes))
+        return replicas[-1].stdout.readline().strip()
+
+    try:
+        assert [start(), start()] == ["cuda:2", "cuda:3"]
+        replicas[1].kill()
+        replicas[1].wait()
+        assert [start(), start()] == ["cuda:3", "cuda:2"]
+    finally:
+        for replica in replicas:
+            replica.communicate("\n")
+
+
+def test_the_kubernetes_manifests():
+    documents = list(yaml.safe_load_all(output(tool("kustomize"), "build", "deploy/kubernetes")))
+    for document in documents:
+        kubernetes_validate.validate(document, "1.33", strict=True)
+    named = {(each["kind"], each["metadata"]["name"]): each for each in documents}
+    [shared] = [each["data"] for each in documents if each["kind"] == "ConfigMap"]
+    pods = {
+        role: named["Deployment", f"triptych-{role}"]["spec"]["template"]
+        for role in ("gateway", *WORKERS)
+    }
+    for role in WORKERS:
+        pod, service = pods[role]["spec"], named["Service", f"triptych-{role}"]["spec"]
+        [container] = pod["containers"]
+        port = container["readinessProbe"]["grpc"]["port"]
+        environment = shared | {each["name"]: each.get("value") for each in container["env"]}
+        assert settings_of(role, environment).drain_seconds < pod["terminationGracePeriodSeconds"]
+        assert container["args"][:2] == [role, f"--port={port}"]
+        assert service["clusterIP"] == "None"
+        assert service["selector"].items() <= pods[role]["metadata"]["labels"].items()
+        flag = f"--{role}-addresses=triptych-{role}:{port}"
+        assert flag in pods["gateway"]["spec"]["containers"][0]["args"]

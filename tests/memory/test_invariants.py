@@ -1,0 +1,203 @@
+"""Seeded state machines: no row ever has two owners, and none is lost."""
+
+import asyncio
+from collections import Counter
+
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    Bundle,
+    RuleBasedStateMachine,
+    consumes,
+    invariant,
+    multiple,
+    rule,
+)
+
+from triptych import v1 as pb
+from triptych.engine.scheduler import BatchLimits, Scheduler
+from triptych.engine.sequence import Sequence, State
+from triptych.errors import NotFound
+from triptych.memory.pool import Pool
+from triptych.protocol.block_keys import BlockKeys
+from triptych.protocol.sampling_params import SamplingParams
+from triptych.runner.sampling.transcript import Transcript
+from triptych.transfer.leases import Leases
+from triptych.transfer.service import TransferService
+
+BLOCKS, BLOCK_SIZE = 10, 4
+TOKENS = st.lists(st.integers(0, 1), min_size=1, max_size=6)
+HOLDERS = st.sampled_from(["", "gateway-a-1", "gateway-a-2", "gateway-b-1"])
+
+
+class SlowAgent:
+    """Each write lasts until the machine ends it."""
+
+    def __init__(self):
+        self.writes = []
+
+    async def write(self, pool, rows, destination):
+        self.writes.append((rows, done := asyncio.Future()))
+        return await done
+
+
+class PoolMachine(RuleBasedStateMachine):
+    """One KV pool under its scheduler, its prefix cache, its leases and its writes at once.
+
+    `self.contents` stands for the tensor: what was last computed into each slot.
+    """
+
+    sequences, tickets = Bundle("sequences"), Bundle("tickets")
+
+    def __init__(self):
+        super().__init__()
+        self.loop = asyncio.new_event_loop()
+        self.pool = Pool("kv", BLOCKS, {"kv": (1,)}, torch.float32, torch.device("cpu"))
+        self.scheduler = Scheduler(self.pool.allocator, BLOCK_SIZE, BatchLimits(4, 7, 3))
+        self.leases = Leases(pb.Owner(), "model", ttl_seconds=1000)
+        self.agent = SlowAgent()
+        self.service = TransferService(self.agent, self.leases, self.pool)
+        self.contents = [[None] * BLOCK_SIZE for _ in range(BLOCKS)]
+        self.live, self.promised, self.calls = [], {}, []
+
+    def on_loop(self, function):
+        async def run():
+            result = function()
+            for _ in range(4):
+                await asyncio.sleep(0)
+            return result
+
+        return self.loop.run_until_complete(run())
+
+    def read(self, blocks, count):
+        return [slot for block in blocks for slot in self.contents[block]][:count]
+
+    @staticmethod
+    def expected(sequence, count):
+        return [tuple(sequence.transcript.token_ids[: at + 1]) for at in range(count)]
+
+    @rule(target=sequences, opening=st.sampled_from([0, 4, 9]), rest=TOKENS)
+    def add(self, opening, rest):
+        prompt = [1] * opening + rest
+        transcript = Transcript(prompt, len(prompt), SamplingParams(12, 0), frozenset())
+        self.live.append(
+            Sequence(transcript, [list(range(len(prompt)))], BlockKeys(BLOCK_SIZE, "", {}))
+        )
+        self.scheduler.add(self.live[-1])
+        return self.live[-1]
+
+    @rule(steps=st.integers(1, 6), token_id=st.integers(0, 1))
+    def step(self, steps, token_id):
+        for _ in range(steps):
+            plan = self.scheduler.schedule()
+            for sequence, blocks in plan.swap_out:
+                sequence.swapped = [list(self.contents[block]) for block in blocks]
+            for sequence in plan.swap_in:
+                for block, saved in zip(sequence.block_table, sequence.swapped, strict=False):
+                    self.contents[block] = saved
+                sequence.swapped = None
+            for chunk in plan.chunks:
+                self.compute(chunk, token_id)
+            for sequence in self.live:
+                if sequence.state is State.LOADING:
+                    sequence.state = State.RUNNING
+
+    def compute(self, chunk, token_id):
+        sequence, values = chunk.sequence, self.expected(chunk.sequence, chunk.end)
+        for at in range(chunk.start, chunk.end):
+            self.contents[sequence.block_table[at // BLOCK_SIZE]][at % BLOCK_SIZE] = values[at]
+        self.scheduler.advance(chunk)
+        if chunk.samples and sequence.transcript.append(token_id).finish:
+            self.leave(sequence)
+
+    @rule(sequence=consumes(sequences))
+    def leave(self, sequence):
+        self.scheduler.remove(sequence)
+        self.live = [each for each in self.live if each is not sequence]
+
+    @rule(target=tickets, sequence=sequences, holder=HOLDERS)
+    def lease(self, sequence, holder):
+        if not (sequence.block_table and sequence.computed):
+            return multiple()
+
+        def issue():
+            try:
+                return self.leases.issue(self.pool, sequence.block_table, pb.KvContent(), holder)
+            except NotFound:
+                return None
+
+        if not (ticket := self.on_loop(issue)):
+            return multiple()
+        self.promised[ticket.lease_id] = self.expected(sequence, sequence.computed)
+        return ticket
+
+    @rule(ticket=tickets)
+    def release_or_expire(self, ticket):
+        self.on_loop(lambda: self.leases.release(ticket.lease_id))
+
+    @rule(holder=HOLDERS)
+    def release_holder(self, holder):
+        self.on_loop(lambda: self.leases.release_holder(holder))
+
+    @rule()
+    def clear_cache(self):
+        self.pool.allocator.forget_all()
+
+    @rule()
+    def gateway_dies(self):
+        self.on_loop(lambda: self.leases.release_holders("gateway-a"))
+
+    @rule(ticket=tickets, caller_leaves=st.booleans())
+    def start_write(self, ticket, caller_leaves):
+        rows = [pb.Range(count=ticket.tensors[0].shape[0])]
+        request = pb.TransferRequest(ticket=ticket, transfer_id=str(len(self.calls)), rows=rows)
+        call = self.on_loop(lambda: asyncio.ensure_future(self.service.Transfer(request, None)))
+        self.calls.append(call)
+        assert call.done() == (self.leases.find(ticket.lease_id) is None)
+        if call.done():
+            assert isinstance(call.exception(), NotFound)
+            return
+        self.promised[self.agent.writes[-1][1]] = self.promised[ticket.lease_id]
+        if caller_leaves:
+            self.on_loop(call.cancel)
+
+    @rule()
+    def end_write(self):
+        if self.agent.writes:
+            self.on_loop(lambda: self.agent.writes.pop(0)[1].set_result("cma"))
+
+    @invariant()
+    def everyone_reads_their_own_data_and_every_block_is_accounted_for(self):
+        holdings = [
+            (each.block_table, self.expected(each, each.computed))
+            for each in self.live
+            if each.block_table
+        ]
+        holdings += [(rows, self.promised[done]) for rows, done in self.agent.writes]
+        holdings += [
+            (lease.rows, promise)
+            for key, promise in self.promised.items()
+            if (lease := self.leases.find(key))
+        ]
+        for blocks, values in holdings:
+            assert self.read(blocks, len(values)) == values
+        assert len(Counter(block for blocks, _ in holdings for block in blocks)) == (
+            self.pool.allocator.used
+        )
+
+    def teardown(self):
+        for sequence in self.live:
+            self.scheduler.remove(sequence)
+        for key in self.promised:
+            self.on_loop(lambda key=key: self.leases.release(key))
+        while self.agent.writes:
+            self.end_write()
+        self.loop.close()
+        assert (self.pool.allocator.used, len(self.leases)) == (0, 0)
+
+
+TestPool = PoolMachine.TestCase
+TestPool.settings = settings(
+    deadline=None, derandomize=True, max_examples=150, stateful_step_count=60
+)

@@ -1,0 +1,149 @@
+"""The C kernels, and what a worker does when a fast path fails its check."""
+
+import platform
+
+import pytest
+import torch
+from transformers.activations import GELUTanh
+
+from tests.support.pictures import photo
+from tests.support.reference import reference_for
+from tests.support.runners import MIXED, assert_matches_stock, results, runner_inputs, steps
+from tests.support.stack import running_stack
+from triptych import message
+from triptych.runner.cpu import compiler
+from triptych.runner.cpu.compiler import load_library
+from triptych.runner.cpu.runner import NativeRunner
+from triptych.runner.cpu.tower import NativeGelu, NativeLinear
+from triptych_cli.doctor.finding import Verdict
+from triptych_cli.doctor.stack import judge_worker
+
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are x86's")
+
+
+def native(parts):
+    return NativeRunner(parts, load_library("step"))
+
+
+@pytest.fixture
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("threads", [1, 3], indirect=True)
+def test_a_sequence_gets_the_same_bits_in_any_company(tiny, threads):
+    parts = runner_inputs(tiny("qwen3_vl"))
+    runner = native(parts)
+    alone, _ = results(runner, parts, steps(parts, MIXED[:1]))
+    batches = steps(parts, MIXED)
+    together, _ = results(runner, parts, batches)
+    firsts = [each[0] for each in together.split([len(b.logit_indices) for b in batches])]
+    assert torch.equal(torch.stack(firsts), alone)
+    assert_matches_stock(native, parts)
+
+
+@on_x86
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "llava_next"])
+def test_the_portable_code_for_other_processors(tiny, family):
+    library = load_library("step", "-mno-avx")
+    assert_matches_stock(lambda parts: NativeRunner(parts, library), runner_inputs(tiny(family)))
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize("weight", ["self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj"])
+def test_a_value_that_is_not_finite_reaches_the_logits(tiny, weight, poison):
+    parts = runner_inputs(tiny("llava"))
+    parts.model.get_decoder().layers[1].get_submodule(weight).weight[3, 3] = poison
+    logits, _ = results(native(parts), parts, steps(parts, MIXED))
+    assert not logits.sum(dim=1).isfinite().any()
+
+
+@pytest.mark.parametrize("threads", [2], indirect=True)
+@pytest.mark.parametrize("rows", [0, 1, 7, 97, 300])
+@pytest.mark.parametrize(("dtype", "is_half"), [(torch.bfloat16, True), (torch.float32, False)])
+def test_a_linear_layer_keeps_16_bits_only_if_it_loses_nothing(rows, dtype, is_half, threads):
+    torch.manual_seed(0)
+    plain = torch.nn.Linear(45, 37).to(dtype).float().requires_grad_(False)
+    layer, inputs = (
+        NativeLinear(load_library("tower"), plain),
+        torch.randn(45, rows, 2).transpose(0, 2),
+    )
+    assert bool(layer._layer.is_half) == is_half
+    torch.testing.assert_close(layer(inputs), plain(inputs), rtol=0, atol=2e-6)
+
+
+def test_gelu_over_its_whole_range():
+    inputs = torch.cat((torch.linspace(-40, 40, 10_001), torch.tensor([-1e9, 1e9, torch.nan])))
+    found = NativeGelu(load_library("tower"))(inputs)
+    torch.testing.assert_close(found, GELUTanh()(inputs), rtol=1e-6, atol=1e-6, equal_nan=True)
+
+
+@pytest.mark.parametrize("fault", ["a home that is a file", "a damaged library"])
+def test_it_is_built_even_if_the_cache_is_of_no_use(tmp_path, monkeypatch, fault):
+    monkeypatch.setattr(compiler, "CACHE", tmp_path / "first")
+    load_library.__wrapped__("tower")
+    monkeypatch.setattr(compiler, "CACHE", second := tmp_path / "second")
+    if fault == "a damaged library":
+        second.mkdir()
+        (second / next(tmp_path.glob("first/*.so")).name).touch()
+    else:
+        second.touch()
+    assert load_library.__wrapped__("tower").apply_gelu
+
+
+def no_compiler(patch):
+    patch.setenv("CC", "no-such-compiler")
+    for user in ("selection", "cpu.tower"):
+        patch.setattr(f"triptych.runner.{user}.load_library", load_library.__wrapped__)
+
+
+def wrong_results(patch):
+    step, layer = NativeRunner.__call__, NativeLinear.forward
+    patch.setattr(NativeRunner, "__call__", lambda *arguments: step(*arguments) * 1.01)
+    patch.setattr(NativeLinear, "forward", lambda *arguments: layer(*arguments) * 1.01)
+
+
+def wrong_keys(patch):
+    def swapping(runner, batch, right=NativeRunner.__call__):
+        logits = right(runner, batch)
+        if set(batch.query_lengths) == {1}:  # the last step, so that no logit shows it
+            cache = runner._model.values["cache"]
+            cache[:8] = cache[:8].flip(3)
+        return logits
+
+    patch.setattr(NativeRunner, "__call__", swapping)
+
+
+@pytest.mark.parametrize(
+    ("harm", "options", "tower_problem", "step_problem"),
+    [
+        (None, {}, None, None),
+        (None, {"fast_paths": False}, "--no-fast-paths", "--no-fast-paths"),
+        (no_compiler, {}, "needs a C compiler", "no-such-compiler was not found"),
+        (wrong_results, {}, "outputs differ", "logits differ from the plain path's by 1.00%"),
+        (wrong_keys, {}, None, "keys and values differ"),
+    ],
+)
+async def test_a_worker_says_which_path_it_uses_and_is_right_on_either(
+    tiny, monkeypatch, caplog, harm, options, tower_problem, step_problem
+):
+    if harm:
+        harm(monkeypatch)
+    messages = [message("user", "What is this?", [photo("chelsea")])]
+    async with running_stack(tiny("smolvlm"), **options) as stack:
+        answer = await stack.client.generate(messages, temperature=0, max_tokens=16)
+        shown = (await stack.http.get("/status")).json()["workers"]
+        workers = (await stack.client.status()).workers
+    reference_for(stack.model).assert_parity(answer, messages, 16)
+    expected = [("native vision layers", tower_problem), *2 * [("native step", step_problem)]]
+    for entry, worker, (name, problem) in zip(shown, workers, expected, strict=True):
+        path, (verdict, finding) = entry["fast_paths"][name], list(judge_worker(worker))[-1]
+        assert path["in_use"] == (verdict is Verdict.OK) == (problem is None)
+        assert name in finding
+        if problem:
+            assert problem in path["problem"]
+            assert problem in finding
+            assert problem in caplog.text or not harm

@@ -1,0 +1,133 @@
+"""What can be checked of the GPU's fast paths without one."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+from tests.support.checkpoints import FAMILIES
+from tests.support.processes import ROOT
+from tests.support.runners import (
+    MIXED,
+    assert_matches_stock,
+    results,
+    runner_inputs,
+    steps,
+    transcript,
+)
+from triptych.runner import selection
+from triptych.runner.fast_paths import FastPaths
+from triptych.runner.gpu import fused
+from triptych.runner.gpu.fused import FusedRunner
+from triptych.runner.gpu.graphs import GraphRunner, bucket_sizes
+from triptych.runner.sampling.sampler import draw
+from triptych.runner.stock import StockRunner
+
+CUDA = torch.device("cuda", 0)
+
+
+@pytest.mark.parametrize(
+    ("family", "block_size"), [("llava_next", 16), ("qwen2_5_vl", 256), ("qwen3_vl", 5)]
+)
+def test_the_fused_step_under_tritons_interpreter(tiny, family, block_size):
+    assert_matches_stock(FusedRunner, runner_inputs(tiny(family), block_size))
+
+
+def test_the_kernel_compiles_for_real_gpus(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    command = [sys.executable, "-m", "tests.runner.triton_offline"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert result.returncode == 0, result.stderr
+    shared_bytes = list(map(int, result.stdout.split()))
+    assert len(shared_bytes) == 4
+    assert max(shared_bytes) <= 99 * 1024  # all that a consumer card has
+
+
+@pytest.mark.parametrize(
+    ("most", "expected"), [(1, [1]), (6, [1, 2, 4, 6]), (48, [1, 2, 4, 8, 16, 32, 48])]
+)
+def test_buckets(most, expected):
+    assert bucket_sizes(most) == expected
+    assert bucket_sizes(10_000)[-2:] == [496, 512]
+
+
+def test_padding_changes_no_logit_and_no_slot(tiny):
+    """A graph sees only its fixed tensors, and so does the step that stands in for one here."""
+    parts, sizes = runner_inputs(tiny("qwen2_5_vl")), []
+    stock = StockRunner(parts)
+
+    def step(batch):
+        sizes.append(len(batch.token_ids))
+        return stock(replace(batch, context_lengths=batch.context_ends.tolist()))
+
+    def graphs(parts):
+        runner = GraphRunner(step, parts, 10, record=lambda work: work)
+        sizes.clear()
+        return runner
+
+    # After the prompts, one answer ends at each step.
+    ends = [[min(6 + 3 * at + step, 7 + 4 * at) for step in range(12)] for at in range(11)]
+    assert_matches_stock(graphs, parts, ends)
+    assert sizes[1:] == [11, 10, 10, 8, 8, 8, 8, 4, 4, 2, 1]
+
+
+def test_when_graphs_cannot_be_recorded_the_fused_step_stays(tiny, monkeypatch):
+    monkeypatch.setattr("triptych.runner.self_test.LONGEST", 8)  # the interpreter is slow
+    with torch.inference_mode():
+        runner = selection._on_gpu(
+            runner_inputs(tiny("llava")), paths := FastPaths(enabled=True), 4
+        )
+    assert isinstance(runner, FusedRunner)
+    assert [bool(problem) for problem in paths.problems.values()] == [False, True]
+
+
+@pytest.fixture
+def fake_gpu(monkeypatch):
+    """Tensors without values: mixing devices fails, and so does any wait for a result."""
+
+    def attention(query, cache, batch, scale, window):
+        read = query, cache, batch.block_tables, batch.query_starts, batch.context_ends
+        assert {each.device for each in read} == {CUDA}
+        return torch.empty_like(query)
+
+    monkeypatch.setattr(fused, "paged_attention", attention)
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def moved(parts):
+    for module in parts.model.modules():
+        for tensors in (module._parameters, module._buffers):
+            for name, tensor in tensors.items():
+                if tensor is not None:
+                    tensors[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device=CUDA)
+    return replace(parts, cache=parts.cache.to(CUDA), embeddings=parts.embeddings.to(CUDA))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_step_stays_on_the_device_and_never_waits_for_it(tiny, family, fake_gpu):
+    parts = runner_inputs(tiny(family), dtype=torch.bfloat16)
+    with fake_gpu:
+        parts = moved(parts)
+        step, batches = FusedRunner(parts), steps(parts, MIXED)
+        logits, _ = results(GraphRunner(step, parts, 8, lambda work: work), parts, batches)
+        assert (logits.device, len(logits)) == (CUDA, 17)
+        with pytest.raises(RuntimeError, match="device"):
+            step(replace(batches[0], positions=batches[0].positions.cpu()))
+
+
+def test_sampling_stays_on_the_device_and_never_waits_for_it(fake_gpu, monkeypatch):
+    monkeypatch.setattr(torch, "Generator", lambda device, real=torch.Generator: real())
+    options = [
+        {"temperature": 0, "logprobs": 2, "min_tokens": 1, "stop_token_ids": frozenset([3])},
+        {"top_k": 5, "top_p": 0.5, "min_p": 0.1, "logit_bias": {4: 1.0}},
+        {"repetition_penalty": 1.1, "presence_penalty": 1, "frequency_penalty": 1},
+    ]
+    with fake_gpu:
+        logits = torch.empty(3, 300, dtype=torch.bfloat16, device=CUDA)
+        drawn = draw(logits, [transcript(4, **each) for each in options])
+        assert (drawn.token_ids.device, drawn.reported_logprobs.shape) == (CUDA, (1, 3))
+        with pytest.raises(RuntimeError):
+            drawn.token_ids.tolist()
