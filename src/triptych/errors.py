@@ -1,4 +1,6 @@
-"""The errors that cross a process boundary."""
+"""The errors that cross a process boundary. Code decides by their types, never by their text."""
+
+from typing import Self
 
 RETRY_AFTER_SECONDS = 2
 
@@ -7,13 +9,20 @@ class TriptychError(Exception):
     """A failure with a message for the caller. `code` is the name of its gRPC status."""
 
     code = "INTERNAL"
+    # The workers that were being called when it happened, nearest first.
+    peer_addresses: tuple[str, ...] = ()
 
     @staticmethod
     def with_code(code: str, message: str) -> "TriptychError":
+        """An error of the class that stands for that gRPC status."""
         kinds = {kind.code: kind for kind in TriptychError.__subclasses__()}
         error = kinds.get(code, TriptychError)(message)
         error.code = code
         return error
+
+    def with_peers(self, *addresses: str) -> Self:
+        self.peer_addresses = addresses
+        return self
 
 
 class InvalidRequest(TriptychError):
@@ -56,6 +65,22 @@ class Unavailable(TriptychError):
     """A worker cannot be reached. The same request may succeed later."""
 
     code = "UNAVAILABLE"
+
+
+class ConnectionFailed(Unavailable):
+    """The callee itself gave no answer, as opposed to answering that it cannot serve."""
+
+
+class DeadlineExceeded(TriptychError):
+    """The time allowed for a call has passed."""
+
+    code = "DEADLINE_EXCEEDED"
+
+
+class Cancelled(TriptychError):
+    """A call was cut short, as when its server stops."""
+
+    code = "CANCELLED"
 
 
 class Overloaded(TriptychError):

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 
 from triptych import v1 as pb
-from triptych.rpc.server import Context
+from triptych.rpc.interceptor import Context
 from triptych_gateway.fleet.link_speeds import measure_links
 from triptych_gateway.request.pipeline import Pipeline
 

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
 from triptych import v1 as pb
-from triptych.rpc.server import Context
+from triptych.rpc.interceptor import Context
 from triptych.settings import DecodeSettings
 from triptych.workers.backends.interface import Backend, GenerationJob
 from triptych.workers.backends.loading import load_backend

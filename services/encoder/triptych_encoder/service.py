@@ -13,7 +13,7 @@ from triptych.memory.pool import Pool
 from triptych.models.halves import load_vision_half
 from triptych.protocol.ranges import positions_of, ranges_of, total_count
 from triptych.rpc.admission import QueueLimit
-from triptych.rpc.server import Context
+from triptych.rpc.interceptor import Context
 from triptych.rpc.tasks import first_of
 from triptych.runner.cpu.tower import speed_up_tower
 from triptych.runner.vision.export import export_file

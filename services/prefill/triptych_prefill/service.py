@@ -7,7 +7,7 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.media.sources import blaming_image
 from triptych.protocol.ranges import positions_of, total_count
-from triptych.rpc.server import Context
+from triptych.rpc.interceptor import Context
 from triptych.settings import PrefillSettings
 from triptych.workers.backends.interface import Backend, GenerationJob
 from triptych.workers.backends.loading import load_backend

@@ -1,11 +1,11 @@
-"""Calls to other services."""
+"""Opens channels to other services, and turns their failures into our errors."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import grpc
 
-from triptych.errors import InvalidRequest, TriptychError
+from triptych.rpc.error_details import from_status
 from triptych.rpc.security import Tls
 
 CHANNEL_OPTIONS = [
@@ -34,13 +34,13 @@ def open_blocking_channel(target: str, tls: Tls | None = None) -> grpc.Channel:
 
 
 @contextmanager
-def calling(callee: str = "") -> Iterator[None]:
-    """Raise a failed call as a `TriptychError` with the same code, naming the callee."""
+def calling(callee: str = "", address: str = "") -> Iterator[None]:
+    """Raises a failed call as a `TriptychError`.
+
+    `callee` names the other side for people. A worker's `address` goes into `peer_addresses`, from
+    which the gateway learns of broken links.
+    """
     try:
         yield
-    except grpc.RpcError as error:
-        message = f"{callee}: {error.details()}" if callee else str(error.details())
-        code = error.code().name
-        if "message larger than max" in message:  # gRPC's words, under the code of a full queue
-            code, message = InvalidRequest.code, f"{message} (--max-request-bytes)"
-        raise TriptychError.with_code(code, message) from None
+    except grpc.RpcError as failure:
+        raise from_status(failure, callee, address) from None

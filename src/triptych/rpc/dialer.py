@@ -22,12 +22,18 @@ SHORT_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 32)]
 
 
 class Dialer:
+    """Opens channels to workers with this service's TLS settings, and signs each call."""
+
     def __init__(self, settings: NetworkSettings) -> None:
         self._token = bearer(settings.worker_token)
         self._tls = None
         if ca := settings.worker_ca:
             self._tls = Tls(ca, settings.tls_cert, settings.tls_key, settings.worker_tls_name)
             self._tls.credentials()  # so that a wrong file fails at start
+
+    @property
+    def uses_tls(self) -> bool:
+        return self._tls is not None
 
     def channel(self, address: str, carries_tokens: bool = False) -> grpc.aio.Channel:
         options = KEEPALIVE + SHORT_WINDOW if carries_tokens else KEEPALIVE

@@ -14,7 +14,7 @@ File = str | os.PathLike[str] | None
 
 @dataclass(frozen=True)
 class Tls:
-    """How a caller uses TLS. Each file is PEM."""
+    """A caller's TLS settings. Each file is PEM."""
 
     ca: File = None  # the authority to trust, in place of the public ones
     cert: File = None  # the caller's own, for mutual TLS

@@ -1,45 +1,30 @@
-"""A gRPC server with health, reflection and our errors as status codes."""
+"""The gRPC server of any service."""
 
 import asyncio
-import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager, nullcontext
+from collections.abc import Callable
 from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
-from opentelemetry.trace import SpanKind
 
 from triptych import v1 as pb
-from triptych.errors import RETRY_AFTER_SECONDS, Overloaded, StartupError, TriptychError
+from triptych.errors import StartupError
 from triptych.rpc.addresses import join_address
-from triptych.rpc.security import bearer, is_authorised, server_credentials
+from triptych.rpc.interceptor import CallInterceptor
+from triptych.rpc.security import bearer, server_credentials
 from triptych.rpc.tasks import BackgroundTasks
 from triptych.settings import NetworkSettings
-from triptych.telemetry.tracing import span
 
-logger = logging.getLogger(__name__)
-
-Context = grpc.aio.ServicerContext[Any, Any]
-MAX_MESSAGE_CHARACTERS = 2000  # a status travels in a header, and headers have a size limit
-# The others are polls and housekeeping, each of which would start a trace of its own.
-TRACED_METHODS = (
-    "/Generate",
-    "/Prepare",
-    "/Embed",
-    "/Encode",
-    "/Export",
-    "/Prefill",
-    "/Decode",
-    "/Transfer",
-)
 KEEPALIVE_SECONDS = 30  # a caller that has vanished is dropped within twice this
 LIVENESS = "liveness"  # a health name that is SERVING whether or not requests can be served
 
 
 class Server:
-    """Health and reflection are open to all. Our own services demand `token`, if there is one."""
+    """A gRPC server with health checks, reflection, background tasks and a drain.
+
+    Health and reflection are open to all. Our own services demand `token`, if there is one.
+    """
 
     def __init__(self, settings: NetworkSettings, token: str | None, token_flag: str) -> None:
         bearer(token)  # refuses one that no caller could send
@@ -51,7 +36,7 @@ class Server:
         self._health: Any = health.aio.HealthServicer()
         self._names = [""]  # the empty name stands for the whole server
         self._grpc = grpc.aio.server(
-            interceptors=[_Interceptor(token, token_flag)],
+            interceptors=[CallInterceptor(token, token_flag)],
             options=[
                 ("grpc.max_receive_message_length", settings.max_request_bytes),
                 ("grpc.so_reuseport", 0),  # or a second server would silently share the port
@@ -70,6 +55,7 @@ class Server:
         self._names.append(f"triptych.v1.{base.removesuffix('Servicer')}")
 
     async def start(self, port: int) -> int:
+        """Returns the port, which the system chooses if given 0."""
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
         reflected = [*self._names[1:], health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(reflected, self._grpc)
@@ -80,7 +66,8 @@ class Server:
             else:
                 port = self._grpc.add_insecure_port(address)
             if socket_file := self._settings.unix_socket:
-                self._grpc.add_insecure_port(address := f"unix:{socket_file}")
+                address = f"unix:{socket_file}"
+                self._grpc.add_insecure_port(address)
         except RuntimeError:
             raise StartupError(f"cannot listen on {address}; is the port in use?") from None
         self.address = join_address(self._settings.host, port)
@@ -110,60 +97,3 @@ class Server:
     async def stop(self) -> None:
         await self._grpc.stop(grace=0.2)
         await self.tasks.cancel()
-
-
-class _Interceptor(grpc.aio.ServerInterceptor):
-    def __init__(self, token: str | None, token_flag: str) -> None:
-        self._token = token
-        self._refusal = f"send the server's {token_flag} as `authorization: Bearer ...`"
-
-    async def _refuse(self, requests: Any, context: Context) -> None:
-        await context.abort(grpc.StatusCode.UNAUTHENTICATED, self._refusal)
-
-    async def intercept_service(
-        self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
-    ) -> Any:
-        handler = await continuation(handler_call_details)
-        method = handler_call_details.method.removeprefix("/")
-        if handler is None or not method.startswith("triptych."):
-            return handler
-        header = dict(handler_call_details.invocation_metadata).get("authorization")
-        if not is_authorised(header, self._token):
-            return grpc.stream_unary_rpc_method_handler(self._refuse)  # which reads no message
-
-        async def unary(request: Any, context: Context) -> Any:
-            async with _handling(method, context):
-                return await handler.unary_unary(request, context)
-
-        async def stream(request: Any, context: Context) -> None:
-            # Closed here and now on a cancel. Left to gRPC, it would wait for the collector.
-            responses = aclosing(handler.unary_stream(request, context))
-            async with _handling(method, context), responses as messages:
-                async for message in messages:
-                    await context.write(message)
-
-        codecs = handler.request_deserializer, handler.response_serializer
-        if handler.response_streaming:
-            return grpc.unary_stream_rpc_method_handler(stream, *codecs)
-        return grpc.unary_unary_rpc_method_handler(unary, *codecs)
-
-
-@asynccontextmanager
-async def _handling(method: str, context: Context) -> AsyncIterator[None]:
-    attributes = {"rpc.system.name": "grpc", "rpc.method": method}
-    traced = span(method, attributes, SpanKind.SERVER, context.invocation_metadata() or ())
-    try:
-        with traced if method.endswith(TRACED_METHODS) else nullcontext():
-            yield
-    except TriptychError as error:
-        advice = (
-            (("retry-after", str(RETRY_AFTER_SECONDS)),) if isinstance(error, Overloaded) else ()
-        )
-        await context.abort(
-            grpc.StatusCode[error.code], str(error)[:MAX_MESSAGE_CHARACTERS], advice
-        )
-    except grpc.aio.BaseError:
-        raise  # the caller has gone
-    except Exception as error:
-        logger.exception("a call failed")
-        await context.abort(grpc.StatusCode.INTERNAL, repr(error)[:MAX_MESSAGE_CHARACTERS])

@@ -1,4 +1,4 @@
-"""A service's background tasks."""
+"""Runs coroutines side by side, and leaves none of them behind."""
 
 import asyncio
 import logging
@@ -36,7 +36,10 @@ async def _end(tasks: list[asyncio.Task[Any]]) -> None:
 
 
 class BackgroundTasks:
-    """A task that raises sets `crashed`: a service without its loops must not look alive."""
+    """The loops and clean-ups that a service runs beside its calls.
+
+    A task that raises sets `crashed`, because a service without its loops must not look alive.
+    """
 
     def __init__(self) -> None:
         self.crashed = asyncio.Event()

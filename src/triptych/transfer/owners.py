@@ -33,7 +33,7 @@ class OwnerChannels:
                         wait.reschedule(asyncio.get_running_loop().time() + RECONNECT_SECONDS)
                     await channel.wait_for_state_change(state)
                 return
-        raise Unavailable(f"the ticket's owner {address} cannot be reached")
+        raise Unavailable(f"the ticket's owner {address} cannot be reached").with_peers(address)
 
     async def close(self) -> None:
         for channel in self._channels.values():

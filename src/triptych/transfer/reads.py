@@ -40,11 +40,11 @@ class Reads:
         await asyncio.wait([reading], timeout=READ_TIMEOUT_SECONDS)
         # Even after a failure, since a stale ticket is the better explanation.
         address = ticket.owner.address
-        with calling(f"the ticket's owner {address}"):
+        with calling(f"the ticket's owner {address}", address):
             confirm = self._owners.stub(address).Confirm
             await confirm(pb.ConfirmRequest(ticket=ticket), metadata=self._owners.metadata())
         if not reading.done():
-            raise Unavailable(f"the NIXL read from {address} did not end")
+            raise Unavailable(f"the NIXL read from {address} did not end").with_peers(address)
         reading.result()
         return peer.transport
 
@@ -53,7 +53,7 @@ class Reads:
         key = owner.address, owner.instance_id
         if key not in self._peers:
             request = pb.ProbeRequest(destination=self._agent.destination(self._scratch, [0]))
-            with calling(f"the ticket's owner {owner.address}"):
+            with calling(f"the ticket's owner {owner.address}", owner.address):
                 probe = self._owners.stub(owner.address).Probe
                 self._peers[key] = await probe(request, metadata=self._owners.metadata())
         transport = self._peers[key].transport

@@ -67,7 +67,7 @@ class TicketRedeemer:
         if not ticket.embedding.pending:
             return
         address = ticket.owner.address
-        with span("await embeddings"), calling(f"the encoder {address}"):
+        with span("await embeddings"), calling(f"the encoder {address}", address):
             if self.own_leases.issued(ticket):
                 await self.own_leases.ready(ticket.lease_id)
                 return

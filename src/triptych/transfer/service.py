@@ -8,7 +8,7 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.memory.pool import Pool
 from triptych.protocol.ranges import positions_of, total_count
-from triptych.rpc.server import Context
+from triptych.rpc.interceptor import Context
 from triptych.transfer.agent import NixlAgent
 from triptych.transfer.leases import Leases
 

@@ -38,7 +38,7 @@ class Writes:
         )
         address = ticket.owner.address
         try:
-            with calling(f"the ticket's owner {address}"):
+            with calling(f"the ticket's owner {address}", address):
                 done = await self._owners.stub(address).Transfer(
                     request, timeout=TRANSFER_TIMEOUT_SECONDS, metadata=self._owners.metadata()
                 )

@@ -4,6 +4,7 @@ from triptych.v1.decode_pb2 import *
 from triptych.v1.decode_pb2_grpc import *
 from triptych.v1.encoder_pb2 import *
 from triptych.v1.encoder_pb2_grpc import *
+from triptych.v1.error_pb2 import *
 from triptych.v1.gateway_pb2 import *
 from triptych.v1.gateway_pb2_grpc import *
 from triptych.v1.prefill_pb2 import *

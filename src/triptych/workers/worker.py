@@ -16,7 +16,8 @@ from triptych.models.checkpoint import Checkpoint
 from triptych.models.prompt_check import check_prompt
 from triptych.rpc.addresses import advertised_host, is_loopback, join_address
 from triptych.rpc.admission import QueueLimit, Reservation
-from triptych.rpc.server import Context, Server
+from triptych.rpc.interceptor import Context
+from triptych.rpc.server import Server
 from triptych.runner.fast_paths import FastPaths
 from triptych.settings import EmbeddingPoolSettings, WorkerSettings
 from triptych.telemetry.logs import logged_request

@@ -1,4 +1,4 @@
-"""Workers that vanish or stall, in this process. tests/workers/backends and `make chaos` use signals."""
+"""Workers that vanish or stall, in this process. The back ends' tests use real signals."""
 
 import asyncio
 from contextlib import AsyncExitStack

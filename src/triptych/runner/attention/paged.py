@@ -78,7 +78,7 @@ class PagedAttention:
         scale: float,
         window: int | None,
     ) -> Tensor:
-        """EmbeddingStore the new keys and values, then attend. Tensors are `[tokens, heads, head size]`."""
+        """Store the new keys and values, then attend. Tensors are `[tokens, heads, head size]`."""
         entries = self._entries[layer * self._block_size :]
         entries.index_copy_(0, self._new_entries, torch.stack((key, value), dim=1))
         if len(self._groups) == 1:  # the usual case, where the queries are in order already

@@ -174,7 +174,9 @@ async def _reach(rendezvous: pb.Rendezvous) -> None:
             _, connection = await asyncio.open_connection(rendezvous.host, rendezvous.port)
     except OSError:  # as is a timeout
         address = join_address(rendezvous.host, rendezvous.port)
-        raise Unavailable(f"the rendezvous at {address} cannot be reached") from None
+        raise Unavailable(f"the rendezvous at {address} cannot be reached").with_peers(
+            address
+        ) from None
     connection.close()
 
 
