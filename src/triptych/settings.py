@@ -26,12 +26,16 @@ Port = Annotated[int, Field(ge=0, le=65535)]
 
 
 class Settings(BaseSettings):
+    """The base of every group of settings. A field's docstring is its flag's help."""
+
     model_config = SettingsConfigDict(
         env_prefix="TRIPTYCH_", env_ignore_empty=True, use_attribute_docstrings=True
     )
 
 
 class Limits(Settings):
+    """The limits on the size of a request and of the queues, which every service enforces."""
+
     max_request_bytes: int = Field(128 * MIB, gt=0, lt=2**31)
     """The largest HTTP body or gRPC message."""
     max_image_bytes: int = Field(32 * MIB, gt=0)
@@ -63,6 +67,8 @@ class Limits(Settings):
 
 
 class MediaSettings(Limits):
+    """The settings that say where images may be fetched from."""
+
     allowed_media_hosts: CommaList = []
     """Private networks and host names that image URLs may lead to. Public ones always may."""
     allowed_media_path: Path | None = None
@@ -74,6 +80,8 @@ class MediaSettings(Limits):
 
 
 class ServiceSettings(Limits):
+    """The settings that every service has: its model, its address, and how it admits callers."""
+
     model: str = DEFAULT_MODEL
     """A hub name or a folder."""
     host: str = "127.0.0.1"
@@ -93,6 +101,8 @@ class ServiceSettings(Limits):
 
 
 class NetworkSettings(ServiceSettings):
+    """The settings of a service that runs by itself, and so may call workers over TLS."""
+
     worker_ca: Path | None = None
     """Call workers over TLS, and trust this authority."""
     worker_tls_name: str | None = None
@@ -102,6 +112,8 @@ class NetworkSettings(ServiceSettings):
 
 
 class FrontSettings(MediaSettings, ServiceSettings):
+    """The gateway's settings that `triptych up` has too."""
+
     served_model_name: Repeated = ()
     """What clients call the model, in place of --model. May be repeated."""
     chat_template: Path | None = None
@@ -125,6 +137,8 @@ class FrontSettings(MediaSettings, ServiceSettings):
 
 
 class GatewaySettings(NetworkSettings, FrontSettings):
+    """The settings of `triptych gateway`."""
+
     encoder_addresses: CommaList = ["127.0.0.1:50061"]
     """The encoders, as host:port with commas between. A name may resolve to many."""
     prefill_addresses: CommaList = ["127.0.0.1:50062"]
@@ -134,6 +148,8 @@ class GatewaySettings(NetworkSettings, FrontSettings):
 
 
 class ComputeSettings(Settings):
+    """The settings that say how a worker computes and moves tensors."""
+
     device: str = "auto"
     """cpu, cuda or cuda:N; auto is cuda when there is one. Workers take one each from a list."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -153,6 +169,8 @@ class ComputeSettings(Settings):
 
 
 class EmbeddingPoolSettings(Settings):
+    """The size of the embedding pool, on encoders and prefill workers."""
+
     embedding_memory_fraction: float = Field(0.02, gt=0, lt=1)
     """The share of a GPU's memory for one worker's embedding pool."""
     embedding_pool_tokens: int | None = Field(None, gt=0)
@@ -160,6 +178,8 @@ class EmbeddingPoolSettings(Settings):
 
 
 class StoreSettings(Settings):
+    """The settings of the encoders' embedding store on disk."""
+
     embedding_store: Path | None = None
     """A folder in which encoders share embeddings, and keep them across restarts."""
     embedding_store_bytes: int = Field(16 * 1024 * MIB, gt=0)
@@ -167,6 +187,8 @@ class StoreSettings(Settings):
 
 
 class EngineSettings(Settings):
+    """The settings of the back end that runs the language model."""
+
     backend: Literal["hf", "sglang"] = "hf"
     """What runs the language model."""
     sglang_arg: Repeated = ()
@@ -186,6 +208,8 @@ class EngineSettings(Settings):
 
 
 class WorkerSettings(ComputeSettings, NetworkSettings):
+    """The settings that every worker has."""
+
     port: Port
     advertise_host: str | None = None
     """The host to put in tickets. By default --host, or for 0.0.0.0 this host name's address."""
@@ -202,15 +226,19 @@ class WorkerSettings(ComputeSettings, NetworkSettings):
 
 
 class EncoderSettings(StoreSettings, MediaSettings, EmbeddingPoolSettings, WorkerSettings):
+    """The settings of `triptych encoder`."""
+
     port: Port = 50061
     """The gRPC port."""
 
 
 class LanguageSettings(EngineSettings, WorkerSettings):
-    pass
+    """The settings that prefill and decode workers share."""
 
 
 class PrefillSettings(EmbeddingPoolSettings, LanguageSettings):
+    """The settings of `triptych prefill`."""
+
     port: Port = 50062
     """The gRPC port."""
     rendezvous_port: Port = 0
@@ -218,10 +246,14 @@ class PrefillSettings(EmbeddingPoolSettings, LanguageSettings):
 
 
 class DecodeSettings(LanguageSettings):
+    """The settings of `triptych decode`."""
+
     port: Port = 50063
     """The gRPC port."""
 
 
 class CombinedSettings(PrefillSettings, EncoderSettings):
+    """The settings of `triptych worker`, which serves several stages in one process."""
+
     stages: Literal["pd", "ep", "epd"] = "epd"
     """Which of encoder, prefill and decode this worker serves."""

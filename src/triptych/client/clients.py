@@ -22,6 +22,8 @@ DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 
 class _CallOptions:
+    """The timeout and metadata of a client's calls. Calling it gives a stub's keyword arguments."""
+
     def __init__(self, timeout: float | None, api_key: str | None) -> None:
         self._timeout = timeout
         self._metadata = bearer(api_key)
@@ -36,7 +38,10 @@ class _CallOptions:
 
 
 class Client:
-    """A failed call raises `TriptychError`. `timeout` is in seconds, for a whole answer."""
+    """A blocking client for the gateway.
+
+    A failed call raises `TriptychError`. `timeout` is in seconds, for a whole answer.
+    """
 
     def __init__(
         self,
@@ -52,6 +57,7 @@ class Client:
     def stream(
         self, prompt: Conversation, **options: Unpack[Options]
     ) -> Generator[pb.GenerateResponse]:
+        """Yield the answer as it is generated. Closing the generator cancels the request."""
         call = self._gateway.Generate(generate_request(prompt, options), **self._options())
         try:
             with calling():
@@ -63,7 +69,7 @@ class Client:
         return Answer.join(list(self.stream(prompt, **options)))
 
     def embed(self, image: ImageInput, detail: Detail = "auto") -> bytes:
-        """A safetensors file that can stand in for the image."""
+        """Encode an image, and return a safetensors file that can stand in for it."""
         request = pb.EmbedRequest(image=image_message(image, detail))
         with calling():
             return self._gateway.Embed(request, **self._options()).safetensors
@@ -78,7 +84,7 @@ class Client:
             return list(self._gateway.MeasureLinks(request, **self._options()).links)
 
     def clear_caches(self) -> int:
-        """Returns how many workers there are."""
+        """Empty every worker's caches, and return how many workers there are."""
         with calling():
             return self._gateway.ClearCaches(pb.ClearCachesRequest(), **self._options()).workers
 
@@ -93,7 +99,7 @@ class Client:
 
 
 class AsyncClient:
-    """`Client` for asyncio. Create it on the event loop that will use it."""
+    """The asyncio version of `Client`. Create it on the event loop that will use it."""
 
     def __init__(
         self,

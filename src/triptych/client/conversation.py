@@ -21,7 +21,11 @@ FORMATS = ("json_object", "json_schema", "regex", "choices")
 
 
 class Options(TypedDict, total=False):
-    """`images` and their `detail` go with a prompt given as text. docs/api.md has the rest."""
+    """The keyword arguments of `generate` and `stream`.
+
+    `images` and their `detail` go with a prompt that is given as text. docs/api.md describes the
+    rest.
+    """
 
     images: Iterable[ImageInput]
     detail: Detail
@@ -50,6 +54,8 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Answer:
+    """A finished answer, with its tokens and the request's usage and timings."""
+
     text: str
     token_ids: list[int]
     finish_reason: str  # "stop" or "length"
@@ -60,20 +66,23 @@ class Answer:
 
     @classmethod
     def join(cls, responses: Sequence[pb.GenerateResponse]) -> Self:
+        """Put a whole stream's responses together."""
         choices: dict[int, list[pb.GenerateResponse]] = {}
         for response in responses:
             choices.setdefault(response.choice_index, []).append(response)
-        first, *others = (cls._of(choices[index], responses[-1]) for index in sorted(choices))
+        first, *others = (
+            cls._from_choice(choices[index], responses[-1]) for index in sorted(choices)
+        )
         first.others.extend(others)
         return first
 
     @classmethod
-    def _of(cls, own: list[pb.GenerateResponse], last: pb.GenerateResponse) -> Self:
-        tokens = [token for response in own for token in response.tokens]
+    def _from_choice(cls, responses: list[pb.GenerateResponse], last: pb.GenerateResponse) -> Self:
+        tokens = [token for response in responses for token in response.tokens]
         return cls(
-            text="".join(response.text for response in own),
+            text="".join(response.text for response in responses),
             token_ids=[token.id for token in tokens],
-            finish_reason=finish_name(own[-1].finish_reason),
+            finish_reason=finish_name(responses[-1].finish_reason),
             usage=last.usage,
             timings=last.timings,
             tokens=tokens,
@@ -106,10 +115,13 @@ def image_message(image: ImageInput, detail: Detail) -> pb.Image:
 def generate_request(prompt: Conversation, options: Options) -> pb.GenerateRequest:
     rest: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     if isinstance(prompt, str):
-        prompt = [message("user", prompt, rest.pop("images", ()), rest.pop("detail", "auto"))]
+        images = rest.pop("images", ())
+        detail = rest.pop("detail", "auto")
+        prompt = [message("user", prompt, images, detail)]
     elif "images" in rest or "detail" in rest:
         raise TypeError("in a conversation, give images and detail to message()")
-    n, stop = rest.pop("n", None), rest.pop("stop", ())
+    n = rest.pop("n", None)
+    stop = rest.pop("stop", ())
     salt = rest.pop("cache_salt", "")
     output = _output_format({name: rest.pop(name) for name in FORMATS if name in rest})
     return pb.GenerateRequest(
@@ -135,7 +147,7 @@ def _output_format(given: dict[str, Any]) -> pb.OutputFormat | None:
 
 
 def is_url(source: str) -> bool:
-    """Whether the gateway reads it. Anything else is a path on this machine."""
+    """Whether the source is a URL, which the gateway reads. Anything else is a local path."""
     return source.lower().startswith(("data:", "http://", "https://", "file://"))
 
 

@@ -18,8 +18,10 @@ OTLP_EXPORTERS = {"grpc": "otlp_proto_grpc", "http/protobuf": "otlp_proto_http"}
 
 @contextmanager
 def exporting_spans(service: str) -> Iterator[None]:
+    """Export this service's spans while the block runs, and flush them when it ends."""
     default = "otlp" if _otlp_setting("ENDPOINT") else "none"
-    names = (os.environ.get("OTEL_TRACES_EXPORTER") or default).lower().replace(",", " ").split()
+    setting = os.environ.get("OTEL_TRACES_EXPORTER") or default
+    names = setting.lower().replace(",", " ").split()
     if "none" in names or os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true":
         yield
         return

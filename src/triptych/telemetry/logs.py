@@ -30,7 +30,8 @@ def logged_request(request_id: str, count: Callable[[str], None]) -> Iterator[No
     request_id = re.sub(r"[^\w.:-]", "_", request_id[:64])  # a caller may have chosen it
     trace.get_current_span().set_attribute("triptych.request.id", request_id)
     token = _request_id.set(request_id)
-    started, outcome = time.perf_counter(), "OK"
+    started = time.perf_counter()
+    outcome = "OK"
     try:
         yield
     except BaseException as error:

@@ -3,11 +3,10 @@
 import asyncio
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
-from unittest.mock import patch
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest, StartupError, Unavailable
 from triptych.memory.pool import Pool
 from triptych.protocol.ranges import ranges_of
+from triptych.transfer.destinations import check_destination, plan_copies
 from triptych.transfer.transports import UNKNOWN, ucx_log
 
 Result = TypeVar("Result")
@@ -28,7 +28,10 @@ UCX_MEMORY = {pb.MEMORY_KIND_DRAM: "host", pb.MEMORY_KIND_VRAM: "cuda"}
 
 
 class NixlAgent:
-    """`name` must be new at each start: peers refuse a known name with new addresses."""
+    """This process's NIXL endpoint, which copies pool rows to and from other workers' memory.
+
+    `name` must be new at each start, because peers refuse a known name with new addresses.
+    """
 
     def __init__(self, name: str, thread: Executor, loopback_only: bool) -> None:
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")  # read on import
@@ -41,7 +44,7 @@ class NixlAgent:
         # Both by the checksum of the peer's metadata.
         self._peers: dict[str, str] = {}
         self._transports: dict[str, str] = {}
-        with patch.dict(os.environ, self._log.environment):
+        with _temporary_environment(self._log.environment):
             self._start(name)
 
     def _start(self, name: str) -> None:
@@ -64,18 +67,23 @@ class NixlAgent:
         return list(self._agent.getAvailPlugins())
 
     async def relay_log(self) -> None:
+        """Pass UCX's warnings on to our own log, for as long as the worker runs."""
         while True:
             await self._call(self._log.read, self._name)
             await asyncio.sleep(LOG_INTERVAL_SECONDS)
 
     async def register(self, pool: Pool) -> None:
-        """Register every pool before the first `destination`: peers load our metadata once."""
+        """Let peers reach a pool's memory.
+
+        Register every pool before the first `destination`, because peers load our metadata once.
+        """
         region = (pool.address_of(0), pool.rows.nbytes, _device_index(pool), "")
-        regions = self._nixl.nixlRegDList(self._segment(_memory_kind(pool)), [region])
+        regions = self._nixl.nixlRegDList(self._memory_type(_memory_kind(pool)), [region])
         await self._call(self._agent.registerMem, regions)
         self._metadata: bytes = await self._call(self._agent.getLocalMD)
 
     def destination(self, pool: Pool, rows: list[int]) -> pb.Destination:
+        """Describe these rows of our own pool, so that a peer can write to them."""
         return pb.Destination(
             agent_metadata=self._metadata,
             agent_metadata_sha256=hashlib.sha256(self._metadata).hexdigest(),
@@ -90,17 +98,24 @@ class NixlAgent:
         )
 
     async def write(self, pool: Pool, rows: list[int], destination: pb.Destination) -> str:
-        """Return the transport once nothing more can land. Never cancel this: the write goes on."""
+        """Copy our rows to a peer, and return the transport once nothing more can land.
+
+        Never cancel this, because the write would go on regardless.
+        """
         return await self._move("write", pool, rows, destination)
 
     async def read(self, pool: Pool, rows: list[int], source: pb.Destination) -> None:
-        """Likewise. Not over TCP, where a reader that dies can crash its source."""
+        """Copy a peer's memory into our rows.
+
+        Never cancel this either. Do not use it over TCP, where a reader that dies can crash its
+        source.
+        """
         await self._move("read", pool, rows, source)
 
     async def _move(
         self, operation: str, pool: Pool, rows: list[int], destination: pb.Destination
     ) -> str:
-        _check_destination(destination, len(rows), pool.row_bytes)
+        check_destination(destination, len(rows), pool.row_bytes)
         handle, status, transport = await self._call(self._post, operation, pool, rows, destination)
         try:
             delay = 0.0002
@@ -110,14 +125,16 @@ class NixlAgent:
                 status = await self._call(self._agent.getXferStatus, handle)
         except Exception as error:  # NIXL's exceptions share no base of their own
             status = error
-        await self._call(self._finish, handle, destination, status == self._nixl.NIXL_SUCCESS)
-        if status != self._nixl.NIXL_SUCCESS:
+        succeeded = status == self._nixl.NIXL_SUCCESS
+        await self._call(self._finish, handle, destination, succeeded)
+        if not succeeded:
             raise Unavailable(f"the NIXL {operation} failed: {status}")
         return transport
 
     def _post(
         self, operation: str, pool: Pool, rows: list[int], destination: pb.Destination
     ) -> tuple[int, Any, str]:
+        """Start a transfer. Returns its handle, its status or error, and its transport."""
         handle = self._prepare(operation, pool, rows, destination)
         try:
             status = self._agent.postXferReq(handle)
@@ -125,7 +142,8 @@ class NixlAgent:
             return handle, error, UNKNOWN
         if operation == "read":
             return handle, status, UNKNOWN
-        if (peer := destination.agent_metadata_sha256) not in self._transports:
+        peer = destination.agent_metadata_sha256
+        if peer not in self._transports:
             direction = UCX_MEMORY[_memory_kind(pool)], UCX_MEMORY[destination.memory_kind]
             self._transports[peer] = self._log.transport(self._name, direction)
         return handle, status, self._transports[peer]
@@ -133,11 +151,11 @@ class NixlAgent:
     def _prepare(
         self, operation: str, pool: Pool, rows: list[int], destination: pb.Destination
     ) -> int:
-        sources, targets, lengths = _pieces(pool, rows, destination)
+        sources, targets, lengths = plan_copies(pool, rows, destination)
 
         def descriptors(kind: "pb.MemoryKind.ValueType", addresses: Any, device: int) -> Any:
             table = np.stack([addresses, lengths, np.full_like(lengths, device)], axis=1)
-            return self._nixl.nixlXferDList(self._segment(kind), table)
+            return self._nixl.nixlXferDList(self._memory_type(kind), table)
 
         checksum = destination.agent_metadata_sha256
         try:
@@ -156,17 +174,23 @@ class NixlAgent:
         return handle
 
     def _finish(self, handle: int, destination: pb.Destination, succeeded: bool) -> None:
+        """Free a transfer's handle.
+
+        After a failure, forget the peer, so that it is dialled anew.
+        """
         with suppress(Exception):  # NIXL may have dropped a dead peer and its requests already
             self._agent.releaseXferReq(handle)
-        if not succeeded and (peer := self._peers.pop(destination.agent_metadata_sha256, None)):
+        if succeeded:
+            return
+        if peer := self._peers.pop(destination.agent_metadata_sha256, None):
             with suppress(Exception):
                 self._agent.invalidateRemoteMD(peer)
 
-    def _segment(self, kind: "pb.MemoryKind.ValueType") -> Any:
+    def _memory_type(self, kind: "pb.MemoryKind.ValueType") -> Any:
         return self._nixl.VRAM_SEG if kind == pb.MEMORY_KIND_VRAM else self._nixl.DRAM_SEG
 
     async def _call(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        """Off the event loop, since a write may copy inline while it holds the agent's lock."""
+        """Call NIXL on its own thread, since a write may copy inline while it holds the lock."""
         return await asyncio.wrap_future(self._thread.submit(function, *arguments))
 
 
@@ -178,32 +202,14 @@ def _device_index(pool: Pool) -> int:
     return pool.rows.device.index or 0
 
 
-def _check_destination(destination: pb.Destination, rows: int, row_bytes: int) -> None:
-    # Damaged metadata can poison its agent's name for good, and NIXL accepts lengths that wrap.
-    if hashlib.sha256(destination.agent_metadata).hexdigest() != destination.agent_metadata_sha256:
-        raise InvalidRequest("destination.agent_metadata does not match its checksum")
-    if destination.memory_kind not in (pb.MEMORY_KIND_DRAM, pb.MEMORY_KIND_VRAM):
-        raise InvalidRequest("destination.memory_kind is not set")
-    for piece in destination.descriptors:
-        if piece.length_bytes % row_bytes or piece.address + piece.length_bytes >= 2**64:
-            raise InvalidRequest(f"each descriptor must hold whole rows of {row_bytes} bytes")
-    if (room := sum(piece.length_bytes for piece in destination.descriptors)) != rows * row_bytes:
-        raise InvalidRequest(f"the rows take {rows * row_bytes} bytes, but the room has {room}")
-
-
-def _pieces(pool: Pool, rows: list[int], destination: pb.Destination) -> tuple[Any, Any, Any]:
-    """The sources, targets and lengths of the fewest copies that place the rows."""
-    size = pool.row_bytes
-    sources = np.array([pool.address_of(row) for row in rows], np.uint64)
-    targets = np.array(
-        [
-            address
-            for piece in destination.descriptors
-            for address in range(piece.address, piece.address + piece.length_bytes, size)
-        ],
-        np.uint64,
-    )
-    breaks = (np.diff(sources) != size) | (np.diff(targets) != size)
-    starts = np.flatnonzero(np.r_[True, breaks])
-    lengths = np.diff(np.r_[starts, len(rows)]) * size
-    return sources[starts], targets[starts], lengths.astype(np.uint64)
+@contextmanager
+def _temporary_environment(variables: dict[str, str]) -> Iterator[None]:
+    """Set these variables, and afterwards put the whole environment back as it was."""
+    saved = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - saved.keys():
+            del os.environ[name]
+        os.environ.update(saved)

@@ -12,11 +12,14 @@ from triptych.memory.pool import Pool
 from triptych.protocol.ranges import ranges_of
 from triptych.transfer.tensor_specs import tensor_specs
 
+# Resolves when pending rows have been written: to None, or to the reason why they never will be.
 Outcome = asyncio.Future[TriptychError | None]
 
 
 @dataclass
 class Lease:
+    """The owner's record of one ticket, which pins its rows until it is released or expires."""
+
     ticket: pb.Ticket
     pool: Pool
     rows: list[int]
@@ -28,6 +31,8 @@ class Lease:
 
 
 class Leases:
+    """The table of a worker's live leases, by lease id and by holder."""
+
     def __init__(
         self, owner: pb.Owner, fingerprint: str, ttl_seconds: float, readable: bool = False
     ) -> None:
@@ -50,6 +55,7 @@ class Leases:
         holder_id: str,
         outcome: Outcome | None = None,
     ) -> pb.Ticket:
+        """Pin the rows under a new lease, and return its ticket."""
         if holder_id in self._departed_holders:
             raise NotFound(f"holder {holder_id} has been released; use a new holder_id")
         ticket = pb.Ticket(
@@ -71,11 +77,13 @@ class Leases:
         return ticket
 
     def issued(self, ticket: pb.Ticket) -> bool:
-        """Whether it names this process as its owner."""
+        """Whether the ticket names this process as its owner."""
         return ticket.owner == self._owner
 
     def verified(self, ticket: pb.Ticket) -> Lease:
-        if ticket != (lease := self.get(ticket.lease_id)).ticket:
+        """The ticket's lease, provided that the ticket is exactly the one that was issued."""
+        lease = self.get(ticket.lease_id)
+        if ticket != lease.ticket:
             raise InvalidRequest("the ticket differs from the one that was issued")
         return lease
 
@@ -91,7 +99,7 @@ class Leases:
         )
 
     async def ready(self, lease_id: str) -> Lease:
-        """The lease, once its rows have been written."""
+        """Wait until the lease's rows have been written, and return it."""
         lease = self.get(lease_id)
         if outcome := lease.outcome:
             ends: list[asyncio.Future[Any]] = [outcome, lease.ended]
@@ -128,6 +136,7 @@ class Leases:
             loop.call_later(self.ttl_seconds, self._departed_holders.discard, holder_id)
 
     def release_holders(self, prefix: str) -> None:
+        """Release the leases of every holder whose id begins with `prefix`."""
         for holder_id in [each for each in self._by_holder if each.startswith(prefix)]:
             self.release_holder(holder_id)
 

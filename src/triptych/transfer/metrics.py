@@ -8,7 +8,7 @@ LABELS = ["stage", "pool", "transport"]
 
 
 class TransferMetrics:
-    """The bytes and the time of each transfer, by pool and transport."""
+    """The counters of bytes and time for each transfer, by pool and transport."""
 
     def __init__(self, stage: str, registry: CollectorRegistry) -> None:
         self._stage = stage

@@ -14,6 +14,8 @@ RECONNECT_SECONDS = 1.5
 
 
 class OwnerChannels:
+    """A cache of gRPC channels to the owners of tickets, one for each address."""
+
     def __init__(self, dialer: Dialer) -> None:
         self.metadata = dialer.metadata
         self._dialer = dialer
@@ -23,8 +25,13 @@ class OwnerChannels:
         return pb.TransferServiceStub(self._channel(address))
 
     async def connect(self, address: str) -> None:
-        """A request that was never sent strands no room, so retries during an outage cost none."""
-        channel, states = self._channel(address), grpc.ChannelConnectivity
+        """Wait until the owner is connected, or raise `Unavailable`.
+
+        A request that was never sent strands no destination rows, so retries during an outage cost
+        none.
+        """
+        channel = self._channel(address)
+        states = grpc.ChannelConnectivity
         # A channel that has failed says so until it next connects, which it tries each second.
         with suppress(TimeoutError):
             async with asyncio.timeout(CONNECT_SECONDS) as wait:

@@ -19,7 +19,9 @@ READ_TIMEOUT_SECONDS = 60
 STRANDED_AFTER_SECONDS = 10
 
 
-class Reads:
+class ReadFetcher:
+    """The consumer's side of a transfer in which it reads the owner's memory itself."""
+
     def __init__(
         self, agent: NixlAgent, owners: OwnerChannels, tasks: BackgroundTasks, scratch: Pool
     ) -> None:
@@ -29,14 +31,19 @@ class Reads:
         self._scratch = scratch
         self._peers: LRUCache[tuple[str, str], pb.ProbeResponse] = LRUCache(4096)
 
-    async def fetch(self, ticket: pb.Ticket, rows: pb.Range, pool: Pool, room: list[int]) -> str:
-        """Returns the transport. Until it returns, what is in the room may be anybody's."""
-        peer = await self._meet(ticket.owner)
+    async def fetch(
+        self, ticket: pb.Ticket, rows: pb.Range, pool: Pool, destination_rows: list[int]
+    ) -> str:
+        """Read the ticket's `rows` into `destination_rows`, and return the transport.
+
+        Until this returns, what has landed there may be another request's data.
+        """
+        peer = await self._probe_owner(ticket.owner)
         source = pb.Destination(descriptors=_descriptors(ticket, rows, pool.row_bytes))
         source.MergeFrom(peer.source)
-        pool.allocator.retain(room)  # the read cannot be cancelled
-        reading = asyncio.create_task(self._agent.read(pool, room, source))
-        self._tasks.spawn(_release_after(reading, pool, list(room)))
+        pool.allocator.retain(destination_rows)  # the read cannot be cancelled
+        reading = asyncio.create_task(self._agent.read(pool, destination_rows, source))
+        self._tasks.spawn(_release_after(reading, pool, list(destination_rows)))
         await asyncio.wait([reading], timeout=READ_TIMEOUT_SECONDS)
         # Even after a failure, since a stale ticket is the better explanation.
         address = ticket.owner.address
@@ -48,8 +55,11 @@ class Reads:
         reading.result()
         return peer.transport
 
-    async def _meet(self, owner: pb.Owner) -> pb.ProbeResponse:
-        """The agent's address comes from the owner, since a ticket comes from the caller."""
+    async def _probe_owner(self, owner: pb.Owner) -> pb.ProbeResponse:
+        """Ask the owner, once, for its NIXL address and the transport between us.
+
+        The address must come from the owner, since a ticket comes from the caller.
+        """
         key = owner.address, owner.instance_id
         if key not in self._peers:
             request = pb.ProbeRequest(destination=self._agent.destination(self._scratch, [0]))
@@ -80,10 +90,13 @@ def _descriptors(ticket: pb.Ticket, rows: pb.Range, row_bytes: int) -> list[pb.D
     ]
 
 
-async def _release_after(reading: asyncio.Task[None], pool: Pool, room: list[int]) -> None:
+async def _release_after(
+    reading: asyncio.Task[None], pool: Pool, destination_rows: list[int]
+) -> None:
+    """Release the rows once the read ends, and count them as stranded if that takes long."""
     await asyncio.wait([reading], timeout=STRANDED_AFTER_SECONDS)
-    stranded = 0 if reading.done() else len(room)
+    stranded = 0 if reading.done() else len(destination_rows)
     pool.allocator.strand(stranded)
     await asyncio.gather(reading, return_exceptions=True)
     pool.allocator.strand(-stranded)
-    pool.allocator.release(room)
+    pool.allocator.release(destination_rows)

@@ -16,9 +16,9 @@ from triptych.transfer.agent import NixlAgent
 from triptych.transfer.leases import Leases
 from triptych.transfer.metrics import TransferMetrics
 from triptych.transfer.owners import OwnerChannels
-from triptych.transfer.reads import Reads
+from triptych.transfer.reads import ReadFetcher
 from triptych.transfer.tensor_specs import tensor_specs, ticket_rows
-from triptych.transfer.writes import Writes
+from triptych.transfer.writes import WriteFetcher
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +26,8 @@ PROBES = 4  # the first also connects and touches the pages
 
 
 class TicketRedeemer:
+    """A worker's means of turning another worker's ticket into rows of its own pool."""
+
     def __init__(
         self,
         agent: NixlAgent,
@@ -43,15 +45,16 @@ class TicketRedeemer:
         self._metrics = metrics
         self._scratch = scratch
         self._owners = OwnerChannels(Dialer(settings))
-        self._writes = Writes(agent, self._owners, tasks)
-        self._reads = Reads(agent, self._owners, tasks, scratch)
-        self._warned_of: set[str] = set()
+        self._write_fetcher = WriteFetcher(agent, self._owners, tasks)
+        self._read_fetcher = ReadFetcher(agent, self._owners, tasks, scratch)
+        self._warned_of_tcp: set[str] = set()
 
     def check(self, ticket: pb.Ticket, rows: pb.Range, pool: Pool) -> None:
-        """Refuse a ticket before any room is reserved for it."""
+        """Refuse a bad ticket before any destination rows are reserved for it."""
         if not self.own_leases.issued(ticket):
             check_allowed(ticket.owner.address, self._settings.allowed_peers)
-        if ticket.model_fingerprint != (ours := self.own_leases.fingerprint):
+        ours = self.own_leases.fingerprint
+        if ticket.model_fingerprint != ours:
             raise Mismatch(
                 f"the ticket comes from model {ticket.model_fingerprint}, but this worker runs "
                 f"{ours}: the configuration, weights or dtype differ"
@@ -63,7 +66,11 @@ class TicketRedeemer:
             raise InvalidRequest(f"rows must name some of the ticket's {available} rows")
 
     async def wait_for(self, ticket: pb.Ticket) -> None:
-        """Apart from the transfer, which has a deadline and may strand its room."""
+        """Wait until a pending ticket's embeddings have been computed.
+
+        This is kept apart from the transfer, which has a deadline and may strand its destination
+        rows.
+        """
         if not ticket.embedding.pending:
             return
         address = ticket.owner.address
@@ -75,32 +82,36 @@ class TicketRedeemer:
             request = pb.AwaitRequest(lease_ids=[ticket.lease_id])
             await self._owners.stub(address).Await(request, metadata=self._owners.metadata())
 
-    async def redeem(self, ticket: pb.Ticket, rows: pb.Range, pool: Pool, room: list[int]) -> None:
-        """Bring a checked ticket's finished rows into `room`, which the caller holds."""
-        address, size = ticket.owner.address, len(room) * pool.row_bytes
-        reads = self._settings.transfer == "read" and ticket.HasField("source")
+    async def redeem(
+        self, ticket: pb.Ticket, rows: pb.Range, pool: Pool, destination_rows: list[int]
+    ) -> None:
+        """Copy a checked ticket's finished `rows` into `destination_rows`, held by the caller."""
+        address = ticket.owner.address
+        size = len(destination_rows) * pool.row_bytes
+        is_read = self._settings.transfer == "read" and ticket.HasField("source")
         attributes = {
             "triptych.transfer.source": address,
-            "triptych.transfer.operation": "read" if reads else "write",
+            "triptych.transfer.operation": "read" if is_read else "write",
             "triptych.transfer.bytes": size,
         }
         await self._owners.connect(address)
         started = time.perf_counter()
         with span(f"transfer {pool.name}", attributes) as current:
-            way = self._reads if reads else self._writes
-            transport = await way.fetch(ticket, rows, pool, room)
+            fetcher = self._read_fetcher if is_read else self._write_fetcher
+            transport = await fetcher.fetch(ticket, rows, pool, destination_rows)
             current.set_attribute("triptych.transfer.transport", transport)
-        self.rows_received += len(room)
+        self.rows_received += len(destination_rows)
         self._metrics.count(pool.name, transport, size, time.perf_counter() - started)
-        if "tcp" in transport and address not in self._warned_of:
-            self._warned_of.add(address)
+        if "tcp" in transport and address not in self._warned_of_tcp:
+            self._warned_of_tcp.add(address)
             logger.warning("tensors from %s come over TCP; see `triptych doctor`", address)
 
     async def measure(self, address: str) -> pb.MeasureLinkResponse:
-        """Time writes from a worker."""
+        """Time a few writes from the worker at `address`, and report the fastest."""
         check_allowed(address, self._settings.allowed_peers)
         request = pb.ProbeRequest(destination=self._agent.destination(self._scratch, [0]))
-        probe, metadata = self._owners.stub(address).Probe, self._owners.metadata()
+        probe = self._owners.stub(address).Probe
+        metadata = self._owners.metadata()
         with calling(address):
             probes = [await probe(request, metadata=metadata) for _ in range(PROBES)]
         seconds = min(probe.write_seconds for probe in probes)

@@ -16,6 +16,8 @@ SHORTEST_PREFIX = 16  # so that it matches no other caller's holders
 
 
 class TransferService(pb.TransferServiceServicer):
+    """The gRPC service through which others redeem, renew and release this worker's tickets."""
+
     def __init__(self, agent: NixlAgent, leases: Leases, scratch: Pool) -> None:
         self._agent = agent
         self._leases = leases
@@ -28,9 +30,8 @@ class TransferService(pb.TransferServiceServicer):
         if not request.transfer_id or request.transfer_id in lease.used_transfer_ids:
             raise InvalidRequest("transfer_id is empty, has been used, or has been aborted")
         available = len(lease.rows)
-        if not 0 < total_count(request.rows) <= available or any(
-            run.start + run.count > available for run in request.rows
-        ):
+        overruns = any(run.start + run.count > available for run in request.rows)
+        if overruns or not 0 < total_count(request.rows) <= available:
             raise InvalidRequest(f"rows must name some of the ticket's {available} rows")
         lease.used_transfer_ids.add(request.transfer_id)
         rows = [lease.rows[at] for at in positions_of(request.rows)]
@@ -43,7 +44,10 @@ class TransferService(pb.TransferServiceServicer):
     def _start_write(
         self, key: tuple[str, str], pool: Pool, rows: list[int], destination: pb.Destination
     ) -> asyncio.Task[str]:
-        """The write outlives its call and its lease: a source reused early gives mixed data."""
+        """Start a write that pins its source rows until it ends.
+
+        It outlives its call and its lease, because a source that is reused early gives mixed data.
+        """
 
         def unpin(write: asyncio.Task[str]) -> None:
             del self.writes[key]

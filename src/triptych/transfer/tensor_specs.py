@@ -20,4 +20,5 @@ def tensor_specs(pool: Pool, rows: int) -> list[pb.TensorSpec]:
 
 
 def ticket_rows(ticket: pb.Ticket) -> int:
+    """How many rows a ticket covers: the first dimension of its tensors, or 0 if it has none."""
     return next((rows for tensor in ticket.tensors for rows in tensor.shape), 0)

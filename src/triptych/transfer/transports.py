@@ -25,6 +25,8 @@ Direction = tuple[str, str]  # the source's and the target's memory: "host" or "
 
 
 class UcxLog:
+    """A reader of UCX's log, which picks out the transports that it chose for each agent."""
+
     def __init__(self) -> None:
         self._file = os.memfd_create("ucx-log")
         self._offset = 0
@@ -43,7 +45,7 @@ class UcxLog:
         return {"UCX_PROTO_INFO": "y", "UCX_LOG_FILE": f"/proc/self/fd/{self._file}"}
 
     def transport(self, agent: str, direction: Direction) -> str:
-        """Call it straight after posting the first write to a peer."""
+        """The transport to a new peer. Call this straight after posting the first write to it."""
         if chosen := self.read(agent).get(direction):
             return chosen
         # UCX logs each choice once, so without a new table the peer is like an earlier one.
@@ -68,8 +70,8 @@ class UcxLog:
             self._table_owner, self._table = owner[1], None
         elif title := TABLE_TITLE.search(line):
             self._table = (title[1], title[2])
-        elif self._table and (row := LARGEST_SIZES.search(line)):
-            chosen = "+".join(sorted(set(LANE.findall(row[1])))) or UNKNOWN
+        elif self._table and (entry := LARGEST_SIZES.search(line)):
+            chosen = "+".join(sorted(set(LANE.findall(entry[1])))) or UNKNOWN
             self._unread[self._table_owner][self._table] = chosen
             self._seen[self._table_owner, self._table].add(chosen)
         elif " UCX " in line:

@@ -22,19 +22,23 @@ ABORT_TIMEOUT_SECONDS = 10
 SETTLE_SECONDS = 1
 
 
-class Writes:
+class WriteFetcher:
+    """The consumer's side of a transfer in which it asks the owner to write."""
+
     def __init__(self, agent: NixlAgent, owners: OwnerChannels, tasks: BackgroundTasks) -> None:
         self._agent = agent
         self._owners = owners
         self._tasks = tasks
 
-    async def fetch(self, ticket: pb.Ticket, rows: pb.Range, pool: Pool, room: list[int]) -> str:
-        """Returns the transport."""
+    async def fetch(
+        self, ticket: pb.Ticket, rows: pb.Range, pool: Pool, destination_rows: list[int]
+    ) -> str:
+        """Have the ticket's `rows` written into `destination_rows`, and return the transport."""
         request = pb.TransferRequest(
             ticket=ticket,
             transfer_id=secrets.token_hex(16),
             rows=[rows],
-            destination=self._agent.destination(pool, room),
+            destination=self._agent.destination(pool, destination_rows),
         )
         address = ticket.owner.address
         try:
@@ -43,13 +47,16 @@ class Writes:
                     request, timeout=TRANSFER_TIMEOUT_SECONDS, metadata=self._owners.metadata()
                 )
         except BaseException:
-            # The write may still land, so nobody else gets the room until we know that it cannot.
-            pool.allocator.retain(room)
-            self._tasks.spawn(self._reclaim(request, pool, list(room)))
+            # The write may still land, so nobody else gets these rows until we know it cannot.
+            pool.allocator.retain(destination_rows)
+            self._tasks.spawn(self._reclaim(request, pool, list(destination_rows)))
             raise
         return done.transport
 
-    async def _reclaim(self, request: pb.TransferRequest, pool: Pool, room: list[int]) -> None:
+    async def _reclaim(
+        self, request: pb.TransferRequest, pool: Pool, destination_rows: list[int]
+    ) -> None:
+        """Release a failed transfer's rows, once its owner has aborted it or is gone."""
         address = request.ticket.owner.address
         abort = pb.AbortRequest(lease_id=request.ticket.lease_id, transfer_id=request.transfer_id)
         stranded = 0
@@ -61,19 +68,22 @@ class Writes:
                 break
             except grpc.aio.AioRpcError as error:
                 # Whatever answers there without a TransferService is not the owner any more.
-                gone = error.code() == grpc.StatusCode.UNIMPLEMENTED or await _refuses(address)
+                gone = error.code() == grpc.StatusCode.UNIMPLEMENTED or await _port_is_closed(
+                    address
+                )
                 logger.debug("abort at %s: %s", address, error.details())
             if not (gone or stranded):
-                pool.allocator.strand(stranded := len(room))
+                stranded = len(destination_rows)
+                pool.allocator.strand(stranded)
             await asyncio.sleep(SETTLE_SECONDS)
             if gone:
                 break
         pool.allocator.strand(-stranded)
-        pool.allocator.release(room)
+        pool.allocator.release(destination_rows)
 
 
-async def _refuses(address: str) -> bool:
-    """A closed port proves that the owner has stopped. Silence proves nothing."""
+async def _port_is_closed(address: str) -> bool:
+    """Whether the port refuses us, which proves that the owner has stopped. Silence does not."""
     try:
         async with asyncio.timeout(ABORT_TIMEOUT_SECONDS):
             _, writer = await asyncio.open_connection(*split_address(address))
