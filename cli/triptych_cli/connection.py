@@ -1,5 +1,6 @@
 """How the client commands reach the gateway."""
 
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,11 +8,16 @@ from pathlib import Path
 import typer
 
 from triptych.client import DEFAULT_ADDRESS, Client, Tls
-from triptych.errors import Unavailable
+from triptych.errors import ConnectionFailed, InvalidRequest
+from triptych.rpc.addresses import split_address
 from triptych.settings import Settings
+
+DIAL_SECONDS = 2
 
 
 class Connection(Settings):
+    """The flags that say where the gateway is, and how to prove who we are to it."""
+
     gateway: str = DEFAULT_ADDRESS
     """The gateway's gRPC host:port."""
     api_key: str | None = None
@@ -34,16 +40,31 @@ class Connection(Settings):
         with Client(self.gateway, timeout, self.api_key, tls if wants_tls else None) as client:
             try:
                 yield client
-            except Unavailable as error:
-                if not str(error).startswith("failed to connect"):
-                    raise
-                raise Unavailable(self._explain(str(error))) from None
+            except ConnectionFailed as error:
+                raise ConnectionFailed(self._explain(error)) from None
 
-    def _explain(self, failure: str) -> str:
-        if "refused" in failure or "No such file" in failure:
-            return (
+    def _explain(self, error: ConnectionFailed) -> str:
+        """Say what to try next. gRPC gives the cause only as text, so dial again to learn it."""
+        text = f"cannot connect to {self.gateway} ({error}). For TLS, see --ca and --client-cert"
+        try:
+            _dial(self.gateway)
+        except* (ConnectionRefusedError, FileNotFoundError):
+            text = (
                 f"no gateway answers at {self.gateway}. Start one with `triptych up`, or set "
                 "--gateway"
             )
-        reason = failure.partition("last error: ")[2]
-        return f"cannot connect to {self.gateway} ({reason}). For TLS, see --ca and --client-cert"
+        except* socket.gaierror:
+            text = str(error)  # the name does not resolve, as gRPC already says
+        except* (OSError, UnicodeError, InvalidRequest):
+            pass  # the dial has told us nothing
+        return text
+
+
+def _dial(address: str) -> None:
+    """Open and close a plain connection to host:port or unix:FILE."""
+    if address.startswith("unix:"):
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(DIAL_SECONDS)
+            connection.connect(address.removeprefix("unix:"))
+    else:
+        socket.create_connection(split_address(address), DIAL_SECONDS, all_errors=True).close()

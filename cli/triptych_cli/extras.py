@@ -30,10 +30,12 @@ MODULES = {
 }
 
 
-def require(extra: str) -> None:
+def require(extra: str, own_environment: bool = False) -> None:
+    """Raise `StartupError`, with the command to run, unless the extra's modules are installed."""
     modules = [name for name in MODULES[extra] if name not in sys.modules]  # torch may be hidden
-    if missing := next((module for module in modules if not find_spec(module)), None):
-        where = ", in an environment of its own" if extra == "sglang" else ""
+    missing = next((module for module in modules if not find_spec(module)), None)
+    if missing:
+        where = ", in an environment of its own" if own_environment else ""
         raise StartupError(
             f"this command needs the `{extra}` extra ({missing} is missing). "
             f'In a clone of Triptych{where}: pip install ".[{extra}]"'

@@ -19,19 +19,24 @@ def variable_name(setting: str) -> str:
 
 
 def as_text(value: object) -> str:
+    """A setting's value as its environment variable holds it."""
     if isinstance(value, tuple):
         return shlex.join(value)
     return ",".join(value) if isinstance(value, list) else str(value)
 
 
 def with_flags(kind: type[Settings]) -> Callable[[Command], Command]:
-    """The function's first parameter gets the settings. Any others are Typer's as usual."""
+    """A decorator that gives a command one flag for each field of a settings class.
+
+    The command's first parameter gets the settings. Any others are Typer's as usual.
+    """
 
     def decorate(run: Command) -> Command:
         def command(**values: Any) -> None:
             given = {name: values.pop(name) for name in kind.model_fields}
+            given = {name: value for name, value in given.items() if value is not None}
             try:
-                settings = kind(**{name: each for name, each in given.items() if each is not None})
+                settings = kind(**given)
             except ValidationError as error:
                 first = error.errors()[0]
                 flag = "--" + str(first["loc"][0]).replace("_", "-")
@@ -49,12 +54,15 @@ def with_flags(kind: type[Settings]) -> Callable[[Command], Command]:
 
 def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
     kind: Any = field.annotation
-    default, variable = field.default, variable_name(name)
+    default = field.default
+    variable = variable_name(name)
     if isinstance(default, list):
-        kind, default = str, as_text(default)
+        kind = str
+        default = as_text(default)
     elif isinstance(default, tuple):
-        # The settings class reads this variable itself: Typer would split it inside quotes.
-        kind, default, variable = list[str] | None, None, ""
+        kind = list[str] | None
+        default = None
+        variable = ""  # the settings class reads it itself: Typer would split it inside quotes
     option = typer.Option(help=field.description, envvar=variable or None, show_envvar=False)
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]

@@ -8,7 +8,9 @@ from triptych.client import Answer
 
 
 def print_answer(responses: Iterable[pb.GenerateResponse]) -> Answer:
-    seen, begun = [], False
+    """Print an answer as it streams in, and return the whole of it."""
+    seen = []
+    begun = False
     try:
         for response in responses:
             seen.append(response)
@@ -22,6 +24,7 @@ def print_answer(responses: Iterable[pb.GenerateResponse]) -> Answer:
 
 
 def print_timings(answer: Answer) -> None:
+    """Draw a bar for each stage's time, on standard error."""
     timings, usage = answer.timings, answer.usage
     stages = [
         ("prepare", timings.prepare_seconds, ""),

@@ -1,6 +1,7 @@
 """`ask`, `chat` and `encode`, against a stack in this process."""
 
 import asyncio
+import socket
 
 import pytest
 
@@ -76,3 +77,16 @@ async def test_cache_clear(stack, command):
 async def test_mistakes_are_named(command, arguments, cause):
     result = await command(*arguments)
     assert (result.returncode, cause in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("kind", ["port", "file"])
+def test_a_missing_gateway_is_told_from_a_tls_problem(tmp_path, kind):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))  # it refuses connections
+        port = closed.getsockname()[1]
+        address = f"127.0.0.1:{port}" if kind == "port" else f"unix:{tmp_path}/none"
+        assert f"no gateway answers at {address}" in run("status", "--gateway", address).stderr
+
+
+async def test_a_failed_handshake_points_to_the_tls_flags(command):
+    assert "For TLS, see --ca" in (await command("status", "--tls")).stderr

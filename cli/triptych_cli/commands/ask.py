@@ -1,4 +1,4 @@
-"""`triptych ask`."""
+"""`triptych ask` asks one question and streams the answer."""
 
 import json
 import sys
@@ -28,7 +28,8 @@ def ask(
         raise typer.BadParameter("standard input can hold the question or one image, not more")
     images = [options.read_image(source) for source in image or ()]
     messages = [message("system", system)] if system else []
-    messages.append(message("user", _read() if question == "-" else question, images, detail))
+    text = _read_question() if question == "-" else question
+    messages.append(message("user", text, images, detail))
     with connection.open() as client:
         answer = print_answer(
             client.stream(messages, max_tokens=max_tokens, temperature=temperature, seed=seed)
@@ -37,7 +38,7 @@ def ask(
         print_timings(answer)
 
 
-def _read() -> str:
+def _read_question() -> str:
     data = b"" if sys.stdin.isatty() else sys.stdin.buffer.read()
     try:
         question = data.decode(json.detect_encoding(data)).replace("\r\n", "\n").strip()

@@ -1,4 +1,4 @@
-"""`triptych cache`."""
+"""`triptych cache` manages the workers' caches."""
 
 import typer
 

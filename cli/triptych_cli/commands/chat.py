@@ -1,4 +1,4 @@
-"""`triptych chat`."""
+"""`triptych chat` holds a conversation in the terminal."""
 
 import sys
 from collections.abc import Iterator
@@ -36,13 +36,15 @@ def chat(
                     case ["/quit" | "/exit"]:
                         return
                     case ["/reset"]:
-                        history, images = opening, []
+                        history = opening
+                        images = []
                     case ["/image", source]:
                         images.append(options.read_image(source.strip("'\"")))
                     case [command] if command.startswith("/"):
                         _tell(HELP)
                     case [_, *_]:
-                        asked, images = [*history, message("user", line, images, detail)], []
+                        asked = [*history, message("user", line, images, detail)]
+                        images = []
                         stream = client.stream(
                             asked, max_tokens=max_tokens, temperature=temperature, seed=seed
                         )

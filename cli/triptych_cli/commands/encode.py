@@ -1,4 +1,4 @@
-"""`triptych encode`."""
+"""`triptych encode` saves an image's embeddings to a file."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`triptych health`."""
+"""`triptych health` asks one service whether it is ready."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""`triptych status`."""
+"""`triptych status` shows every worker."""
 
 import json
 from typing import Annotated, Any

@@ -1,4 +1,4 @@
-"""`triptych up`."""
+"""`triptych up` runs a whole stack on this machine."""
 
 import time
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""`triptych doctor`."""
+"""`triptych doctor` checks this host and a running stack."""
 
 from collections.abc import Iterable
 

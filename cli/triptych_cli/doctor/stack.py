@@ -19,7 +19,8 @@ def check_stack(connection: Connection) -> Iterator[Finding]:
     address = connection.gateway
     try:
         with connection.open(timeout=300) as client:
-            status, links = client.status(), client.measure_links()
+            status = client.status()
+            links = client.measure_links()
     except TriptychError as error:
         # Checking the host alone is a fair use, so a local gateway need not be running.
         yield Verdict.WARN if address == DEFAULT_ADDRESS else Verdict.FAIL, str(error)
@@ -30,7 +31,7 @@ def check_stack(connection: Connection) -> Iterator[Finding]:
         yield Verdict.FAIL, f"{address} cannot serve: {status.problem}"
     for worker in status.workers:
         yield from judge_worker(worker)
-    yield from map(_judge, links)
+    yield from map(_judge_link, links)
     if any("tcp" in link.transport for link in links):
         yield Verdict.WARN, f"TCP is the slowest transport. {TCP_ADVICE}"
 
@@ -47,7 +48,7 @@ def judge_worker(worker: pb.WorkerStatus) -> Iterator[Finding]:
             yield Verdict.WARN, f"{_name(worker)} does without the {path.name}: {path.problem}"
 
 
-def _judge(link: pb.Link) -> Finding:
+def _judge_link(link: pb.Link) -> Finding:
     pair = f"{_name(link.source)} -> {_name(link.target)}"
     if link.problem:
         return Verdict.FAIL, f"{pair}: {link.problem}"

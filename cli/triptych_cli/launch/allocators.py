@@ -8,6 +8,7 @@ M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3  # from glibc's mallo
 
 
 def settle_memory(runs_a_tower: bool) -> None:
+    """Freeze what loading created, turn the garbage collector back on, and tune malloc."""
     # A full collection would walk the million objects of torch and transformers, and stall answers.
     gc.collect()
     gc.freeze()

@@ -9,6 +9,8 @@ SETTLED_SECONDS = 60  # a process that has lived this long starts the back-off a
 
 
 class Child:
+    """One service's process, which is restarted with a growing pause whenever it ends."""
+
     def __init__(
         self, role: str, address: str, command: list[str], environment: dict[str, str]
     ) -> None:
@@ -29,15 +31,20 @@ class Child:
         return f"ended with signal {-status}" if status < 0 else f"ended with status {status}"
 
     def keep_alive(self) -> str:
-        """Call this often. Returns news of a death, once."""
+        """Restart the process when that is due; call this often.
+
+        Returns a line to print, once for each death, and otherwise "".
+        """
         now = time.monotonic()
         if self._restart_at is not None:
             if now >= self._restart_at:
-                self._restart_at, self.process = None, self._start()
+                self.process = self._start()
+                self._restart_at = None
         elif self.ending:
             if self.process.returncode == 0 or now - self._started > SETTLED_SECONDS:
                 self._pause = FIRST_PAUSE_SECONDS
-            pause, self._pause = self._pause, min(2 * self._pause, LONGEST_PAUSE_SECONDS)
+            pause = self._pause
+            self._pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
             self._restart_at = now + pause
             return f"{self.role} {self.address} {self.ending}; restarting in {pause:g} s"
         return ""

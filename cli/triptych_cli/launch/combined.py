@@ -7,6 +7,7 @@ from triptych import v1 as pb
 from triptych.errors import StartupError
 from triptych.settings import CombinedSettings
 from triptych.workers.backends.loading import load_backend
+from triptych.workers.backends.registry import backend_spec
 from triptych.workers.worker import Worker
 from triptych_decode.service import DecodeService
 from triptych_encoder.service import add_encoder
@@ -19,8 +20,11 @@ ROLES = {"e": pb.STAGE_ENCODER, "p": pb.STAGE_PREFILL, "d": pb.STAGE_DECODE}
 async def serve(settings: CombinedSettings) -> AsyncIterator[Worker]:
     worker = Worker([ROLES[letter] for letter in settings.stages], settings)
     if pb.STAGE_ENCODER in worker.roles:
-        if settings.backend == "sglang":
-            raise StartupError("an encoder cannot share a worker with SGLang; use --stages pd")
+        spec = backend_spec(settings)
+        if not spec.shares_worker_with_encoder:
+            raise StartupError(
+                f"an encoder cannot share a worker with {spec.title}; use --stages pd"
+            )
         await add_encoder(worker, settings)
     backend = await load_backend(worker, settings)
     worker.server.add(PrefillService(worker, backend))

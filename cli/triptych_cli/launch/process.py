@@ -10,7 +10,8 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, NoReturn
 
 from triptych.errors import StartupError
-from triptych.settings import LanguageSettings, ServiceSettings, WorkerSettings
+from triptych.settings import ServiceSettings, WorkerSettings
+from triptych.workers.backends.registry import backend_spec
 from triptych.workers.lifetime import die_with_parent, exit_now
 from triptych_cli.extras import require
 from triptych_cli.launch.allocators import settle_memory
@@ -19,16 +20,14 @@ SUPERVISOR_PID = "TRIPTYCH_SUPERVISOR_PID"
 
 
 def run_service(name: str, settings: ServiceSettings) -> None:
+    """Load the named service, serve until a signal or a crash, and exit the process."""
     if supervisor := os.environ.get(SUPERVISOR_PID):
         die_with_parent(int(supervisor))
     # While it loads there is nothing to drain, and a container's first process would ignore this.
     signal.signal(signal.SIGTERM, lambda number, _: exit_now(128 + number))
     gc.disable()  # until it has loaded, which is then a fifth faster
     if isinstance(settings, WorkerSettings):
-        require(backend := settings.backend if isinstance(settings, LanguageSettings) else "hf")
-        os.nice(settings.nice)  # before any thread starts, since each has its own priority
-        if backend == "hf":
-            _hide_unused_libraries()
+        _prepare_worker(settings)
     else:
         require("gateway")
         hide_torch()
@@ -43,13 +42,21 @@ def run_service(name: str, settings: ServiceSettings) -> None:
     uvloop.run(_serve(name, service.serve(settings)))
 
 
+def _prepare_worker(settings: WorkerSettings) -> None:
+    spec = backend_spec(settings)
+    require(spec.extra, own_environment=spec.needs_own_python)
+    os.nice(settings.nice)  # before any thread starts, since each has its own priority
+    if not spec.needs_scipy_and_triton:
+        _hide_unused_libraries()
+
+
 def hide_torch() -> None:
-    """transformers imports torch wherever it is installed, which costs seconds and 400 MB."""
+    """Make torch look uninstalled, or transformers imports it, which costs seconds and 400 MB."""
     _hide("torch", "torchvision")
 
 
 def _hide_unused_libraries() -> None:
-    """transformers imports these too wherever they are installed."""
+    """Make libraries that we do not use look uninstalled, or transformers imports them too."""
     import torch
 
     _hide("scipy")

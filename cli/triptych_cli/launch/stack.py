@@ -12,7 +12,7 @@ from rich.console import Console
 
 from triptych import v1 as pb
 from triptych.errors import StartupError, TriptychError
-from triptych.workers.backends.sglang.arguments import parse_arguments
+from triptych.workers.backends.registry import backend_spec
 from triptych_cli.extras import require
 from triptych_cli.launch.process import hide_torch, quieten_libraries
 from triptych_cli.launch.supervisor import Supervisor, UpSettings
@@ -23,13 +23,12 @@ console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
 
 @contextmanager
 def running_stack(settings: UpSettings) -> Iterator[Supervisor]:
-    """A stack that is ready to answer. A stop signal raises `KeyboardInterrupt`."""
+    """Start a stack, and yield it once it can answer. A stop signal raises `KeyboardInterrupt`."""
     require("serve")
     for number in STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, _interrupt_once)
-    if settings.backend == "sglang":
-        _check_sglang_settings(settings)
+    _check_backend(settings)
     _download(settings)
     with Supervisor(settings) as stack:
         stack.start()
@@ -43,14 +42,18 @@ def _interrupt_once(*_: object) -> NoReturn:
     raise KeyboardInterrupt
 
 
-def _check_sglang_settings(settings: UpSettings) -> None:
-    parse_arguments(settings.sglang_arg)
-    if not settings.topology.startswith("e+"):
-        raise StartupError("an encoder cannot share a worker with SGLang; use e+p+d or e+pd")
-    if not (python := settings.sglang_python) or not shutil.which(python.expanduser()):
+def _check_backend(settings: UpSettings) -> None:
+    """Refuse what the workers would refuse, before anything is downloaded."""
+    spec = backend_spec(settings)
+    spec.check_settings(settings)
+    encoder_is_apart = settings.topology.startswith("e+")
+    if not encoder_is_apart and not spec.shares_worker_with_encoder:
+        raise StartupError(f"an encoder cannot share a worker with {spec.title}; use e+p+d or e+pd")
+    python = settings.sglang_python
+    if spec.needs_own_python and not (python and shutil.which(python.expanduser())):
         raise StartupError(
-            "--backend sglang needs --sglang-python: the Python of a second environment, with "
-            'pip install ".[sglang]"'
+            f"--backend {settings.backend} needs --sglang-python: the Python of a second "
+            f'environment, with pip install ".[{spec.extra}]"'
         )
 
 
@@ -59,12 +62,10 @@ def _download(settings: UpSettings) -> None:
     quieten_libraries()
     gc.disable()  # it would slow the imports
     from triptych.models.checkpoint import Checkpoint
-    from triptych.workers.backends.sglang.support import check_runs_on_sglang
 
     console.print(f"Fetching {settings.model}")
     checkpoint = Checkpoint(settings.model)
-    if settings.backend == "sglang":
-        check_runs_on_sglang(checkpoint)
+    backend_spec(settings).check_checkpoint(checkpoint)
     size = sum(file.stat().st_size for file in checkpoint.weight_files)
     gc.enable()
     gc.collect()  # the hub's progress bars close only then, and would draw over our output
@@ -82,17 +83,20 @@ def _wait_until_ready(stack: Supervisor) -> None:
             stack.check()
             with suppress(TriptychError):
                 status = client.status()
-                # A combined worker is listed once for each stage, and is ready when all are.
-                loading = {each.address for each in status.workers if not each.healthy}
-                ready = {
-                    each.address: each.info.device
-                    for each in status.workers
-                    if each.address not in loading
-                }
-                for address, device in {stack.gateway.address: "", **ready}.items():
+                ready = {stack.gateway.address: "", **_ready_workers(status)}
+                for address, device in ready.items():
                     if child := pending.pop(address, None):
                         took = time.monotonic() - started
                         console.print(f"  {child.role:8} {address:22} {device:7} {took:4.1f} s")
                 if not pending and not status.ready:
                     raise StartupError(status.problem)
     console.print("Ready", style="bold green")
+
+
+def _ready_workers(status: pb.StatusResponse) -> dict[str, str]:
+    """The device of each worker that is ready, by its address."""
+    # A combined worker is listed once for each stage, and is ready when all are.
+    loading = {each.address for each in status.workers if not each.healthy}
+    return {
+        each.address: each.info.device for each in status.workers if each.address not in loading
+    }

@@ -24,6 +24,7 @@ from triptych.settings import (
     FrontSettings,
     StoreSettings,
 )
+from triptych.workers.backends.registry import backend_spec
 from triptych_cli.flags import as_text, variable_name
 from triptych_cli.launch.child import Child
 from triptych_cli.launch.process import SUPERVISOR_PID
@@ -39,6 +40,8 @@ NICENESS = {"e": 10, "ep": 10, "p": 5}
 class UpSettings(
     StoreSettings, EngineSettings, EmbeddingPoolSettings, ComputeSettings, FrontSettings
 ):
+    """The settings of `triptych up`: those that it passes on to its services, and the topology."""
+
     encoders: int = Field(1, gt=0)
     """How many encoders."""
     prefills: int = Field(1, gt=0)
@@ -56,7 +59,10 @@ class UpSettings(
 
 
 class Supervisor:
-    """The gateway listens on `--host`. The workers stay on loopback, without TLS."""
+    """The parent of a local stack's processes, which starts them and stops them in order.
+
+    The gateway listens on `--host`. The workers stay on loopback, without TLS.
+    """
 
     def __init__(self, settings: UpSettings) -> None:
         self.children: list[Child] = []
@@ -72,10 +78,14 @@ class Supervisor:
         return self
 
     def client(self, timeout: float | None = None) -> Client:
-        """Reaches the gateway whatever its TLS settings."""
+        """A client on the gateway's socket file, which works whatever its TLS settings."""
         return Client(f"unix:{self._socket_file}", timeout, self._settings.api_key)
 
     def start(self) -> None:
+        self._start_gateway(self._start_workers())
+
+    def _start_workers(self) -> dict[str, list[str]]:
+        """Returns the gateway's settings that list the workers' addresses."""
         settings = self._settings
         counts = {"e": settings.encoders, "p": settings.prefills, "d": settings.decoders}
         devices = cycle(settings.device.split(","))
@@ -85,6 +95,10 @@ class Supervisor:
             workers = [self._start_worker(stages, next(devices).strip()) for _ in range(count)]
             for letter in stages:
                 addresses[f"{ROLES[letter]}_addresses"] = [worker.address for worker in workers]
+        return addresses
+
+    def _start_gateway(self, addresses: dict[str, list[str]]) -> None:
+        settings = self._settings
         host = local_host(settings.host)
         http_port = settings.http_port or self._reserve_port()
         grpc_port = settings.grpc_port or self._reserve_port()
@@ -101,6 +115,7 @@ class Supervisor:
         )
 
     def check(self) -> None:
+        """Raise `StartupError` if any child has ended."""
         for child in self.children:
             if child.ending:
                 raise StartupError(f"the {child.role} {child.ending}, so the stack has stopped")
@@ -113,7 +128,7 @@ class Supervisor:
 
     def _start_worker(self, stages: str, device: str) -> Child:
         port = self._reserve_port()
-        own = {
+        overrides = {
             "host": LOOPBACK,
             "port": port,
             "device": device,
@@ -124,17 +139,25 @@ class Supervisor:
         # one that spins for long takes a core from another service.
         environment = {"GOMP_SPINCOUNT": "1000"}
         if not self._settings.threads:  # each then computes on every core
-            own["cores_file"] = self._cores_file
-        own |= {
+            overrides["cores_file"] = self._cores_file
+        overrides |= {
             "drain_seconds": max(WORKER_DRAIN_SECONDS, self._settings.drain_seconds),
             "metrics_port": 0,
             "rendezvous_port": 0,
         }
-        own |= dict.fromkeys(["tls_cert", "tls_key", "tls_client_ca", "unix_socket"], "")
-        return self._spawn(ROLES.get(stages, "worker"), f"{LOOPBACK}:{port}", own, **environment)
+        overrides |= dict.fromkeys(["tls_cert", "tls_key", "tls_client_ca", "unix_socket"], "")
+        return self._spawn(
+            ROLES.get(stages, "worker"), f"{LOOPBACK}:{port}", overrides, **environment
+        )
 
-    def _spawn(self, role: str, address: str, own: dict[str, object], **defaults: str) -> Child:
-        settings = self._settings.model_dump(exclude_none=True) | own | {"worker_ca": ""}
+    def _spawn(
+        self, role: str, address: str, overrides: dict[str, object], **defaults: str
+    ) -> Child:
+        """Start a service with our settings and `overrides` in its environment.
+
+        `defaults` are further variables, which the user's own environment may replace.
+        """
+        settings = self._settings.model_dump(exclude_none=True) | overrides | {"worker_ca": ""}
         environment = {
             **defaults,
             **os.environ,
@@ -148,12 +171,17 @@ class Supervisor:
         return self.children[-1]
 
     def _python(self, role: str) -> str:
-        on_sglang = self._settings.backend == "sglang" and role in ("prefill", "decode", "worker")
+        runs_backend = role in ("prefill", "decode", "worker")
         python = self._settings.sglang_python
-        return str(python.expanduser()) if on_sglang and python else sys.executable
+        if runs_backend and python and backend_spec(self._settings).needs_own_python:
+            return str(python.expanduser())
+        return sys.executable
 
     def _reserve_port(self) -> int:
-        """Bound but not listening: the child can take the port, and no connection gets it first."""
+        """Hold a free port for a child.
+
+        It is bound but not listening, so the child can take it, and no connection gets it first.
+        """
         reservation = self._reservations.enter_context(socket.socket())
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reservation.bind((LOOPBACK, 0))

@@ -1,4 +1,4 @@
-"""DecodeService."""
+"""The decode stage's gRPC service, and the worker that serves it alone."""
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
@@ -12,6 +12,8 @@ from triptych.workers.worker import Worker
 
 
 class DecodeService(pb.DecodeServiceServicer):
+    """The gRPC service that checks a request, and streams its answer from a back end."""
+
     def __init__(self, worker: Worker, backend: Backend) -> None:
         self._worker = worker
         self._backend = backend
@@ -19,7 +21,8 @@ class DecodeService(pb.DecodeServiceServicer):
     async def Decode(
         self, request: pb.DecodeRequest, context: Context
     ) -> AsyncIterator[pb.DecodeResponse]:
-        worker, context_tokens = self._worker, self._backend.context_tokens
+        worker = self._worker
+        context_tokens = self._backend.context_tokens
         with worker.handling(request.request_id, len(request.prompt.token_ids)):
             job = await GenerationJob.read(
                 request, worker.checkpoint, context_tokens, worker.settings

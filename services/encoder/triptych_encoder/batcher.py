@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class EncodeJob:
+    """One unit that waits for the tower or is in it, with the embedding rows that it will fill."""
+
     key: bytes
     input: TowerInput | None  # until it has been encoded
     rows: list[int]
@@ -30,48 +32,60 @@ class EncodeJob:
 
 @dataclass(frozen=True)
 class Claim:
+    """One request's hold on a unit's embedding rows, which keeps them from being evicted."""
+
     rows: list[int]
     job: EncodeJob | None  # None when the rows were cached
 
 
 class Batcher:
-    """Never waits to fill a batch: whatever queued during one batch makes up the next."""
+    """The queue of units in front of the vision tower.
+
+    It never waits to fill a batch: whatever queued during one batch makes up the next.
+    """
 
     def __init__(
-        self, tower: VisionTower, rows: Allocator, device: Device, max_tokens: int
+        self, tower: VisionTower, allocator: Allocator, device: Device, max_tokens: int
     ) -> None:
         self.batches = 0
         self.waiting: deque[EncodeJob] = deque()
         self._jobs: dict[bytes, EncodeJob] = {}  # waiting or running
         self._tower = tower
-        self._rows = rows
+        self._allocator = allocator
         self._device = device
         self._max_tokens = max_tokens
-        self._work = asyncio.Event()
+        self._has_work = asyncio.Event()
 
     def has(self, key: bytes) -> bool:
-        return key in self._jobs or self._rows.find(key) is not None
+        """Whether the unit is cached, waiting or being encoded."""
+        return key in self._jobs or self._allocator.find(key) is not None
 
     def submit(self, key: bytes, unit: TowerInput, spare_rows: Iterator[int], count: int) -> None:
-        """Claim it at once."""
+        """Queue a unit unless we have it already, taking `count` of `spare_rows` for it.
+
+        The caller must `claim` it before it next awaits, since only its last claim can withdraw a
+        job.
+        """
         if not self.has(key):
-            self._jobs[key] = job = EncodeJob(key, unit, list(islice(spare_rows, count)))
-            self._rows.retain(job.rows)  # for the tower, whichever requests leave meanwhile
+            job = EncodeJob(key, unit, list(islice(spare_rows, count)))
+            self._jobs[key] = job
+            self._allocator.retain(job.rows)  # for the tower, whichever requests leave meanwhile
             self.waiting.append(job)
-            self._work.set()
+            self._has_work.set()
 
     @contextmanager
     def claim(self, key: bytes) -> Iterator[Claim]:
-        """Pins a unit that it `has`. A waiting job ends with its last claim."""
+        """Pin the rows of a unit that the batcher `has`. A waiting job ends with its last claim."""
         job = self._jobs.get(key)
-        claim = Claim(job.rows if job else self._rows.find(key) or [], job)
-        self._rows.retain(claim.rows)
+        rows = job.rows if job else self._allocator.find(key)
+        claim = Claim(rows or [], job)
+        self._allocator.retain(claim.rows)
         if job:
             job.claims += 1
         try:
             yield claim
         finally:
-            self._rows.release(claim.rows)
+            self._allocator.release(claim.rows)
             if job:
                 job.claims -= 1
                 if not job.claims and not job.started.is_set():
@@ -83,8 +97,8 @@ class Batcher:
 
     async def run(self) -> None:
         while True:
-            await self._work.wait()
-            self._work.clear()
+            await self._has_work.wait()
+            self._has_work.clear()
             while self.waiting:
                 await self._encode(self._next_batch())
 
@@ -92,7 +106,8 @@ class Batcher:
         batch = [self.waiting.popleft()]
         budget = self._max_tokens - len(batch[0].rows)
         while self.waiting and kind_of(self.waiting[0].input) == kind_of(batch[0].input):
-            if (budget := budget - len(self.waiting[0].rows)) < 0:
+            budget -= len(self.waiting[0].rows)
+            if budget < 0:
                 break
             batch.append(self.waiting.popleft())
         for job in batch:
@@ -101,8 +116,10 @@ class Batcher:
 
     async def _encode(self, batch: list[EncodeJob]) -> None:
         try:
-            inputs, rooms = [job.input for job in batch], [job.rows for job in batch]
-            await self._device.run(self._tower.encode, inputs, rooms, [job.key for job in batch])
+            inputs = [job.input for job in batch]
+            destinations = [job.rows for job in batch]
+            keys = [job.key for job in batch]
+            await self._device.run(self._tower.encode, inputs, destinations, keys)
         except Exception as error:
             await self._device.run(self._tower.check_device)
             if len(batch) == 1:
@@ -113,14 +130,14 @@ class Batcher:
             return
         self.batches += 1
         for job in batch:
-            self._rows.remember(job.key, job.rows)
+            self._allocator.remember(job.key, job.rows)
             self._end(job, None)
 
     def _end(self, job: EncodeJob, error: TriptychError | None) -> None:
         del self._jobs[job.key]
         job.input = None
         job.outcome.set_result(error)
-        self._rows.release(job.rows)
+        self._allocator.release(job.rows)
 
 
 def _explain(error: Exception) -> TriptychError:

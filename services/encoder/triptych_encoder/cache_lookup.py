@@ -1,4 +1,4 @@
-"""Finds a request's units in the cache, or room for them in the pool."""
+"""Finds a request's units in the cache, and reserves embedding rows for those that are not."""
 
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
@@ -16,53 +16,57 @@ from triptych_encoder.tiler import ImageUnits, Tiler
 
 
 class CacheLookup:
+    """The step between a request and the batcher, which queues only what is not cached."""
+
     def __init__(
-        self, cutter: Tiler, loader: ImageLoader, batcher: Batcher, rows: Allocator
+        self, tiler: Tiler, loader: ImageLoader, batcher: Batcher, allocator: Allocator
     ) -> None:
-        self._cutter = cutter
+        self._tiler = tiler
         self._loader = loader
         self._batcher = batcher
-        self._rows = rows
+        self._allocator = allocator
 
     @asynccontextmanager
     async def claimed(
-        self, parts: list[ImageUnits], may_wait: bool
+        self, images: list[ImageUnits], may_wait: bool
     ) -> AsyncIterator[list[list[Claim]]]:
-        """Each part's units, pinned. Those that are not cached are on their way."""
-        count = sum(part.rows for part in parts)
-        check_image_tokens(count, self._rows.capacity)
-        if all([self._cached_keys(part) for part in parts]):  # noqa: C419 (each look-up is a use)
-            count = 0
-        elif not may_wait and (self._rows.waiting or count > self._rows.free):
+        """Yield a claim on each unit of each image. Those not cached have been queued."""
+        needed_rows = sum(units.rows for units in images)
+        check_image_tokens(needed_rows, self._allocator.capacity)
+        # Look up every image, even after a miss, because a look-up counts as a use in the cache.
+        cached_keys = [self._cached_keys(units) for units in images]
+        if all(cached_keys):
+            needed_rows = 0
+        elif not may_wait and (self._allocator.waiting or needed_rows > self._allocator.free):
             raise Overloaded("the embedding pool is full")
         with ExitStack() as held:
 
             def claim(key: bytes) -> Claim:
                 return held.enter_context(self._batcher.claim(key))
 
-            # Room for everything, before any pin: two requests must not each hold half of what
-            # they need. The pixels come after, so that the pool also bounds those in memory.
-            async with self._rows.reserve(count) as reserved:
-                claims = [list(map(claim, self._cached_keys(part))) for part in parts]
+            # Reserve rows for everything before pinning any: two requests must not each hold half
+            # of what they need. The pixels come after, so the pool also bounds those in memory.
+            async with self._allocator.reserve(needed_rows) as reserved:
+                claims = [list(map(claim, self._cached_keys(units))) for units in images]
                 missing = [index for index, found in enumerate(claims) if not found]
                 with span("load images"):
-                    cuts = await all_of(
-                        self._loader.run(self._cut, at, parts[at]) for at in missing
+                    inputs_by_image = await all_of(
+                        self._loader.run(self._cut, at, images[at]) for at in missing
                     )
                 spare = iter(reserved)
-                for index, units in zip(missing, cuts, strict=True):
-                    self._cutter.note(parts[index], [key for key, _ in units])
-                    for key, unit in units:
-                        self._batcher.submit(key, unit, spare, parts[index].unit_rows)
+                for index, inputs in zip(missing, inputs_by_image, strict=True):
+                    self._tiler.remember_keys(images[index], [key for key, _ in inputs])
+                    for key, tower_input in inputs:
+                        self._batcher.submit(key, tower_input, spare, images[index].unit_rows)
                         claims[index].append(claim(key))
-                    units.clear()  # the jobs alone hold the pixels now
+                    inputs.clear()  # the jobs alone hold the pixels now
             yield claims
 
-    def _cached_keys(self, part: ImageUnits) -> list[bytes]:
-        """All of the part's, or none."""
-        keys = [key for key in self._cutter.known_keys(part) if key and self._batcher.has(key)]
-        return keys if len(keys) == len(part.indices) else []
+    def _cached_keys(self, units: ImageUnits) -> list[bytes]:
+        """The keys of the image's units if the batcher has every one of them, or else none."""
+        keys = [key for key in self._tiler.known_keys(units) if key and self._batcher.has(key)]
+        return keys if len(keys) == len(units.indices) else []
 
-    def _cut(self, index: int, part: ImageUnits) -> list[tuple[bytes, TowerInput]]:
+    def _cut(self, index: int, units: ImageUnits) -> list[tuple[bytes, TowerInput]]:
         with blaming_image(index):
-            return self._cutter.cut(part)
+            return self._tiler.cut(units)

@@ -1,9 +1,8 @@
-"""EncoderService."""
+"""The encoder stage's gRPC service, and the worker that serves it alone."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from itertools import groupby
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, TriptychError
@@ -11,7 +10,7 @@ from triptych.media.loader import ImageLoader, LoadedImage
 from triptych.media.sources import blaming_image
 from triptych.memory.pool import Pool
 from triptych.models.halves import load_vision_half
-from triptych.protocol.ranges import positions_of, ranges_of, total_count
+from triptych.protocol.ranges import total_count
 from triptych.rpc.admission import QueueLimit
 from triptych.rpc.interceptor import Context
 from triptych.rpc.tasks import first_of
@@ -23,14 +22,17 @@ from triptych.telemetry.tracing import span
 from triptych.workers.worker import Worker
 from triptych_encoder.batcher import Batcher, Claim
 from triptych_encoder.cache_lookup import CacheLookup
+from triptych_encoder.segments import issue_segments
 from triptych_encoder.store import EmbeddingStore
-from triptych_encoder.tiler import ImageUnits, Tiler, select
+from triptych_encoder.tiler import ImageUnits, Tiler, select_units
 
 # One SmolVLM tile. A CPU gains nothing from more, and the first image would wait for the rest.
 CPU_BATCH_TOKENS = 64
 
 
 class EncoderService(pb.EncoderServiceServicer):
+    """The gRPC service that turns images into embeddings, and returns tickets for them."""
+
     def __init__(
         self, worker: Worker, settings: EncoderSettings, pool: Pool, model: object
     ) -> None:
@@ -43,14 +45,16 @@ class EncoderService(pb.EncoderServiceServicer):
                 folder, settings.embedding_store_bytes, worker.model.fingerprint
             )
         save = self._store.write_soon if self._store else None
-        self._tower = tower = VisionTower(model, family, pool, save)
-        self._memory = QueueLimit("bytes", "--max-queued-bytes", lambda: settings.max_queued_bytes)
+        self._tower = VisionTower(model, family, pool, save)
+        self._queued_bytes = QueueLimit(
+            "bytes", "--max-queued-bytes", lambda: settings.max_queued_bytes
+        )
         self._loader = ImageLoader(family, settings, verify=False)
         self._batcher = Batcher(
-            tower, pool.allocator, device, device.batch_tokens(CPU_BATCH_TOKENS)
+            self._tower, pool.allocator, device, device.batch_tokens(CPU_BATCH_TOKENS)
         )
-        self._cutter = cutter = Tiler(family, settings, worker.model.weights_digest, self._store)
-        self._intake = CacheLookup(cutter, self._loader, self._batcher, pool.allocator)
+        self._tiler = Tiler(family, settings, worker.model.weights_digest, self._store)
+        self._cache_lookup = CacheLookup(self._tiler, self._loader, self._batcher, pool.allocator)
         worker.server.tasks.spawn(self._batcher.run())
 
     async def Encode(self, request: pb.EncodeRequest, context: Context) -> pb.EncodeResponse:
@@ -66,11 +70,12 @@ class EncoderService(pb.EncoderServiceServicer):
 
     async def Export(self, request: pb.ExportRequest, context: Context) -> pb.ExportResponse:
         encode = pb.EncodeRequest(request_id=request.request_id, images=[request.image])
-        async with self._admitted(encode) as ([part], [claims]):
-            await _finished(claims)
-            rows, worker = [row for claim in claims for row in claim.rows], self._worker
+        async with self._admitted(encode) as ([units], [claims]):
+            await _wait_until_encoded(claims)
+            rows = [row for claim in claims for row in claim.rows]
+            worker = self._worker
             file = await worker.device.run(
-                export_file, self._pool, rows, part.image.expansion, worker.checkpoint
+                export_file, self._pool, rows, units.image.expansion, worker.checkpoint
             )
         return pb.ExportResponse(safetensors=file)
 
@@ -83,7 +88,7 @@ class EncoderService(pb.EncoderServiceServicer):
                 tiles_encoded=self._tower.tiles_encoded,
                 batches=self._batcher.batches,
                 work=pb.Work(encoder_seconds=self._tower.seconds),
-                store_hits=self._cutter.store_hits,
+                store_hits=self._tiler.store_hits,
             ),
         )
 
@@ -99,20 +104,23 @@ class EncoderService(pb.EncoderServiceServicer):
     async def _encode_into(
         self, reply: asyncio.Future[pb.EncodeResponse], request: pb.EncodeRequest
     ) -> None:
+        """Encode a request's images, and set `reply`.
+
+        A deferred request gets its reply first, and its claims are then held until the work is done
+        or nobody wants it.
+        """
         try:
-            async with self._admitted(request) as (parts, claims):
+            async with self._admitted(request) as (image_units, claims):
                 every_claim = [claim for each in claims for claim in each]
                 if not request.defer:
-                    await _finished(every_claim)
-                layouts = request.layouts or [pb.ImageLayout()] * len(parts)
-                images = [
-                    pb.EncodedImage(segments=self._segments(*each, request.holder_id))
-                    for each in zip(parts, claims, layouts, strict=True)
-                ]
+                    await _wait_until_encoded(every_claim)
+                images = self._issue_tickets(request, image_units, claims)
                 if not reply.done():
                     reply.set_result(pb.EncodeResponse(images=images))
                 if request.defer:
-                    await first_of([_finished(every_claim), self._unwanted(images)])
+                    await first_of(
+                        [_wait_until_encoded(every_claim), self._wait_until_released(images)]
+                    )
         except Exception as error:
             if not reply.done():  # or it reaches those who wait for the tickets
                 reply.set_exception(error)
@@ -121,52 +129,45 @@ class EncoderService(pb.EncoderServiceServicer):
     async def _admitted(
         self, request: pb.EncodeRequest
     ) -> AsyncIterator[tuple[list[ImageUnits], list[list[Claim]]]]:
+        """Admit a request and load its images.
+
+        Yields each image's units, and the claims on them.
+        """
         with (
             self._worker.handling(request.request_id) as in_queue,
-            self._memory.reserve() as memory,
+            self._queued_bytes.reserve() as in_memory,
         ):
-            images = await self._loader.load(request.images, memory.add, request.cache_salt)
-            parts = _parts(request, images)
-            in_queue.add(sum(part.rows for part in parts))
-            async with self._intake.claimed(parts, may_wait=not request.fail_if_full) as claims:
-                yield parts, claims
+            images = await self._loader.load(request.images, in_memory.add, request.cache_salt)
+            image_units = _requested_units(request, images)
+            in_queue.add(sum(units.rows for units in image_units))
+            async with self._cache_lookup.claimed(
+                image_units, may_wait=not request.fail_if_full
+            ) as claims:
+                yield image_units, claims
 
-    def _segments(
-        self, part: ImageUnits, claims: list[Claim], layout: pb.ImageLayout, holder_id: str
-    ) -> list[pb.Segment]:
-        """One for each unit that is pending, and one for each run of those that are ready."""
-        positions, segments = positions_of(layout.spans), []
-
-        def run_of(place: int) -> tuple[int, object]:
-            job = claims[place].job
-            is_ready = not job or (job.outcome.done() and not job.outcome.result())
-            return part.indices[place] - place, None if is_ready else place
-
-        for (_, pending), group in groupby(range(len(claims)), run_of):
-            places = list(group)
-            rows = [row for place in places for row in claims[place].rows]
-            first_row, job = part.indices[places[0]] * part.unit_rows, claims[places[0]].job
-            content = pb.EmbeddingContent(
-                grid=part.image.expansion.grid,
-                image_key=part.image.key,
-                first_row=first_row,
-                pending=pending is not None,
+    def _issue_tickets(
+        self, request: pb.EncodeRequest, image_units: list[ImageUnits], claims: list[list[Claim]]
+    ) -> list[pb.EncodedImage]:
+        layouts = request.layouts or [pb.ImageLayout()] * len(image_units)
+        images = []
+        for units, image_claims, layout in zip(image_units, claims, layouts, strict=True):
+            segments = issue_segments(
+                self._worker.leases, self._pool, units, image_claims, layout, request.holder_id
             )
-            outcome = job.outcome if job and content.pending else None
-            ticket = self._worker.leases.issue(self._pool, rows, content, holder_id, outcome)
-            spans = ranges_of(positions[first_row : first_row + len(rows)])
-            segments.append(pb.Segment(ticket=ticket, rows=pb.Range(count=len(rows)), spans=spans))
-        return segments
+            images.append(pb.EncodedImage(segments=segments))
+        return images
 
-    async def _unwanted(self, images: list[pb.EncodedImage]) -> None:
-        """Until all their leases have ended."""
+    async def _wait_until_released(self, images: list[pb.EncodedImage]) -> None:
+        """Wait until the leases of all these images have ended."""
         for segment in (segment for image in images for segment in image.segments):
             if lease := self._worker.leases.find(segment.ticket.lease_id):
                 await asyncio.wait([lease.ended])
 
 
-async def _finished(claims: list[Claim]) -> None:
-    if not (jobs := [claim.job for claim in claims if claim.job]):
+async def _wait_until_encoded(claims: list[Claim]) -> None:
+    """Wait for the claimed units, and raise the first error among them."""
+    jobs = [claim.job for claim in claims if claim.job]
+    if not jobs:
         return
     with span("queue"):
         await jobs[0].started.wait()
@@ -176,24 +177,25 @@ async def _finished(claims: list[Claim]) -> None:
                 raise TriptychError.with_code(error.code, str(error))
 
 
-def _parts(request: pb.EncodeRequest, images: list[LoadedImage]) -> list[ImageUnits]:
+def _requested_units(request: pb.EncodeRequest, images: list[LoadedImage]) -> list[ImageUnits]:
     if not images:
         raise InvalidRequest("images is empty")
     for name in ("layouts", "tiles"):
         if len(getattr(request, name)) not in (0, len(images)):
             raise InvalidRequest(f"{name} must be empty or have one entry for each image")
-    parts = []
+    image_units = []
     for index, image in enumerate(images):
         with blaming_image(index):
             if request.layouts:
                 _check_layout(request.layouts[index], image)
             tiles: Sequence[int] = request.tiles[index].indices if request.tiles else ()
-            parts.append(select(image, list(tiles), request.cache_salt))
-    return parts
+            image_units.append(select_units(image, list(tiles), request.cache_salt))
+    return image_units
 
 
 def _check_layout(layout: pb.ImageLayout, image: LoadedImage) -> None:
-    placeholders, rows = total_count(layout.spans), image.expansion.rows
+    placeholders = total_count(layout.spans)
+    rows = image.expansion.rows
     if placeholders != rows or layout.grid != image.expansion.grid:
         raise InvalidRequest(
             f"its {rows} rows or its grid do not fit its layout of {placeholders} placeholders; "
@@ -202,6 +204,7 @@ def _check_layout(layout: pb.ImageLayout, image: LoadedImage) -> None:
 
 
 async def add_encoder(worker: Worker, settings: EncoderSettings) -> None:
+    """Load the vision tower, and add an EncoderService to the worker."""
     device = worker.device
     worker.checkpoint.family.expand(512, 512, low_detail=False)  # a bad processor fails now
     pool = await worker.embedding_pool(settings)

@@ -24,18 +24,22 @@ from triptych.errors import StartupError
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-OURS = re.compile(r"v\d+-[0-9a-f]{32}-[0-9a-f]{64}\.safetensors")  # no other file is ever deleted
+STORE_FILE_NAME = re.compile(
+    r"v\d+-[0-9a-f]{32}-[0-9a-f]{64}\.safetensors"
+)  # no other file is ever deleted
 MOST_WAITING_WRITES = 64
 KEPT_AFTER_EVICTION = 0.9  # so that the folder is not listed for every write
 
 
 class EmbeddingStore:
+    """A folder with one file of embeddings for each unit, which evicts the least recently used."""
+
     def __init__(self, folder: Path, limit_bytes: int, fingerprint: str) -> None:
         self._folder = folder.expanduser()
         self._limit_bytes = limit_bytes
         self._prefix = f"v{FORMAT_VERSION}-{fingerprint}-"
         self._writer = ThreadPoolExecutor(1, "store")
-        self._turns = threading.Semaphore(MOST_WAITING_WRITES)
+        self._write_slots = threading.Semaphore(MOST_WAITING_WRITES)
         self._is_failing = False
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -43,7 +47,7 @@ class EmbeddingStore:
             raise StartupError(f"cannot use --embedding-store {folder}: {error}") from None
 
     def read(self, key: bytes, shape: tuple[int, int]) -> Tensor | None:
-        """Blocks."""
+        """The unit's embeddings, or None on a miss. This reads a file, so run it on a thread."""
         path = self._path(key)
         with suppress(OSError, SafetensorError, KeyError, RuntimeError, ValueError):
             if not path.is_file() or path.stat().st_size > 4 * shape[0] * shape[1] + 4096:
@@ -57,13 +61,15 @@ class EmbeddingStore:
         return None
 
     def write_soon(self, key: bytes, rows: Tensor) -> None:
-        if self._turns.acquire(blocking=False):
+        """Queue a write on the store's own thread, or drop it if too many are waiting."""
+        if self._write_slots.acquire(blocking=False):
             self._writer.submit(self.write, key, rows).add_done_callback(
-                lambda _: self._turns.release()
+                lambda _: self._write_slots.release()
             )
 
     def write(self, key: bytes, rows: Tensor) -> None:
-        path, partial = self._path(key), self._folder / "triptych.partial"
+        path = self._path(key)
+        partial = self._folder / "triptych.partial"
         tensors = {"rows": rows, "checksum": _checksum(path, rows)}
         content = save(tensors, {"triptych_store_format": str(FORMAT_VERSION)})
         if len(content) > self._limit_bytes:
@@ -71,7 +77,7 @@ class EmbeddingStore:
         try:
             with self._locked() as ledger:
                 try:
-                    self._make_room(ledger, len(content))
+                    self._reserve_bytes(ledger, len(content))
                     partial.write_bytes(content)
                     partial.replace(path)
                 finally:
@@ -84,7 +90,7 @@ class EmbeddingStore:
             self._is_failing = False
 
     def clear(self) -> None:
-        """This model's files, after the writes that wait. Blocks."""
+        """Wait for the queued writes, and then delete this model's files. Run it on a thread."""
         self._writer.submit(lambda: None).result()
         for path in self._folder.glob(f"{self._prefix}*.safetensors"):
             path.unlink(missing_ok=True)
@@ -94,7 +100,10 @@ class EmbeddingStore:
 
     @contextmanager
     def _locked(self) -> Iterator[int]:
-        """One writer at a time, in all processes. The lock ends with its holder."""
+        """Lock out the writers of all processes, and yield the ledger's file descriptor.
+
+        The ledger holds the folder's size in bytes. The lock ends with its holder.
+        """
         self._folder.mkdir(parents=True, exist_ok=True)
         ledger = os.open(self._folder / "triptych.ledger", os.O_CREAT | os.O_RDWR, 0o666)
         try:
@@ -103,8 +112,11 @@ class EmbeddingStore:
         finally:
             os.close(ledger)
 
-    def _make_room(self, ledger: int, size: int) -> None:
-        """The ledger is written first, so a kill can only leave it too high."""
+    def _reserve_bytes(self, ledger: int, size: int) -> None:
+        """Add `size` to the ledger, evicting files if the total would pass the limit.
+
+        The ledger is written before the file, so a kill can only leave it too high.
+        """
         noted = os.pread(ledger, 20, 0)
         total = int(noted) if len(noted) == 20 and noted.isdigit() else self._limit_bytes
         if total + size > self._limit_bytes:
@@ -115,7 +127,7 @@ class EmbeddingStore:
         files = []
         for entry in os.scandir(self._folder):
             with suppress(FileNotFoundError):
-                if OURS.fullmatch(entry.name) and entry.is_file():
+                if STORE_FILE_NAME.fullmatch(entry.name) and entry.is_file():
                     files.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
         total = sum(length for _, length, _ in files)
         for _, length, path in sorted(files):
@@ -127,7 +139,7 @@ class EmbeddingStore:
 
 
 def _checksum(path: Path, rows: Tensor) -> Tensor:
-    """Covers the name too, so a good file under another's name is a miss."""
+    """A digest of the rows and the file's name, so a good file under another's name is a miss."""
     digest = hashlib.sha256(f"{path.name} {rows.dtype}".encode())
     digest.update(rows.contiguous().view(torch.uint8).numpy().data)
     return torch.tensor(list(digest.digest()), dtype=torch.uint8)

@@ -1,4 +1,7 @@
-"""A unit is what the tower encodes and the cache keeps: one separate tile, or a whole image."""
+"""Cuts images into units.
+
+A unit is what the tower encodes and the cache keeps: one separate tile, or a whole image.
+"""
 
 import math
 from dataclasses import dataclass
@@ -39,13 +42,19 @@ class ImageUnits:
         return image_key(self.image.key, self.salt)
 
 
-def select(image: LoadedImage, tiles: list[int], salt: str) -> ImageUnits:
+def select_units(image: LoadedImage, tiles: list[int], salt: str) -> ImageUnits:
+    """The units that `tiles` names, or all of the image's if it is empty."""
     if tiles != sorted(set(tiles)) or max(tiles, default=-1) >= image.separate_tiles:
         raise InvalidRequest(f"tiles must ascend, within its {image.separate_tiles} separate ones")
     return ImageUnits(image, tiles or list(range(image.separate_tiles or 1)), salt)
 
 
 class Tiler:
+    """The encoder's preprocessor, which turns an image into its units' cache keys and inputs.
+
+    A unit that is in the embedding store gets its stored embeddings as its input.
+    """
+
     def __init__(
         self, family: Family, limits: Limits, weights_digest: str, store: EmbeddingStore | None
     ) -> None:
@@ -56,46 +65,54 @@ class Tiler:
         self._weights_digest = weights_digest
         self._tile_keys: LRUCache[tuple[bytes, int], bytes] = LRUCache(REMEMBERED_IMAGES)
 
-    def known_keys(self, part: ImageUnits) -> list[bytes | None]:
+    def known_keys(self, units: ImageUnits) -> list[bytes | None]:
         """The units' keys, where they can be told without decoding the image."""
-        if not part.image.separate_tiles:
-            return [part.key]
-        return [self._tile_keys.get((part.key, index)) for index in part.indices]
+        if not units.image.separate_tiles:
+            return [units.key]
+        return [self._tile_keys.get((units.key, index)) for index in units.indices]
 
-    def note(self, part: ImageUnits, keys: list[bytes]) -> None:
-        if part.image.separate_tiles:
+    def remember_keys(self, units: ImageUnits, keys: list[bytes]) -> None:
+        """Keep the tiles' keys, so that `known_keys` can give them next time."""
+        if units.image.separate_tiles:
             self._tile_keys.update(
-                {(part.key, at): key for at, key in zip(part.indices, keys, strict=True)}
+                {(units.key, at): key for at, key in zip(units.indices, keys, strict=True)}
             )
 
-    def cut(self, part: ImageUnits) -> list[tuple[bytes, TowerInput]]:
-        """Each unit's key and input. Blocks."""
-        image = part.image
+    def cut(self, units: ImageUnits) -> list[tuple[bytes, TowerInput]]:
+        """Each unit's key and input. This decodes images and reads files, so run it on a thread."""
+        image = units.image
         if file := image.embeddings:
             if file.weights_digest not in (None, self._weights_digest):
                 raise InvalidRequest("its embeddings were made with other weights")
-            return [(part.key, torch.from_numpy(file.rows))]
-        if not image.separate_tiles and (stored := self._stored(part.key, part)) is not None:
-            return [(part.key, stored)]
+            return [(units.key, torch.from_numpy(file.rows))]
+        if image.separate_tiles:
+            return self._cut_tiles(units)
+        stored = self._read_store(units.key, units)
+        if stored is not None:
+            return [(units.key, stored)]
         pixels = load_picture(image.image.data, self._limits)
-        if not image.separate_tiles:
-            return [(part.key, Picture(pixels, image.low_detail, part.salt))]
+        return [(units.key, Picture(pixels, image.low_detail, units.salt))]
+
+    def _cut_tiles(self, units: ImageUnits) -> list[tuple[bytes, TowerInput]]:
+        image = units.image
+        pixels = load_picture(image.image.data, self._limits)
         try:
             tiles = self._family.cut(pixels, image.low_detail)
         except ValueError as error:  # how processors refuse a size
             raise InvalidRequest(f"it cannot be cut into tiles: {error}") from None
         if len(tiles) != image.separate_tiles:
             raise InvalidRequest(f"it has {len(tiles)} tiles where {image.separate_tiles} were due")
-        # Copied, or one waiting tile would keep all the others in memory.
-        own = [{name: each.clone() for name, each in tiles[at].items()} for at in part.indices]
-        units: list[tuple[bytes, TowerInput]] = []
-        for tile in own:
-            stored = self._stored(key := tile_key(tile, part.salt), part)
-            units.append((key, tile if stored is None else stored))
-        return units
+        inputs: list[tuple[bytes, TowerInput]] = []
+        for index in units.indices:
+            # Copied, or one waiting tile would keep all the others in memory.
+            tile = {name: tensor.clone() for name, tensor in tiles[index].items()}
+            key = tile_key(tile, units.salt)
+            stored = self._read_store(key, units)
+            inputs.append((key, tile if stored is None else stored))
+        return inputs
 
-    def _stored(self, key: bytes, part: ImageUnits) -> Tensor | None:
+    def _read_store(self, key: bytes, units: ImageUnits) -> Tensor | None:
         width = sum(map(math.prod, self._family.embedding_shapes.values()))
-        rows = self._store.read(key, (part.unit_rows, width)) if self._store else None
+        rows = self._store.read(key, (units.unit_rows, width)) if self._store else None
         self.store_hits += rows is not None
         return rows

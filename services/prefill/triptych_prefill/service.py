@@ -1,4 +1,4 @@
-"""PrefillService."""
+"""The prefill stage's gRPC service, and the worker that serves it alone."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -15,23 +15,26 @@ from triptych.workers.worker import Worker
 
 
 class PrefillService(pb.PrefillServiceServicer):
+    """The gRPC service that checks a prompt and its embeddings, and has a back end read them."""
+
     def __init__(self, worker: Worker, backend: Backend) -> None:
         self._worker = worker
         self._backend = backend
 
     async def Prefill(self, request: pb.PrefillRequest, context: Context) -> pb.PrefillResponse:
-        worker, context_tokens = self._worker, self._backend.context_tokens
+        worker = self._worker
+        context_tokens = self._backend.context_tokens
         with worker.handling(request.request_id, len(request.prompt.token_ids)):
             job = await GenerationJob.read(
                 request, worker.checkpoint, context_tokens, worker.settings
             )
             rendezvous = request.rendezvous if request.HasField("rendezvous") else None
             return await self._backend.prefill(
-                job, _segments(request), rendezvous, request.holder_id
+                job, _checked_segments(request), rendezvous, request.holder_id
             )
 
 
-def _segments(request: pb.PrefillRequest) -> list[pb.Segment]:
+def _checked_segments(request: pb.PrefillRequest) -> list[pb.Segment]:
     """Every image's segments, once they are known to fill its placeholders."""
     layouts = request.prompt.images
     if len(request.images) != len(layouts):
@@ -52,7 +55,7 @@ def _check_image(image: pb.EncodedImage, layout: pb.ImageLayout) -> None:
         raise InvalidRequest(
             "its segments' spans differ from the prompt's; give Encode the layouts"
         )
-    row = 0
+    next_embedding_row = 0
     for segment in image.segments:
         content = segment.ticket.embedding
         if not segment.ticket.HasField("embedding"):
@@ -64,9 +67,9 @@ def _check_image(image: pb.EncodedImage, layout: pb.ImageLayout) -> None:
         # Blocks are cached under the key, so a caller's word is not enough.
         if layout.key and content.image_key != layout.key:
             raise InvalidRequest("a ticket is for another image than the prompt's key names")
-        if layout.key and content.first_row + segment.rows.start != row:
+        if layout.key and content.first_row + segment.rows.start != next_embedding_row:
             raise InvalidRequest("its segments' rows must name the image's own, in order")
-        row += segment.rows.count
+        next_embedding_row += segment.rows.count
 
 
 @asynccontextmanager

@@ -13,49 +13,52 @@ from triptych.memory.pool import Pool, RowShapes, row_bytes
 from triptych.settings import MIB, EmbeddingPoolSettings, EngineSettings, WorkerSettings
 from triptych.workers.device_claims import claim_device
 from triptych.workers.shared_cores import SharedCores
-from triptych.workers.watchdog import Around, WatchedThread
+from triptych.workers.watchdog import WatchedThread, WorkContext
 
 Result = TypeVar("Result")
 
 
-class CpuPool(NamedTuple):
-    """It holds the model's context, or more where that is cheap."""
+class CpuPoolSize(NamedTuple):
+    """The bounds on a pool's default size on a CPU.
+
+    The pool holds the model's context, or more if that fits in `cheap_bytes`, but never over
+    `max_tokens`.
+    """
 
     cheap_bytes: int
-    most_tokens: int
+    max_tokens: int
 
 
-CPU_EMBEDDING_POOL = CpuPool(32 * MIB, 32768)
-CPU_KV_POOL = CpuPool(256 * MIB, 20480)  # Qwen-VL's largest image takes 16,384
+CPU_EMBEDDING_POOL = CpuPoolSize(32 * MIB, 32768)
+CPU_KV_POOL = CpuPoolSize(256 * MIB, 20480)  # Qwen-VL's largest image takes 16,384
 GPU_BATCH_TOKENS = 8192
 
 
 class Device:
+    """The CPU or GPU that a worker computes on, with its dtype and its one model thread."""
+
     def __init__(self, settings: WorkerSettings, context_tokens: int, decodes: bool) -> None:
         self._settings = settings
         self._context_tokens = context_tokens
-        name = settings.device
-        if len(names := name.replace(",", " ").split()) > 1:
-            name = claim_device(names, settings.claims_folder.expanduser())
-        self.torch = _choose_device(name)
+        self.torch = _torch_device(_device_name(settings))
         self.is_gpu = self.torch.type == "cuda"
-        default = "bfloat16" if self.is_gpu else "float32"
-        self.dtype: torch.dtype = getattr(
-            torch, default if settings.dtype == "auto" else settings.dtype
-        )
+        self.dtype = _torch_dtype(settings.dtype, self.is_gpu)
         # cuDNN's default would round a float32 patch convolution to 10 bits.
         torch.backends.cudnn.allow_tf32 = False
         self.cores = SharedCores(None if self.is_gpu else settings.cores_file)
         # All arithmetic is on one thread, since each thread that computes gets an OpenMP team.
-        self.thread = self.new_thread("model", nullcontext if decodes else self.cores.wanted)
+        work_context: WorkContext = nullcontext if decodes else self.cores.wanted
+        self.thread = self.new_thread("model", work_context)
 
-    def new_thread(self, name: str, around: Around = nullcontext) -> WatchedThread:
-        return WatchedThread(name, self._enter_thread, around)
+    def new_thread(self, name: str, work_context: WorkContext = nullcontext) -> WatchedThread:
+        return WatchedThread(name, self._enter_thread, work_context)
 
     async def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Call `function` on the model thread, and wait for its result."""
         return await asyncio.wrap_future(self.thread.submit(function, *arguments))
 
     def batch_tokens(self, on_cpu: int) -> int:
+        """The most tokens in one forward pass. `on_cpu` is the default for a CPU."""
         return self._settings.max_batch_tokens or (GPU_BATCH_TOKENS if self.is_gpu else on_cpu)
 
     def embedding_pool(self, settings: EmbeddingPoolSettings, shapes: RowShapes) -> Pool:
@@ -75,10 +78,10 @@ class Device:
         )
         return -(-tokens // settings.block_size)
 
-    def _default_tokens(self, token_bytes: int, gpu_fraction: float, on_cpu: CpuPool) -> int:
+    def _default_tokens(self, token_bytes: int, gpu_fraction: float, on_cpu: CpuPoolSize) -> int:
         if not self.is_gpu:
             wanted = max(self._context_tokens, on_cpu.cheap_bytes // token_bytes)
-            return min(wanted, on_cpu.most_tokens)
+            return min(wanted, on_cpu.max_tokens)
         budget = gpu_fraction * torch.cuda.get_device_properties(self.torch).total_memory
         return max(1, int(budget // token_bytes))
 
@@ -89,12 +92,28 @@ class Device:
             torch.cuda.set_device(self.torch)
 
 
-def _choose_device(name: str) -> torch.device:
+def _device_name(settings: WorkerSettings) -> str:
+    """--device itself, or the one that this worker claims if it is a list."""
+    names = settings.device.replace(",", " ").split()
+    if len(names) > 1:
+        return claim_device(names, settings.claims_folder.expanduser())
+    return settings.device
+
+
+def _torch_dtype(name: str, is_gpu: bool) -> torch.dtype:
+    if name == "auto":
+        return torch.bfloat16 if is_gpu else torch.float32
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def _torch_device(name: str) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not (match := re.fullmatch(r"auto|cuda(?::(\d+))?", name)):
         raise StartupError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
     index = int(match[1] or 0)
-    if index >= (count := torch.cuda.device_count()):
+    count = torch.cuda.device_count()
+    if index >= count:
         raise StartupError(f"--device is {name}, but torch sees {count} GPUs")
     return torch.device("cuda", index)

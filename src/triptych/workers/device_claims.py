@@ -19,6 +19,7 @@ def claim_device(devices: list[str], folder: Path) -> str:
 
 
 def _lock(path: Path) -> bool:
+    """Try to lock the file. On success it stays open, and so locked, until this process ends."""
     file = os.open(path, os.O_CREAT | os.O_RDWR, 0o666)
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -29,6 +29,11 @@ COUNTERS = {
 
 
 class WorkerMetrics(Collector):
+    """The collector behind a worker's /metrics.
+
+    Most values are read from the worker's own description at each scrape.
+    """
+
     def __init__(
         self, roles: list["pb.Stage.ValueType"], describe: Callable[[], pb.WorkerInfo]
     ) -> None:
@@ -51,9 +56,9 @@ class WorkerMetrics(Collector):
         load = self._describe().load
         for kind, fields in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
             for field, meaning in fields.items():
-                family = kind(f"triptych_{field}", meaning, labels=["stage"])
-                family.add_metric([self._stage], getattr(load, field))
-                yield family
+                metric = kind(f"triptych_{field}", meaning, labels=["stage"])
+                metric.add_metric([self._stage], getattr(load, field))
+                yield metric
         work = CounterMetricFamily(
             "triptych_work_seconds", "Time in forward passes.", labels=["stage", "work"]
         )

@@ -17,14 +17,17 @@ POLL_SECONDS = 0.01
 
 
 class SharedCores:
-    """A file lock, which goes with a worker that dies. A frozen one can only slow answers."""
+    """A file lock by which encoders and prefill workers ask decode for the CPU cores.
+
+    A worker that dies loses its lock, and a frozen one can only slow answers down.
+    """
 
     def __init__(self, lock_file: Path | None) -> None:
         self._file = lock_file and lock_file.open("a")
 
     @contextmanager
     def wanted(self) -> Iterator[None]:
-        """Around an encoder's or a prefill worker's arithmetic."""
+        """Mark the cores as wanted while an encoder or a prefill worker computes."""
         is_marked = self._try_lock(fcntl.LOCK_SH)
         try:
             yield
@@ -36,7 +39,8 @@ class SharedCores:
         """Between two decode steps: rest a little while another worker wants the cores."""
         end = time.monotonic() + min(REST_PER_STEP * step_seconds, LONGEST_REST_SECONDS)
         while self._file and not self._try_lock(fcntl.LOCK_EX):
-            if (left := end - time.monotonic()) <= 0:
+            left = end - time.monotonic()
+            if left <= 0:
                 return
             await asyncio.sleep(min(left, POLL_SECONDS))
         self._try_lock(fcntl.LOCK_UN)

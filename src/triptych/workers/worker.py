@@ -37,9 +37,11 @@ QUIET_SECONDS = 2
 PROBE_BYTES = 16 * 2**20
 
 
-class Stage(Protocol):
+class WorkerStage(Protocol):
+    """What a worker needs from each thing that it runs, whether an encoder or a back end."""
+
     def describe(self) -> pb.WorkerInfo:
-        """The part of the worker's description that it knows."""
+        """The fields of the worker's description that this stage knows."""
 
     def match_prefix(self, prompt: pb.Prompt) -> int: ...
 
@@ -47,9 +49,15 @@ class Stage(Protocol):
 
 
 class Worker(pb.WorkerServiceServicer):
+    """One process that serves one or more stages.
+
+    It owns what they share: the device, the pools, the gRPC server, the leases and the NIXL agent.
+    It also answers WorkerService.
+    """
+
     def __init__(self, roles: list["pb.Stage.ValueType"], settings: WorkerSettings) -> None:
         self.roles = roles
-        self.stages: list[Stage] = []  # an encoder, a back end, or both
+        self.stages: list[WorkerStage] = []  # an encoder, a back end, or both
         self.settings = settings
         self.host = settings.advertise_host or advertised_host(settings.host)
         self._owner = pb.Owner(instance_id=secrets.token_hex(8))
@@ -86,6 +94,7 @@ class Worker(pb.WorkerServiceServicer):
         )
 
     async def register(self, pool: Pool) -> Pool:
+        """Make a pool reachable by NIXL, and list it in the worker's description."""
         # Touched now, so that no request waits for page faults and memory stays level under load.
         pool.rows.zero_()
         await self._agent.register(pool)
@@ -95,15 +104,16 @@ class Worker(pb.WorkerServiceServicer):
         return pool
 
     async def embedding_pool(self, settings: EmbeddingPoolSettings) -> Pool:
-        """One for the process, so that its prefill can read what its encoder wrote."""
-        if pools := [pool for pool in self._pools if pool.name == "embeddings"]:
-            return pools[0]
+        """The process's one embedding pool, so that its prefill can read what its encoder wrote."""
+        for pool in self._pools:
+            if pool.name == "embeddings":
+                return pool
         shapes = self.checkpoint.family.embedding_shapes
         return await self.register(self.device.embedding_pool(settings, shapes))
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator["Worker"]:
-        """Once the stages and their services have been added."""
+        """Serve until the block ends, and then drain. Add the stages and their services first."""
         for servicer in (self, self.transfers):
             self.server.add(servicer)
         await self._agent.register(self._scratch)
@@ -125,14 +135,15 @@ class Worker(pb.WorkerServiceServicer):
 
     @contextmanager
     def handling(self, request_id: str, tokens: int = 0) -> Iterator[Reservation]:
+        """Count, log and admit one request. Yields its reservation in the queue."""
         self._active_requests += 1
         try:
             with (
                 logged_request(request_id, self._metrics.count_request),
-                self._queue.reserve() as place,
+                self._queue.reserve() as reservation,
             ):
-                place.add(tokens)
-                yield place
+                reservation.add(tokens)
+                yield reservation
         finally:
             self._active_requests -= 1
 
@@ -190,28 +201,30 @@ class Worker(pb.WorkerServiceServicer):
                 for name, problem in self.fast_paths.problems.items()
             ],
         )
-        for part in (stage.describe() for stage in self.stages):
-            part.load.waiting_requests += info.load.waiting_requests
-            part.load.batches += info.load.batches
-            info.MergeFrom(part)
+        for stage in self.stages:
+            stage_info = stage.describe()
+            # A merge overwrites numbers, so first add up those that several stages count.
+            stage_info.load.waiting_requests += info.load.waiting_requests
+            stage_info.load.batches += info.load.batches
+            info.MergeFrom(stage_info)
         return info
 
     def _queue_tokens(self) -> int:
-        """What can be at work, and then both of a gateway's queues."""
+        """The queue's limit: the tokens that can run at once, plus both of a gateway's queues."""
         info = self.stages[-1].describe().capabilities
-        at_work = max(info.pool_tokens, info.max_image_tokens)
-        return (at_work + 2 * self.settings.max_queued_tokens) * len(self.roles)
+        running_tokens = max(info.pool_tokens, info.max_image_tokens)
+        return (running_tokens + 2 * self.settings.max_queued_tokens) * len(self.roles)
 
     def _is_busy(self) -> bool:
         return bool(self._active_requests or len(self.leases) or self.transfers.writes)
 
 
 def _identify(checkpoint: Checkpoint, device: Device) -> pb.ModelIdentity:
-    parts = f"{checkpoint.config_digest} {checkpoint.weights_digest} {device.dtype}"
+    identity = f"{checkpoint.config_digest} {checkpoint.weights_digest} {device.dtype}"
     return pb.ModelIdentity(
         name=checkpoint.name,
         config_digest=checkpoint.config_digest,
         weights_digest=checkpoint.weights_digest,
         dtype=DATA_TYPES[device.dtype],
-        fingerprint=hashlib.sha256(parts.encode()).hexdigest()[:32],
+        fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:32],
     )

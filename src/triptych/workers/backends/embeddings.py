@@ -13,28 +13,36 @@ from triptych.transfer.redeemer import TicketRedeemer
 
 
 class EmbeddingInbox:
+    """A prefill worker's embedding pool, and the steps that bring a prompt's segments into it."""
+
     def __init__(self, pool: Pool, redeemer: TicketRedeemer) -> None:
         self.pool = pool
         self._redeemer = redeemer
 
     def check(self, segments: Sequence[pb.Segment]) -> None:
+        """Refuse segments that cannot fit in the pool, or whose tickets are not acceptable."""
         rows = total_count(segment.rows for segment in segments)
         check_image_tokens(rows, self.pool.allocator.capacity)
         for segment in segments:
             self._redeemer.check(segment.ticket, segment.rows, self.pool)
 
     async def wait_for(self, segments: Sequence[pb.Segment]) -> None:
-        """Until the encoders have finished them."""
+        """Wait until the encoders have finished these segments."""
         for segment in segments:
             await self._redeemer.wait_for(segment.ticket)
 
     @asynccontextmanager
-    async def room_for(self, segments: Sequence[pb.Segment]) -> AsyncIterator[list[int]]:
-        """Rows for checked segments, end to end. This process's own stay where they are."""
-        leases, allocator = self._redeemer.own_leases, self.pool.allocator
-        foreign = total_count(each.rows for each in segments if not leases.issued(each.ticket))
-        async with allocator.reserve(foreign) as reserved:
-            spare, rows = iter(reserved), []
+    async def reserve_rows(self, segments: Sequence[pb.Segment]) -> AsyncIterator[list[int]]:
+        """Hold an embedding row for each token of the checked segments, in order.
+
+        Segments that this process encoded itself keep the rows that they already have.
+        """
+        leases = self._redeemer.own_leases
+        allocator = self.pool.allocator
+        remote = [segment for segment in segments if not leases.issued(segment.ticket)]
+        async with allocator.reserve(total_count(each.rows for each in remote)) as reserved:
+            spare = iter(reserved)
+            rows: list[int] = []
             for segment in segments:
                 start, count = segment.rows.start, segment.rows.count
                 if leases.issued(segment.ticket):
@@ -53,29 +61,40 @@ class EmbeddingInbox:
         segments: Sequence[pb.Segment],
         before_waiting: Callable[[int], None] = lambda position: None,
     ) -> None:
-        """Bring the segments into their rows. Says how far it has come before each wait."""
-        unfilled = iter(rows)
+        """Bring the segments into their embedding rows.
+
+        Before it waits for an encoder, it calls `before_waiting` with the prompt position that it
+        has reached.
+        """
+        unfilled_rows = iter(rows)
         for segment in segments:
             if segment.ticket.embedding.pending:
                 before_waiting(segment.spans[0].start)
                 await self._redeemer.wait_for(segment.ticket)
-            room = list(islice(unfilled, segment.rows.count))
+            destination_rows = list(islice(unfilled_rows, segment.rows.count))
             if not self._redeemer.own_leases.issued(segment.ticket):
-                await self._redeemer.redeem(segment.ticket, segment.rows, self.pool, room)
+                await self._redeemer.redeem(
+                    segment.ticket, segment.rows, self.pool, destination_rows
+                )
 
 
 def needed_after(
     cached_tokens: int, prompt: pb.Prompt, segments: Sequence[pb.Segment]
 ) -> list[pb.Segment]:
-    """What is left of the segments past a cached prefix. It must be all that the prompt needs."""
+    """The segments, trimmed to what lies past a cached prefix.
+
+    Raises `CacheMiss` if they leave any later placeholder without an embedding.
+    """
     needed = []
     for segment in segments:
-        if positions := [at for at in positions_of(segment.spans) if at >= cached_tokens]:
+        positions = [at for at in positions_of(segment.spans) if at >= cached_tokens]
+        if positions:
             start = segment.rows.start + segment.rows.count - len(positions)
             rows = pb.Range(start=start, count=len(positions))
             needed.append(pb.Segment(ticket=segment.ticket, rows=rows, spans=ranges_of(positions)))
     placeholders = positions_of(span for image in prompt.images for span in image.spans)
-    if sum(at >= cached_tokens for at in placeholders) > total_count(each.rows for each in needed):
+    uncached_placeholders = sum(at >= cached_tokens for at in placeholders)
+    if uncached_placeholders > total_count(each.rows for each in needed):
         raise CacheMiss(
             f"only {cached_tokens} tokens are cached here, and an image past them has no embeddings"
         )

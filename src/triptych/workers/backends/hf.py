@@ -21,17 +21,22 @@ from triptych.runner.selection import choose_runner
 from triptych.runner.stock import ATTENTION
 from triptych.settings import LanguageSettings
 from triptych.telemetry.tracing import span
+from triptych.workers.backends.early_starts import EarlyStartBudget
 from triptych.workers.backends.embeddings import EmbeddingInbox, needed_after
 from triptych.workers.backends.interface import GenerationJob, token_message
 from triptych.workers.worker import Worker
 
 CPU_BATCH_TOKENS = 512
 # Prompt tokens in a step that answers wait for. On a CPU these about double its time.
-CPU_TOKENS_BESIDE_ANSWERS, GPU_TOKENS_BESIDE_ANSWERS = 24, 256
+CPU_TOKENS_BESIDE_ANSWERS = 24
+GPU_TOKENS_BESIDE_ANSWERS = 256
 
 
 class HfBackend:
-    """Without an inbox for embeddings, it can only decode."""
+    """The back end that runs a transformers model on our own engine.
+
+    Without an inbox for embeddings, it can only decode.
+    """
 
     @classmethod
     async def load(
@@ -44,8 +49,8 @@ class HfBackend:
             load_language_half, checkpoint, device.dtype, device.torch, ATTENTION
         )
         embeddings = inbox.pool.rows if inbox else None
-        parts = RunnerInputs(model, checkpoint.family, kv.rows.view(-1, *shape), embeddings)
-        runner = await device.run(choose_runner, parts, worker.fast_paths, settings.max_batch_size)
+        inputs = RunnerInputs(model, checkpoint.family, kv.rows.view(-1, *shape), embeddings)
+        runner = await device.run(choose_runner, inputs, worker.fast_paths, settings.max_batch_size)
         backend = cls(worker, settings, model, runner, kv, inbox)
         worker.server.tasks.spawn(backend._engine.run(device.cores.give_way))
         return backend
@@ -65,10 +70,9 @@ class HfBackend:
         self._kv = kv
         self._inbox = inbox
         self._block_size = settings.block_size
+        kv_tokens = kv.allocator.capacity * settings.block_size
         # So any request that is accepted fits in the pool by itself.
-        self.context_tokens = min(
-            self._checkpoint.context_tokens, kv.allocator.capacity * settings.block_size
-        )
+        self.context_tokens = min(self._checkpoint.context_tokens, kv_tokens)
         device = worker.device
         beside = GPU_TOKENS_BESIDE_ANSWERS if device.is_gpu else CPU_TOKENS_BESIDE_ANSWERS
         limits = BatchLimits(
@@ -79,10 +83,10 @@ class HfBackend:
         executor = DeviceExecutor(runner, kv, device.thread, settings.block_size)
         self._engine = Engine(executor, kv.allocator, settings.block_size, limits)
         self._max_tail_tokens = settings.max_tail_tokens
-        self._early: list[int] = []  # the sizes of the prompts that did not wait for their images
-        self._most_early = settings.max_batch_size // 2
-        room = kv.allocator.capacity * settings.block_size
-        self._early_tokens = min(room, inbox.pool.allocator.capacity if inbox else 0) // 2
+        embedding_tokens = inbox.pool.allocator.capacity if inbox else 0
+        self._early_starts = EarlyStartBudget(
+            settings.max_batch_size, min(kv_tokens, embedding_tokens), settings.block_size
+        )
 
     def describe(self) -> pb.WorkerInfo:
         return pb.WorkerInfo(
@@ -126,28 +130,22 @@ class HfBackend:
         if self._inbox is None:
             raise Mismatch("this worker cannot prefill")
         self._inbox.check(segments)
-        sequence = self._sequence(job, prefill_only=True)
+        sequence = self._new_sequence(job, prefill_only=True)
         async with AsyncExitStack() as held:
-            if not self._may_start_early(len(sequence), segments, held):
+            is_pending = any(segment.ticket.embedding.pending for segment in segments)
+            if is_pending and not self._early_starts.try_take(len(sequence), held):
                 await self._inbox.wait_for(segments)
-            # Blocks before rows, always: whoever holds rows can then finish and give them back.
+            # KV blocks before embedding rows, always: whoever holds embedding rows can then
+            # finish and give them back.
             await held.enter_async_context(self._engine.admit(sequence))
             cached_tokens = sequence.computed
             needed = needed_after(cached_tokens, job.prompt, segments)
-            sequence.image_positions = positions_of(run for each in needed for run in each.spans)
-            sequence.image_rows = await held.enter_async_context(self._inbox.room_for(needed))
-            await self._inbox.fill(
-                sequence.image_rows, needed, partial(self._engine.start, sequence)
-            )
-            with span("run prefill", _attributes(sequence, cached_tokens)):
+            await self._receive_embeddings(self._inbox, sequence, needed, held)
+            with span("run prefill", _span_attributes(sequence, cached_tokens)):
                 [[token]] = [tokens async for tokens in self._engine.generate(sequence)]
             response = pb.PrefillResponse(token=token_message(token), cached_tokens=cached_tokens)
             if not token.finish:
-                content = self._kv_content(job.prompt, job.generated)
-                ticket = self._worker.leases.issue(
-                    self._kv, sequence.block_table, content, holder_id
-                )
-                response.handoff.ticket.CopyFrom(ticket)
+                response.handoff.ticket.CopyFrom(self._issue_ticket(job, sequence, holder_id))
         return response
 
     async def decode(
@@ -155,40 +153,49 @@ class HfBackend:
     ) -> abc.AsyncGenerator[pb.DecodeResponse]:
         if handoff.HasField("rendezvous"):
             raise InvalidRequest("the HF back end needs handoff.ticket, and takes no rendezvous")
-        if has_ticket := handoff.HasField("ticket"):
+        has_ticket = handoff.HasField("ticket")
+        if has_ticket:
             self._check_ticket(job, handoff.ticket)
-        sequence = self._sequence(job, prefill_only=False)
+        sequence = self._new_sequence(job, prefill_only=False)
         if has_ticket and self._worker.leases.issued(handoff.ticket):
-            self._adopt(sequence, handoff.ticket)
+            self._adopt_blocks(sequence, handoff.ticket)
         async with self._engine.admit(sequence):
             cached_tokens = sequence.computed
             if has_ticket:
-                await self._take_over(sequence, handoff.ticket)
-            elif len(sequence) - cached_tokens > self._max_tail_tokens:
-                raise CacheMiss(
-                    f"only {cached_tokens} of {len(sequence)} tokens are cached here, so the call "
-                    "needs a hand-off"
-                )
+                await self._fetch_blocks(sequence, handoff.ticket)
             else:
-                needed_after(cached_tokens, job.prompt, [])
-            with span("run decode", _attributes(sequence, cached_tokens)):
+                self._check_tail(job, sequence)
+            with span("run decode", _span_attributes(sequence, cached_tokens)):
                 async for tokens in self._engine.generate(sequence):
                     messages = map(token_message, tokens)
                     yield pb.DecodeResponse(tokens=messages, cached_tokens=cached_tokens)
                     cached_tokens = 0
 
-    def _may_start_early(
-        self, tokens: int, segments: abc.Sequence[pb.Segment], held: AsyncExitStack
-    ) -> bool:
-        """Prompts that wait for an encoder get half of everything, so that text never does."""
-        if not any(segment.ticket.embedding.pending for segment in segments):
-            return True
-        tokens = -(-tokens // self._block_size) * self._block_size
-        if len(self._early) >= self._most_early or sum(self._early) + tokens > self._early_tokens:
-            return False
-        self._early.append(tokens)
-        held.callback(self._early.remove, tokens)
-        return True
+    async def _receive_embeddings(
+        self,
+        inbox: EmbeddingInbox,
+        sequence: Sequence,
+        segments: list[pb.Segment],
+        held: AsyncExitStack,
+    ) -> None:
+        """Give the sequence its embeddings. The engine reads ahead while an encoder is awaited."""
+        sequence.image_positions = positions_of(run for each in segments for run in each.spans)
+        sequence.image_rows = await held.enter_async_context(inbox.reserve_rows(segments))
+        await inbox.fill(sequence.image_rows, segments, partial(self._engine.start, sequence))
+
+    def _issue_ticket(self, job: GenerationJob, sequence: Sequence, holder_id: str) -> pb.Ticket:
+        content = self._kv_content(job.prompt, job.generated)
+        return self._worker.leases.issue(self._kv, sequence.block_table, content, holder_id)
+
+    def _check_tail(self, job: GenerationJob, sequence: Sequence) -> None:
+        """Without a hand-off, whatever is not cached must be a short run of text."""
+        cached_tokens = sequence.computed
+        if len(sequence) - cached_tokens > self._max_tail_tokens:
+            raise CacheMiss(
+                f"only {cached_tokens} of {len(sequence)} tokens are cached here, so the call "
+                "needs a hand-off"
+            )
+        needed_after(cached_tokens, job.prompt, [])  # raises if an image is not cached
 
     def _check_ticket(self, job: GenerationJob, ticket: pb.Ticket) -> None:
         if not job.generated:
@@ -197,25 +204,28 @@ class HfBackend:
         blocks = pb.Range(count=-(-ticket.kv.token_count // self._block_size))
         self._worker.redeemer.check(ticket, blocks, self._kv)
 
-    def _adopt(self, sequence: Sequence, ticket: pb.Ticket) -> None:
-        """The lease ends: the answer goes on in its last block, which two could not share."""
+    def _adopt_blocks(self, sequence: Sequence, ticket: pb.Ticket) -> None:
+        """Take over the blocks of a ticket that this very worker issued, with no copy.
+
+        The lease ends, because the answer goes on in its last block, which two could not share.
+        """
         leases = self._worker.leases
         sequence.block_table = list(leases.verified(ticket).rows)
         sequence.computed = ticket.kv.token_count
         self._kv.allocator.retain(sequence.block_table)
         leases.release(ticket.lease_id)
 
-    async def _take_over(self, sequence: Sequence, ticket: pb.Ticket) -> None:
+    async def _fetch_blocks(self, sequence: Sequence, ticket: pb.Ticket) -> None:
         """Fetch the blocks that the cache lacks."""
         start = sequence.computed // self._block_size
         end = -(-ticket.kv.token_count // self._block_size)
         if sequence.computed < ticket.kv.token_count:
-            room = sequence.block_table[start:end]
-            blocks = pb.Range(start=start, count=len(room))
-            await self._worker.redeemer.redeem(ticket, blocks, self._kv, room)
+            destination_blocks = sequence.block_table[start:end]
+            blocks = pb.Range(start=start, count=len(destination_blocks))
+            await self._worker.redeemer.redeem(ticket, blocks, self._kv, destination_blocks)
         sequence.computed = ticket.kv.token_count
 
-    def _sequence(self, job: GenerationJob, prefill_only: bool) -> Sequence:
+    def _new_sequence(self, job: GenerationJob, prefill_only: bool) -> Sequence:
         positions = self._checkpoint.family.positions(self._model, job.prompt)
         keys = block_keys(job.prompt, self._block_size)
         return Sequence(job.transcript, positions, keys, prefill_only)
@@ -229,7 +239,7 @@ class HfBackend:
         )
 
 
-def _attributes(sequence: Sequence, cached_tokens: int) -> dict[str, int]:
+def _span_attributes(sequence: Sequence, cached_tokens: int) -> dict[str, int]:
     return {"triptych.tokens": len(sequence), "triptych.cached_tokens": cached_tokens}
 
 

@@ -39,6 +39,8 @@ class GenerationJob:
         context_tokens: int,
         limits: Limits,
     ) -> "GenerationJob":
+        """Check a request and make its job, on a thread, since a grammar may be slow to compile."""
+
         def checked() -> GenerationJob:
             prompt, generated = request.prompt, request.generated_token_ids
             sampling = complete_sampling(
@@ -48,7 +50,7 @@ class GenerationJob:
             if len(generated) >= sampling.max_tokens:
                 raise InvalidRequest("generated_token_ids has already reached max_tokens")
             check_token_ids(generated, checkpoint.vocabulary_size)
-            job = cls.trusting(prompt, list(generated), sampling, checkpoint)
+            job = cls.from_checked(prompt, list(generated), sampling, checkpoint)
             if job.transcript.stop_token_ids.intersection(generated):
                 raise InvalidRequest("generated_token_ids has already ended with a stop token")
             return job
@@ -56,9 +58,10 @@ class GenerationJob:
         return await asyncio.to_thread(checked)
 
     @classmethod
-    def trusting(
+    def from_checked(
         cls, prompt: pb.Prompt, generated: list[int], sampling: pb.Sampling, checkpoint: Checkpoint
     ) -> "GenerationJob":
+        """Make a job from values that `read` has already checked."""
         transcript = Transcript(
             token_ids=[*prompt.token_ids, *generated],
             prompt_length=len(prompt.token_ids),
@@ -78,6 +81,8 @@ def token_message(token: Token) -> pb.Token:
 
 
 class Backend(Protocol):
+    """The interface to whatever runs the language model, for both prefill and decode."""
+
     context_tokens: int
 
     def describe(self) -> pb.WorkerInfo:
@@ -95,9 +100,12 @@ class Backend(Protocol):
         rendezvous: pb.Rendezvous | None,
         holder_id: str,
     ) -> pb.PrefillResponse:
-        """`segments` fill the prompt's placeholders in order, except for whole images left out."""
+        """Read the prompt, and return the next token with the hand-off that decode needs.
+
+        `segments` fill the prompt's placeholders in order, except for whole images left out.
+        """
 
     def decode(
         self, job: GenerationJob, handoff: pb.KvHandoff
     ) -> AsyncGenerator[pb.DecodeResponse]:
-        """The tokens after `job.generated`, up to one with a finish reason."""
+        """Yield the tokens after `job.generated`, up to one with a finish reason."""

@@ -40,7 +40,7 @@ VARIABLES = {
 
 
 def set_variables(own_host: str, loopback_only: bool) -> None:
-    """The options that SGLang takes only from the environment."""
+    """Set the options that SGLang takes only from the environment."""
     os.environ["SGLANG_HOST_IP"] = own_host  # else it takes the default route's
     defaults = dict(VARIABLES)
     if loopback_only:
@@ -52,7 +52,7 @@ def set_variables(own_host: str, loopback_only: bool) -> None:
 
 
 def parse_arguments(texts: Iterable[str]) -> dict[str, Any]:
-    """Each is `name=value`. A value is JSON where it can be, and otherwise text."""
+    """Read each `name=value` of --sglang-arg. A value is JSON where it can be, or else text."""
     arguments = {}
     for text in texts:
         name, equals, value = text.partition("=")

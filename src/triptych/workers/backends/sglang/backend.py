@@ -33,7 +33,10 @@ CONNECT_SECONDS = 6
 
 
 class SglangBackend:
-    """Without an inbox for embeddings, it can only decode."""
+    """The back end that runs the language model on SGLang's engine.
+
+    Without an inbox for embeddings, it can only decode.
+    """
 
     def __init__(
         self, worker: Worker, settings: LanguageSettings, inbox: EmbeddingInbox | None
@@ -45,7 +48,7 @@ class SglangBackend:
         self._allowed_peers = settings.allowed_peers
         self._inbox = inbox
         self._rendezvous = None
-        self._meetings = LocalRendezvous() if len(worker.roles) > 1 else None
+        self._local_rendezvous = LocalRendezvous() if len(worker.roles) > 1 else None
         arguments = _engine_arguments(worker, settings)
         if isinstance(settings, PrefillSettings):
             port = settings.rendezvous_port or free_port(settings.host)
@@ -92,20 +95,20 @@ class SglangBackend:
                 f"the SGLang back end needs a rendezvous at this worker's {join_address(*own)}"
             )
         self._inbox.check(segments)
-        needed_after(0, job.prompt, segments)
+        needed_after(0, job.prompt, segments)  # raises if an image has no embeddings
         await self._inbox.wait_for(segments)
-        # Copied out at once: rows held while waiting for decode could deadlock the two stages.
+        # Copied out at once: embedding rows held while waiting for decode could deadlock the two
+        # stages.
         pool = self._inbox.pool
-        async with self._inbox.room_for(segments) as rows:
+        async with self._inbox.reserve_rows(segments) as rows:
             await self._inbox.fill(rows, segments)
-            embeddings, digest = await self._worker.device.run(_copy, pool.rows, rows)
-        # SGLang's prefix cache tells images apart by 30 bits of a hash, so give it the rest.
-        widths = [image.grid.width_patches for image in job.prompt.images]
-        salt = hashlib.sha256(repr((job.prompt.cache_salt, digest, widths)).encode()).hexdigest()
+            embeddings, digest = await self._worker.device.run(_copy_with_digest, pool.rows, rows)
+        salt = _cache_salt(job.prompt, digest)
         with span("run prefill", {"triptych.tokens": len(job.prompt.token_ids)}):
             stream = self._generate(job, rendezvous, embeddings, salt)
-            if self._meetings:
-                first = await self._meetings.give(self._room(job, rendezvous), stream)
+            if self._local_rendezvous:
+                rendezvous_id = self._rendezvous_id(job, rendezvous)
+                first = await self._local_rendezvous.give(rendezvous_id, stream)
             else:
                 async with aclosing(stream):
                     first = await anext(stream)
@@ -125,21 +128,23 @@ class SglangBackend:
             )
         rendezvous = handoff.rendezvous
         with span("run decode"):
-            async with aclosing(await self._meet(job, rendezvous)) as stream:
+            stream = await self._decode_stream(job, rendezvous)
+            async with aclosing(stream):
                 async for tokens, _ in stream:
                     yield pb.DecodeResponse(tokens=map(token_message, tokens))
 
-    async def _meet(self, job: GenerationJob, rendezvous: pb.Rendezvous) -> Stream:
+    async def _decode_stream(self, job: GenerationJob, rendezvous: pb.Rendezvous) -> Stream:
+        """The answer's stream, either from this worker's own prefill or from a remote one's KV."""
         address = join_address(rendezvous.host, rendezvous.port)
-        if self._meetings and self._rendezvous:
+        if self._local_rendezvous and self._rendezvous:
             if address != join_address(self._rendezvous.host, self._rendezvous.port):
                 raise Unavailable("this worker decodes only what it has prefilled itself")
-            return self._meetings.take(self._room(job, rendezvous))
+            return self._local_rendezvous.take(self._rendezvous_id(job, rendezvous))
         check_allowed(address, self._allowed_peers)
-        await _reach(rendezvous)
+        await _check_reachable(rendezvous)
         # Decode reads no embeddings. But given only ids, it misplaces every token after the first.
         rows = total_count(span for image in job.prompt.images for span in image.spans)
-        return self._generate(job, rendezvous, torch.zeros(rows, 1))
+        return self._generate(job, rendezvous, torch.zeros(rows, 1), prefill_address=address)
 
     def _generate(
         self,
@@ -147,36 +152,50 @@ class SglangBackend:
         rendezvous: pb.Rendezvous,
         embeddings: Tensor,
         salt: str | None = None,
+        prefill_address: str = "",
     ) -> Stream:
-        place = {
+        bootstrap = {
             "bootstrap_host": rendezvous.host,
             "bootstrap_port": rendezvous.port,
-            "bootstrap_room": self._room(job, rendezvous),
+            "bootstrap_room": self._rendezvous_id(job, rendezvous),
         }
         return self._engine.generate(
             job,
+            prefill_address,
             image_data=image_data(job, embeddings, self._worker.checkpoint.family, self._skeleton),
             cache_salt=salt,
-            **({} if self._meetings else place),
+            **({} if self._local_rendezvous else bootstrap),
         )
 
-    def _room(self, job: GenerationJob, rendezvous: pb.Rendezvous) -> int:
-        """Two calls meet only if they agree on the prompt and the model: SGLang checks neither."""
+    def _rendezvous_id(self, job: GenerationJob, rendezvous: pb.Rendezvous) -> int:
+        """The number under which a prefill call and a decode call find each other.
+
+        It covers the prompt and the model, so that calls which disagree never meet. SGLang checks
+        neither.
+        """
         digest = prompt_digest(job.prompt, job.generated)
         key = f"{rendezvous.room} {digest} {self._worker.model.fingerprint}"
         return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest()) >> 1
 
 
-async def _reach(rendezvous: pb.Rendezvous) -> None:
-    """SGLang would dial from its scheduler, and hold up every answer while the link is cut."""
+def _cache_salt(prompt: pb.Prompt, embeddings_digest: str) -> str:
+    """SGLang's prefix cache tells images apart by 30 bits of a hash, so this gives it the rest."""
+    widths = [image.grid.width_patches for image in prompt.images]
+    return hashlib.sha256(repr((prompt.cache_salt, embeddings_digest, widths)).encode()).hexdigest()
+
+
+async def _check_reachable(rendezvous: pb.Rendezvous) -> None:
+    """Dial the prefill worker before SGLang does.
+
+    SGLang would dial from its scheduler, and hold up every answer while the link is cut.
+    """
     try:
         async with asyncio.timeout(CONNECT_SECONDS):
             _, connection = await asyncio.open_connection(rendezvous.host, rendezvous.port)
     except OSError:  # as is a timeout
         address = join_address(rendezvous.host, rendezvous.port)
-        raise Unavailable(f"the rendezvous at {address} cannot be reached").with_peers(
-            address
-        ) from None
+        error = Unavailable(f"the rendezvous at {address} cannot be reached")
+        raise error.with_peers(address) from None
     connection.close()
 
 
@@ -224,6 +243,6 @@ def _load(engine: SglangEngine) -> pb.Load:
     )
 
 
-def _copy(pool: Tensor, rows: list[int]) -> tuple[Tensor, str]:
+def _copy_with_digest(pool: Tensor, rows: list[int]) -> tuple[Tensor, str]:
     embeddings = pool[rows].cpu()
     return embeddings, hashlib.sha256(embeddings.view(torch.uint8).numpy().data).hexdigest()

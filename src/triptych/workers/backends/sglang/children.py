@@ -1,4 +1,4 @@
-"""What SGLang's scheduler and detokenizer processes start with."""
+"""The entry points of SGLang's scheduler and detokenizer processes, with our patches."""
 
 import multiprocessing
 import signal
@@ -28,13 +28,19 @@ def run_detokenizer(*arguments: Any, **options: Any) -> None:
 
 
 def _follow_the_worker() -> None:
-    """SGLang's own guard misses a worker that dies while its children are still importing."""
+    """Make this process end with the worker, and only then.
+
+    SGLang's own guard misses a worker that dies while its children are still importing.
+    """
     if parent := multiprocessing.parent_process():
         die_with_parent(parent.pid or 0)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C asks the worker to drain first
 
 
 def _die_with_thread(failure: threading.ExceptHookArgs) -> NoReturn:
-    """Without one of its threads, a scheduler looks healthy and every hand-off hangs."""
+    """End the scheduler when one of its threads fails.
+
+    Without that thread it would look healthy while every hand-off hangs.
+    """
     threading.__excepthook__(failure)
     exit_now(1)

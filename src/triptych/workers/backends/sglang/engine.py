@@ -14,7 +14,7 @@ import sglang
 from sglang.srt.entrypoints.engine import Engine as StockEngine
 
 from triptych.errors import InvalidRequest, StartupError, TriptychError, Unavailable
-from triptych.runner.sampling.transcript import Token
+from triptych.runner.sampling.transcript import Token, Transcript
 from triptych.workers.backends.interface import GenerationJob
 from triptych.workers.backends.sglang.children import run_detokenizer, run_scheduler
 from triptych.workers.backends.sglang.sampler import LOGPROBS, generation_options
@@ -24,6 +24,8 @@ CLEAR_SECONDS = 5
 
 
 class _PatchedEngine(StockEngine):  # type: ignore[misc]
+    """SGLang's engine, with child processes that start from our own entry points."""
+
     run_scheduler_process_func = staticmethod(run_scheduler)
     run_detokenizer_process_func = staticmethod(run_detokenizer)
 
@@ -32,7 +34,7 @@ class _PatchedEngine(StockEngine):  # type: ignore[misc]
         # Past this SGLang shortens an answer without saying so.
         longest: int = self.tokenizer_manager.max_req_input_len - 2 * (options.page_size - 1)
         if options.disaggregation_mode == "decode":
-            # A longer one would wait for ever for its spare room, and so would all behind it.
+            # A longer one would wait for ever for its spare tokens, and so would all behind it.
             pool = self._scheduler_init_result.scheduler_infos[0]["max_total_num_tokens"]
             spare = options.num_reserved_decode_tokens
             longest = min(longest, (pool - spare) // options.page_size * options.page_size)
@@ -40,7 +42,10 @@ class _PatchedEngine(StockEngine):  # type: ignore[misc]
 
 
 class SglangEngine:
-    """Create it on the main thread: its processes end with the thread that started them."""
+    """An adapter from SGLang's engine to our jobs, tokens and errors.
+
+    Create it on the main thread, because its processes end with the thread that started them.
+    """
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         self._died = asyncio.Event()
@@ -55,13 +60,17 @@ class SglangEngine:
         asyncio.get_running_loop().add_signal_handler(signal.SIGQUIT, self._died.set)
         self.page_size: int = self._engine.server_args.page_size
         self.context_tokens = self._engine.longest_sequence()
+        self._hands_off: bool = self._engine.server_args.disaggregation_mode != "null"
 
     def loads(self) -> list[Any]:
         """What each data-parallel scheduler last said of itself."""
         return list(self._engine.tokenizer_manager.load_snapshot_reader.read_all())
 
     def activity(self) -> Activity | None:
-        """SGLang times its own steps, so this only finds processes that do not run."""
+        """The watchdog's probe.
+
+        SGLang times its own steps, so this only finds stopped processes.
+        """
         with suppress(psutil.Error):
             children = psutil.Process().children(recursive=True)
             if any(child.status() == psutil.STATUS_STOPPED for child in children):
@@ -69,19 +78,25 @@ class SglangEngine:
         return None
 
     async def clear_cache(self) -> None:
-        if not (await self._engine.tokenizer_manager.flush_cache(timeout_s=CLEAR_SECONDS)).success:
+        result = await self._engine.tokenizer_manager.flush_cache(timeout_s=CLEAR_SECONDS)
+        if not result.success:
             raise Unavailable(
                 "SGLang clears its cache only when idle, and has requests in progress"
             )
 
     async def watch(self) -> None:
+        """Wait for one of the engine's processes to die, and then crash the worker."""
         await self._died.wait()
         raise RuntimeError("a process of the SGLang engine has died")
 
     async def generate(
-        self, job: GenerationJob, **inputs: Any
+        self, job: GenerationJob, prefill_address: str, **inputs: Any
     ) -> AsyncGenerator[tuple[list[Token], int]]:
-        """Yields new tokens and the count of cached ones. Closing it aborts the request."""
+        """Yield the new tokens of each step, with the count of cached prompt tokens.
+
+        Closing the stream aborts the request. On a decode worker, `prefill_address` is the
+        rendezvous that a failed hand-off names as its peer. Elsewhere it is empty.
+        """
         transcript = job.transcript
         outputs = await self._engine.async_generate(
             rid=secrets.token_hex(16),  # of one length, because aborts match by prefix
@@ -90,32 +105,58 @@ class SglangEngine:
             **generation_options(job, self._engine.server_args.model_path),
             **inputs,
         )
-        given = len(transcript)
+        input_length = len(transcript)
         async with aclosing(outputs):
             async for output in outputs:
-                _check(output["meta_info"]["finish_reason"])
-                token_ids, entries = output["output_ids"], output["meta_info"].get(LOGPROBS, [])
-                logprobs = dict(filter(None, entries[max(0, len(transcript) - given - 1) :]))
-                tokens = []
-                while not transcript.finish and (at := len(transcript) - given) < len(token_ids):
-                    tokens.append(transcript.append(token_ids[at], logprobs.get(at)))
+                meta_info = output["meta_info"]
+                received = len(transcript) - input_length
+                finish_reason = meta_info["finish_reason"]
+                if finish_reason and finish_reason["type"] == "abort":
+                    # On either side, the first token comes only once the KV has been handed off.
+                    in_handoff = self._hands_off and not received
+                    raise _abort_error(finish_reason, in_handoff, prefill_address)
+                tokens = _append_new_tokens(transcript, output, received)
                 if tokens:
-                    yield tokens, output["meta_info"].get("cached_tokens", 0)
+                    yield tokens, meta_info.get("cached_tokens", 0)
                 if transcript.finish:
                     return
         raise TriptychError(f"SGLang ended the answer after {transcript.generated} tokens")
 
 
-def _check(finish_reason: dict[str, Any] | None) -> None:
-    if finish_reason and finish_reason["type"] == "abort":
-        message = f"SGLang aborted the request: {finish_reason.get('message')}"
-        if finish_reason.get("status_code") == HTTPStatus.BAD_REQUEST:
-            raise InvalidRequest(message)
-        raise Unavailable(message) if "transfer" in message.lower() else TriptychError(message)
+def _append_new_tokens(
+    transcript: Transcript, output: dict[str, Any], received: int
+) -> list[Token]:
+    """Each output repeats the whole answer. Add what follows its first `received` tokens."""
+    token_ids = output["output_ids"]
+    entries = output["meta_info"].get(LOGPROBS, [])
+    logprobs = dict(filter(None, entries[max(0, received - 1) :]))
+    tokens = []
+    for index in range(received, len(token_ids)):
+        if transcript.finish:
+            break
+        tokens.append(transcript.append(token_ids[index], logprobs.get(index)))
+    return tokens
+
+
+def _abort_error(abort: dict[str, Any], in_handoff: bool, prefill_address: str) -> TriptychError:
+    """The error that an abort stands for.
+
+    SGLang reports a failed hand-off as status 500 with no `err_type`. Our sampler's aborts have an
+    `err_type`, and running out of memory in mid-answer comes after the hand-off.
+    """
+    message = f"SGLang aborted the request: {abort.get('message')}"
+    status = abort.get("status_code")
+    if status == HTTPStatus.BAD_REQUEST:
+        return InvalidRequest(message)
+    if in_handoff and status == HTTPStatus.INTERNAL_SERVER_ERROR and not abort.get("err_type"):
+        error = Unavailable(message)
+        return error.with_peers(prefill_address) if prefill_address else error
+    return TriptychError(message)
 
 
 @contextmanager
 def _keeping_our_logging() -> Iterator[None]:
+    """Undo what SGLang does to the root logger when it starts."""
     root = logging.getLogger()
     handlers, level = list(root.handlers), root.level
     try:

@@ -16,14 +16,16 @@ POLL_SECONDS = 1
 PATIENT_POLLS = 30
 
 
-class Writer(Enum):
+class PrefillState(Enum):
+    """The state of a prefill rank that may still write, as far as a connection to it can tell."""
+
     RUNNING = auto()
     SILENT = auto()  # frozen, or cut off
     DEAD = auto()
 
 
 def guard_against_late_writes() -> None:
-    """Call this in the scheduler's process."""
+    """Patch SGLang to hold such blocks until it is safe. Call this in the scheduler's process."""
     from sglang.srt.disaggregation.decode import DecodeTransferQueue
 
     hold_blocks = DecodeTransferQueue._defer_release
@@ -37,31 +39,36 @@ def guard_against_late_writes() -> None:
 
 
 def _release_when_safe(request: Any, receiver: Any) -> None:
-    """Answers in place of the prefill ranks once they are dead, or have long had the abort."""
-    ranks, polls = receiver.bootstrap_infos or [], 0
+    """Acknowledge the abort for the prefill ranks, once they are dead or have long had it."""
+    ranks = receiver.bootstrap_infos or []
+    polls = 0
     while polls < PATIENT_POLLS:
         time.sleep(POLL_SECONDS)
         if request.kv_receiver is None:  # they have answered
             return
-        writers = {_look_at(rank["rank_ip"], rank["rank_port"]) for rank in ranks}
-        if writers <= {Writer.DEAD}:
+        states = {_probe_prefill(rank["rank_ip"], rank["rank_port"]) for rank in ranks}
+        if states <= {PrefillState.DEAD}:
             time.sleep(POLL_SECONDS)  # for what they had already sent
             break
-        polls = 0 if Writer.SILENT in writers else polls + 1
+        polls = 0 if PrefillState.SILENT in states else polls + 1
         if polls == 1:  # the first abort may have been lost with the link
             receiver._send_abort_notification()
-    manager, room = receiver.kv_mgr, receiver.bootstrap_room
-    generation = manager.register_deferred_abort_room(room)
-    for number in range(len(ranks)):
-        manager.note_abort_ack(room, number, generation)
+    manager = receiver.kv_mgr
+    rendezvous_id = receiver.bootstrap_room
+    generation = manager.register_deferred_abort_room(rendezvous_id)
+    for rank_index in range(len(ranks)):
+        manager.note_abort_ack(rendezvous_id, rank_index, generation)
 
 
-def _look_at(host: str, port: int) -> Writer:
-    """The kernel accepts a connection for a frozen process, but only a running ZeroMQ greets."""
+def _probe_prefill(host: str, port: int) -> PrefillState:
+    """Connect to a prefill rank, and see whether it greets.
+
+    The kernel accepts a connection for a frozen process, but only a running ZeroMQ greets.
+    """
     try:
         with socket.create_connection((host, port), POLL_SECONDS) as connection:
-            return Writer.RUNNING if connection.recv(1) else Writer.SILENT
+            return PrefillState.RUNNING if connection.recv(1) else PrefillState.SILENT
     except ConnectionRefusedError:
-        return Writer.DEAD
+        return PrefillState.DEAD
     except OSError:
-        return Writer.SILENT
+        return PrefillState.SILENT

@@ -9,7 +9,7 @@ from typing import Any
 
 
 def redial_after_failed_writes() -> None:
-    """Call this in the scheduler's process."""
+    """Patch SGLang to drop a peer before it reconnects. Call this in the scheduler's process."""
     from sglang.srt.disaggregation.nixl.conn import NixlKVManager
 
     reconnect = NixlKVManager._reload_invalidated_peers

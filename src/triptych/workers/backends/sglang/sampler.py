@@ -22,12 +22,17 @@ from triptych.workers.backends.interface import GenerationJob
 
 # In an output's `meta_info`: (index, logprobs) for each token sampled here.
 LOGPROBS = "triptych_logprobs"
+# The `err_type` of our own aborts, which tells them from a failed hand-off.
+SAMPLER_ERROR = "TriptychSamplerError"
 
 _checkpoint = cache(Checkpoint)
 
 
 def generation_options(job: GenerationJob, model_folder: str) -> dict[str, Any]:
-    """SGLang is greedy and never stops early. `Sampler` leaves it one token to choose."""
+    """The options that hand a request's sampling over to `Sampler`.
+
+    SGLang itself is greedy and never stops early, and `Sampler` leaves it one token to choose.
+    """
     request = pb.DecodeRequest(
         prompt=job.prompt, sampling=job.sampling, generated_token_ids=job.generated
     )
@@ -47,37 +52,48 @@ def generation_options(job: GenerationJob, model_folder: str) -> dict[str, Any]:
 
 
 class Sampler(CustomLogitProcessor):  # type: ignore[misc]
+    """A logit processor that samples with our own code, and leaves only that token to choose."""
+
     def __call__(self, logits: Tensor, custom_param_list: list[dict[str, Any]]) -> Tensor:
         transcripts = [_transcript(params) for params in custom_param_list]
-        rows = zip(sample(logits, transcripts), transcripts, custom_param_list, strict=True)
+        choices = sample(logits, transcripts)
         token_ids = [
             0 if transcript.finish else _apply(choice, params["__req__"])
-            for choice, transcript, params in rows
+            for choice, transcript, params in zip(
+                choices, transcripts, custom_param_list, strict=True
+            )
         ]
         indices = torch.tensor(token_ids, device=logits.device)
         return torch.zeros_like(logits).scatter_(1, indices[:, None], 1)
 
 
 def _transcript(params: dict[str, Any]) -> Transcript:
-    """Follows the request's own tokens: SGLang also samples after chunks, and discards those."""
+    """The request's transcript, brought up to date with SGLang's output.
+
+    It follows the output and not our samples, because SGLang also samples after each chunk of a
+    prompt, and discards those.
+    """
     if "job" not in params:
         request = pb.DecodeRequest.FromString(base64.b64decode(params["request"]))
-        generated, checkpoint = list(request.generated_token_ids), _checkpoint(params["model"])
-        params["job"] = GenerationJob.trusting(
+        generated = list(request.generated_token_ids)
+        checkpoint = _checkpoint(params["model"])
+        params["job"] = GenerationJob.from_checked(
             request.prompt, generated, request.sampling, checkpoint
         )
     job: GenerationJob = params["job"]
-    for token_id in params["__req__"].output_ids[job.transcript.generated - len(job.generated) :]:
+    seen = job.transcript.generated - len(job.generated)
+    for token_id in params["__req__"].output_ids[seen:]:
         if not job.transcript.finish:  # SGLang runs on until the worker's abort reaches it
             job.transcript.append(token_id)
     return job.transcript
 
 
 def _apply(choice: SampledToken | TriptychError, request: Any) -> int:
+    """Record a sample's logprobs or its error on SGLang's request, and return its token id."""
     if isinstance(choice, TriptychError):
         by_caller = isinstance(choice, InvalidRequest)
         status = HTTPStatus.BAD_REQUEST if by_caller else HTTPStatus.INTERNAL_SERVER_ERROR
-        request.to_finish = FINISH_ABORT(str(choice), status)
+        request.to_finish = FINISH_ABORT(str(choice), status, SAMPLER_ERROR)
         return 0
     if choice.logprobs:
         index = len(request.output_ids)

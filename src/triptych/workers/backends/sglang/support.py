@@ -25,9 +25,13 @@ def check_runs_on_sglang(checkpoint: Checkpoint) -> None:
 
 
 def check_weights_are_whole(checkpoint: Checkpoint, skeleton: Any) -> None:
-    """SGLang leaves a missing weight uninitialised. Names vary by release, so count instead."""
+    """Refuse a checkpoint that lacks weights, which SGLang would leave uninitialised.
+
+    Their names vary by release, so this counts parameters instead.
+    """
     files: list[Any] = [safe_open(path, "numpy") for path in checkpoint.weight_files]
     shapes = [file.get_slice(key).get_shape() for file in files for key in file.offset_keys()]
-    stored, needed = sum(map(math.prod, shapes)), skeleton.num_parameters()
+    stored = sum(map(math.prod, shapes))
+    needed = skeleton.num_parameters()
     if stored < needed:
         raise StartupError(f"{checkpoint.name} lacks {needed - stored} of its {needed} parameters")
