@@ -41,20 +41,19 @@ UNSUPPORTED_GENERATION = [
 
 
 class Checkpoint:
-    """Opens a folder or a hub name. Weights are downloaded only when `weight_files` is read."""
+    """A model's configuration, family and files, opened from a folder or a hub name.
+
+    Weights are downloaded only when `weight_files` is read.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
         with disable_progress_bars():
             self.folder = self._fetch(SMALL_FILES)
-        try:
-            model_type = json.loads((self.folder / "config.json").read_bytes()).get("model_type")
-        except (OSError, ValueError) as error:
-            raise StartupError(f"cannot read the config.json of {name}: {error}") from error
-        family = family_for(model_type)
+        family_class = family_for(self._model_type())
         self.config = AutoConfig.from_pretrained(self.folder)
         check_servable(self.config)
-        self.family = family(self.folder, self.config)
+        self.family = family_class(self.folder, self.config)
         self.context_tokens: int = self.config.text_config.max_position_embeddings
         self.vocabulary_size: int = self.config.text_config.vocab_size
 
@@ -79,7 +78,8 @@ class Checkpoint:
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        files = sorted(self._fetch([*SMALL_FILES, "*.safetensors"]).glob("*.safetensors"))
+        folder = self._fetch([*SMALL_FILES, "*.safetensors"])
+        files = sorted(folder.glob("*.safetensors"))
         if not files:
             raise StartupError(f"{self.name} has no .safetensors weights")
         for file in files:
@@ -98,14 +98,15 @@ class Checkpoint:
 
     @cached_property
     def weights_digest(self) -> str:
-        """Samples every tensor, which tells fine-tunes apart without reading gigabytes.
+        """A hash of each tensor's start, which tells fine-tunes apart without reading gigabytes.
 
         Users' embedding files hold this, so its value must not change between releases.
         """
         digest = hashlib.sha256()
         for path in self.weight_files:
             with path.open("rb") as file:
-                header = file.read(int.from_bytes(file.read(8), "little"))
+                header_bytes = int.from_bytes(file.read(8), "little")
+                header = file.read(header_bytes)
                 digest.update(header)
                 for tensor in json.loads(header).values():
                     start, end = tensor.get("data_offsets", (0, 0))
@@ -113,12 +114,20 @@ class Checkpoint:
                     digest.update(file.read(min(end - start, 4096)))
         return digest.hexdigest()[:32]
 
+    def _model_type(self) -> str | None:
+        try:
+            config: dict[str, Any] = json.loads((self.folder / "config.json").read_bytes())
+        except (OSError, ValueError) as error:
+            raise StartupError(f"cannot read the config.json of {self.name}: {error}") from error
+        return config.get("model_type")
+
     def _generation_config(self) -> dict[str, Any]:
         if (self.folder / "generation_config.json").exists():
             return dict(GenerationConfig.from_pretrained(self.folder).to_diff_dict())
         return dict(GenerationConfig.from_model_config(self.config).to_diff_dict())
 
     def _fetch(self, patterns: list[str]) -> Path:
+        """Return the model's folder, after downloading the matching files if it is on the hub."""
         if (folder := Path(self.name).expanduser()).is_dir():
             return folder
         # Weights come from the revision that the small files came from.

@@ -24,6 +24,12 @@ Tile = dict[str, "Tensor"]
 
 
 class Family(ABC):
+    """All that is particular to one model family: its prompts, vision half and language half.
+
+    Each file in `families/` subclasses it. Here a row is always an embedding row: what the language
+    model reads in place of one image placeholder.
+    """
+
     title: ClassVar[str]
     model_types: ClassVar[tuple[str, ...]]
     # Attributes of the stock model's `.model`.
@@ -43,12 +49,12 @@ class Family(ABC):
 
     @cached_property
     def processor(self) -> Any:
-        return load_processor(self._folder)
+        return load_processor(self._folder, self.config)
 
     # Prompts
 
     def expand(self, width: int, height: int, low_detail: bool) -> Expansion:
-        """From an image's size alone, by the processor's own arithmetic."""
+        """Work out an image's tokens from its size alone, by the processor's own arithmetic."""
         try:
             return self._expand(width, height, low_detail)
         except (ValueError, ZeroDivisionError) as error:
@@ -60,7 +66,7 @@ class Family(ABC):
     def _expand(self, width: int, height: int, low_detail: bool) -> Expansion: ...
 
     def expand_embeddings(self, rows: int, stored_grid: tuple[int, ...]) -> Expansion | None:
-        """From an embedding file, or None if no image could have given it."""
+        """Work out an embedding file's tokens, or return None if no image could have given it."""
         return self._placeholders(rows)
 
     @property
@@ -90,19 +96,20 @@ class Family(ABC):
         return self.processor.image_processor(pictures, return_tensors="pt")
 
     def embed(self, model: Any, inputs: Any) -> list[Features]:
+        """Run the vision tower and projector on what `preprocess` returned."""
         output = model.model.get_image_features(**inputs, return_dict=True)
         return [(embeddings,) for embeddings in output.pooler_output]
 
     def cut(self, picture: Image, low_detail: bool) -> list[Tile]:
-        """Where the family has tiles."""
+        """Preprocess a picture into its tiles. Only a family that has tiles implements it."""
         raise NotImplementedError
 
     def embed_tiles(self, model: Any, tiles: Tile) -> Sequence[Tensor]:
-        """Takes tiles stacked along a new first axis, and gives `[rows, hidden]` for each."""
+        """Encode tiles that are stacked on a new first axis, into `[rows, hidden]` for each."""
         raise NotImplementedError
 
     def interleave(self, model: Any, tiles: Tensor, size: tuple[int, int]) -> Tensor:
-        """An image's rows, from its tiles' `[tiles, rows, hidden]`."""
+        """Arrange the tiles' `[tiles, rows, hidden]` into the whole image's embedding rows."""
         raise NotImplementedError
 
     # The language half

@@ -25,12 +25,13 @@ def load_language_half(
 
 
 def load_skeleton(checkpoint: Checkpoint) -> Any:
-    """Neither half: the stock model's shapes and methods, with no weights."""
+    """Build the stock model with no weights, for its shapes and its methods."""
     with torch.device("meta"):
         return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(checkpoint.config)](checkpoint.config)
 
 
 def _load_without(dropped: Iterable[str], checkpoint: Checkpoint, **options: Any) -> Any:
+    """Load the stock model without the `dropped` submodules, which are never allocated."""
     stock = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(checkpoint.config)]
     prefixes = tuple(dropped)
 

@@ -24,7 +24,6 @@ def check_prompt(prompt: pb.Prompt, checkpoint: Checkpoint) -> None:
             "in order"
         )
     for number, image in enumerate(prompt.images, start=1):
-        if not (image.spans and all(span.count for span in image.spans)) or not family.fits(
-            image, prompt.token_ids
-        ):
+        has_tokens = image.spans and all(span.count for span in image.spans)
+        if not has_tokens or not family.fits(image, prompt.token_ids):
             raise InvalidRequest(f"the grid of image {number} does not fit its spans")

@@ -5,6 +5,8 @@ from triptych.models.family import Family
 
 
 class Llava(Family):
+    """The LLaVA-1.5 family, in which every image takes the same number of tokens."""
+
     title = "LLaVA-1.5"
     model_types = ("llava",)
     vision_modules = ("vision_tower", "multi_modal_projector")

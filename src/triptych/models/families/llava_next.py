@@ -1,4 +1,4 @@
-"""LLaVA-NeXT: an overview, then the rows of a grid of tiles, each ended by a newline embedding."""
+"""LLaVA-NeXT: an overview, then a grid of tiles, with a newline embedding after each line."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class LlavaNext(Family):
+    """The LLaVA-NeXT family, whose tiles are encoded apart and then interleaved."""
+
     title = "LLaVA-NeXT"
     model_types = ("llava_next",)
     # Both halves keep `image_newline`, one vector, because the stock initialiser insists on it.
@@ -28,7 +30,7 @@ class LlavaNext(Family):
             patches = (vision.image_size // vision.patch_size) ** 2
             class_tokens = self.processor.num_additional_image_tokens
             dropped = self.config.vision_feature_select_strategy == "default"
-            return self._placeholders(patches + class_tokens - dropped + 1)
+            return self._placeholders(patches + class_tokens - dropped + 1)  # and one newline
         tall, wide = select_best_resolution((height, width), self.config.image_grid_pinpoints)
         tiles = 1 + tall * wide // vision.image_size**2
         return self._placeholders(self._count_rows(width, height), tiles=tiles)
@@ -45,7 +47,8 @@ class LlavaNext(Family):
         return list(output.pooler_output)
 
     def interleave(self, model: Any, tiles: Tensor, size: tuple[int, int]) -> Tensor:
-        strategy, newline = self.config.vision_feature_select_strategy, model.model.image_newline
+        strategy = self.config.vision_feature_select_strategy
+        newline = model.model.image_newline
         packed, _ = model.model.pack_image_features([tiles], [size[::-1]], strategy, newline)
         rows: Tensor = packed[0]
         return rows

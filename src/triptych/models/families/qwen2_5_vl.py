@@ -18,6 +18,8 @@ LOW_DETAIL_PIXELS = 512 * 512
 
 
 class Qwen25Vl(Family):
+    """The Qwen2.5-VL family, which encodes an image whole, as a grid of patches."""
+
     title = "Qwen2.5-VL"
     model_types: ClassVar[tuple[str, ...]] = ("qwen2_5_vl",)
     vision_modules = ("visual",)
@@ -52,10 +54,11 @@ class Qwen25Vl(Family):
     @property
     def image_markup(self) -> str:
         frame = self.config.vision_start_token_id, self.config.vision_end_token_id
-        return super().image_markup.join(self.processor.tokenizer.convert_ids_to_tokens(frame))
+        start, end = self.processor.tokenizer.convert_ids_to_tokens(frame)
+        return f"{start}{super().image_markup}{end}"
 
     def _pixel_bounds(self, low_detail: bool) -> dict[str, int]:
-        """The processor calls the least and the most pixels "edges"."""
+        """Return the least and the most pixels of an image, which the processor calls edges."""
         size = self.processor.image_processor.size
         most = min(size.longest_edge, LOW_DETAIL_PIXELS) if low_detail else size.longest_edge
         return {"shortest_edge": min(size.shortest_edge, most), "longest_edge": most}

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 
 class Qwen3Vl(Qwen25Vl):
+    """The Qwen3-VL family, whose embedding rows also hold the deepstack features."""
+
     title = "Qwen3-VL"
     model_types = ("qwen3_vl",)
 

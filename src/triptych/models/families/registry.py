@@ -26,6 +26,13 @@ def family_for(model_type: str | None) -> type[Family]:
     raise StartupError(f"model type {model_type!r} is not supported. The families are: {titles}")
 
 
+def sliding_window(attention: Any) -> int:
+    """Return the window of a stock attention layer, or 0 if a token sees all that came before."""
+    # Qwen sets a window for each layer, and Mistral one for all.
+    source = attention.config if attention.config.model_type == "mistral" else attention
+    return getattr(source, "sliding_window", None) or 0
+
+
 def check_servable(config: Any) -> None:
     text = config.text_config
     if text.model_type not in LANGUAGE_MODELS:

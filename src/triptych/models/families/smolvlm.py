@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class SmolVlm(Family):
+    """The SmolVLM and Idefics3 family, whose tiles are each encoded and placed by themselves."""
+
     title = "SmolVLM/Idefics3"
     model_types = ("smolvlm", "idefics3")
     vision_modules = ("vision_model", "connector")
@@ -22,10 +24,10 @@ class SmolVlm(Family):
     grid_name = "tile_grid"
 
     def _expand(self, width: int, height: int, low_detail: bool) -> Expansion:
-        _, rows, columns = self.processor.image_processor.get_number_of_image_patches(
+        _, tall, wide = self.processor.image_processor.get_number_of_image_patches(
             height, width, _options(low_detail)
         )
-        return self._frame(rows, columns)
+        return self._frame(tall, wide)
 
     def expand_embeddings(self, rows: int, stored_grid: tuple[int, ...]) -> Expansion | None:
         match stored_grid:
@@ -34,11 +36,12 @@ class SmolVlm(Family):
                     return self._frame(tall, wide)
         return None
 
-    def _frame(self, rows: int, columns: int) -> Expansion:
-        text = self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
+    def _frame(self, tall: int, wide: int) -> Expansion:
+        """Write the tokens for a grid of tiles and its overview. A 0 x 0 grid is the overview."""
+        text = self.processor.replace_image_token({"rows": [[tall]], "cols": [[wide]]}, 0)
         token_ids = self.processor.tokenizer.encode(text, add_special_tokens=False)
-        count = token_ids.count(self.image_token_id)
-        return Expansion(token_ids, count, tiles=rows * columns + 1, stored_grid=(rows, columns))
+        rows = token_ids.count(self.image_token_id)
+        return Expansion(token_ids, rows, tiles=tall * wide + 1, stored_grid=(tall, wide))
 
     def cut(self, picture: Image, low_detail: bool) -> list[Tile]:
         options = _options(low_detail)
