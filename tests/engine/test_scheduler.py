@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tests.support.runners import sequence
 from triptych.engine.scheduler import BatchLimits, Scheduler
-from triptych.engine.sequence import State
+from triptych.engine.sequence import SequenceState
 from triptych.memory.allocator import Allocator
 
 
@@ -19,7 +19,7 @@ def test_every_sequence_ends_and_no_block_has_two_owners(shapes, budget):
         scheduler.add(each)
     while unfinished:
         plan = scheduler.schedule()
-        loading = [each for each in unfinished if each.state is State.LOADING]
+        loading = [each for each in unfinished if each.state is SequenceState.LOADING]
         assert plan.sequences or loading
         assert sum(chunk.end - chunk.start for chunk in plan.chunks) <= budget
         owned = [block for each in unfinished for block in each.block_table]
@@ -27,7 +27,7 @@ def test_every_sequence_ends_and_no_block_has_two_owners(shapes, budget):
         unsaved = {block for _, table in plan.swap_out for block in table}
         for each in loading:
             assert not unsaved & set(each.block_table)
-            each.state = State.RUNNING
+            each.state = SequenceState.RUNNING
         for each, table in plan.swap_out:
             each.swapped = table
         for each in plan.swap_in:

@@ -17,7 +17,7 @@ from hypothesis.stateful import (
 
 from triptych import v1 as pb
 from triptych.engine.scheduler import BatchLimits, Scheduler
-from triptych.engine.sequence import Sequence, State
+from triptych.engine.sequence import Sequence, SequenceState
 from triptych.errors import NotFound
 from triptych.memory.pool import Pool
 from triptych.protocol.block_keys import BlockKeys
@@ -100,8 +100,8 @@ class PoolMachine(RuleBasedStateMachine):
             for chunk in plan.chunks:
                 self.compute(chunk, token_id)
             for sequence in self.live:
-                if sequence.state is State.LOADING:
-                    sequence.state = State.RUNNING
+                if sequence.state is SequenceState.LOADING:
+                    sequence.state = SequenceState.RUNNING
 
     def compute(self, chunk, token_id):
         sequence, values = chunk.sequence, self.expected(chunk.sequence, chunk.end)

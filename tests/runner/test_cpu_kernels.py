@@ -21,8 +21,8 @@ from triptych_cli.doctor.stack import judge_worker
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are x86's")
 
 
-def native(parts):
-    return NativeRunner(parts, load_library("step"))
+def native(inputs):
+    return NativeRunner(inputs, load_library("step"))
 
 
 @pytest.fixture
@@ -35,29 +35,29 @@ def threads(request):
 
 @pytest.mark.parametrize("threads", [1, 3], indirect=True)
 def test_a_sequence_gets_the_same_bits_in_any_company(tiny, threads):
-    parts = runner_inputs(tiny("qwen3_vl"))
-    runner = native(parts)
-    alone, _ = results(runner, parts, steps(parts, MIXED[:1]))
-    batches = steps(parts, MIXED)
-    together, _ = results(runner, parts, batches)
+    inputs = runner_inputs(tiny("qwen3_vl"))
+    runner = native(inputs)
+    alone, _ = results(runner, inputs, steps(inputs, MIXED[:1]))
+    batches = steps(inputs, MIXED)
+    together, _ = results(runner, inputs, batches)
     firsts = [each[0] for each in together.split([len(b.logit_indices) for b in batches])]
     assert torch.equal(torch.stack(firsts), alone)
-    assert_matches_stock(native, parts)
+    assert_matches_stock(native, inputs)
 
 
 @on_x86
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "llava_next"])
 def test_the_portable_code_for_other_processors(tiny, family):
     library = load_library("step", "-mno-avx")
-    assert_matches_stock(lambda parts: NativeRunner(parts, library), runner_inputs(tiny(family)))
+    assert_matches_stock(lambda inputs: NativeRunner(inputs, library), runner_inputs(tiny(family)))
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("weight", ["self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj"])
 def test_a_value_that_is_not_finite_reaches_the_logits(tiny, weight, poison):
-    parts = runner_inputs(tiny("llava"))
-    parts.model.get_decoder().layers[1].get_submodule(weight).weight[3, 3] = poison
-    logits, _ = results(native(parts), parts, steps(parts, MIXED))
+    inputs = runner_inputs(tiny("llava"))
+    inputs.model.get_decoder().layers[1].get_submodule(weight).weight[3, 3] = poison
+    logits, _ = results(native(inputs), inputs, steps(inputs, MIXED))
     assert not logits.sum(dim=1).isfinite().any()
 
 

@@ -56,26 +56,26 @@ def test_buckets(most, expected):
 
 def test_padding_changes_no_logit_and_no_slot(tiny):
     """A graph sees only its fixed tensors, and so does the step that stands in for one here."""
-    parts, sizes = runner_inputs(tiny("qwen2_5_vl")), []
-    stock = StockRunner(parts)
+    inputs, sizes = runner_inputs(tiny("qwen2_5_vl")), []
+    stock = StockRunner(inputs)
 
     def step(batch):
         sizes.append(len(batch.token_ids))
         return stock(replace(batch, context_lengths=batch.context_ends.tolist()))
 
-    def graphs(parts):
-        runner = GraphRunner(step, parts, 10, record=lambda work: work)
+    def graphs(inputs):
+        runner = GraphRunner(step, inputs, 10, record=lambda work: work)
         sizes.clear()
         return runner
 
     # After the prompts, one answer ends at each step.
     ends = [[min(6 + 3 * at + step, 7 + 4 * at) for step in range(12)] for at in range(11)]
-    assert_matches_stock(graphs, parts, ends)
+    assert_matches_stock(graphs, inputs, ends)
     assert sizes[1:] == [11, 10, 10, 8, 8, 8, 8, 4, 4, 2, 1]
 
 
 def test_when_graphs_cannot_be_recorded_the_fused_step_stays(tiny, monkeypatch):
-    monkeypatch.setattr("triptych.runner.self_test.LONGEST", 8)  # the interpreter is slow
+    monkeypatch.setattr("triptych.runner.self_test.MAX_PROMPT_TOKENS", 8)  # the interpreter is slow
     with torch.inference_mode():
         runner = selection._on_gpu(
             runner_inputs(tiny("llava")), paths := FastPaths(enabled=True), 4
@@ -97,22 +97,22 @@ def fake_gpu(monkeypatch):
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
-def moved(parts):
-    for module in parts.model.modules():
+def moved(inputs):
+    for module in inputs.model.modules():
         for tensors in (module._parameters, module._buffers):
             for name, tensor in tensors.items():
                 if tensor is not None:
                     tensors[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device=CUDA)
-    return replace(parts, cache=parts.cache.to(CUDA), embeddings=parts.embeddings.to(CUDA))
+    return replace(inputs, cache=inputs.cache.to(CUDA), embeddings=inputs.embeddings.to(CUDA))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_step_stays_on_the_device_and_never_waits_for_it(tiny, family, fake_gpu):
-    parts = runner_inputs(tiny(family), dtype=torch.bfloat16)
+    inputs = runner_inputs(tiny(family), dtype=torch.bfloat16)
     with fake_gpu:
-        parts = moved(parts)
-        step, batches = FusedRunner(parts), steps(parts, MIXED)
-        logits, _ = results(GraphRunner(step, parts, 8, lambda work: work), parts, batches)
+        inputs = moved(inputs)
+        step, batches = FusedRunner(inputs), steps(inputs, MIXED)
+        logits, _ = results(GraphRunner(step, inputs, 8, lambda work: work), inputs, batches)
         assert (logits.device, len(logits)) == (CUDA, 17)
         with pytest.raises(RuntimeError, match="device"):
             step(replace(batches[0], positions=batches[0].positions.cpu()))

@@ -18,8 +18,8 @@ PATHS = ["fused step", "CUDA graphs"] if ON_GPU else ["native step"]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16] if ON_GPU else [torch.float32]
 
 
-def chosen(parts):
-    runner = choose_runner(parts, paths := FastPaths(enabled=True), most_sequences=20)
+def chosen(inputs):
+    runner = choose_runner(inputs, paths := FastPaths(enabled=True), most_sequences=20)
     assert paths.problems == dict.fromkeys(PATHS, "")
     return runner
 
@@ -28,9 +28,9 @@ def chosen(parts):
 @pytest.mark.parametrize("block_size", [1, 16, 256])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_it_matches_the_stock_runner(tiny, family, block_size, dtype):
-    def keeping_the_images(parts):
-        images, runner = parts.embeddings.clone(), chosen(parts)
-        parts.embeddings.copy_(images)
+    def keeping_the_images(inputs):
+        images, runner = inputs.embeddings.clone(), chosen(inputs)
+        inputs.embeddings.copy_(images)
         return runner
 
     assert_matches_stock(keeping_the_images, runner_inputs(tiny(family), block_size, dtype))
@@ -44,20 +44,20 @@ def test_a_very_small_pool_still_gets_it(tiny, tokens):
 @pytest.mark.parametrize("family", ["llava", "llava_next", "qwen3_vl"])
 @torch.inference_mode()
 def test_greedy_tokens_equal_generates_as_the_batch_shrinks(tiny, family):
-    parts, reference = runner_inputs(tiny(family), tokens=19 * 128), reference_for(tiny(family))
-    runner, cases = chosen(parts), []
+    inputs, reference = runner_inputs(tiny(family), tokens=19 * 128), reference_for(tiny(family))
+    runner, cases = chosen(inputs), []
     for at in range(19):
-        inputs = reference.inputs([message("user", f"Case {at}. " * (1 + at % 5))])
-        prompt = inputs["input_ids"][0].tolist()
+        encoded = reference.inputs([message("user", f"Case {at}. " * (1 + at % 5))])
+        prompt = encoded["input_ids"][0].tolist()
         each = sequence(len(prompt), max_tokens=2 + at, temperature=0)
         each.transcript.token_ids[:], each.block_table = prompt, list(range(8 * at, 8 * at + 8))
-        each.prompt_positions *= parts.family.position_axes
-        cases.append((each, reference.generate(inputs, 2 + at, eos_token_id=None)))
+        each.prompt_positions *= inputs.family.position_axes
+        cases.append((each, reference.generate(encoded, 2 + at, eos_token_id=None)))
     while running := [each for each, _ in cases if not each.transcript.finish]:
         batch = pack([Chunk(each, each.computed, len(each)) for each in running], 16, DEVICE)
-        choices = sample(runner(batch), [each.transcript for each in running])
-        for each, choice in zip(running, choices, strict=True):
+        tokens = sample(runner(batch), [each.transcript for each in running])
+        for each, token in zip(running, tokens, strict=True):
             each.computed = len(each)
-            each.transcript.append(*choice)
+            each.transcript.append(*token)
     for each, expected in cases:
         assert_same_tokens(each.transcript.token_ids[each.transcript.prompt_length :], *expected)

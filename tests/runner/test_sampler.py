@@ -55,5 +55,5 @@ def test_a_choice_is_the_same_alone_and_in_a_batch_of_other_options():
         fresh = [replace(each, token_ids=list(each.token_ids)) for each in transcripts]
         alone = [sample(logits[at, None].clone(), [each])[0] for at, each in enumerate(fresh)]
         assert sample(logits, transcripts) == alone
-        for each, choice in zip(transcripts, alone, strict=True):
-            each.append(*choice)
+        for each, token in zip(transcripts, alone, strict=True):
+            each.append(*token)

@@ -46,20 +46,20 @@ def sequence(length, max_tokens=1, seed=0, axes=1, **sampling):
     )
 
 
-def steps(parts, ends):
+def steps(inputs, ends):
     """`ends` has, for each sequence, how far it has come after each step. Blocks are shuffled."""
-    rng, (capacity, _, size) = random.Random(0), parts.cache.shape[:3]
+    rng, (capacity, _, size) = random.Random(0), inputs.cache.shape[:3]
     free, chunks = rng.sample(range(capacity), capacity), [[] for _ in ends[0]]
     for own_ends in ends:
         token_ids = rng.choices(range(256), k=own_ends[-1])
         table = [free.pop() for _ in range(-(-own_ends[-1] // size))]
         for step, start, end in zip(chunks, (0, *own_ends), own_ends, strict=False):
             if start < end:
-                each = sequence(end, axes=parts.family.position_axes)
+                each = sequence(end, axes=inputs.family.position_axes)
                 each.transcript.token_ids[:], each.block_table = token_ids[:end], table
                 each.image_positions, each.image_rows = [1, 2, 4], [5, 0, 7]
                 step.append(Chunk(each, start, end))
-    return [pack(step, size, parts.cache.device) for step in chunks]
+    return [pack(step, size, inputs.cache.device) for step in chunks]
 
 
 # Chunks of prompts beside answers, a chunk edge inside an image, and then only answers.
@@ -67,17 +67,17 @@ MIXED = [(2, 150, 151, 152), (70, 71, 72, 73), (0, 1, 9, 10), (30, 30, 99, 100),
 
 
 @torch.inference_mode()
-def results(runner, parts, batches):
+def results(runner, inputs, batches):
     """The logits, and every slot of the pool. NaN marks those that nobody may read or write."""
-    parts.cache.fill_(torch.nan)
+    inputs.cache.fill_(torch.nan)
     logits = torch.cat([runner(batch) for batch in batches])
-    return logits, parts.cache.transpose(1, 2).flatten(0, 1).clone()
+    return logits, inputs.cache.transpose(1, 2).flatten(0, 1).clone()
 
 
-def assert_matches_stock(make_runner, parts, ends=MIXED):
-    batches = steps(parts, ends)
-    expected_logits, expected_slots = results(StockRunner(parts), parts, batches)
-    logits, slots = results(make_runner(parts), parts, batches)
+def assert_matches_stock(make_runner, inputs, ends=MIXED):
+    batches = steps(inputs, ends)
+    expected_logits, expected_slots = results(StockRunner(inputs), inputs, batches)
+    logits, slots = results(make_runner(inputs), inputs, batches)
     assert torch.equal(slots.isnan(), expected_slots.isnan())
     is_used = ~expected_slots.isnan().flatten(1).any(dim=1)
     check_close("keys and values", slots[is_used], expected_slots[is_used])

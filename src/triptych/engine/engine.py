@@ -11,10 +11,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 from triptych.engine.scheduler import BatchLimits, Scheduler
-from triptych.engine.sequence import EVERYTHING, Sequence, State
+from triptych.engine.sequence import ALL_TOKENS, Sequence, SequenceState
 from triptych.errors import TriptychError, Unavailable
 from triptych.memory.allocator import Allocator
-from triptych.runner.plan import Chunk, Plan, StepExecutor
+from triptych.runner.plan import Chunk, Plan, StepExecutor, StepResult
 from triptych.runner.sampling.transcript import Token
 from triptych.telemetry.tracing import span
 
@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 
 class Engine:
+    """The continuous-batching loop: it schedules a step, has it run, and delivers the tokens."""
+
     def __init__(
         self, executor: StepExecutor, blocks: Allocator, block_size: int, limits: BatchLimits
     ) -> None:
@@ -32,37 +34,43 @@ class Engine:
         self.prompt_seconds = self.answer_seconds = 0.0
         self._executor = executor
         self._leaving: set[Sequence] = set()
-        self._work = asyncio.Event()
-        blocks.on_free = self._work.set
+        self._has_work = asyncio.Event()
+        blocks.on_free = self._has_work.set
 
     @asynccontextmanager
     async def admit(self, sequence: Sequence) -> AsyncIterator[None]:
-        """Wait until the sequence has its blocks. They are freed after the step in progress."""
+        """Wait until the sequence has its KV blocks, and keep them for the `async with`.
+
+        On exit they are freed, once the step in progress has ended.
+        """
         self.scheduler.add(sequence)
-        self._work.set()
+        self._has_work.set()
         try:
             with span("queue"):
                 await sequence.admitted.wait()
-            if sequence.state is State.ENDED and isinstance(
-                error := sequence.outputs.get_nowait(), Exception
-            ):
-                raise error
+            if sequence.state is SequenceState.ENDED:
+                output = sequence.outputs.get_nowait()
+                if isinstance(output, Exception):
+                    raise output
             yield
         finally:
             self._leaving.add(sequence)
-            self._work.set()
+            self._has_work.set()
 
-    def start(self, sequence: Sequence, loaded: int = EVERYTHING) -> None:
-        """Let an admitted sequence run, as far as its inputs are in place."""
+    def start(self, sequence: Sequence, loaded: int = ALL_TOKENS) -> None:
+        """Let an admitted sequence run its first `loaded` tokens, whose inputs are in place."""
         sequence.loaded = loaded
-        if sequence.state is State.LOADING:
-            sequence.state = State.RUNNING
-        self._work.set()
+        if sequence.state is SequenceState.LOADING:
+            sequence.state = SequenceState.RUNNING
+        self._has_work.set()
 
     async def generate(self, sequence: Sequence) -> AsyncIterator[list[Token]]:
-        """Start a sequence whose inputs are all in place. Yields all the tokens that wait."""
+        """Start a sequence whose inputs are all in place, and yield its tokens.
+
+        Each list holds all the tokens that were made since the one before.
+        """
         self.start(sequence)
-        while sequence.state is not State.ENDED or not sequence.outputs.empty():
+        while sequence.state is not SequenceState.ENDED or not sequence.outputs.empty():
             outputs = [await sequence.outputs.get()]
             while not sequence.outputs.empty():
                 outputs.append(sequence.outputs.get_nowait())
@@ -72,19 +80,23 @@ class Engine:
                 raise outputs[-1]
 
     async def run(self, give_way: Callable[[float], Awaitable[None]] | None = None) -> None:
-        """`give_way` may pause after a step, and is told how long that spent on answers."""
+        """Run steps for ever, and sleep while there is nothing to run.
+
+        `give_way` is called after each step that made answer tokens, with the seconds that the step
+        spent on them. It may pause the loop.
+        """
         while True:
             while self._leaving:
                 self.scheduler.remove(self._leaving.pop())
             plan = self.scheduler.schedule()
-            if not plan.is_empty:
-                before = self.answer_seconds
-                await self._step(plan)
-                if give_way and self.answer_seconds > before:
-                    await give_way(self.answer_seconds - before)
-            else:
-                self._work.clear()
-                await self._work.wait()
+            if plan.is_empty:
+                self._has_work.clear()
+                await self._has_work.wait()
+                continue
+            before = self.answer_seconds
+            await self._step(plan)
+            if give_way and self.answer_seconds > before:
+                await give_way(self.answer_seconds - before)
 
     async def _step(self, plan: Plan[Sequence]) -> None:
         try:
@@ -93,33 +105,44 @@ class Engine:
             logger.exception("a step failed")
             # After some errors a GPU fails every call. Raising then ends the worker.
             await self._executor.check_device()
-            # In company it may be a neighbour's fault, so it is worth another try.
-            kind = Unavailable if len(plan.sequences) > 1 else TriptychError
-            for sequence in plan.sequences:
-                sequence.fail(kind(f"the model's step failed: {error}"))
-                self.scheduler.remove(sequence)
+            self._fail_sequences(plan, error)
             return
         if plan.chunks:
             self.steps += 1
             self._count_time(plan.chunks, result.seconds)
         self.preemptions += len(plan.swap_out)
-        for chunk in plan.chunks:
+        self._advance(plan.chunks)
+        self._deliver_tokens(result)
+
+    def _fail_sequences(self, plan: Plan[Sequence], error: Exception) -> None:
+        # In a batch the fault may be another sequence's, so the request is worth another try.
+        error_type = Unavailable if len(plan.sequences) > 1 else TriptychError
+        for sequence in plan.sequences:
+            sequence.fail(error_type(f"the model's step failed: {error}"))
+            self.scheduler.remove(sequence)
+
+    def _advance(self, chunks: list[Chunk[Sequence]]) -> None:
+        for chunk in chunks:
             self.tokens_computed += chunk.end - chunk.start
-            # One that has left gave up its embeddings, which may have changed under the step.
+            # A sequence that is leaving gave up its embeddings, which may have changed under the
+            # step, so its blocks must not be cached.
             if chunk.sequence not in self._leaving:
                 self.scheduler.advance(chunk)
-        for sequence, choice in result.sampled.items():
-            if isinstance(choice, TriptychError):
-                sequence.fail(choice)
+
+    def _deliver_tokens(self, result: StepResult[Sequence]) -> None:
+        for sequence, sampled in result.sampled.items():
+            if isinstance(sampled, TriptychError):
+                sequence.fail(sampled)
                 continue
-            token = sequence.transcript.append(*choice)
+            token = sequence.transcript.append(*sampled)
             sequence.outputs.put_nowait(token)
             if token.finish or sequence.prefill_only:
-                sequence.state = State.ENDED
-            if token.finish:  # at once, however slowly its tokens are read
+                sequence.state = SequenceState.ENDED
+            if token.finish:  # its blocks are freed at once, however slowly its tokens are read
                 self.scheduler.remove(sequence)
 
     def _count_time(self, chunks: list[Chunk[Sequence]], seconds: float) -> None:
+        """Divide a step's time between answers and prompts, in proportion to their tokens."""
         answering = sum(chunk.sequence.is_answering for chunk in chunks)
         share = answering / sum(chunk.end - chunk.start for chunk in chunks)
         self.answer_seconds += seconds * share

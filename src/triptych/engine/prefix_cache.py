@@ -7,10 +7,13 @@ from triptych.protocol.block_keys import BlockKeys
 
 
 def find_prefix(blocks: Allocator, keys: BlockKeys, token_ids: Sequence[int]) -> list[int]:
-    """The cached blocks that a sequence begins with. Its last token must run, to give logits."""
+    """Return the cached blocks that a sequence begins with.
+
+    They never cover its last token, which must run to give logits.
+    """
     found = []
     for key in keys.of(token_ids, len(token_ids) - 1):
-        if not (rows := blocks.find(key)):
+        if not (cached := blocks.find(key)):
             break
-        found += rows
+        found += cached
     return found

@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from triptych.engine.prefix_cache import find_prefix
-from triptych.engine.sequence import Sequence, State
+from triptych.engine.sequence import Sequence, SequenceState
 from triptych.errors import Unavailable
 from triptych.memory.allocator import Allocator
 from triptych.runner.plan import Chunk, Plan
@@ -12,15 +12,18 @@ from triptych.runner.plan import Chunk, Plan
 
 @dataclass(frozen=True)
 class BatchLimits:
+    """The most sequences and tokens that the scheduler may run at once."""
+
     sequences: int
     tokens: int  # in one step
     prompt_tokens_beside_answers: int  # in a step that answers are waiting for
 
 
 class Scheduler:
-    """First come, first served. When blocks run out the newest running sequence gives way.
+    """The planner of each step, which gives out KV blocks first come, first served.
 
-    It is swapped to host memory, not recomputed: decode has no embeddings to recompute it from.
+    When blocks run out, the newest running sequence is preempted. It is swapped to host memory, not
+    recomputed: decode has no embeddings to recompute it from.
     """
 
     def __init__(self, blocks: Allocator, block_size: int, limits: BatchLimits) -> None:
@@ -32,64 +35,78 @@ class Scheduler:
         self.admitted: dict[Sequence, None] = {}  # oldest first
 
     def add(self, sequence: Sequence) -> None:
-        # One that brings its blocks skips the line, whose head may be waiting for just those.
-        (self._handed_over if sequence.block_table else self.waiting).append(sequence)
+        if sequence.block_table:
+            # It brings its blocks and skips the queue, whose head may be waiting for just those.
+            self._handed_over.append(sequence)
+        else:
+            self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        """Removing one twice is harmless."""
+        """Drop a sequence and free its KV blocks. Removing one twice is harmless."""
         self.admitted.pop(sequence, None)
-        for line in (self.waiting, self._handed_over):
-            if sequence in line:
-                line.remove(sequence)
+        for queue in (self.waiting, self._handed_over):
+            if sequence in queue:
+                queue.remove(sequence)
         self._blocks.release(sequence.block_table)
         sequence.block_table = []
 
     def schedule(self) -> Plan[Sequence]:
         plan = Plan[Sequence]()
-        while self._handed_over and len(self.admitted) < self._limits.sequences:
-            self.admitted[sequence := self._handed_over.popleft()] = None
-            sequence.state = State.LOADING
-            sequence.admitted.set()
-        self._grow(plan)
+        self._admit_handed_over()
+        self._grow_block_tables(plan)
         # A newcomer's transfer could overwrite a preempted sequence's blocks before they are saved.
         if not plan.swap_out:
-            self._admit(plan)
-        plan.chunks = self._chunks()
+            self._admit_waiting(plan)
+        plan.chunks = self._choose_chunks()
         return plan
 
     def advance(self, chunk: Chunk[Sequence]) -> None:
         """Note that a chunk has run, and cache the blocks that it has filled."""
         sequence = chunk.sequence
         sequence.computed = chunk.end
-        if chunk.end // self._block_size == sequence.published:
+        if chunk.end // self._block_size == sequence.cached_blocks:
             return
-        for key in sequence.keys.of(sequence.transcript.token_ids, chunk.end, sequence.published):
-            self._blocks.remember(key, [sequence.block_table[sequence.published]])
-            sequence.published += 1
+        token_ids = sequence.transcript.token_ids
+        for key in sequence.keys.of(token_ids, chunk.end, sequence.cached_blocks):
+            self._blocks.remember(key, [sequence.block_table[sequence.cached_blocks]])
+            sequence.cached_blocks += 1
 
-    def _chunks(self) -> list[Chunk[Sequence]]:
-        budget = self._limits.tokens
-        # Answers first, and then only as much of the prompts as will not stall them.
+    def _admit_handed_over(self) -> None:
+        while self._handed_over and len(self.admitted) < self._limits.sequences:
+            sequence = self._handed_over.popleft()
+            self.admitted[sequence] = None
+            sequence.state = SequenceState.LOADING
+            sequence.admitted.set()
+
+    def _choose_chunks(self) -> list[Chunk[Sequence]]:
+        """Take a token of each answer, then only as much of the prompts as will not stall them."""
         answering: list[Sequence] = []
-        reading: list[Sequence] = []
+        prefilling: list[Sequence] = []
         for sequence in self._running():
-            (answering if sequence.is_answering else reading).append(sequence)
+            if sequence.is_answering:
+                answering.append(sequence)
+            else:
+                prefilling.append(sequence)
+        budget = self._limits.tokens
         chunks = [Chunk(each, each.computed, each.computed + 1) for each in answering[:budget]]
         if chunks:
             budget = min(budget - len(chunks), self._limits.prompt_tokens_beside_answers)
-        for sequence in reading:
+        for sequence in prefilling:
             ready = min(len(sequence), sequence.loaded) - sequence.computed
             # While embeddings are on their way, a few tokens are not worth a step of their own.
-            is_scrap = sequence.loaded < len(sequence) and ready < self._block_size
-            if not is_scrap and (count := min(ready, budget)):
+            if sequence.loaded < len(sequence) and ready < self._block_size:
+                continue
+            if count := min(ready, budget):
                 chunks.append(Chunk(sequence, sequence.computed, sequence.computed + count))
                 budget -= count
         return chunks
 
-    def _grow(self, plan: Plan[Sequence]) -> None:
+    def _grow_block_tables(self, plan: Plan[Sequence]) -> None:
+        """Give each running sequence the blocks for its next token, preempting newest first."""
         running = deque(self._running())
         while running:
-            if not (missing := self._missing_blocks(running[0])):
+            missing = self._missing_blocks(running[0])
+            if not missing:
                 running.popleft()
             elif missing <= self._blocks.free:
                 running.popleft().block_table += self._blocks.allocate(missing)
@@ -99,40 +116,50 @@ class Scheduler:
     def _preempt(self, sequence: Sequence, plan: Plan[Sequence]) -> None:
         plan.swap_out.append((sequence, sequence.block_table))
         self.remove(sequence)
-        sequence.state, sequence.published = State.WAITING, 0
+        sequence.state = SequenceState.WAITING
+        sequence.cached_blocks = 0
         self.waiting.appendleft(sequence)
 
-    def _admit(self, plan: Plan[Sequence]) -> None:
+    def _admit_waiting(self, plan: Plan[Sequence]) -> None:
+        """Admit sequences from the head of the queue, until one has to wait for its blocks."""
         while self.waiting and len(self.admitted) < self._limits.sequences:
-            sequence, blocks = self.waiting[0], self._blocks
-            is_new, token_ids = sequence.swapped is None, sequence.transcript.token_ids
-            cached = find_prefix(blocks, sequence.keys, token_ids) if is_new else []
-            missing = self._missing_blocks(sequence) - len(cached)
-            if missing + blocks.count_idle(cached) > blocks.free:
-                if self._is_within_reach(missing + len(cached)):
-                    return
+            sequence = self.waiting[0]
+            prefix = self._cached_prefix(sequence)
+            missing = self._missing_blocks(sequence) - len(prefix)
+            if missing + self._blocks.count_idle(prefix) <= self._blocks.free:
+                self._admit_head(prefix, missing, plan)
                 continue
-            blocks.retain(cached)
-            sequence.block_table = cached + blocks.allocate(missing)
-            self.admitted[self.waiting.popleft()] = None
-            if is_new:
-                sequence.state, sequence.published = State.LOADING, len(cached)
-                sequence.computed = len(cached) * self._block_size
-                sequence.admitted.set()
+            try:
+                self._blocks.check_within_reach(missing + len(prefix))
+            except Unavailable as error:
+                self.waiting.popleft().fail(error)
             else:
-                sequence.state = State.RUNNING
-                plan.swap_in.append(sequence)
+                return
 
-    def _is_within_reach(self, blocks: int) -> bool:
-        try:
-            self._blocks.check_within_reach(blocks)
-        except Unavailable as error:
-            self.waiting.popleft().fail(error)
-            return False
-        return True
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        if sequence.swapped is not None:  # all its blocks come back from host memory
+            return []
+        return find_prefix(self._blocks, sequence.keys, sequence.transcript.token_ids)
+
+    def _admit_head(self, prefix: list[int], missing: int, plan: Plan[Sequence]) -> None:
+        """Give the first waiting sequence its cached `prefix` and `missing` new blocks."""
+        sequence = self.waiting[0]
+        self._blocks.retain(prefix)
+        sequence.block_table = prefix + self._blocks.allocate(missing)
+        self.waiting.popleft()
+        self.admitted[sequence] = None
+        if sequence.swapped is None:
+            sequence.state = SequenceState.LOADING
+            sequence.cached_blocks = len(prefix)
+            sequence.computed = len(prefix) * self._block_size
+            sequence.admitted.set()
+        else:
+            sequence.state = SequenceState.RUNNING
+            plan.swap_in.append(sequence)
 
     def _running(self) -> list[Sequence]:
-        return [sequence for sequence in self.admitted if sequence.state is State.RUNNING]
+        return [sequence for sequence in self.admitted if sequence.state is SequenceState.RUNNING]
 
     def _missing_blocks(self, sequence: Sequence) -> int:
-        return -(-len(sequence) // self._block_size) - len(sequence.block_table)
+        needed = (len(sequence) + self._block_size - 1) // self._block_size
+        return needed - len(sequence.block_table)

@@ -9,10 +9,12 @@ from triptych.protocol.block_keys import BlockKeys
 from triptych.runner.plan import SequenceData
 from triptych.runner.sampling.transcript import Token
 
-EVERYTHING = sys.maxsize
+ALL_TOKENS = sys.maxsize
 
 
-class State(Enum):
+class SequenceState(Enum):
+    """Where a sequence is in its life, from the queue to its last token."""
+
     WAITING = auto()  # for blocks: new, or preempted
     LOADING = auto()  # has blocks, and its KV or its first embeddings are on their way
     RUNNING = auto()
@@ -21,23 +23,27 @@ class State(Enum):
 
 @dataclass(eq=False)
 class Sequence(SequenceData):
+    """One request's tokens and KV blocks, with the engine's record of its progress."""
+
     keys: BlockKeys
     prefill_only: bool = False  # ends after one token
 
-    state: State = State.WAITING
+    state: SequenceState = SequenceState.WAITING
     computed: int = 0  # tokens whose keys and values are in the blocks
-    published: int = 0  # blocks that have been offered to the cache
-    loaded: int = EVERYTHING  # tokens before the first whose embedding has not come yet
+    cached_blocks: int = 0  # leading blocks that came from the prefix cache or were offered to it
+    loaded: int = ALL_TOKENS  # tokens before the first whose embedding has not come yet
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
     outputs: asyncio.Queue[Token | Exception] = field(default_factory=asyncio.Queue)
 
     @property
     def is_answering(self) -> bool:
+        """Whether its next step is a decode step, in which only its newest token runs."""
         return (
-            len(self) - self.computed == 1 and self.loaded == EVERYTHING and not self.prefill_only
+            len(self) - self.computed == 1 and self.loaded == ALL_TOKENS and not self.prefill_only
         )
 
     def fail(self, error: Exception) -> None:
-        self.state = State.ENDED
+        """End the sequence, and wake whoever waits for its blocks or for its tokens."""
+        self.state = SequenceState.ENDED
         self.outputs.put_nowait(error)
         self.admitted.set()

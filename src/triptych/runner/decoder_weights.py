@@ -1,4 +1,8 @@
-"""The Llama shape, which every served language model has, read out of the stock modules."""
+"""The weights of a language model, read out of the stock modules for the fast paths.
+
+Every served model has one shape: layers of RMSNorm, grouped-query attention with RoPE, and a gated
+SiLU MLP.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -6,17 +10,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from triptych.models.families.registry import sliding_window
 from triptych.runner.batch import Batch
 from triptych.runner.interface import RunnerInputs
 
 
 class LinearWeights(NamedTuple):
+    """A linear layer's parameters, in the order that torch's `linear` takes them."""
+
     weight: Tensor
     bias: Tensor | None
 
 
 @dataclass(frozen=True)
 class LayerWeights:
+    """One decoder layer's weights, with the projections that read the same input fused."""
+
     attention_norm: Tensor
     qkv: LinearWeights
     query_norm: Tensor | None
@@ -29,6 +38,8 @@ class LayerWeights:
 
 
 class LayerInputs(NamedTuple):
+    """What the decoder layers read of a batch: its embeddings and its rotary angles."""
+
     hidden: Tensor  # [tokens, hidden size]
     cos: Tensor  # [tokens, head size]
     sin: Tensor
@@ -36,13 +47,16 @@ class LayerInputs(NamedTuple):
 
 
 class Embedder:
-    """Makes a batch's inputs with the stock modules, which know each family's RoPE."""
+    """The first stage of a fast step, which turns a batch into `LayerInputs`.
 
-    def __init__(self, parts: RunnerInputs) -> None:
-        self._embed_tokens = parts.model.get_decoder().embed_tokens
-        self._rotary = parts.model.get_decoder().rotary_emb
-        self._embeddings = parts.embeddings
-        self._dtype = parts.cache.dtype
+    It uses the stock modules, which know each family's RoPE.
+    """
+
+    def __init__(self, inputs: RunnerInputs) -> None:
+        self._embed_tokens = inputs.model.get_decoder().embed_tokens
+        self._rotary = inputs.model.get_decoder().rotary_emb
+        self._embeddings = inputs.embeddings
+        self._dtype = inputs.cache.dtype
 
     def __call__(self, batch: Batch) -> LayerInputs:
         hidden = self._embed_tokens(batch.token_ids).to(self._dtype)
@@ -57,7 +71,10 @@ class Embedder:
 
 
 class DecoderWeights:
-    """Shares its weights with the stock model, which keeps working."""
+    """All the weights of a language model, less its embedding table.
+
+    They are shared with the stock model, which keeps working.
+    """
 
     def __init__(self, model: Any) -> None:
         decoder = model.get_decoder()
@@ -74,14 +91,12 @@ class DecoderWeights:
 def _read_layer(layer: Any) -> LayerWeights:
     attention, mlp = layer.self_attn, layer.mlp
     has_norms = hasattr(attention, "q_norm")
-    # Qwen sets a window for each layer, and Mistral one for all.
-    holder = attention.config if attention.config.model_type == "mistral" else attention
     return LayerWeights(
         attention_norm=layer.input_layernorm.weight,
         qkv=_fuse(attention.q_proj, attention.k_proj, attention.v_proj),
         query_norm=attention.q_norm.weight if has_norms else None,
         key_norm=attention.k_norm.weight if has_norms else None,
-        window=getattr(holder, "sliding_window", None) or 0,
+        window=sliding_window(attention),
         output=_fuse(attention.o_proj),
         mlp_norm=layer.post_attention_layernorm.weight,
         gate_up=_fuse(mlp.gate_proj, mlp.up_proj),
@@ -94,8 +109,9 @@ def _fuse(*linears: nn.Linear) -> LinearWeights:
     if len(linears) == 1:
         return LinearWeights(linears[0].weight, linears[0].bias)
     weight = torch.cat([each.weight for each in linears])
-    parts = weight.split([each.out_features for each in linears])
-    for linear, part in zip(linears, parts, strict=True):
-        linear.weight.data = part
+    views = weight.split([each.out_features for each in linears])
+    for linear, view in zip(linears, views, strict=True):
+        linear.weight.data = view
     has_bias = linears[0].bias is not None
-    return LinearWeights(weight, torch.cat([each.bias for each in linears]) if has_bias else None)
+    bias = torch.cat([each.bias for each in linears]) if has_bias else None
+    return LinearWeights(weight, bias)

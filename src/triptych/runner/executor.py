@@ -46,7 +46,8 @@ class DeviceExecutor:
 
     def _forward(self, plan: Plan[AnySequence]) -> StepResult[AnySequence]:
         started = time.perf_counter()
-        logits = self._runner(pack(plan.chunks, self._block_size, self._kv.rows.device))
+        batch = pack(plan.chunks, self._block_size, self._kv.rows.device)
+        logits = self._runner(batch)
         sequences = [chunk.sequence for chunk in plan.chunks if chunk.samples]
         tokens = sample(logits, [sequence.transcript for sequence in sequences])
         sampled = dict(zip(sequences, tokens, strict=True))

@@ -10,13 +10,15 @@ from triptych.runner.batch import Batch
 
 
 class Runner(Protocol):
+    """One implementation of the language model's forward step over the paged KV pool."""
+
     def __call__(self, batch: Batch) -> Tensor:
         """Fill the batch's slots in the KV pool, and return `[logit_indices, vocabulary]`."""
 
 
 @dataclass(frozen=True)
 class RunnerInputs:
-    """What any runner is made from."""
+    """The model and the pools that any runner is made from."""
 
     model: Any  # the stock model's language half
     family: Family

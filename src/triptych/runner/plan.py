@@ -14,7 +14,7 @@ class SequenceData:
     transcript: Transcript
     prompt_positions: list[list[int]]  # [axes][prompt tokens]
     _: KW_ONLY
-    # Prompt positions that hold images, ascending, and their rows in the embedding pool.
+    # Prompt positions that hold images, ascending, and the embedding row of each.
     image_positions: list[int] = field(default_factory=list)
     image_rows: list[int] = field(default_factory=list)
     block_table: list[int] = field(default_factory=list)
@@ -81,9 +81,9 @@ class StepResult(Generic[AnySequence]):
 
 
 class StepExecutor(Protocol):
-    """Carries out plans, one at a time. It is all that the engine knows of a device."""
+    """The engine's whole view of a device: something that carries out plans, one at a time."""
 
     async def execute(self, plan: Plan[AnySequence]) -> StepResult[AnySequence]: ...
 
     async def check_device(self) -> None:
-        """Raises if the device is past use, as a GPU is after some errors."""
+        """Raise if the device can no longer be used, as happens to a GPU after some errors."""

@@ -1,4 +1,4 @@
-"""Picks the fastest runner that passes its trial."""
+"""Picks the fastest runner that passes the self-test."""
 
 from functools import cache
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 from triptych.runner.cpu.compiler import load_library
 from triptych.runner.cpu.runner import NativeRunner
 from triptych.runner.fast_paths import FastPaths
-from triptych.runner.gpu.graphs import GraphRunner, Recorder
+from triptych.runner.gpu.graphs import GraphRecorder, GraphRunner
 from triptych.runner.interface import Runner, RunnerInputs
 from triptych.runner.self_test import SelfTest
 from triptych.runner.stock import StockRunner
@@ -24,34 +24,40 @@ def choose_runner(inputs: RunnerInputs, paths: FastPaths, most_sequences: int) -
 def _on_cpu(inputs: RunnerInputs, paths: FastPaths) -> Runner | None:
     def native() -> Runner:
         runner = NativeRunner(inputs, load_library("step"))
-        return SelfTest(inputs).passed(runner)
+        return SelfTest(inputs).check(runner)
 
     if inputs.cache.dtype != torch.float32:
         return None
     if runner := paths.attempt("native step", native):
-        _shed_weights(inputs.model)
+        _free_stock_weights(inputs.model)
     return runner
 
 
-def _shed_weights(model: Any) -> None:
-    """The native step has its own copy of all but the embedding table."""
+def _free_stock_weights(model: Any) -> None:
+    """Free the stock layers, since the native step has its own copy of them.
+
+    The embedding table stays, in bfloat16 if that holds it exactly.
+    """
     decoder = model.get_decoder()
     del decoder.layers, model.lm_head
     table = decoder.embed_tokens.weight
-    if torch.equal(narrow := table.bfloat16(), table):
+    narrow = table.bfloat16()
+    if torch.equal(narrow, table):
         table.data = narrow
 
 
 def _on_gpu(inputs: RunnerInputs, paths: FastPaths, most_sequences: int) -> Runner | None:
-    trial = cache(lambda: SelfTest(inputs))
+    self_test = cache(lambda: SelfTest(inputs))
 
     def fused() -> Runner:
         from triptych.runner.gpu.fused import FusedRunner  # Triton comes only with CUDA
 
-        return trial().passed(FusedRunner(inputs))
+        return self_test().check(FusedRunner(inputs))
 
     def graphs(step: Runner) -> Runner:
-        return trial().passed(GraphRunner(step, inputs, most_sequences, Recorder()))
+        return self_test().check(GraphRunner(step, inputs, most_sequences, GraphRecorder()))
 
     step = paths.attempt("fused step", fused)
-    return step and (paths.attempt("CUDA graphs", lambda: graphs(step)) or step)
+    if step is None:
+        return None
+    return paths.attempt("CUDA graphs", lambda: graphs(step)) or step

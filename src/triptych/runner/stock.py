@@ -14,7 +14,7 @@ ATTENTION = "triptych_paged"  # load the language model with this attention impl
 
 
 class StockRunner:
-    """Runs transformers' own layers, with only their attention replaced."""
+    """The reference runner: transformers' own layers, with only their attention replaced."""
 
     def __init__(self, inputs: RunnerInputs) -> None:
         self._decoder = inputs.model.get_decoder()
@@ -55,8 +55,10 @@ def _paged_attention(
     sliding_window: int | None = None,
     **unused: Any,
 ) -> tuple[Tensor, None]:
+    """Adapt `PagedAttention` to the signature and layout of transformers' attention functions."""
     query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
-    return paged_attention(module.layer_idx, query, key, value, scaling, sliding_window)[None], None
+    output = paged_attention(module.layer_idx, query, key, value, scaling, sliding_window)
+    return output[None], None
 
 
 AttentionInterface.register(ATTENTION, _paged_attention)

@@ -16,7 +16,10 @@ MAX_GROUP_TOKENS = 65536  # bounds the copy of keys and values that one call mak
 
 
 def block_shape(text_config: Any, block_size: int) -> tuple[int, ...]:
-    """All layers of a block lie together, so that a block moves as one run of bytes."""
+    """Return a KV block's shape: `[layers, block size, key and value, KV heads, head size]`.
+
+    All layers of a block lie together, so that a block moves as one run of bytes.
+    """
     head_size = getattr(text_config, "head_dim", None) or (
         text_config.hidden_size // text_config.num_attention_heads
     )
@@ -24,7 +27,7 @@ def block_shape(text_config: Any, block_size: int) -> tuple[int, ...]:
 
 
 @dataclass
-class Group:
+class AttentionGroup:
     """Sequences with equally many new tokens, which attend in one call."""
 
     queries: Tensor  # [sequences * new tokens]: indices into the batch
@@ -37,7 +40,8 @@ class Group:
         _, heads, size = query.shape
         gathered = entries.index_select(0, self.entries).view(sequences, context, 2, -1, size)
         keys, values = gathered.permute(2, 0, 3, 1, 4).unbind()
-        kv_heads, mask = keys.shape[1], self._mask(window, query.dtype)
+        kv_heads = keys.shape[1]
+        mask = self._mask(window, query.dtype)
         if new == 1:
             # The heads that share a key become that key's queries, so nothing is repeated.
             folded = query.reshape(sequences, kv_heads, -1, size)
@@ -49,12 +53,12 @@ class Group:
         return output.transpose(1, 2).reshape(query.shape)
 
     def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        """Our own, because `is_causal` would align a later chunk with the first keys."""
+        """Build the causal mask. `is_causal` would align a later chunk with the first keys."""
         if window not in self.masks:
-            hidden = self.distances < 0
+            is_masked = self.distances < 0
             if window:
-                hidden |= self.distances >= window
-            self.masks[window] = torch.where(hidden, -torch.inf, 0.0).to(dtype)
+                is_masked |= self.distances >= window
+            self.masks[window] = torch.where(is_masked, -torch.inf, 0.0).to(dtype)
         return self.masks[window]
 
 
@@ -67,7 +71,7 @@ class PagedAttention:
         slots = batch.slot_mapping
         self._new_entries = self._entry(slots // self._block_size, slots % self._block_size)
         starts = [0, *accumulate(batch.query_lengths)]
-        self._groups = [self._group(batch, members, starts) for members in _similar(batch)]
+        self._groups = [self._group(batch, members, starts) for members in _group_by_length(batch)]
 
     def __call__(
         self,
@@ -91,26 +95,26 @@ class PagedAttention:
     def _entry(self, blocks: Tensor, offsets: Tensor) -> Tensor:
         return blocks * (self._layers * self._block_size) + offsets
 
-    def _group(self, batch: Batch, members: list[int], starts: list[int]) -> Group:
+    def _group(self, batch: Batch, members: list[int], starts: list[int]) -> AttentionGroup:
         device = batch.token_ids.device
         lengths = [batch.context_lengths[member] for member in members]
         ends = torch.tensor(lengths, device=device)[:, None]
         new = torch.arange(batch.query_lengths[members[0]], device=device)
         context = torch.arange(max(lengths), device=device)
-        # Padding repeats the sequence's own last token. A stranger's slot might hold NaN, which
+        # Padding repeats the sequence's own last token. Any other slot might hold NaN, which
         # gets through a mask.
         padded = torch.minimum(context, ends - 1)
         blocks = batch.block_tables[members].gather(1, padded // self._block_size)
         first = torch.tensor([starts[member] for member in members], device=device)[:, None]
-        return Group(
+        return AttentionGroup(
             queries=(first + new).flatten(),
             entries=self._entry(blocks, padded % self._block_size).flatten(),
             distances=(ends - len(new) + new).int()[:, None, :, None] - context.int(),
         )
 
 
-def _similar(batch: Batch) -> list[list[int]]:
-    """Group the sequences so that padding at most doubles a long context."""
+def _group_by_length(batch: Batch) -> list[list[int]]:
+    """AttentionGroup the sequences so that padding at most doubles a long context."""
     buckets: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
     for member, context in enumerate(batch.context_lengths):
         padded = max(SHORT_CONTEXT, 1 << (context - 1).bit_length())

@@ -11,20 +11,23 @@ from torch import Tensor
 
 from triptych.runner.batch import Batch
 
-DECODE_ROWS, PROMPT_ROWS = 16, 64  # queries in one program
+DECODE_QUERIES, PROMPT_QUERIES = 16, 64  # queries in one program
 
 
 def paged_attention(
     query: Tensor, cache: Tensor, batch: Batch, scale: float, window: int
 ) -> Tensor:
-    """`query` is `[tokens, heads, head size]`. `cache` is one layer's, with the new keys in it."""
+    """Attend over one layer's `cache`, which holds the new keys and values already.
+
+    `query` and the result are `[tokens, heads, head size]`.
+    """
     query = query.contiguous()
     output = torch.empty_like(query)
     _, block_size, _, kv_heads, head_size = cache.shape
     group = query.shape[1] // kv_heads
     most_queries = max(batch.query_lengths) * group
-    rows = DECODE_ROWS if most_queries <= DECODE_ROWS else PROMPT_ROWS
-    _attend[triton.cdiv(most_queries, rows), len(batch.query_lengths), kv_heads](
+    query_count = DECODE_QUERIES if most_queries <= DECODE_QUERIES else PROMPT_QUERIES
+    _attend[triton.cdiv(most_queries, query_count), len(batch.query_lengths), kv_heads](
         output,
         query,
         cache,
@@ -40,7 +43,7 @@ def paged_attention(
         group=group,
         head_size=head_size,
         padded_size=max(16, triton.next_power_of_2(head_size)),
-        row_count=rows,
+        query_count=query_count,
         key_count=128 // query.itemsize,  # what fits in shared memory
     )
     return output
@@ -63,34 +66,37 @@ def _attend(
     group: tl.constexpr,
     head_size: tl.constexpr,
     padded_size: tl.constexpr,
-    row_count: tl.constexpr,
+    query_count: tl.constexpr,
     key_count: tl.constexpr,
 ) -> None:
-    """Some of one sequence's queries for one KV head, numbered by token and then by head."""
-    first, sequence, kv_head = tl.program_id(0) * row_count, tl.program_id(1), tl.program_id(2)
+    """Attend with some of one sequence's queries, for one KV head.
+
+    The queries are numbered by token and then by head.
+    """
+    first, sequence, kv_head = tl.program_id(0) * query_count, tl.program_id(1), tl.program_id(2)
     start = tl.load(query_starts + sequence)
     tokens = (tl.load(query_starts + sequence + 1) - start).to(tl.int32)
     if first >= tokens * group:
         return
     before = tl.load(context_ends + sequence).to(tl.int32) - tokens
-    numbers, columns = first + tl.arange(0, row_count), tl.arange(0, padded_size)[None, :]
+    numbers, columns = first + tl.arange(0, query_count), tl.arange(0, padded_size)[None, :]
     heads = (start + numbers // group) * (kv_heads * group) + kv_head * group + numbers % group
     places = heads[:, None] * head_size + columns
     is_real = (numbers < tokens * group)[:, None] & (columns < head_size)
     queries = tl.load(query + places, is_real, 0.0)
     positions = before + numbers // group
 
-    end = before + tl.minimum(tokens, (first + row_count - 1) // group + 1)
+    end = before + tl.minimum(tokens, (first + query_count - 1) // group + 1)
     begin = 0
     if window:
         begin = tl.maximum(before + first // group - window + 1, 0)
     # A masked score is finite, since two infinities would subtract to NaN.
-    largest = tl.full([row_count], -1e30, tl.float32)
-    total = tl.zeros([row_count], tl.float32)
-    sums = tl.zeros([row_count, padded_size], tl.float32)
+    largest = tl.full([query_count], -1e30, tl.float32)
+    total = tl.zeros([query_count], tl.float32)
+    sums = tl.zeros([query_count, padded_size], tl.float32)
     for offset in range(begin, end, key_count):
         at = offset + tl.arange(0, key_count)
-        # Nothing past the end is read: a stranger's slot might hold NaN.
+        # Nothing past the end is read: another sequence's slot might hold NaN.
         blocks = tl.load(block_tables + sequence * table_stride + at // block_size, at < end, 0)
         entries = blocks * block_stride + (at % block_size * 2 * kv_heads + kv_head) * head_size
         is_stored = (at < end)[:, None] & (columns < head_size)

@@ -19,6 +19,7 @@ FLAGS = "-O3 -march=native -ffp-contract=fast -fno-math-errno -fno-trapping-math
 
 @cache
 def load_library(name: str, more_flags: str = "") -> ctypes.CDLL:
+    """Load the library built from `name`.c, and build it first unless it is in the cache."""
     compiler = shlex.split(f"{os.environ.get('CC') or 'cc'} {FLAGS} {more_flags}")
     with suppress(OSError, RuntimeError):  # no home, one that cannot be written, or a damaged file
         return _load_from(CACHE.expanduser(), name, compiler)

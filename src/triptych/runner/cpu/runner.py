@@ -13,12 +13,16 @@ from triptych.runner.interface import RunnerInputs
 
 
 class NativeRunner:
-    """Copies the weights into its own layout, so the stock layers can go once it is checked."""
+    """The runner for float32 on a CPU, whose whole step is one call into C.
 
-    def __init__(self, parts: RunnerInputs, library: ctypes.CDLL) -> None:
-        weights, cache = DecoderWeights(parts.model), parts.cache
+    It copies the weights into its own layout, so the stock layers can go once it is checked.
+    """
+
+    def __init__(self, inputs: RunnerInputs, library: ctypes.CDLL) -> None:
+        weights = DecoderWeights(inputs.model)
+        cache = inputs.cache
         self._forward = library.forward
-        self._embed = Embedder(parts)
+        self._embed = Embedder(inputs)
         self._layers = [_pack_layer(library, layer) for layer in weights.layers]
         _, layer_count, block_size, _, kv_heads, head_size = cache.shape
         self._model = structures.ModelStruct(
@@ -34,15 +38,17 @@ class NativeRunner:
             epsilon=weights.epsilon,
             scale=weights.scale,
         )
+        # The widths of two scratch buffers: for a linear layer's inputs, and for its outputs.
         first = self._layers[0]
         self._narrow = max(each.inputs for each in (first.qkv, first.output, first.down))
         self._wide = max(first.qkv.outputs, first.gate_up.outputs)
 
     def __call__(self, batch: Batch) -> Tensor:
-        inputs, tokens = self._embed(batch), len(batch.token_ids)
+        layer_inputs = self._embed(batch)
+        tokens = len(batch.token_ids)
         logits = torch.empty(len(batch.logit_indices), self._model.head.outputs)
         step = structures.StepStruct(
-            **inputs._asdict(),
+            **layer_inputs._asdict(),
             slots=batch.slot_mapping,
             block_tables=batch.block_tables,
             query_starts=batch.query_starts,
@@ -55,8 +61,8 @@ class NativeRunner:
             tokens=tokens,
             sequences=batch.block_tables.shape[0],
             table_width=batch.block_tables.shape[1],
-            image_tokens=inputs.deepstack.shape[0],
-            deepstack_depth=inputs.deepstack.shape[1],
+            image_tokens=layer_inputs.deepstack.shape[0],
+            deepstack_depth=layer_inputs.deepstack.shape[1],
             logit_count=len(logits),
         )
         self._forward(ctypes.byref(self._model), ctypes.byref(step), torch.get_num_threads())
@@ -64,8 +70,8 @@ class NativeRunner:
 
 
 def _pack_layer(library: ctypes.CDLL, layer: LayerWeights) -> structures.LayerStruct:
-    parts = {
-        name: pack_linear(library, *part) if isinstance(part, LinearWeights) else part
-        for name, part in vars(layer).items()
-    }
-    return structures.LayerStruct(**parts)
+    fields = dict(vars(layer))
+    for name, value in vars(layer).items():
+        if isinstance(value, LinearWeights):
+            fields[name] = pack_linear(library, *value)
+    return structures.LayerStruct(**fields)

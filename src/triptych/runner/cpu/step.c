@@ -1,4 +1,4 @@
-// One forward step of a Llama-shaped model over the paged KV pool.
+// One forward step of a decoder (RMSNorm, RoPE, gated SiLU MLP) over the paged KV pool.
 //
 // Every thread runs `forward`'s body, and each `omp for` shares out one stage of it. A sequence's
 // result does not depend on the rest of the batch.

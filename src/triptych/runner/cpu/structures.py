@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 
-class Structure(ctypes.Structure):
-    """Takes tensors for its pointers, and keeps alive all that it points into."""
+class TensorStruct(ctypes.Structure):
+    """A C struct that takes tensors for its pointers, and keeps alive all that it points into."""
 
     def __init__(self, **values: Any) -> None:
         self.values = values
@@ -22,14 +22,18 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
 
-class LinearStruct(Structure):
+class LinearStruct(TensorStruct):
+    """linear.h's `Linear`: one linear layer, with its weights packed in panels."""
+
     _fields_ = (
         *_fields(ctypes.c_void_p, "panels bias"),
         *_fields(ctypes.c_int64, "inputs outputs is_half"),
     )
 
 
-class LayerStruct(Structure):
+class LayerStruct(TensorStruct):
+    """model.h's `Layer`: one decoder layer's weights."""
+
     _fields_ = (
         *_fields(ctypes.c_void_p, "attention_norm mlp_norm query_norm key_norm"),
         *_fields(LinearStruct, "qkv output gate_up down"),
@@ -37,7 +41,9 @@ class LayerStruct(Structure):
     )
 
 
-class ModelStruct(Structure):
+class ModelStruct(TensorStruct):
+    """model.h's `Model`: the weights, the KV pool, and the sizes that no step changes."""
+
     _fields_ = (
         ("layers", ctypes.POINTER(LayerStruct)),
         ("norm", ctypes.c_void_p),
@@ -48,7 +54,9 @@ class ModelStruct(Structure):
     )
 
 
-class StepStruct(Structure):
+class StepStruct(TensorStruct):
+    """model.h's `Step`: one batch's inputs, scratch buffers and logits."""
+
     _fields_ = (
         *_fields(ctypes.c_void_p, "hidden cos sin deepstack"),
         *_fields(ctypes.c_void_p, "slots block_tables query_starts context_ends"),

@@ -13,29 +13,36 @@ from triptych.runner.fast_paths import FastPaths, check_close
 
 
 class NativeLinear(nn.Module):
+    """A stand-in for `nn.Linear` that multiplies in C, from its own packed weights."""
+
     def __init__(self, library: ctypes.CDLL, plain: nn.Linear) -> None:
         super().__init__()
         self._multiply = library.apply_linear
         self._layer = pack_linear(library, plain.weight, plain.bias)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        inputs, layer = inputs.contiguous(), self._layer
+        inputs = inputs.contiguous()
+        layer = self._layer
         if inputs.dtype != torch.float32 or inputs.shape[-1] != layer.inputs:
             raise RuntimeError(f"a layer of {layer.inputs} inputs got {inputs.shape}")
         outputs = inputs.new_empty(*inputs.shape[:-1], layer.outputs)
-        rows, threads = c_int64(inputs.numel() // layer.inputs), torch.get_num_threads()
-        self._multiply(byref(layer), _address(inputs), rows, _address(outputs), threads)
+        tokens = c_int64(inputs.numel() // layer.inputs)
+        threads = torch.get_num_threads()
+        self._multiply(byref(layer), _address(inputs), tokens, _address(outputs), threads)
         return outputs
 
 
 class NativeGelu(nn.Module):
+    """A stand-in for the tanh form of GELU, computed in C."""
+
     def __init__(self, library: ctypes.CDLL) -> None:
         super().__init__()
         self._activate = library.apply_gelu
 
     def forward(self, inputs: Tensor) -> Tensor:
         inputs = inputs.float().contiguous()
-        outputs, count = torch.empty_like(inputs), c_int64(inputs.numel())
+        outputs = torch.empty_like(inputs)
+        count = c_int64(inputs.numel())
         self._activate(_address(inputs), count, _address(outputs), torch.get_num_threads())
         return outputs
 
@@ -47,21 +54,23 @@ def speed_up_tower(model: nn.Module, paths: FastPaths) -> None:
 
 
 def _replace_layers(model: nn.Module, library: ctypes.CDLL) -> None:
-    """All of them, or none."""
+    """Replace every layer that has a native form. If one fails its check, none is replaced."""
     replacements = [
         (parent, name, native)
         for parent in model.modules()
         for name, child in parent.named_children()
-        if (native := _checked_twin(child, library))
+        if (native := _checked_replacement(child, library))
     ]
     for parent, name, native in replacements:
         setattr(parent, name, native)
     # The patches then come out token by token. Otherwise every layer norm transposes a copy.
-    for convolution in (each for each in model.modules() if isinstance(each, nn.Conv2d)):
-        convolution.weight.data = convolution.weight.to(memory_format=torch.channels_last)
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            module.weight.data = module.weight.to(memory_format=torch.channels_last)
 
 
-def _checked_twin(plain: nn.Module, library: ctypes.CDLL) -> nn.Module | None:
+def _checked_replacement(plain: nn.Module, library: ctypes.CDLL) -> nn.Module | None:
+    """Return a layer's native form, checked against it on random inputs, or None if it has none."""
     native: nn.Module
     if isinstance(plain, nn.Linear):
         native, width = NativeLinear(library, plain), plain.in_features

@@ -14,11 +14,16 @@ SUBNORMAL_ROUNDING = 2**-25
 def pack_linear(
     library: ctypes.CDLL, weight: Tensor, bias: Tensor | None
 ) -> structures.LinearStruct:
-    """A decode step reads every weight once, so weights that fit in 16 bits are kept in 16."""
+    """Pack a linear layer into panels.
+
+    A decode step reads every weight once, so weights that fit in 16 bits are kept in 16.
+    """
     outputs, inputs = weight.shape
     width = ctypes.c_int64.in_dll(library, "panel_width").value
-    halves, padding = weight.half(), -outputs % width
-    is_half = bool(halves.float().sub_(weight).abs_().max() <= SUBNORMAL_ROUNDING)
+    padding = -outputs % width
+    halves = weight.half()
+    rounding = halves.float().sub_(weight).abs_().max()
+    is_half = bool(rounding <= SUBNORMAL_ROUNDING)
     padded = pad(halves if is_half else weight, (0, 0, 0, padding))
     return structures.LinearStruct(
         panels=padded.unflatten(0, (-1, width)).transpose(1, 2),

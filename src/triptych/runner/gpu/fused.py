@@ -1,4 +1,4 @@
-"""The Llama step in few kernels. Nothing in it waits for the device, so a graph can capture it."""
+"""The decoder's forward step in few kernels."""
 
 import torch
 from torch import Tensor
@@ -11,6 +11,11 @@ from triptych.runner.interface import RunnerInputs
 
 
 class FusedRunner:
+    """The runner for a GPU, with fused projections and the Triton attention kernel.
+
+    Nothing in it waits for the device, so a CUDA graph can capture it.
+    """
+
     def __init__(self, inputs: RunnerInputs) -> None:
         self._weights = DecoderWeights(inputs.model)
         self._embed = Embedder(inputs)
@@ -18,10 +23,12 @@ class FusedRunner:
         _, _, self._block_size, _, self._kv_heads, self._head_size = inputs.cache.shape
 
     def __call__(self, batch: Batch) -> Tensor:
-        weights, half = self._weights, self._head_size // 2
+        weights = self._weights
+        half = self._head_size // 2
         hidden, cos, sin, deepstack = self._embed(batch)
         # With the sign in the sines, swapping a head's halves is one roll.
-        cos, sin = cos[:, None], torch.cat((-sin[:, :half], sin[:, half:]), dim=1)[:, None]
+        sin = torch.cat((-sin[:, :half], sin[:, half:]), dim=1)
+        cos, sin = cos[:, None], sin[:, None]
         slots = batch.slot_mapping // self._block_size, batch.slot_mapping % self._block_size
         for index, layer in enumerate(weights.layers):
             query_key, value = self._project(hidden, layer)
@@ -31,7 +38,8 @@ class FusedRunner:
             cache.index_put_(slots, torch.stack((key, value), dim=1))
             attended = paged_attention(query, cache, batch, weights.scale, layer.window)
             hidden += linear(attended.flatten(1), *layer.output)
-            gate, up = linear(self._norm(hidden, layer.mlp_norm), *layer.gate_up).chunk(2, dim=1)
+            gate_up = linear(self._norm(hidden, layer.mlp_norm), *layer.gate_up)
+            gate, up = gate_up.chunk(2, dim=1)
             hidden += linear(silu(gate) * up, *layer.down)
             if index < deepstack.shape[1]:
                 hidden.index_add_(0, batch.image_indices, deepstack[:, index])
@@ -39,7 +47,7 @@ class FusedRunner:
         return linear(self._norm(last, weights.norm), *weights.head)
 
     def _project(self, hidden: Tensor, layer: LayerWeights) -> tuple[Tensor, Tensor]:
-        """The query and key heads together, and the value heads."""
+        """Return the query and key heads as one tensor, and the value heads as another."""
         heads = linear(self._norm(hidden, layer.attention_norm), *layer.qkv)
         heads = heads.unflatten(1, (-1, self._head_size))
         query_key, value = heads[:, : -self._kv_heads], heads[:, -self._kv_heads :]

@@ -1,5 +1,6 @@
 """Replays decode steps from CUDA graphs, one for each of a few batch sizes."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
@@ -10,22 +11,26 @@ from torch import Tensor
 from triptych.runner.batch import Batch
 from triptych.runner.interface import Runner, RunnerInputs
 
-Work = Callable[[], object]
+DeviceWork = Callable[[], object]
 LARGEST_BUCKET = 512  # past this, launching kernels is a small part of a step
 
 
 def bucket_sizes(most: int) -> list[int]:
+    """Return the batch sizes that get a graph. A batch is padded up to the next of them."""
     most = min(most, LARGEST_BUCKET)
     return [size for size in (1, 2, 4, 8, *range(16, most, 16)) if size < most] + [most]
 
 
-class Recorder:
-    """Its graphs share their memory, so only one may run at a time."""
+class GraphRecorder:
+    """A recorder of CUDA graphs: given some work, it returns a function that replays it.
+
+    Its graphs share their memory, so only one may run at a time.
+    """
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
 
-    def __call__(self, work: Work) -> Work:
+    def __call__(self, work: DeviceWork) -> DeviceWork:
         work()  # kernels are compiled and workspaces allocated at first use
         graph = torch.cuda.CUDAGraph()
         # By default a CUDA call on any other thread, such as NIXL's, would spoil the capture.
@@ -35,26 +40,32 @@ class Recorder:
 
 
 class GraphRunner:
-    """Recording overwrites the first slot of the KV pool, so make it before any request runs."""
+    """A runner that replays decode steps from graphs of `step`, and passes it all other batches.
+
+    Recording overwrites the first slot of the KV pool, so make it before any request runs.
+    """
 
     def __init__(
         self,
         step: Runner,
         inputs: RunnerInputs,
         most_sequences: int,
-        record: Callable[[Work], Work],
+        record: Callable[[DeviceWork], DeviceWork],
     ) -> None:
-        device, (blocks, _, block_size) = inputs.cache.device, inputs.cache.shape[:3]
+        device = inputs.cache.device
+        blocks, _, block_size = inputs.cache.shape[:3]
         context = inputs.model.get_decoder().config.max_position_embeddings
         self._step = step
         self._sizes = bucket_sizes(most_sequences)
-        largest, zeros = self._sizes[-1], partial(torch.zeros, dtype=torch.long, device=device)
-        self._columns = zeros(
-            3 + inputs.family.position_axes, largest
-        )  # a graph reads these addresses for ever
+        largest = self._sizes[-1]
+        zeros = partial(torch.zeros, dtype=torch.long, device=device)
+        # A graph reads these addresses for ever. Each sequence has a column: its token id, its
+        # slot, its context length, and then its position along each axis.
+        self._columns = zeros(3 + inputs.family.position_axes, largest)
         self._columns[2] = 1
-        self._tables = zeros(largest, min(blocks, -(-context // block_size)))
-        self._counting = torch.arange(largest + 1, device=device)
+        most_blocks = min(blocks, math.ceil(context / block_size))
+        self._tables = zeros(largest, most_blocks)
+        self._arange = torch.arange(largest + 1, device=device)
         self._logits = step(self._fixed_batch(largest))
         # Largest first, so that the others fit in its memory.
         self._replays = {size: record(partial(self._run, size)) for size in reversed(self._sizes)}
@@ -64,22 +75,29 @@ class GraphRunner:
         if len(batch.token_ids) > count or len(batch.image_rows) or count > self._sizes[-1]:
             return self._step(batch)
         size = self._sizes[bisect_left(self._sizes, count)]
-        rows = batch.token_ids, batch.slot_mapping, batch.context_ends
-        columns = torch.cat((torch.stack(rows), batch.positions))
-        tables = self._tables[:, : batch.block_tables.shape[1]]
-        self._columns[:, :count], tables[:count] = columns, batch.block_tables
-        # Padding repeats the shortest sequence: it stores the same keys in the same slot.
-        twin = batch.context_lengths.index(min(batch.context_lengths))
-        self._columns[:, count:size] = columns[:, twin, None]
-        tables[count:size] = batch.block_tables[twin]
+        self._copy_inputs(batch, count, size)
         self._replays[size]()
         return self._logits.index_select(0, batch.logit_indices)
+
+    def _copy_inputs(self, batch: Batch, count: int, size: int) -> None:
+        """Write `count` sequences into the tensors that the graphs read, padded to `size`."""
+        fields = torch.stack((batch.token_ids, batch.slot_mapping, batch.context_ends))
+        columns = torch.cat((fields, batch.positions))
+        tables = self._tables[:, : batch.block_tables.shape[1]]
+        self._columns[:, :count] = columns
+        tables[:count] = batch.block_tables
+        # Padding repeats the shortest sequence: it stores the same keys in the same slot.
+        shortest = batch.context_lengths.index(min(batch.context_lengths))
+        self._columns[:, count:size] = columns[:, shortest, None]
+        tables[count:size] = batch.block_tables[shortest]
 
     def _run(self, size: int) -> None:
         self._logits[:size] = self._step(self._fixed_batch(size))
 
     def _fixed_batch(self, size: int) -> Batch:
-        columns, nothing = self._columns[:, :size], self._counting[:0]
+        """Return a batch of `size` sequences, made of the tensors that the graphs read."""
+        columns = self._columns[:, :size]
+        empty = self._arange[:0]
         return Batch(
             token_ids=columns[0],
             slot_mapping=columns[1],
@@ -88,8 +106,8 @@ class GraphRunner:
             block_tables=self._tables[:size],
             query_lengths=[1] * size,
             context_lengths=[],  # a graph would fix them, so its step must read `context_ends`
-            query_starts=self._counting[: size + 1],
-            image_indices=nothing,
-            image_rows=nothing,
-            logit_indices=self._counting[:size],
+            query_starts=self._arange[: size + 1],
+            image_indices=empty,
+            image_rows=empty,
+            logit_indices=self._arange[:size],
         )

@@ -12,69 +12,97 @@ from triptych.errors import InvalidRequest, TriptychError
 from triptych.runner.sampling.transcript import Transcript
 from triptych.runner.tensors import indices_on, values_on
 
-Rows = list[tuple[int, Transcript]]
+# Some of a batch's transcripts, each with its batch index.
+IndexedTranscripts = list[tuple[int, Transcript]]
 
 
 def penalise(scores: Tensor, transcripts: list[Transcript]) -> None:
-    every = list(enumerate(transcripts))
-    if rows := [(row, each) for row, each in every if each.sampling.logit_bias]:
-        biases = [each.sampling.logit_bias for _, each in rows]
-        amounts = values_on(scores.device, list(chain(*(bias.values() for bias in biases))))
-        scores[_places(scores, rows, [array("q", bias) for bias in biases])] += amounts
-    if rows := [(row, each) for row, each in every if each.sampling.repetition_penalty != 1]:
-        _penalise_repetition(scores, rows)
-    if rows := [(row, each) for row, each in every if _minds_counts(each)]:
-        _penalise_counts(scores, rows)
+    """Apply the logit biases and the repetition, presence and frequency penalties, in place."""
+    indexed = list(enumerate(transcripts))
+    biased = [(index, each) for index, each in indexed if each.sampling.logit_bias]
+    if biased:
+        _add_logit_bias(scores, biased)
+    penalised = [(index, each) for index, each in indexed if each.sampling.repetition_penalty != 1]
+    if penalised:
+        _penalise_repetition(scores, penalised)
+    counted = [(index, each) for index, each in indexed if _has_count_penalty(each)]
+    if counted:
+        _penalise_counts(scores, counted)
 
 
 def forbid(scores: Tensor, transcripts: list[Transcript]) -> dict[int, TriptychError]:
-    """Returns, by row, why a format cannot go on."""
-    errors: dict[int, TriptychError] = {}
-    for row, transcript in enumerate(transcripts):
-        try:
-            if transcript.grammar:
-                allowed = torch.frombuffer(
-                    bytearray(transcript.grammar.allowed()), dtype=torch.uint8
-                )
-                allowed = allowed[: scores.shape[1]].to(scores.device, non_blocking=True)
-                scores[row].masked_fill_(allowed == 0, -torch.inf)
-        except InvalidRequest as error:
-            errors[row] = error
-    every = enumerate(transcripts)
-    if rows := [(row, each) for row, each in every if each.generated < each.sampling.min_tokens]:
-        ends = [array("q", each.eos_token_ids | each.stop_token_ids) for _, each in rows]
-        # Last in line, but not impossible: a format may allow nothing else.
-        scores[_places(scores, rows, ends)] -= 1e30
+    """Rule out, in place, the tokens that a format or `min_tokens` does not allow.
+
+    Returns, by batch index, the error of each format that cannot go on.
+    """
+    errors = _apply_grammars(scores, transcripts)
+    too_short = [
+        (index, each)
+        for index, each in enumerate(transcripts)
+        if each.generated < each.sampling.min_tokens
+    ]
+    if too_short:
+        ends = [array("q", each.eos_token_ids | each.stop_token_ids) for _, each in too_short]
+        # They become the least likely, but not impossible: a format may allow nothing else.
+        scores[_score_indices(scores, too_short, ends)] -= 1e30
     return errors
 
 
-def _penalise_repetition(scores: Tensor, rows: Rows) -> None:
-    seen = [each.distinct_token_ids() for _, each in rows]
-    penalties = np.repeat([each.sampling.repetition_penalty for _, each in rows], _sizes(seen))
-    places, penalty = _places(scores, rows, seen), values_on(scores.device, penalties)
-    before = scores[places]
-    scores[places] = torch.where(before < 0, before * penalty, before / penalty)
+def _apply_grammars(scores: Tensor, transcripts: list[Transcript]) -> dict[int, TriptychError]:
+    errors: dict[int, TriptychError] = {}
+    for index, transcript in enumerate(transcripts):
+        if not transcript.grammar:
+            continue
+        try:
+            mask = bytearray(transcript.grammar.allowed())
+        except InvalidRequest as error:
+            errors[index] = error
+            continue
+        allowed = torch.frombuffer(mask, dtype=torch.uint8)[: scores.shape[1]]
+        allowed = allowed.to(scores.device, non_blocking=True)
+        scores[index].masked_fill_(allowed == 0, -torch.inf)
+    return errors
 
 
-def _minds_counts(transcript: Transcript) -> bool:
+def _add_logit_bias(scores: Tensor, selected: IndexedTranscripts) -> None:
+    biases = [each.sampling.logit_bias for _, each in selected]
+    token_ids = [array("q", bias) for bias in biases]
+    amounts = list(chain.from_iterable(bias.values() for bias in biases))
+    scores[_score_indices(scores, selected, token_ids)] += values_on(scores.device, amounts)
+
+
+def _penalise_repetition(scores: Tensor, selected: IndexedTranscripts) -> None:
+    seen = [each.distinct_token_ids() for _, each in selected]
+    penalties = np.repeat([each.sampling.repetition_penalty for _, each in selected], _sizes(seen))
+    indices = _score_indices(scores, selected, seen)
+    penalty = values_on(scores.device, penalties)
+    before = scores[indices]
+    scores[indices] = torch.where(before < 0, before * penalty, before / penalty)
+
+
+def _has_count_penalty(transcript: Transcript) -> bool:
     return bool(transcript.sampling.presence_penalty or transcript.sampling.frequency_penalty)
 
 
-def _penalise_counts(scores: Tensor, rows: Rows) -> None:
-    said, amounts = [], []
-    for _, transcript in rows:
-        counts, sampling = transcript.answer_counts(), transcript.sampling
-        said.append(array("q", counts))
+def _penalise_counts(scores: Tensor, selected: IndexedTranscripts) -> None:
+    token_ids, amounts = [], []
+    for _, transcript in selected:
+        counts = transcript.answer_counts()
+        sampling = transcript.sampling
+        token_ids.append(array("q", counts))
         times = np.fromiter(counts.values(), np.float32, len(counts))
         amounts.append(sampling.presence_penalty + sampling.frequency_penalty * times)
-    scores[_places(scores, rows, said)] -= values_on(scores.device, np.concatenate(amounts))
+    indices = _score_indices(scores, selected, token_ids)
+    scores[indices] -= values_on(scores.device, np.concatenate(amounts))
 
 
-def _places(scores: Tensor, rows: Rows, token_ids: "list[array[int]]") -> tuple[Tensor, Tensor]:
-    """An index into `scores` for each row's tokens."""
-    repeated = np.repeat([row for row, _ in rows], _sizes(token_ids))
+def _score_indices(
+    scores: Tensor, selected: IndexedTranscripts, token_ids: "list[array[int]]"
+) -> tuple[Tensor, Tensor]:
+    """Return the index into `scores` that picks out each selected transcript's `token_ids`."""
+    batch_indices = np.repeat([index for index, _ in selected], _sizes(token_ids))
     columns = np.frombuffer(bytearray().join(token_ids), np.int64)
-    return indices_on(scores.device, repeated), indices_on(scores.device, columns)
+    return indices_on(scores.device, batch_indices), indices_on(scores.device, columns)
 
 
 def _sizes(groups: "Collection[array[int]]") -> list[int]:

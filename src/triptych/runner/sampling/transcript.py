@@ -11,6 +11,8 @@ from triptych.protocol.sampling_params import SamplingParams
 
 
 class Finish(Enum):
+    """The reason that an answer ended: a stop token, or `max_tokens`."""
+
     STOP = auto()
     LENGTH = auto()
 
@@ -20,20 +22,26 @@ Logprobs = list[tuple[int, float]]
 
 
 class SampledToken(NamedTuple):
+    """The sampler's result for one sequence, before it joins the transcript."""
+
     token_id: int
     logprobs: Logprobs | None
 
 
 @dataclass(slots=True)
 class Token:
+    """One token of an answer, as the engine delivers it."""
+
     id: int
-    index: int
+    index: int  # in the answer, from 0
     finish: Finish | None
     logprobs: Logprobs | None = None
 
 
 @dataclass(eq=False)
 class Transcript:
+    """A prompt, its answer so far and its sampling options: all that the sampler reads."""
+
     token_ids: list[int]  # the prompt, then the answer so far
     prompt_length: int
     sampling: SamplingParams
@@ -44,8 +52,11 @@ class Transcript:
         ends = frozenset() if self.sampling.ignore_eos else self.eos_token_ids
         self.stop_token_ids = self.sampling.stop_token_ids | ends
         # For penalties. Each catches up when it is asked, so that no step rereads the transcript.
-        self._distinct, self._seen, self._seen_length = array("q"), set[int](), 0
-        self._counts, self._counted_length = Counter[int](), self.prompt_length
+        self._distinct = array("q")
+        self._seen: set[int] = set()
+        self._seen_length = 0
+        self._counts: Counter[int] = Counter()
+        self._counted_length = self.prompt_length
 
     def __len__(self) -> int:
         return len(self.token_ids)

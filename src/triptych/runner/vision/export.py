@@ -13,10 +13,11 @@ from triptych.models.checkpoint import Checkpoint
 
 def export_file(pool: Pool, rows: list[int], expansion: Expansion, checkpoint: Checkpoint) -> bytes:
     shapes = pool.row_shapes
-    parts = pool.rows[rows].cpu().split([math.prod(shape) for shape in shapes.values()], dim=1)
+    widths = [math.prod(shape) for shape in shapes.values()]
+    columns = pool.rows[rows].cpu().split(widths, dim=1)
     tensors = {
-        name: part.reshape(len(rows), *shape).clone(memory_format=torch.contiguous_format)
-        for (name, shape), part in zip(shapes.items(), parts, strict=True)
+        name: values.reshape(len(rows), *shape).clone(memory_format=torch.contiguous_format)
+        for (name, shape), values in zip(shapes.items(), columns, strict=True)
     }
     if name := checkpoint.family.grid_name:
         tensors[name] = torch.tensor(expansion.stored_grid)

@@ -11,6 +11,8 @@ from triptych.models.family import Tile
 
 @dataclass(frozen=True)
 class Picture:
+    """A decoded image that goes to the vision tower whole, with its detail and cache salt."""
+
     pixels: Image
     low_detail: bool
     salt: str
@@ -25,7 +27,10 @@ def image_key(content_key: str, salt: str) -> bytes:
 
 
 def tile_key(tile: Tile, salt: str) -> bytes:
-    """By what the tower would read, so equal tiles meet whatever picture they come from."""
+    """The cache key of a tile, from what the tower would read.
+
+    Equal tiles therefore share a key, whatever pictures they come from.
+    """
     digest = _salted(salt, b"tile")
     for name, tensor in sorted(tile.items()):
         digest.update(f"{name} {tensor.shape} {tensor.dtype}".encode())

@@ -1,4 +1,4 @@
-"""Runs the vision tower and projector over a batch of units."""
+"""Runs the vision tower and projector over a batch of pictures or tiles."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -14,12 +14,15 @@ from triptych.memory.pool import Pool
 from triptych.models.family import Family, Tile
 from triptych.runner.vision.inputs import Picture, TowerInput, tile_key
 
-# Hears of newly encoded embeddings, in host memory, and their cache key.
+# Is called with the cache key of newly encoded embeddings, and a copy of them in host memory.
 SaveEmbeddings = Callable[[bytes, Tensor], None]
 
 
 class VisionTower:
-    """Call it on the device's thread only."""
+    """The vision half of a model, which writes embeddings into the embedding pool.
+
+    Call it on the device's thread only.
+    """
 
     def __init__(self, model: Any, family: Family, pool: Pool, save: SaveEmbeddings | None) -> None:
         self.seconds = 0.0
@@ -32,40 +35,49 @@ class VisionTower:
         self._tiles: LRUCache[bytes, Tensor] = LRUCache(pool.rows.nbytes, lambda rows: rows.nbytes)
 
     def check_device(self) -> None:
-        """After some errors a GPU fails every call. Raising then ends the worker."""
+        """Raise if the GPU fails every call, as it does after some errors. That ends the worker."""
         self._pool.synchronize()
 
     def forget(self) -> None:
         self._tiles.clear()
 
     @torch.inference_mode()
-    def encode(self, inputs: list[TowerInput], rooms: list[list[int]], keys: list[bytes]) -> None:
-        """Write each unit's embeddings into its rows. All must be of one `kind_of`."""
-        pool, started = self._pool.rows, time.perf_counter()
-        for room, embeddings in zip(rooms, self._embed(inputs), strict=True):
-            if len(embeddings) != len(room):
+    def encode(
+        self, inputs: list[TowerInput], destinations: list[list[int]], keys: list[bytes]
+    ) -> None:
+        """Write each input's embeddings into its destination, a list of embedding rows.
+
+        All the inputs must have the same `kind_of`.
+        """
+        pool = self._pool.rows
+        started = time.perf_counter()
+        for destination, embeddings in zip(destinations, self._embed(inputs), strict=True):
+            if len(embeddings) != len(destination):
                 raise TriptychError(
                     f"the vision tower gave {len(embeddings)} rows where the processor counts "
-                    f"{len(room)}"
+                    f"{len(destination)}"
                 )
-            pool[room] = embeddings
+            pool[destination] = embeddings
         self._pool.synchronize()
         self.seconds += time.perf_counter() - started
         if self._save and not isinstance(inputs[0], Tensor):
-            for key, room in zip(keys, rooms, strict=True):
-                self._save(key, pool[room].cpu())
+            for key, destination in zip(keys, destinations, strict=True):
+                self._save(key, pool[destination].cpu())
 
     def _embed(self, inputs: list[Any]) -> Sequence[Tensor]:
         if isinstance(inputs[0], dict):
             return self._embed_tiles(inputs)
         if not isinstance(inputs[0], Picture):
-            return [self._checked(values) for values in inputs]
+            return [self._move_and_check(values) for values in inputs]
         if self._family.tiling is Tiling.INTERLEAVED:
             return self._embed_interleaved(inputs)
+        return self._embed_whole(inputs)
+
+    def _embed_whole(self, pictures: list[Picture]) -> list[Tensor]:
         pool = self._pool.rows
-        batch = self._family.preprocess([each.pixels for each in inputs], inputs[0].low_detail)
+        batch = self._family.preprocess([each.pixels for each in pictures], pictures[0].low_detail)
         outputs = self._family.embed(self._model, batch.to(pool.device, pool.dtype))
-        self.tiles_encoded += len(inputs)
+        self.tiles_encoded += len(pictures)
         return [torch.cat(features, dim=1) for features in outputs]
 
     def _embed_tiles(self, tiles: list[Tile]) -> Sequence[Tensor]:
@@ -77,29 +89,33 @@ class VisionTower:
         return outputs
 
     def _embed_interleaved(self, pictures: list[Picture]) -> list[Tensor]:
+        """Encode the tiles that are not cached, then put each picture together from its tiles."""
         found: dict[bytes, Tensor] = {}
         missing: dict[bytes, Tile] = {}
-        layouts = []
+        keys_by_picture = []
         for picture in pictures:
             tiles = self._family.cut(picture.pixels, picture.low_detail)
-            layouts.append(keys := [tile_key(tile, picture.salt) for tile in tiles])
+            keys = [tile_key(tile, picture.salt) for tile in tiles]
+            keys_by_picture.append(keys)
             for key, tile in zip(keys, tiles, strict=True):
                 if key in self._tiles:
                     found[key] = self._move(self._tiles[key])
                 else:
                     missing[key] = tile
         if missing:
-            for key, rows in zip(missing, self._embed_tiles(list(missing.values())), strict=True):
-                found[key], self._tiles[key] = rows, rows.to("cpu", copy=True)
-        return [
-            self._family.interleave(
-                self._model, torch.stack([found[key] for key in keys]), picture.pixels.size
-            )
-            for picture, keys in zip(pictures, layouts, strict=True)
-        ]
+            encoded = self._embed_tiles(list(missing.values()))
+            for key, embeddings in zip(missing, encoded, strict=True):
+                found[key] = embeddings
+                self._tiles[key] = embeddings.to("cpu", copy=True)
+        outputs = []
+        for picture, keys in zip(pictures, keys_by_picture, strict=True):
+            stacked = torch.stack([found[key] for key in keys])
+            outputs.append(self._family.interleave(self._model, stacked, picture.pixels.size))
+        return outputs
 
-    def _checked(self, values: Tensor) -> Tensor:
-        if not (values := self._move(values)).isfinite().all():
+    def _move_and_check(self, values: Tensor) -> Tensor:
+        values = self._move(values)
+        if not values.isfinite().all():
             raise InvalidRequest(f"an image's embeddings are too large for {values.dtype}")
         return values
 
@@ -108,6 +124,6 @@ class VisionTower:
         return tensor.to(pool.device, pool.dtype if tensor.is_floating_point() else None)
 
 
-def kind_of(unit: TowerInput | None) -> object:
-    """Units of one kind can share a batch."""
-    return unit.low_detail if isinstance(unit, Picture) else type(unit)
+def kind_of(tower_input: TowerInput | None) -> object:
+    """Return a value that is equal for inputs that can share a batch."""
+    return tower_input.low_detail if isinstance(tower_input, Picture) else type(tower_input)
