@@ -20,7 +20,9 @@ INTEGERS = {"I64": "<i8", "I32": "<i4"}
 
 @dataclass(frozen=True)
 class EmbeddingFile:
-    rows: NDArray[np.float32]  # as they lie in the embedding pool
+    """The checked contents of a safetensors file that a caller sent in place of an image."""
+
+    rows: NDArray[np.float32]  # embedding rows, as they lie in the embedding pool
     expansion: Expansion
     weights_digest: str | None  # of the model that made them, where the file says
 
@@ -34,29 +36,45 @@ def file_metadata(weights_digest: str) -> dict[str, str]:
 
 
 def read_embedding_file(data: bytes, family: ImageExpander) -> EmbeddingFile:
-    if (header_bytes := int.from_bytes(data[:8], "little")) > MAX_HEADER_BYTES:
+    tensors, metadata = _parse(data)
+    _check_tensor_names(tensors, family)
+    row_count = next(iter(tensors["embeddings"]["shape"]), 0)
+    columns = [
+        _floats(name, tensors[name], (row_count, *shape))
+        for name, shape in family.embedding_shapes.items()
+    ]
+    grid = _integers(family.grid_name, tensors[family.grid_name]) if family.grid_name else ()
+    expansion = family.expand_embeddings(row_count, grid) if row_count else None
+    if not expansion:
+        beside = f" and {family.grid_name} {list(grid)}" if family.grid_name else ""
+        raise InvalidRequest(f"no {family.title} image has {row_count} rows{beside}")
+    return EmbeddingFile(np.concatenate(columns, axis=1), expansion, metadata.get("weights_digest"))
+
+
+def _parse(data: bytes) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return a file's tensors and its metadata, if this release can read its format."""
+    header_bytes = int.from_bytes(data[:8], "little")
+    if header_bytes > MAX_HEADER_BYTES:
         raise InvalidRequest(f"its safetensors header is over {MAX_HEADER_BYTES} bytes")
     try:
         tensors: dict[str, Any] = dict(deserialize(data))
     except SafetensorError as error:
         raise InvalidRequest(f"it is not a whole safetensors file: {error}") from None
     metadata = json.loads(data[8 : 8 + header_bytes]).get("__metadata__") or {}
-    if (version := metadata.get("triptych_format", FORMAT_VERSION)) != FORMAT_VERSION:
+    version = metadata.get("triptych_format", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
         raise InvalidRequest(f"its format version {version[:20]} needs a later Triptych")
+    return tensors, metadata
 
-    shapes = family.embedding_shapes
-    expected = [*shapes, *([family.grid_name] if family.grid_name else [])]
+
+def _check_tensor_names(tensors: dict[str, Any], family: ImageExpander) -> None:
+    expected = list(family.embedding_shapes)
+    if family.grid_name:
+        expected.append(family.grid_name)
     if sorted(tensors) != sorted(expected):
         raise InvalidRequest(
             f"{family.title} needs the tensors {expected}, not {str(sorted(tensors))[:200]}"
         )
-    count = next(iter(tensors["embeddings"]["shape"]), 0)
-    parts = [_floats(name, tensors[name], (count, *shape)) for name, shape in shapes.items()]
-    grid = _integers(family.grid_name, tensors[family.grid_name]) if family.grid_name else ()
-    if not count or not (expansion := family.expand_embeddings(count, grid)):
-        beside = f" and {family.grid_name} {list(grid)}" if family.grid_name else ""
-        raise InvalidRequest(f"no {family.title} image has {count} rows{beside}")
-    return EmbeddingFile(np.concatenate(parts, axis=1), expansion, metadata.get("weights_digest"))
 
 
 def _floats(name: str, tensor: dict[str, Any], shape: tuple[int, ...]) -> NDArray[np.float32]:

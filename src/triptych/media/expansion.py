@@ -9,21 +9,21 @@ from triptych import v1 as pb
 
 @dataclass(frozen=True)
 class Expansion:
-    """What stands in the prompt for one image."""
+    """The tokens that stand in the prompt for one image, and the shape that they come from."""
 
     token_ids: list[int]  # placeholders, and any tokens that frame them
-    rows: int  # how many are placeholders
+    rows: int  # how many are placeholders, each of which takes one embedding row
     tiles: int = 1
     grid: pb.Grid = field(default_factory=pb.Grid)
     stored_grid: tuple[int, ...] = ()  # what an embedding file must keep of the image's shape
 
 
 class Tiling(Enum):
-    """Whether the vision tower reads an image as tiles that know nothing of each other."""
+    """The way that a vision tower splits an image into tiles, which it encodes independently."""
 
-    NONE = auto()
-    SEPARATE = auto()  # it does, and their rows follow one another
-    INTERLEAVED = auto()  # it does, and their rows are then mixed
+    NONE = auto()  # it reads the image whole
+    SEPARATE = auto()  # the tiles' embedding rows follow one another
+    INTERLEAVED = auto()  # the tiles' embedding rows are then mixed
 
 
 class ImageExpander(Protocol):

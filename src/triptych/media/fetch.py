@@ -25,7 +25,10 @@ _lookups = ThreadPoolExecutor(16, "dns")
 
 
 async def fetch(url: str, settings: MediaSettings) -> bytes:
-    """Errors name the host at most, since the rest of a URL may be a secret."""
+    """Download a URL within the limits on time, size and redirects.
+
+    Errors name the host at most, since the rest of a URL may be a secret.
+    """
     try:
         async with asyncio.timeout(settings.fetch_timeout_seconds):
             return await _follow(httpx.URL(url), settings)
@@ -57,7 +60,8 @@ def is_public(address: IPv4Address | IPv6Address) -> bool:
 
 async def _follow(url: httpx.URL, settings: MediaSettings) -> bytes:
     for _ in range(settings.max_redirects + 1):
-        async with _get(url, await _checked_addresses(url, settings)) as response:
+        addresses = await _checked_addresses(url, settings)
+        async with _get(url, addresses) as response:
             if not response.has_redirect_location:
                 return await _body(url, response, settings.max_image_bytes)
             url = url.join(response.headers["location"])
@@ -67,9 +71,12 @@ async def _follow(url: httpx.URL, settings: MediaSettings) -> bytes:
 
 
 async def _checked_addresses(url: httpx.URL, settings: MediaSettings) -> list[str]:
-    if url.scheme not in ("http", "https") or not url.host or not 0 < (url.port or 80) < 65536:
+    """Resolve the URL's host, and refuse it unless every address is public or allowed."""
+    port = url.port or 80
+    if url.scheme not in ("http", "https") or not url.host or not 0 < port < 65536:
         raise InvalidRequest("its URL, or one that it redirects to, is not a valid http(s) one")
-    host, allowed = url.raw_host.decode(), settings.allowed_media_hosts
+    host = url.raw_host.decode()
+    allowed = settings.allowed_media_hosts
     try:
         addresses = await asyncio.wrap_future(_lookups.submit(resolve, host))
     except OSError:
@@ -85,7 +92,10 @@ async def _checked_addresses(url: httpx.URL, settings: MediaSettings) -> list[st
 
 @asynccontextmanager
 async def _get(url: httpx.URL, addresses: list[str]) -> AsyncIterator[httpx.Response]:
-    """Connects to a checked address. A second look-up of the name might give another."""
+    """Send a GET to the first of the checked addresses that takes the connection.
+
+    It does not connect by name, because a second look-up might give another address.
+    """
     verify = await asyncio.to_thread(_trusted_authorities)
     async with httpx.AsyncClient(verify=verify, trust_env=False, timeout=None) as client:
         for tried, address in enumerate(addresses, start=1):

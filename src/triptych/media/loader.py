@@ -28,6 +28,8 @@ REMEMBERED_SIZES = 10_000
 
 @dataclass(frozen=True)
 class LoadedImage:
+    """One image of a request: its bytes, its cache key, and the tokens that stand for it."""
+
     image: pb.Image  # as bytes, whatever it came as
     expansion: Expansion
     key: str  # covers all that changes the embeddings of a given model
@@ -41,7 +43,10 @@ class LoadedImage:
 
 
 class ImageLoader:
-    """With `verify`, each picture is decoded in full, so a damaged one never waits in a queue."""
+    """The reader of a request's images, which fetches, measures and hashes them within limits.
+
+    With `verify`, each picture is decoded in full, so a damaged one never waits in a queue.
+    """
 
     def __init__(self, family: ImageExpander, settings: MediaSettings, verify: bool) -> None:
         folder = settings.allowed_media_path
@@ -54,29 +59,38 @@ class ImageLoader:
         self._threads = ThreadPoolExecutor(min(8, os.cpu_count() or 1), "images")
         # A conversation sends its pictures again with every turn. Tenants share no timing.
         self._size_of = cached(
-            LRUCache(REMEMBERED_SIZES), lambda data, key, salt: (key, salt), threading.Lock()
+            LRUCache(REMEMBERED_SIZES),
+            key=lambda data, key, salt: (key, salt),
+            lock=threading.Lock(),
         )(self._read_size)
 
     async def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Call a function on the threads that are kept for image work."""
         return await asyncio.wrap_future(self._threads.submit(function, *arguments))
 
     async def load(
         self, images: Sequence[pb.Image], count_bytes: Callable[[int], None], salt: str = ""
     ) -> list[LoadedImage]:
-        """`count_bytes` hears of each image before it is decoded, and may refuse it."""
-        settings, turns, total = self._settings, asyncio.Semaphore(IMAGES_AT_ONCE), 0
+        """Load a request's images, several at a time, and return them in order.
+
+        `count_bytes` is given each image's size before it is decoded, and may raise to refuse it.
+        """
+        settings = self._settings
         if len(images) > settings.max_images:
             raise InvalidRequest(
                 f"the request has {len(images)} images, over the limit of {settings.max_images} "
                 "(--max-images)"
             )
+        concurrency = asyncio.Semaphore(IMAGES_AT_ONCE)
+        total_bytes = 0
 
         async def load_one(index: int, image: pb.Image) -> LoadedImage:
-            nonlocal total
-            async with turns:
+            nonlocal total_bytes
+            async with concurrency:
                 with blaming_image(index):
                     data = await image_bytes(image, settings)
-                    if (total := total + len(data)) > settings.max_request_bytes:
+                    total_bytes += len(data)
+                    if total_bytes > settings.max_request_bytes:
                         raise InvalidRequest(
                             f"with it the images are over the limit of "
                             f"{settings.max_request_bytes} bytes (--max-request-bytes)"
@@ -92,16 +106,17 @@ class ImageLoader:
         image = pb.Image(data=data, detail=detail)
         digest = hashlib.sha256(bytes([detail]))
         digest.update(data)
+        key = digest.hexdigest()
         if is_safetensors(data):
             embeddings = read_embedding_file(data, self._family)
-            return LoadedImage(
-                image, embeddings.expansion, digest.hexdigest(), embeddings=embeddings
-            )
-        size = self._size_of(data, digest.hexdigest(), hashlib.sha256(salt.encode()).digest())
+            return LoadedImage(image, embeddings.expansion, key, embeddings=embeddings)
+        salt_digest = hashlib.sha256(salt.encode()).digest()
+        size = self._size_of(data, key, salt_digest)
         expansion = self._family.expand(*size, detail == pb.IMAGE_DETAIL_LOW)
         tiles = expansion.tiles if self._family.tiling is Tiling.SEPARATE else 0
-        return LoadedImage(image, expansion, digest.hexdigest(), size, tiles)
+        return LoadedImage(image, expansion, key, size, tiles)
 
     def _read_size(self, data: bytes, key: str, salt: bytes) -> tuple[int, int]:
+        """Return a picture's upright size. `key` and `salt` only index the cache of sizes."""
         limits = self._settings
         return load_picture(data, limits).size if self._verify else upright_size(data, limits)

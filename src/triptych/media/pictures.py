@@ -19,7 +19,7 @@ pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_image
 
 
 def upright_size(data: bytes, limits: Limits) -> tuple[int, int]:
-    """The width and height of `load_picture`'s result, without keeping any pixels."""
+    """Return the width and height of `load_picture`'s result, without keeping any pixels."""
     with _opened(data, limits) as image:
         if image.format == "TIFF":
             image.load()  # Pillow turns a TIFF upright by itself, and then drops the tag
@@ -28,7 +28,7 @@ def upright_size(data: bytes, limits: Limits) -> tuple[int, int]:
 
 
 def load_picture(data: bytes, limits: Limits) -> Image.Image:
-    """The first frame as a person sees it: upright, 8-bit RGB, and on white where transparent."""
+    """Decode the first frame as a person sees it: upright, 8-bit RGB, and on a white ground."""
     with _opened(data, limits) as image:
         image.load()
         picture = _to_eight_bits(ImageOps.exif_transpose(image))
@@ -40,6 +40,7 @@ def load_picture(data: bytes, limits: Limits) -> Image.Image:
 
 @contextmanager
 def _opened(data: bytes, limits: Limits) -> Iterator[Image.Image]:
+    """Open an image within the pixel limit, and turn decoding errors into `InvalidRequest`."""
     try:
         with Image.open(io.BytesIO(data), formats=FORMATS) as image:
             if image.width * image.height > limits.max_image_pixels:

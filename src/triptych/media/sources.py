@@ -26,7 +26,10 @@ def blaming_image(index: int) -> Iterator[None]:
 
 
 async def image_bytes(image: pb.Image, settings: MediaSettings) -> bytes:
-    data = await _read_url(image.url.strip(), settings) if image.HasField("url") else image.data
+    if image.HasField("url"):
+        data = await _read_url(image.url.strip(), settings)
+    else:
+        data = image.data
     if not data:
         raise InvalidRequest("it has no bytes")
     if len(data) > settings.max_image_bytes:

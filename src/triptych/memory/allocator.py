@@ -1,4 +1,4 @@
-"""Hands out the rows of a pool, and keeps their contents until it needs the room."""
+"""Hands out the rows of a pool, and keeps their contents until it must reuse them."""
 
 import asyncio
 import heapq
@@ -10,20 +10,25 @@ from triptych.errors import Unavailable
 
 
 class Allocator:
-    """Counts references to each row. Call it from the event loop only.
+    """The reference counts and the cache index of a pool's rows.
 
-    Whatever may still touch a row holds a reference: a sequence, a lease, a write in flight. Rows
-    that are remembered under a key count as free once nobody holds them, and are taken last.
+    A row is the unit that a pool lends: a block in the KV pool, and one image token's embedding in
+    the embedding pool. Whatever may still touch a row holds a reference: a sequence, a lease, a
+    write in flight. Rows that are remembered under a key count as free once nobody holds them, and
+    are taken last.
+
+    Call it from the event loop only.
     """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.on_free: Callable[[], None] = lambda: None
-        self.waiting = 0  # reservations in line
+        self.waiting = 0  # reservations in the queue
         self.stranded = 0  # rows that a silent peer may yet write to
         # Lowest first: rows then lie in long runs, which NIXL moves ten times faster.
         self._blank = list(range(capacity))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        # Rows that are cached but held by nobody, least recently used first.
+        self._idle: OrderedDict[int, None] = OrderedDict()
         self._references = [0] * capacity
         self._rows_by_key: dict[bytes, list[int]] = {}
         self._key_by_row: dict[int, bytes] = {}
@@ -43,10 +48,12 @@ class Allocator:
         return len(self._key_by_row)
 
     def allocate(self, count: int) -> list[int]:
+        """Take `count` free rows now, evicting cached ones if there are too few blank ones."""
         if count > self.free:
             raise RuntimeError(f"{count} rows wanted, but {self.free} are free")
         while len(self._blank) < count:
-            self._forget(self._key_by_row[next(iter(self._idle))])
+            least_recent = next(iter(self._idle))
+            self._forget(self._key_by_row[least_recent])
         rows = [heapq.heappop(self._blank) for _ in range(count)]
         for row in rows:
             self._references[row] = 1
@@ -54,7 +61,7 @@ class Allocator:
 
     @asynccontextmanager
     async def reserve(self, count: int) -> AsyncIterator[list[int]]:
-        """Wait in line for rows, and hold them for the length of the block."""
+        """Queue for `count` rows, and hold them for the length of the `async with`."""
         if count > self.capacity:
             raise RuntimeError(f"{count} rows wanted, but the pool has {self.capacity}")
         # Text needs no rows, so it does not queue behind images.
@@ -65,7 +72,7 @@ class Allocator:
             self.release(rows)
 
     def retain(self, rows: Iterable[int]) -> None:
-        """The rows must be held already, or have just been found."""
+        """Add a reference to each row. They must be held already, or have just been found."""
         for row in rows:
             if row in self._idle:
                 del self._idle[row]
@@ -74,6 +81,7 @@ class Allocator:
             self._references[row] += 1
 
     def release(self, rows: Sequence[int]) -> None:
+        """Drop a reference to each row. One that nobody holds any more becomes free."""
         # From the end, so that a prefix outlives what follows it.
         for row in reversed(rows):
             if not self._references[row]:
@@ -88,13 +96,16 @@ class Allocator:
         self._wake()
 
     def remember(self, key: bytes, rows: Sequence[int]) -> None:
-        """Call it while holding rows that will never be written again."""
+        """Cache rows under a key. The caller holds them, and they are never written again."""
         if key not in self._rows_by_key:
             self._rows_by_key[key] = list(rows)
             self._key_by_row.update(dict.fromkeys(rows, key))
 
     def find(self, key: bytes) -> list[int] | None:
-        """Counts as a use. Retain the rows before anything else can allocate."""
+        """Return the rows that are cached under a key, and mark them as recently used.
+
+        Retain them before anything else can allocate.
+        """
         rows = self._rows_by_key.get(key)
         for row in rows or ():
             if row in self._idle:
@@ -102,7 +113,7 @@ class Allocator:
         return rows
 
     def count_idle(self, rows: Iterable[int]) -> int:
-        """How many of these count as free until they are retained."""
+        """Count those of `rows` that nobody holds, which are free until they are retained."""
         return sum(row in self._idle for row in rows)
 
     def forget_all(self) -> None:
@@ -110,11 +121,15 @@ class Allocator:
             self._forget(key)
 
     def strand(self, change: int) -> None:
+        """Change the count of stranded rows, which a silent peer may yet write to."""
         self.stranded += change
         self._wake()
 
     def check_within_reach(self, count: int) -> None:
-        """Waiting for stranded rows could take for ever, and would hold up the whole line."""
+        """Raise `Unavailable` if `count` rows cannot be had without the stranded ones.
+
+        Waiting for those could take for ever, and would hold up the whole queue.
+        """
         if count > self.capacity - self.stranded:
             raise Unavailable(f"{self.stranded} of the pool's rows wait on a silent worker")
 

@@ -19,10 +19,14 @@ def row_bytes(row_shapes: RowShapes, dtype: torch.dtype) -> int:
 
 
 class Pool:
-    """`rows` is `[capacity, width]`; each row holds one row of every named tensor, in turn.
+    """One preallocated tensor, with the allocator that lends out its rows.
 
-    NIXL cannot cancel a write, and freeing memory under one crashes, so a pool lives as long as
-    its process.
+    A row is a block in the KV pool, and one image token's embedding in the embedding pool. `rows`
+    is `[capacity, width]`, and each row holds the tensors that `row_shapes` names, one after
+    another.
+
+    NIXL cannot cancel a write, and freeing memory under one crashes, so a pool lives as long as its
+    process.
     """
 
     def __init__(
@@ -37,9 +41,8 @@ class Pool:
         self.row_shapes = row_shapes
         self.row_bytes = row_bytes(row_shapes, dtype)
         self.allocator = Allocator(capacity)
-        self.rows = (
-            _allocate(name, capacity * self.row_bytes, device).view(dtype).view(capacity, -1)
-        )
+        memory = _allocate(name, capacity * self.row_bytes, device)
+        self.rows = memory.view(dtype).view(capacity, -1)
 
     def address_of(self, row: int) -> int:
         return self.rows.data_ptr() + row * self.row_bytes
@@ -63,7 +66,7 @@ def _allocate(name: str, size_bytes: int, device: torch.device) -> torch.Tensor:
 
 
 def _allocate_on_host(size_bytes: int) -> torch.Tensor:
-    """In huge pages, which another process copies into much faster."""
+    """Allocate in huge pages, which another process copies into much faster."""
     memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
     with suppress(OSError):  # a kernel without them
         memory.madvise(mmap.MADV_HUGEPAGE)
@@ -71,13 +74,13 @@ def _allocate_on_host(size_bytes: int) -> torch.Tensor:
 
 
 def _allocate_with_cupy(size_bytes: int, device: torch.device) -> torch.Tensor:
-    """One plain cudaMalloc: CUDA IPC cannot export torch's expandable segments."""
+    """Allocate by one plain cudaMalloc, as CUDA IPC cannot export torch's expandable segments."""
     try:
         import cupy
     except ImportError:
-        extra = f"cuda{(torch.version.cuda or '13').split('.')[0]}"
+        major_version = (torch.version.cuda or "13").split(".")[0]
         raise StartupError(
-            f'GPU pools need CuPy: pip install ".[{extra}]", or pass --device cpu'
+            f'GPU pools need CuPy: pip install ".[cuda{major_version}]", or pass --device cpu'
         ) from None
     with cupy.cuda.Device(device.index):
         memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(size_bytes), 0)

@@ -33,7 +33,10 @@ def check_format(sampling: pb.Sampling, limits: Limits) -> None:
 def compile_format(
     sampling: pb.Sampling, model: ServedModel, generated: list[int]
 ) -> Grammar | None:
-    """Blocks, for up to a second on a large schema."""
+    """Compile the request's format, if it has one, and advance it past the `generated` tokens.
+
+    This takes up to a second on a large schema, so call it off the event loop.
+    """
     if not sampling.HasField("format"):
         return None
     if not model.eos_token_ids:

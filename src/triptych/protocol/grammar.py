@@ -10,18 +10,21 @@ LIMITS = LLParserLimits(verbose_errors=False)  # the long ones quote the answer
 
 
 class Grammar:
-    """A place in a compiled format. It is rebuilt on each worker from the answer so far."""
+    """A compiled output format, and how far one answer has come in it.
+
+    It is rebuilt on each worker from the answer so far.
+    """
 
     def __init__(self, vocabulary: LLTokenizer, source: str) -> None:
         self._matcher = LLMatcher(vocabulary, source, log_level=0, limits=LIMITS)
         self._unread: list[int] = []
 
     def consume(self, token_ids: Iterable[int]) -> None:
-        """Only notes the tokens, so that the event loop never parses."""
+        """Note new tokens. `allowed` parses them later, so that the event loop never does."""
         self._unread += token_ids
 
     def allowed(self) -> bytes:
-        """A byte for each token in the vocabulary: zero where it cannot come next."""
+        """Return a byte for each token in the vocabulary: zero where it cannot come next."""
         self._matcher.consume_tokens(self._unread)
         self._unread = []
         allowed = self._matcher.compute_logit_bias()

@@ -22,12 +22,20 @@ def load_json(document: bytes | str, what: str, limits: Limits) -> Any:
 
 
 def _check_structure(text: str, what: str, limits: Limits) -> None:
-    """Before parsing, which would make each `[]` an object thirty times its size."""
+    """Refuse a document that is nested too deeply or has too many items.
+
+    This comes before parsing, which would make each `[]` an object thirty times its size.
+    """
     at = depth = items = 0
     while match := STRUCTURE.search(text, at):
         mark = match[0]
-        at = scanstring(text, match.end())[1] if mark == '"' else match.end()
-        depth += (mark in "[{") - (mark in "]}")
+        at = match.end()
+        if mark == '"':
+            _, at = scanstring(text, at)
+        elif mark in "[{":
+            depth += 1
+        elif mark in "]}":
+            depth -= 1
         items += 1
         if depth > limits.max_json_depth:
             raise InvalidRequest(

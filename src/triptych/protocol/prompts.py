@@ -15,18 +15,19 @@ def check_token_ids(token_ids: Iterable[int], vocabulary_size: int) -> None:
 
 
 def prompt_digest(prompt: pb.Prompt, generated_token_ids: Sequence[int]) -> str:
-    """Identifies what a KV cache was computed from."""
-    digest = hashlib.sha256(repr([prompt.cache_salt, *map(_describe, prompt.images)]).encode())
+    """Hash all that a KV cache is computed from: the salt, the images and the tokens."""
+    salt_and_images = [prompt.cache_salt, *map(_describe, prompt.images)]
+    digest = hashlib.sha256(repr(salt_and_images).encode())
     digest.update(array("I", [*prompt.token_ids, *generated_token_ids]))
     return digest.hexdigest()
 
 
 def block_keys(prompt: pb.Prompt, block_size: int) -> BlockKeys:
-    """For a checked prompt, and whatever answer follows it."""
-    images = {
-        image.spans[0].start: repr(_describe(image)).encode() if image.key else None
-        for image in prompt.images
-    }
+    """Make the prefix-cache keys for a checked prompt, and for whatever answer follows it."""
+    images: dict[int, bytes | None] = {}
+    for image in prompt.images:
+        identity = repr(_describe(image)).encode() if image.key else None
+        images[image.spans[0].start] = identity
     return BlockKeys(block_size, prompt.cache_salt, images)
 
 

@@ -16,7 +16,7 @@ def ranges_of(positions: Iterable[int]) -> list[pb.Range]:
 
 
 def positions_of(ranges: Iterable[pb.Range]) -> list[int]:
-    """Every position. Bound `total_count` first when the ranges come from a caller."""
+    """List every position in the ranges. If a caller sent them, bound `total_count` first."""
     return [at for run in ranges for at in range(run.start, run.start + run.count)]
 
 

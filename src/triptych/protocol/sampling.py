@@ -34,18 +34,20 @@ def complete_sampling(
             f"{limits.max_logprobs} (--max-logprobs)"
         )
     check_format(message, limits)
-    chosen = model.sampling_defaults | _chosen(message)
-    complete = pb.Sampling(**asdict(SamplingParams.resolve(chosen, prompt_tokens, context_tokens)))
+    chosen = model.sampling_defaults | _set_fields(message)
+    params = SamplingParams.resolve(chosen, prompt_tokens, context_tokens)
+    complete = pb.Sampling(**asdict(params))
     if message.HasField("format"):
         complete.format.CopyFrom(message.format)
     return complete
 
 
 def read_sampling(complete: pb.Sampling) -> SamplingParams:
-    return SamplingParams(**_chosen(complete))
+    return SamplingParams(**_set_fields(complete))
 
 
-def _chosen(message: pb.Sampling) -> dict[str, Any]:
+def _set_fields(message: pb.Sampling) -> dict[str, Any]:
+    """Return the options that the message sets, as keywords of `SamplingParams`."""
     chosen = {field.name: value for field, value in message.ListFields() if field.name != "format"}
     return chosen | {
         "logit_bias": dict(message.logit_bias),

@@ -10,7 +10,10 @@ from triptych.errors import InvalidRequest
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """Field for field the `Sampling` message, less its `format`, which becomes a `Grammar`."""
+    """One request's sampling options, complete and checked.
+
+    Its fields are those of the `Sampling` message, less `format`, which becomes a `Grammar`.
+    """
 
     max_tokens: int
     seed: int
@@ -51,16 +54,17 @@ class SamplingParams:
         cls, chosen: Mapping[str, Any], prompt_tokens: int, context_tokens: int
     ) -> "SamplingParams":
         """Complete the chosen values for a prompt, and check that the answer fits beside it."""
-        room = context_tokens - prompt_tokens
-        if room < 1:
+        space_left = context_tokens - prompt_tokens
+        if space_left < 1:
             raise InvalidRequest(
                 f"the prompt has {prompt_tokens} tokens with its images expanded, which leaves no "
                 f"room for an answer in the context of {context_tokens}"
             )
-        sampling = cls(**{"max_tokens": room, "seed": secrets.randbits(63), **chosen})
-        if sampling.max_tokens > room:
+        defaults = {"max_tokens": space_left, "seed": secrets.randbits(63)}
+        sampling = cls(**{**defaults, **chosen})
+        if sampling.max_tokens > space_left:
             raise InvalidRequest(
                 f"max_tokens is {sampling.max_tokens}, but the prompt's {prompt_tokens} tokens "
-                f"leave only {room} of the context of {context_tokens}"
+                f"leave only {space_left} of the context of {context_tokens}"
             )
         return sampling
