@@ -1,0 +1,65 @@
+"""The manual's links lead somewhere, and the flags that it names exist."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support import surface
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SCRIPTS = [*(ROOT / "benchmarks").glob("*.py"), ROOT / "tests/chaos/__main__.py"]
+OTHER_PROGRAMS_FLAGS = {
+    "any": ["--help"],
+    "docker": ["--env-file", "--profile", "--scale", "--target"],
+    "jq": ["--arg"],
+    "vllm": ["--max-model-len", "--max-num-seqs", "--mm-processor-kwargs"],
+}
+FLAG = r"(?<![\w-])--[a-z][a-z0-9-]*"
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    """The names that GitHub gives to the page's headings."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def relative_links(page):
+    links = re.findall(r"\]\(([^)\s]+)\)", prose(page))
+    return [link for link in links if "://" not in link]
+
+
+def resolves(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
+@pytest.fixture(scope="module")
+def known_flags():
+    known = set(re.findall(FLAG, "\n".join(surface.flags())))
+    for script in SCRIPTS:
+        known.update(re.findall(rf'add(?:_argument)?\(\s*"({FLAG})"', script.read_text()))
+    return known.union(*OTHER_PROGRAMS_FLAGS.values())
+
+
+@each_page
+def test_every_link_resolves(page):
+    assert [link for link in relative_links(page) if not resolves(page, link)] == []
+
+
+@each_page
+def test_every_flag_exists(page, known_flags):
+    assert set(re.findall(FLAG, page.read_text())) - known_flags == set()
+
+
+def test_the_readme_lists_every_page():
+    readme, *manual = PAGES
+    assert {f"docs/{page.name}" for page in manual} - set(relative_links(readme)) == set()
