@@ -11,6 +11,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from PIL import Image
@@ -21,7 +22,7 @@ from triptych.rpc.admission import QueueLimit, Reservation
 from triptych.settings import FrontSettings
 from triptych_gateway.api.openai.chat_request import read_chat_request
 from triptych_gateway.inputs.preparer import Preparer
-from triptych_gateway.outputs.answer import Answer
+from triptych_gateway.outputs.answer import AnswerStream
 from triptych_gateway.outputs.detokenizer import Detokenizer
 
 ROUNDS = 7
@@ -69,17 +70,18 @@ INPUTS: dict[str, Callable[[int], Request]] = {
 async def main() -> None:
     settings = FrontSettings()
     checkpoint = Checkpoint(settings.model)
-    preparer, spelling = Preparer(checkpoint, settings), Detokenizer(checkpoint)
+    preparer, detokenizer = Preparer(checkpoint, settings), Detokenizer(checkpoint)
     memory = QueueLimit("bytes", "", lambda: sys.maxsize)
     words = checkpoint.family.processor.tokenizer.encode(SENTENCE)
 
     async def cpu_seconds(body: bytes) -> float:
         started = time.process_time()
         _, request = read_chat_request(body, settings)
-        request.cache_salt = str(started)  # or its pictures' sizes would be remembered
+        # With a new salt, or its pictures' sizes would be remembered.
+        request = replace(request, cache_salt=str(started))
         prepared = await preparer.prepare(request, checkpoint.context_tokens, Reservation(memory))
-        answer = Answer(
-            0, prepared.samplings[0], list(request.stop), spelling, lambda response: None
+        answer = AnswerStream(
+            0, prepared.samplings[0], request.stop_strings, detokenizer, lambda response: None
         )
         for index in range(request.sampling.max_tokens):
             answer.extend([pb.Token(id=words[index % len(words)], index=index)])

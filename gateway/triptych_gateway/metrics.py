@@ -6,6 +6,8 @@ from triptych.telemetry.buckets import SECONDS_BUCKETS
 
 
 class GatewayMetrics:
+    """What `/metrics` serves. The registry is its own, so that gateways can share a process."""
+
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         self.first_token = self._seconds(

@@ -1,4 +1,4 @@
-"""Puts the gateway together and runs its two fronts."""
+"""Puts the gateway together and runs its gRPC and HTTP servers."""
 
 import logging
 from collections.abc import AsyncIterator
@@ -12,33 +12,35 @@ from triptych_gateway.api.grpc_service import GatewayService
 from triptych_gateway.api.http.app import create_app
 from triptych_gateway.api.http.server import serve_http
 from triptych_gateway.fleet.fleet import Fleet
-from triptych_gateway.request.pipeline import Pipeline
+from triptych_gateway.gateway import Gateway
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Gateway:
+class RunningGateway:
+    """A gateway that listens: its gRPC server, and the URL of its HTTP server."""
+
     server: Server
     url: str
 
 
 @asynccontextmanager
-async def serve(settings: GatewaySettings) -> AsyncIterator[Gateway]:
+async def serve(settings: GatewaySettings) -> AsyncIterator[RunningGateway]:
     checkpoint = Checkpoint(settings.model)
     server = Server(settings, settings.api_key, "--api-key")
     fleet = Fleet(settings, checkpoint, server.tasks)
-    pipeline = Pipeline(checkpoint, settings, fleet, server.tasks)
-    app = create_app(pipeline, settings, is_draining=lambda: server.draining)
-    server.add(GatewayService(pipeline))
+    gateway = Gateway(checkpoint, settings, fleet, server.tasks)
+    app = create_app(gateway, settings, is_draining=lambda: server.draining)
+    server.add(GatewayService(gateway))
     await server.set_healthy(False)
     async with serve_http(app, settings) as url:
         await server.start(settings.grpc_port)
         server.tasks.spawn(fleet.watch(server.set_healthy))
         logger.info("serving on %s and, for gRPC, %s", url, server.address)
         try:
-            yield Gateway(server, url)
+            yield RunningGateway(server, url)
         finally:
-            await server.drain(lambda: pipeline.active_requests > 0)
+            await server.drain(lambda: gateway.active_requests > 0)
             await server.stop()
             await fleet.close()

@@ -11,7 +11,7 @@ __all__ = ["Answer", "AsyncClient", "Client", "Tls", "TriptychError", "message"]
 
 
 def __getattr__(name: str) -> Any:
-    # LoadedImage on demand, so that importing the engine does not import gRPC.
+    # Loaded on demand, so that importing the engine does not import gRPC.
     if name in __all__:
         from triptych import client
 

@@ -7,14 +7,16 @@ from triptych.models.checkpoint import Checkpoint
 from triptych.settings import Limits
 
 
-class Capacity:
+class CapacityCheck:
+    """A test of a joining worker's pools, so that a small one shows before a request meets it."""
+
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
         side = math.isqrt(limits.max_image_pixels)  # no family makes more of another shape
         self._largest = checkpoint.family.expand(side, side, low_detail=False)
         self._model_context = checkpoint.context_tokens
 
     def shortfall(self, capabilities: pb.Capabilities) -> str:
-        """What to change so that such an image is served; empty if it is."""
+        """What to change so that the largest image is served; empty if it is already."""
         tokens = len(self._largest.token_ids)
         if 0 < capabilities.max_image_tokens < self._largest.rows:
             held, flag = capabilities.max_image_tokens, "--embedding-pool-tokens"

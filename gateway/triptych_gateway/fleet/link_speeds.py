@@ -29,11 +29,11 @@ async def _measure(source: Replica, target: Replica) -> pb.Link:
     request = pb.MeasureLinkRequest(source_address=source.info.owner.address)
     try:
         with calling():
-            measure = pb.WorkerServiceStub(target.channel).MeasureLink
-            result = await measure(
+            result = await pb.WorkerServiceStub(target.channel).MeasureLink(
                 request, timeout=TIMEOUT_SECONDS, metadata=target.dialer.metadata()
             )
-        link.transport, link.bytes_per_second = result.transport, result.bytes_per_second
+        link.transport = result.transport
+        link.bytes_per_second = result.bytes_per_second
     except TriptychError as error:
         link.problem = str(error)
     return link

@@ -1,4 +1,4 @@
-"""The gateway's view of one worker."""
+"""The gateway's view of one worker: its connection, its health and its load."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from contextlib import suppress
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from triptych import v1 as pb
-from triptych.errors import TriptychError, Unauthenticated
+from triptych.errors import ConnectionFailed, TriptychError, Unauthenticated
 from triptych.protocol.names import stage_name
 from triptych.rpc.calls import calling
 from triptych.rpc.dialer import Dialer
@@ -26,63 +26,71 @@ SLOW_SECONDS = 1
 
 
 class Replica:
+    """One worker in one stage, at one address. A worker with several stages is several replicas.
+
+    `find_problem` says why a worker that answers still cannot be used, or is empty if it can.
+    """
+
     def __init__(
         self,
         stage: "pb.Stage.ValueType",
         address: str,
         dialer: Dialer,
         tasks: BackgroundTasks,
-        vet: Callable[["Replica"], str],
+        find_problem: Callable[["Replica"], str],
     ) -> None:
-        """`vet` says why a worker that answers cannot be used, if it cannot."""
         self.stage = stage
         self.address = address
         self.dialer = dialer
         self.channel = dialer.channel(address, carries_tokens=stage == pb.STAGE_DECODE)
-        self.info = pb.WorkerInfo()
-        self.problem = "it has not answered yet"
-        self.session = Session(self)
-        self.session.end(self.problem)
-        self.calls = 0  # in progress, from this gateway
-        self.turns = 0  # ever
-        self.holders = 0  # requests that may have leases there
+        self.info = pb.WorkerInfo()  # its last description of itself
+        self.problem = "it has not answered yet"  # empty while it can be used
+        self.session = Session(str(self))
+        self._end_session(self.problem)
+
+        self.active_calls = 0  # from this gateway
+        self.times_chosen = 0  # ever, which makes equally busy replicas take turns
+        self.lease_keepers = 0  # requests that may have leases there
+
         self._tasks = tasks
-        self._vet = vet
-        self._answers = False
+        self._find_problem = find_problem
+        self._is_answering = False
         self._is_serving = False
-        self._asking: asyncio.Task[None] | None = None
-        self._asked_at = 0.0
-        self._turns_when_asked = 0
+        self._poll: asyncio.Task[None] | None = None
+        self._polled_at = 0.0
+        self._times_chosen_when_polled = 0
 
     def __str__(self) -> str:
         return f"{stage_name(self.stage)} {self.address}"
 
     @property
     def is_slow(self) -> bool:
-        """It may be frozen, so new work goes elsewhere if it can."""
-        return bool(self._asking) and time.monotonic() - self._asked_at > SLOW_SECONDS
+        """Whether a poll is overdue. It may be frozen, so new work goes elsewhere if it can."""
+        return bool(self._poll) and time.monotonic() - self._polled_at > SLOW_SECONDS
 
     @property
-    def is_resting(self) -> bool:
-        """It is well and unused, so it needs no polls: its streams tell of any change."""
-        is_used = self.calls or self.holders or self.turns != self._turns_when_asked
-        return self._is_serving and not (self.problem or is_used)
+    def busyness(self) -> tuple[bool, int, int]:
+        """A sort key that puts the best choice first."""
+        return self.is_slow, self.active_calls, self.times_chosen
+
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self.active_calls or self.lease_keepers)
+
+    @property
+    def needs_polls(self) -> bool:
+        """One that is well and unused needs none: its open streams tell of any change."""
+        was_chosen = self.times_chosen != self._times_chosen_when_polled
+        is_well = self._is_serving and not self.problem
+        return self.is_in_use or was_chosen or not is_well
 
     async def refresh(self) -> None:
-        if not self._asking:
-            self._asking, self._asked_at = self._tasks.spawn(self._ask()), time.monotonic()
-            self._turns_when_asked = self.turns
-        await asyncio.wait([self._asking])
-
-    async def clear_cache(self) -> str:
-        """Says why it failed, if it did."""
-        call = pb.WorkerServiceStub(self.channel).ClearCache
-        try:
-            async with self.session.call(is_work=False):
-                await call(pb.ClearCacheRequest(), metadata=self.dialer.metadata())
-        except TriptychError as error:
-            return str(error)
-        return ""
+        """Asks the worker to describe itself, or joins a poll that is under way."""
+        if not self._poll:
+            self._poll = self._tasks.spawn(self._run_poll())
+            self._polled_at = time.monotonic()
+            self._times_chosen_when_polled = self.times_chosen
+        await asyncio.wait([self._poll])
 
     def status(self) -> pb.WorkerStatus:
         return pb.WorkerStatus(
@@ -90,78 +98,87 @@ class Replica:
             address=self.address,
             healthy=not self.problem,
             problem=self.problem,
-            info=self.info if self._answers else None,
+            info=self.info if self._is_answering else None,
         )
 
-    async def _ask(self) -> None:
+    async def _run_poll(self) -> None:
         try:
             info = await self._describe()
         except TriptychError as error:
-            self._answers = False
-            self._lose(_why_silent(error))
+            self._is_answering = False
+            self._lose(self._explain_silence(error))
         else:
-            if info.owner.instance_id != self.info.owner.instance_id:
-                self.session.end("it has restarted")
-            self._answers, self.info = True, info
-            if info.stall:
-                self._lose(info.stall)
-            else:
-                self._welcome()
-        self._asking = None
+            self._is_answering = True
+            self._update(info)
+        self._poll = None
 
     async def _describe(self) -> pb.WorkerInfo:
-        async def describe(seconds: float) -> pb.WorkerInfo:
-            call, metadata = pb.WorkerServiceStub(self.channel).Describe, self.dialer.metadata()
-            with calling():
-                return (await call(pb.DescribeRequest(), timeout=seconds, metadata=metadata)).worker
-
         patient, brief = DESCRIBE_TIMEOUTS_SECONDS
         with suppress(TriptychError):
-            return await describe(patient)
-        return await describe(brief)
+            return await self._describe_within(patient)
+        return await self._describe_within(brief)
 
-    def _welcome(self) -> None:
-        if self.session.ending:
-            self.session = Session(self)
-            self._tasks.spawn(self._listen(self.session))
-        self._report(self._vet(self) or ("it is draining" if self.info.draining else ""))
+    async def _describe_within(self, seconds: float) -> pb.WorkerInfo:
+        stub = pb.WorkerServiceStub(self.channel)
+        with calling():
+            response = await stub.Describe(
+                pb.DescribeRequest(), timeout=seconds, metadata=self.dialer.metadata()
+            )
+        return response.worker
 
-    async def _listen(self, session: Session) -> None:
+    def _explain_silence(self, error: TriptychError) -> str:
+        if isinstance(error, Unauthenticated):
+            return "it has another --worker-token"
+        if isinstance(error, ConnectionFailed) and self.dialer.uses_tls:
+            return f"it does not answer over TLS: {error}"  # gRPC's words name a bad certificate
+        return f"it does not answer ({error.code})"
+
+    def _update(self, info: pb.WorkerInfo) -> None:
+        if info.owner.instance_id != self.info.owner.instance_id:
+            self._end_session("it has restarted")
+        self.info = info
+        if info.stall:
+            self._lose(info.stall)
+            return
+        if self.session.has_ended:
+            self.session = Session(str(self))
+            self._tasks.spawn(self._watch(self.session))
+        draining = "it is draining" if info.draining else ""
+        self._set_problem(self._find_problem(self) or draining)
+
+    async def _watch(self, session: Session) -> None:
+        """Keeps two streams open for as long as the session lasts. A broken one ends it."""
         with suppress(TriptychError), calling():
             async with session.cancel_if_lost():
                 await first_of([self._hold(session), self._watch_health()])
-        if not session.ending:
+        if not session.has_ended:
             self._lose("its connection has broken")
 
     async def _hold(self, session: Session) -> None:
-        """Each end learns at once of the other's death, and the worker frees our leases."""
-        call = pb.TransferServiceStub(self.channel).Hold
+        """Each end learns at once of the other's death, and the worker then frees our leases."""
+        stub = pb.TransferServiceStub(self.channel)
         request = pb.HoldRequest(holder_prefix=session.id)
-        async for _ in call(request, metadata=self.dialer.metadata()):
+        async for _ in stub.Hold(request, metadata=self.dialer.metadata()):
             pass
 
     async def _watch_health(self) -> None:
-        """It turns off for a drain and for a stuck engine, and the description says which."""
-        call = health_pb2_grpc.HealthStub(self.channel).Watch  # type: ignore[attr-defined]
-        async for health in call(health_pb2.HealthCheckRequest()):
+        """Health turns off for a drain and for a stuck engine, and the description says which."""
+        watch = health_pb2_grpc.HealthStub(self.channel).Watch  # type: ignore[attr-defined]
+        async for health in watch(health_pb2.HealthCheckRequest()):
             self._is_serving = health.status == health.SERVING
             if not self._is_serving:
                 await self.refresh()
 
     def _lose(self, reason: str) -> None:
-        self.session.end(reason)
-        self._report(reason)
+        self._end_session(reason)
+        self._set_problem(reason)
 
-    def _report(self, problem: str) -> None:
+    def _end_session(self, reason: str) -> None:
+        self.session.end(reason, crashed=not self.info.draining)
+
+    def _set_problem(self, problem: str) -> None:
         if problem != self.problem:
-            level = logging.WARNING if not self.problem and self.session.crashed else logging.INFO
+            has_just_crashed = self.session.crashed and not self.problem
+            level = logging.WARNING if has_just_crashed else logging.INFO
             logger.log(level, "%s: %s", self, problem or "ready")
         self.problem = problem
-
-
-def _why_silent(error: TriptychError) -> str:
-    if isinstance(error, Unauthenticated):
-        return "it has another --worker-token"
-    if any(word in str(error).lower() for word in ("ssl", "tls", "verification")):
-        return f"TLS fails: {error}"
-    return f"it does not answer ({error.code})"

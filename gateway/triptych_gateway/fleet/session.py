@@ -1,61 +1,58 @@
-"""A stretch of time in which one worker process has answered this gateway."""
+"""Interrupts all that waits on a worker, as soon as that worker is lost."""
 
 import asyncio
 import secrets
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import TYPE_CHECKING
 
 from triptych.errors import Unavailable
-from triptych.rpc.calls import calling
-
-if TYPE_CHECKING:
-    from triptych_gateway.fleet.replica import Replica
 
 
 class Session:
-    """When it ends, all that waits on the worker is interrupted, and its leases there end too."""
+    """A stretch of time in which one worker process has answered this gateway.
 
-    def __init__(self, replica: "Replica") -> None:
-        self.replica = replica
+    When it ends, every wait on the worker is interrupted, and the gateway's leases there end too.
+    A worker that comes back gets a new session.
+    """
+
+    def __init__(self, worker_name: str) -> None:
         self.id = secrets.token_hex(8)  # begins each of its holder ids
-        self.ending = ""  # why it has ended
+        self.end_reason = ""  # empty while it lasts
         self.crashed = False  # it ended without a drain
+        self._worker_name = worker_name
         self._waits: set[asyncio.Timeout] = set()
 
-    def end(self, reason: str) -> None:
-        if not self.ending:
-            self.ending, self.crashed = reason, not self.replica.info.draining
-            for wait in self._waits:
-                wait.reschedule(0)
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.end_reason)
+
+    def end(self, reason: str, crashed: bool) -> None:
+        if self.has_ended:
+            return
+        self.end_reason = reason
+        self.crashed = crashed
+        for wait in self._waits:
+            wait.reschedule(0)
 
     @asynccontextmanager
     async def cancel_if_lost(self) -> AsyncIterator[None]:
-        """A frozen worker closes no connection, so a wait on it would never fail by itself."""
+        """Cancels the block, and raises `Unavailable`, if the session ends.
+
+        A frozen worker closes no connection, so a wait on it would never fail by itself.
+        """
         try:
-            async with asyncio.timeout(0 if self.ending else None) as wait:
+            async with asyncio.timeout(0 if self.has_ended else None) as wait:
                 self._waits.add(wait)
                 yield
         except TimeoutError:
-            raise Unavailable(f"{self.replica}: {self.ending}") from None
+            raise Unavailable(f"{self._worker_name}: {self.end_reason}") from None
         finally:
             self._waits.remove(wait)
-
-    @asynccontextmanager
-    async def call(self, is_work: bool = True) -> AsyncIterator[None]:
-        self.replica.calls += is_work
-        self.replica.turns += is_work
-        try:
-            async with self.cancel_if_lost():
-                with calling(str(self.replica)):
-                    yield
-        finally:
-            self.replica.calls -= is_work
 
 
 @asynccontextmanager
 async def cancel_if_any_lost(sessions: Iterable[Session]) -> AsyncIterator[None]:
-    async with AsyncExitStack() as held:
+    async with AsyncExitStack() as guards:
         for session in sessions:
-            await held.enter_async_context(session.cancel_if_lost())
+            await guards.enter_async_context(session.cancel_if_lost())
         yield

@@ -1,7 +1,7 @@
-"""Checks a request and makes what the stages need from it, without calling any."""
+"""The prepare stage: checks a request and makes what the workers need, without calling any."""
 
 import asyncio
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, NotFound
@@ -14,69 +14,74 @@ from triptych.settings import FrontSettings
 from triptych.telemetry.tracing import span
 from triptych_gateway.inputs.prompt import PromptBuilder
 from triptych_gateway.outputs.stop_strings import check_stop_strings
+from triptych_gateway.request.generation import GenerationRequest, PreparedRequest
 
-Request = pb.GenerateRequest | pb.PrepareRequest
 MAX_SALT_CHARACTERS = 1024
 
 
-@dataclass(frozen=True)
-class PreparedRequest:
-    prompt: pb.Prompt
-    images: list[LoadedImage]
-    samplings: list[pb.Sampling]  # one for each answer
-
-
 class Preparer:
+    """The step from a `GenerationRequest` to a `PreparedRequest`.
+
+    It has the whole prompt before any worker runs, so it refuses most bad requests by itself.
+    """
+
     def __init__(self, checkpoint: Checkpoint, settings: FrontSettings) -> None:
         self.model_names = list(settings.served_model_name or [checkpoint.name])
         self._loader = ImageLoader(checkpoint.family, settings, verify=True)
         self._checkpoint = checkpoint
-        self._limits = settings
+        self._settings = settings
         self._prompts = PromptBuilder(checkpoint, settings.chat_template)
 
     async def prepare(
-        self, request: Request, context_tokens: int, memory: Reservation
+        self, request: GenerationRequest, context_tokens: int, memory: Reservation
     ) -> PreparedRequest:
         self._check(request)
         with span("load images"):
-            loaded = await self.load(
-                self._prompts.images(request.messages), memory, request.cache_salt
-            )
+            sources = self._prompts.images(request.messages)
+            images = await self.load_images(sources, memory, request.cache_salt)
         with span("expand prompt"):
-            prompt = await asyncio.to_thread(self._prompts.build, request.messages, loaded)
+            prompt = await asyncio.to_thread(self._prompts.build, request.messages, images)
         prompt.cache_salt = request.cache_salt
         samplings = await asyncio.to_thread(self._samplings, request, prompt, context_tokens)
-        return PreparedRequest(
-            prompt, [replace(each, embeddings=None) for each in loaded], samplings
-        )
+        # The encoder reads an embedding file again from its bytes, so drop the parsed copy.
+        images = [replace(image, embeddings=None) for image in images]
+        return PreparedRequest(prompt, images, samplings)
 
-    async def load(
+    async def load_images(
         self, images: list[pb.Image], memory: Reservation, salt: str = ""
     ) -> list[LoadedImage]:
-        if self._limits.image_detail == "low":
+        if self._settings.image_detail == "low":
             for image in images:
                 image.detail = pb.IMAGE_DETAIL_LOW
         return await self._loader.load(images, memory.add, salt)
 
-    def _check(self, request: Request) -> None:
+    def _check(self, request: GenerationRequest) -> None:
         if request.model and request.model not in self.model_names:
             served = ", ".join(map(repr, self.model_names))
             raise NotFound(f"model {request.model[:200]!r} is not served, only {served}")
-        if request.HasField("n") and not 1 <= request.n <= self._limits.max_choices:
+        if not 1 <= request.n <= self._settings.max_choices:
             raise InvalidRequest(
-                f"n must be from 1 to {self._limits.max_choices} (--max-choices), not {request.n}"
+                f"n must be from 1 to {self._settings.max_choices} (--max-choices), not {request.n}"
             )
         if len(request.cache_salt) > MAX_SALT_CHARACTERS:
             raise InvalidRequest(f"cache_salt is over {MAX_SALT_CHARACTERS} characters")
-        check_stop_strings(request.stop, self._limits)
+        check_stop_strings(request.stop_strings, self._settings)
 
-    def _samplings(self, request: Request, prompt: pb.Prompt, context: int) -> list[pb.Sampling]:
+    def _samplings(
+        self, request: GenerationRequest, prompt: pb.Prompt, context_tokens: int
+    ) -> list[pb.Sampling]:
+        """One for each answer. They differ only in their seeds."""
+        prompt_tokens = len(prompt.token_ids)
         first = complete_sampling(
-            request.sampling, self._checkpoint, len(prompt.token_ids), context, self._limits
+            request.sampling, self._checkpoint, prompt_tokens, context_tokens, self._settings
         )
-        compile_format(first, self._checkpoint, [])  # refuses a bad one before any stage works
-        samplings = [pb.Sampling() for _ in range(request.n or 1)]
+        compile_format(first, self._checkpoint, [])  # refuses a bad one before any worker runs
+        samplings = [pb.Sampling() for _ in range(request.n)]
         for index, sampling in enumerate(samplings):
             sampling.CopyFrom(first)
-            sampling.seed = (first.seed + index + 2**63) % 2**64 - 2**63
+            sampling.seed = _wrap_to_int64(first.seed + index)
         return samplings
+
+
+def _wrap_to_int64(number: int) -> int:
+    return (number + 2**63) % 2**64 - 2**63

@@ -12,7 +12,7 @@ from triptych_gateway.inputs.template import ChatTemplate
 
 
 class PromptBuilder:
-    """Its methods block, so call them off the event loop."""
+    """The step from messages to token ids. `build` blocks, so call it off the event loop."""
 
     def __init__(self, checkpoint: Checkpoint, template: Path | None = None) -> None:
         tokenizer = checkpoint.family.processor.tokenizer
@@ -24,14 +24,18 @@ class PromptBuilder:
         self._opening = [bos] if tokenizer.encode("")[:1] == [bos] else []
 
     def images(self, messages: Sequence[pb.Message]) -> list[pb.Image]:
-        """Call this first. Tokenising megabytes takes seconds, so it refuses what cannot fit."""
+        """The messages' images, in order.
+
+        Call this before `build`. Tokenising megabytes takes seconds, so it refuses what cannot fit.
+        """
         if not messages:
             raise InvalidRequest("messages is empty")
         context = self._context_tokens
         if len(messages) > context or sum(len(each.parts) for each in messages) > context:
             raise InvalidRequest(f"so many parts cannot fit in the context of {context} tokens")
         parts = [part for message in messages for part in message.parts]
-        if (characters := sum(len(part.text) for part in parts)) > context * self._longest_token:
+        characters = sum(len(part.text) for part in parts)
+        if characters > context * self._longest_token:
             raise InvalidRequest(
                 f"{characters} characters cannot fit in the context of {context} tokens"
             )
@@ -53,9 +57,12 @@ class PromptBuilder:
             if token_id != self._placeholder:
                 token_ids.append(token_id)
                 continue
-            image, key = images[len(layouts)].expansion, images[len(layouts)].key
-            numbered = enumerate(image.token_ids, start=len(token_ids))
-            spans = ranges_of(at for at, token in numbered if token == self._placeholder)
-            layouts.append(pb.ImageLayout(spans=spans, grid=image.grid, key=key))
-            token_ids += image.token_ids
+            image = images[len(layouts)]
+            layouts.append(self._layout(image, start=len(token_ids)))
+            token_ids += image.expansion.token_ids
         return pb.Prompt(token_ids=token_ids, images=layouts)
+
+    def _layout(self, image: LoadedImage, start: int) -> pb.ImageLayout:
+        numbered = enumerate(image.expansion.token_ids, start)
+        spans = ranges_of(at for at, token_id in numbered if token_id == self._placeholder)
+        return pb.ImageLayout(spans=spans, grid=image.expansion.grid, key=image.key)

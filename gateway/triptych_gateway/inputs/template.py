@@ -15,8 +15,9 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest, StartupError
 from triptych.models.checkpoint import Checkpoint
 
-Parts = list[dict[str, str]]
-Form = Callable[[Parts], Parts | str]
+ContentParts = list[dict[str, str]]
+# One way of handing a message's parts to a template.
+ContentForm = Callable[[ContentParts], ContentParts | str]
 
 ROLES = {
     pb.ROLE_SYSTEM: "system",
@@ -29,19 +30,21 @@ IMAGE = secrets.token_hex(16)
 PROBE = [{"type": "text", "text": "FIRSTPROBE"}, {"type": "text", "text": "SECONDPROBE"}]
 
 
-def _as_parts(parts: Parts) -> Parts:
+def _as_parts(parts: ContentParts) -> ContentParts:
     return parts
 
 
-def _as_string(parts: Parts) -> str:
+def _as_string(parts: ContentParts) -> str:
     return "\n".join(part.get("text", IMAGE) for part in parts)
 
 
-def _as_one_part(parts: Parts) -> Parts:
+def _as_one_part(parts: ContentParts) -> ContentParts:
     return [{"type": "text", "text": _as_string(parts)}]
 
 
 class ChatTemplate:
+    """The model's Jinja template or `--chat-template`, with the form of content for each role."""
+
     def __init__(self, checkpoint: Checkpoint, file: Path | None) -> None:
         processor = checkpoint.family.processor
         self._tokenizer = processor.tokenizer
@@ -74,7 +77,7 @@ class ChatTemplate:
         ]
         return {"role": role, "content": form(parts)}
 
-    def _find_forms(self) -> dict[str, Form | None]:
+    def _find_forms(self) -> dict[str, ContentForm | None]:
         if not (form := self._find_form([], "user", [])):
             raise StartupError("the chat template does not write out a user's message")
         user = [{"role": "user", "content": form([{"type": "text", "text": "Hi"}])}]
@@ -84,8 +87,9 @@ class ChatTemplate:
             "assistant": self._find_form(user, "assistant", user),
         }
 
-    def _find_form(self, before: list[Any], role: str, after: list[Any]) -> Form | None:
-        forms: list[Form] = [_as_parts, _as_string, _as_one_part]
+    def _find_form(self, before: list[Any], role: str, after: list[Any]) -> ContentForm | None:
+        """The first form in which the template writes out all of a test message in this role."""
+        forms: list[ContentForm] = [_as_parts, _as_string, _as_one_part]
         for form in forms:
             with suppress(InvalidRequest):
                 text = self._render([*before, {"role": role, "content": form(PROBE)}, *after])

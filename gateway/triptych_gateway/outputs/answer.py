@@ -1,4 +1,4 @@
-"""Assembles the messages of one answer."""
+"""Turns one answer's tokens into the messages that its client gets."""
 
 from collections.abc import Sequence
 
@@ -9,35 +9,41 @@ from triptych_gateway.outputs.outbox import Send
 from triptych_gateway.outputs.stop_strings import StopFilter
 
 
-class Answer:
+class AnswerStream:
+    """One of a request's `n` answers, as far as its client has been sent it.
+
+    It outlives a failed attempt, so the next one carries on from `token_ids`.
+    """
+
     def __init__(
         self,
         choice_index: int,
         sampling: pb.Sampling,
-        stops: list[str],
-        spelling: Detokenizer,
+        stop_strings: Sequence[str],
+        detokenizer: Detokenizer,
         send: Send,
     ) -> None:
         self.sampling = sampling
         self.token_ids: list[int] = []
         self.finish_reason = pb.FINISH_REASON_UNSPECIFIED
         self._choice_index = choice_index
-        self._spelling = spelling
+        self._detokenizer = detokenizer
         self._send = send
-        self._ended = False
-        self._text = spelling.stream()
-        self._stops = StopFilter(stops)
+        self._has_ended = False
+        self._text = detokenizer.stream()
+        self._stops = StopFilter(stop_strings)
 
     @property
-    def cut_short(self) -> bool:
-        """A stop string has ended it, which decode knows nothing of."""
+    def met_stop_string(self) -> bool:
+        """Decode knows nothing of stop strings, so its caller must then end the call."""
         return self._stops.stopped
 
     def extend(self, tokens: Sequence[pb.Token]) -> None:
-        """Send the tokens that the client has not had yet."""
-        text, new = "", []
+        """Sends those of the tokens that the client has not had yet, with their text."""
         if tokens and tokens[0].index > len(self.token_ids):
             raise TriptychError(f"a worker skipped token {len(self.token_ids)}")
+        text = ""
+        new = []
         for token in tokens:
             if token.index == len(self.token_ids) and not self.finish_reason:
                 text += self._add(token)
@@ -46,28 +52,33 @@ class Answer:
             self._send(pb.GenerateResponse(choice_index=self._choice_index, text=text, tokens=new))
 
     def end(self) -> None:
+        """Sends the last message, once, with the finish reason and any text still held back."""
         if not self.finish_reason:
             raise TriptychError("decode's stream ended before the answer did")
-        if not self._ended:
-            self._ended = True
-            last = pb.GenerateResponse(text=self._stops.held, finish_reason=self.finish_reason)
-            last.choice_index = self._choice_index
-            self._send(last)
+        if self._has_ended:
+            return
+        self._has_ended = True
+        last = pb.GenerateResponse(
+            choice_index=self._choice_index, text=self._stops.held, finish_reason=self.finish_reason
+        )
+        self._send(last)
 
     def _add(self, token: pb.Token) -> str:
+        """Completes the token for the client, and returns the text that is now safe to send."""
         self.token_ids.append(token.id)
-        piece = self._text.push(token.id) if self._has_text(token) else ""
+        piece = "" if self._is_stop_token(token) else self._text.push(token.id)
         if token.finish_reason:
             piece += self._text.flush()
         text = self._stops.push(piece, may_stop=len(self.token_ids) > self.sampling.min_tokens)
         if self._stops.stopped:
             token.finish_reason = pb.FINISH_REASON_STOP
-        self.finish_reason, token.choice_index = token.finish_reason, self._choice_index
+        self.finish_reason = token.finish_reason
+        token.choice_index = self._choice_index
         if token.HasField("logprob"):
             for logprob in (token.logprob, *token.top_logprobs):
-                logprob.utf8 = self._spelling.bytes_of(logprob.id)
+                logprob.utf8 = self._detokenizer.bytes_of(logprob.id)
         return text
 
-    def _has_text(self, token: pb.Token) -> bool:
+    def _is_stop_token(self, token: pb.Token) -> bool:
         stops = token.finish_reason == pb.FINISH_REASON_STOP
-        return not (stops and token.id in self.sampling.stop_token_ids)
+        return stops and token.id in self.sampling.stop_token_ids

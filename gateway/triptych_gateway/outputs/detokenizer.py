@@ -9,6 +9,8 @@ from triptych.models.checkpoint import Checkpoint
 
 
 class Detokenizer:
+    """The model's tokens as text: all at once, as a stream, or as each token's own bytes."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._tokenizer = checkpoint.family.processor.tokenizer.backend_tokenizer
         self._vocabulary = checkpoint.vocabulary
@@ -24,10 +26,16 @@ class Detokenizer:
 
 
 class TextStream:
-    """The pieces join to a one-shot decode. A character split over tokens is held until whole."""
+    """One answer's text, piece by piece. The pieces join to what a one-shot decode would give.
+
+    A character that is split over several tokens is held back until it is whole.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
+        self._restart()
+
+    def _restart(self) -> None:
         self._stream = DecodeStream(skip_special_tokens=True)
         self._token_ids: list[int] = []
         self._held = 0  # tokens since the last piece
@@ -40,8 +48,7 @@ class TextStream:
             # With byte fallback, a stray byte turns characters already sent into U+FFFD in a
             # one-shot decode. They cannot be taken back, so carry on from here.
             held = self._tokenizer.decode(self._token_ids[len(self._token_ids) - self._held :])
-            self._stream = DecodeStream(skip_special_tokens=True)
-            self._token_ids, self._held, self._sent = [], 0, 0
+            self._restart()
             return str(held) + self.push(token_id)
         self._token_ids.append(token_id)
         self._held = 0 if piece else self._held + 1
@@ -50,4 +57,7 @@ class TextStream:
 
     def flush(self) -> str:
         """What was held back for a character that never came."""
-        return str(self._tokenizer.decode(self._token_ids)[self._sent :]) if self._held else ""
+        if not self._held:
+            return ""
+        whole: str = self._tokenizer.decode(self._token_ids)
+        return whole[self._sent :]

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Coroutine
 from typing import Any
 
 from triptych import v1 as pb
-from triptych.errors import TriptychError
+from triptych.errors import DeadlineExceeded
 
 Send = Callable[[pb.GenerateResponse], None]
 
@@ -14,7 +14,10 @@ UNREAD_SECONDS = 300
 
 
 class Outbox:
-    """A slow reader holds its own answer here, and no blocks or place in a queue."""
+    """The messages of one request that its client has not read yet.
+
+    A slow reader thus holds only its own answer, and no KV blocks or place in a queue.
+    """
 
     def __init__(self) -> None:
         self._unread: deque[pb.GenerateResponse] = deque()
@@ -25,7 +28,7 @@ class Outbox:
     async def relay(
         self, produce: Callable[[Send], Coroutine[Any, Any, None]]
     ) -> AsyncGenerator[pb.GenerateResponse]:
-        """What `produce` sends, and then any error of its. Closing the stream cancels it."""
+        """Yields what `produce` sends, and then raises any error of its. Closing cancels it."""
         producing = asyncio.create_task(self._run(produce))
         try:
             while self._unread or not producing.done():
@@ -36,9 +39,7 @@ class Outbox:
                     await self._changed.wait()
             producing.result()
             if self._expired:
-                raise TriptychError.with_code(
-                    "DEADLINE_EXCEEDED", f"the answer lay unread for {UNREAD_SECONDS} s"
-                )
+                raise DeadlineExceeded(f"the answer lay unread for {UNREAD_SECONDS} s")
         finally:
             producing.cancel()
             await asyncio.gather(producing, return_exceptions=True)

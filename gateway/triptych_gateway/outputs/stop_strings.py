@@ -20,7 +20,10 @@ def check_stop_strings(stops: Sequence[str], limits: Limits) -> None:
 
 
 class StopFilter:
-    """Holds back only what may be the beginning of a stop string."""
+    """A filter that cuts streamed text at its first stop string.
+
+    It holds back only what may turn out to be the beginning of one.
+    """
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.stopped = False
@@ -31,15 +34,23 @@ class StopFilter:
         """The text that is now safe to send."""
         if not self._stops:
             return piece
-        text, self.held = self.held + piece, ""
-        # The one that ends first wins, so that the result does not depend on how text was split.
-        matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if matches and may_stop:
+        text = self.held + piece
+        self.held = ""
+        if may_stop and (stop_start := self._find_stop(text)) is not None:
             self.stopped = True
-            return text[: min(matches)[1]]
+            return text[:stop_start]
         for start in range(len(text)):
             tail = text[start:]
             if any(len(stop) > len(tail) and stop.startswith(tail) for stop in self._stops):
                 self.held = tail
                 return text[:start]
         return text
+
+    def _find_stop(self, text: str) -> int | None:
+        """Where the match that ends first begins. How the text was split cannot change that."""
+        matches = []
+        for stop in self._stops:
+            start = text.find(stop)
+            if start >= 0:
+                matches.append((start + len(stop), start))
+        return min(matches)[1] if matches else None

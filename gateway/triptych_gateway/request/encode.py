@@ -1,57 +1,111 @@
-"""Gets one attempt's images encoded, on as many encoders as can share the work."""
+"""The encode stage: gets tickets for a request's images, from as many encoders as can help."""
 
-from contextlib import ExitStack
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+from typing import Self
 
 from triptych import v1 as pb
 from triptych.errors import Overloaded
-from triptych.rpc.tasks import BackgroundTasks, all_of
-from triptych_gateway.fleet.session import Session
+from triptych.rpc.tasks import all_of, first_of
+from triptych_gateway.fleet.session import cancel_if_any_lost
+from triptych_gateway.fleet.worker_client import WorkerClient
+from triptych_gateway.request.attempt import Attempt
 from triptych_gateway.request.lease_keeper import LeaseKeeper
-from triptych_gateway.request.prefill import Stages
-from triptych_gateway.routing.affinity import Shares
+from triptych_gateway.routing.affinity import TilesByImage
 
 
-class Embeddings(ExitStack):
-    """Leaving it, or closing it sooner, releases the leases."""
+class Encoding:
+    """One attempt's embeddings, which stay on their encoders until prefill has read them.
 
-    def __init__(self, stages: Stages, tasks: BackgroundTasks) -> None:
-        super().__init__()
-        self.images = [pb.EncodedImage() for _ in stages.prepared.images]
-        self._stages = stages
-        self._tasks = tasks
-        self._pending: dict[Session, list[str]] = {}  # lease ids
+    The tickets come before the encoders have finished, so prefill starts while they work. The
+    leases end when every answer has been prefilled, or at the latest with the `with` block.
+    """
 
-    async def request(self, indices: list[int], prefill: Session, defer: bool) -> None:
-        """Fills in those of `images`. If deferred, their rows may still be on their way."""
-        shares = self._stages.placement.share_out(indices, prefill)
+    def __init__(self, attempt: Attempt, prefill: WorkerClient, image_indices: list[int]) -> None:
+        self.has_tickets = asyncio.Event()
+        self.was_read = asyncio.Event()  # by the first answer's prefill
+        self._attempt = attempt
+        self._prefill = prefill
+        self._image_indices = image_indices
+        self._images = [pb.EncodedImage() for _ in attempt.prompt.images]
+        self._pending_leases: dict[WorkerClient, list[str]] = {}
+        self._reads_left = len(attempt.answers)
+        self._leases = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._leases.close()
+
+    async def run(self) -> None:
+        """Gets the tickets, and then waits for the encoders so as to time them and see errors."""
+        if not self._image_indices:
+            self.has_tickets.set()
+            return
+        with self._attempt.stats.stage("encode"):
+            await self._request_tickets()
+            self.has_tickets.set()
+            await first_of([self._wait_for_encoders(), self.was_read.wait()])
+
+    @asynccontextmanager
+    async def read(self) -> AsyncIterator[list[pb.EncodedImage]]:
+        """Yields the tickets for one answer's prefill, which fails if an encoder is lost."""
+        async with cancel_if_any_lost(encoder.session for encoder in self._pending_leases):
+            yield self._images
+        self.was_read.set()
+        self._reads_left -= 1
+        if not self._reads_left:
+            self._leases.close()
+
+    async def _request_tickets(self) -> None:
+        loaded = self._attempt.request.prepared.images
+        images = {index: loaded[index] for index in self._image_indices}
+        shares = self._attempt.placement.choose_encoders(images, self._prefill)
         try:
-            await self._request(shares, defer)
+            await self._call_encoders(shares)
         except Overloaded:
             if len(shares) == 1:
                 raise
-            # Holding room on one encoder while waiting for another's could deadlock them.
-            self.close()
-            least_busy = min(shares, key=lambda encoder: encoder.calls)
-            await self._request({least_busy: {index: [] for index in indices}}, defer)
+            # Holding one encoder's pool while waiting for another's could deadlock them.
+            self._leases.close()
+            least_busy = min(shares, key=lambda encoder: encoder.replica.active_calls)
+            await self._call_encoders({least_busy: {index: [] for index in images}})
 
-    async def wait(self) -> None:
-        """Until every row is ready."""
-        await all_of(self._stages.wait_for(*each) for each in self._pending.items() if each[1])
-
-    def owners(self) -> list[Session]:
-        return list(self._pending)
-
-    async def _request(self, shares: Shares, defer: bool) -> None:
-        holder = self.enter_context(LeaseKeeper(self._tasks))
-        sessions = [self._stages.placement.use(encoder) for encoder in shares]
+    async def _call_encoders(self, shares: dict[WorkerClient, TilesByImage]) -> None:
+        keeper = self._leases.enter_context(LeaseKeeper(self._attempt.request.tasks))
         replies = await all_of(
-            self._stages.encode(each, shares[each.replica], holder, defer, len(shares) > 1)
-            for each in sessions
+            encoder.encode(self._request(tiles, keeper.hold_at(encoder), len(shares) > 1))
+            for encoder, tiles in shares.items()
         )
-        for session, reply in zip(sessions, replies, strict=True):
-            for index, part in zip(shares[session.replica], reply, strict=True):
-                self.images[index].segments.extend(part.segments)
-            tickets = [segment.ticket for part in reply for segment in part.segments]
-            self._pending[session] = [each.lease_id for each in tickets if each.embedding.pending]
-        for image in self.images:
+        for (encoder, tiles), reply in zip(shares.items(), replies, strict=True):
+            for index, share in zip(tiles, reply, strict=True):
+                self._images[index].segments.extend(share.segments)
+            tickets = [segment.ticket for share in reply for segment in share.segments]
+            self._pending_leases[encoder] = [
+                ticket.lease_id for ticket in tickets if ticket.embedding.pending
+            ]
+        for image in self._images:
             image.segments.sort(key=lambda segment: segment.spans[0].start)
+
+    def _request(self, tiles: TilesByImage, holder_id: str, is_spread: bool) -> pb.EncodeRequest:
+        attempt = self._attempt
+        return pb.EncodeRequest(
+            request_id=attempt.stats.request_id,
+            holder_id=holder_id,
+            images=[attempt.request.prepared.images[index].image for index in tiles],
+            layouts=[attempt.prompt.images[index] for index in tiles],
+            tiles=[pb.TileSelection(indices=indices) for indices in tiles.values()],
+            cache_salt=attempt.prompt.cache_salt,
+            # At a rendezvous, decode would hold its blocks through the whole encode.
+            defer=not attempt.meets_at_rendezvous,
+            fail_if_full=is_spread,
+        )
+
+    async def _wait_for_encoders(self) -> None:
+        await all_of(
+            encoder.wait_for_embeddings(lease_ids)
+            for encoder, lease_ids in self._pending_leases.items()
+            if lease_ids
+        )

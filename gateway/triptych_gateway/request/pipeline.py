@@ -1,134 +1,86 @@
-"""One request, from messages to text. Both fronts are thin translations onto this."""
+"""A request's whole way: prepare, encode, prefill, decode, stream.
 
-import asyncio
-import secrets
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+Nothing here knows of failures. `Recovery` runs the stages again when a worker is lost.
+"""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
 
 from triptych import v1 as pb
-from triptych.errors import TriptychError
-from triptych.models.checkpoint import Checkpoint
-from triptych.protocol.names import stage_name
-from triptych.protocol.prompts import check_token_ids
-from triptych.rpc.admission import QueueLimit, Reservation
-from triptych.rpc.tasks import BackgroundTasks
-from triptych.settings import FrontSettings
-from triptych_gateway.fleet.fleet import Fleet
-from triptych_gateway.fleet.replica import STAGES
-from triptych_gateway.inputs.preparer import PreparedRequest, Preparer, Request
+from triptych.rpc.admission import Reservation
+from triptych.rpc.tasks import BackgroundTasks, all_of
+from triptych_gateway.fleet.worker_client import WorkerClient
 from triptych_gateway.metrics import GatewayMetrics
-from triptych_gateway.outputs.answer import Answer
+from triptych_gateway.outputs.answer import AnswerStream
 from triptych_gateway.outputs.detokenizer import Detokenizer
 from triptych_gateway.outputs.outbox import Outbox, Send
-from triptych_gateway.request.attempt import Attempt
-from triptych_gateway.request.prefill import Stages, export
-from triptych_gateway.request.recovery import Bans, Recovery
+from triptych_gateway.request.attempt import ActiveRequest, Attempt
+from triptych_gateway.request.decode import decode, decode_from_cache
+from triptych_gateway.request.encode import Encoding
+from triptych_gateway.request.generation import GenerationRequest, PreparedRequest
+from triptych_gateway.request.handoff import Handoff
+from triptych_gateway.request.prefill import prefill
+from triptych_gateway.request.queues import RequestQueues
+from triptych_gateway.request.recovery import Recovery
+from triptych_gateway.request.shortcuts import find_cached_conversation, find_uncached_images
 from triptych_gateway.request.stats import RequestStats
-from triptych_gateway.routing.affinity import Affinity
-from triptych_gateway.routing.broken_links import BrokenLinks
-from triptych_gateway.routing.placement import Placement
 
 
+@dataclass(frozen=True)
 class Pipeline:
-    def __init__(
-        self, checkpoint: Checkpoint, settings: FrontSettings, fleet: Fleet, tasks: BackgroundTasks
-    ) -> None:
-        self.fleet = fleet
-        self.active_requests = 0
-        self.memory = QueueLimit("bytes", "--max-queued-bytes", lambda: settings.max_queued_bytes)
-        self.metrics = GatewayMetrics()
-        self.metrics.active.labels("gateway").set_function(lambda: self.active_requests)
-        for stage in STAGES:
-            healthy = self.metrics.workers.labels(stage_name(stage))
-            healthy.set_function(partial(fleet.count_healthy, stage))
-        self._checkpoint = checkpoint
-        self._settings = settings
-        self._tasks = tasks
-        self._preparer = Preparer(checkpoint, settings)
-        self._spelling = Detokenizer(checkpoint)
-        self._bans = Bans()
-        self._cuts = BrokenLinks(settings.recovery_seconds)
-        self._affinity = Affinity()
-        # One queue for text and one for images, so that a flood of images turns no text away.
-        self._queues = {
-            with_images: QueueLimit("tokens", "--max-queued-tokens", self._queue_tokens)
-            for with_images in (False, True)
-        }
-        self.model_names = self._preparer.model_names
+    """The way from a request to its streamed answers, with the parts that all requests share."""
 
-    async def generate(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse]:
-        self.active_requests += 1
-        try:
-            async with aclosing(Outbox().relay(partial(self._serve, request))) as responses:
-                async for response in responses:
-                    yield response
-        finally:
-            self.active_requests -= 1
+    model_name: str
+    prepare: Callable[[GenerationRequest, Reservation], Awaitable[PreparedRequest]]
+    queues: RequestQueues
+    recovery: Recovery
+    detokenizer: Detokenizer
+    metrics: GatewayMetrics
+    tasks: BackgroundTasks
 
-    async def _serve(self, request: pb.GenerateRequest, send: Send) -> None:
-        observer = RequestStats(self.metrics, secrets.token_hex(12), send)
-        with observer.request(self.model_names[0]), self.memory.reserve() as memory:
-            with observer.stage("prepare"):
-                prepared = await self._preparer.prepare(request, self.fleet.context_tokens, memory)
-            observer.see_prepared(prepared)
+    def generate(self, request: GenerationRequest) -> AsyncGenerator[pb.GenerateResponse]:
+        """Streams the answers. Closing the stream stops the work."""
+        return Outbox().relay(partial(self._serve, request))
+
+    async def _serve(self, request: GenerationRequest, send: Send) -> None:
+        stats = RequestStats(self.metrics, send)
+        with stats.request(self.model_name), self.queues.memory.reserve() as memory:
+            with stats.stage("prepare"):
+                prepared = await self.prepare(request, memory)
+            stats.record_prepared(prepared)
             answers = [
-                Answer(index, sampling, list(request.stop), self._spelling, observer.send)
+                AnswerStream(index, sampling, request.stop_strings, self.detokenizer, stats.send)
                 for index, sampling in enumerate(prepared.samplings)
             ]
-            with self._queues[bool(prepared.images)].reserve() as in_queue:
-                in_queue.add(len(prepared.prompt.token_ids) * len(answers))
-                await self._complete(prepared, answers, observer, in_queue)
+            with self.queues.admit(prepared) as queued_tokens:
+                active = ActiveRequest(prepared, answers, stats, queued_tokens, self.tasks)
+                await self.recovery.run(active, _run_stages)
 
-    async def _complete(
-        self,
-        prepared: PreparedRequest,
-        answers: list[Answer],
-        observer: RequestStats,
-        in_queue: Reservation,
-    ) -> None:
-        """Each attempt carries on from the tokens that the client already has."""
-        recovery = Recovery(prepared, self._settings, self._bans, self._cuts)
-        fingerprint, is_first = "", True
 
-        def on_decoding() -> None:
-            in_queue.release(len(prepared.prompt.token_ids))
-            recovery.see_progress()
+async def _run_stages(attempt: Attempt) -> None:
+    if worker := await find_cached_conversation(attempt):
+        await all_of(decode_from_cache(attempt, answer, worker) for answer in attempt.answers)
+        return
+    worker = attempt.placement.choose_prefill()
+    images = await find_uncached_images(attempt, worker)
+    with Encoding(attempt, worker, images) as encoding:
+        answering = [_answer(attempt, answer, encoding, worker) for answer in attempt.answers]
+        await all_of([encoding.run(), *answering])
 
-        while unfinished := [answer for answer in answers if not answer.finish_reason]:
-            route = await self.fleet.route(bool(prepared.images), fingerprint)
-            placement = Placement(prepared, route, recovery.failures, self._cuts, self._affinity)
-            stages = Stages(observer.request_id, prepared, placement, self._affinity)
-            try:
-                await Attempt(stages, observer, self._tasks, on_decoding).run(unfinished, is_first)
-            except TriptychError as error:
-                if begun := any(answer.token_ids for answer in answers):
-                    fingerprint = route.anchor.model.fingerprint
-                await recovery.wait_or_raise(error, placement.sessions, begun)
-                observer.see_retry()
-                is_first = False
-        for answer in answers:
-            answer.end()
 
-    async def prepare(self, request: Request) -> PreparedRequest:
-        with self.memory.reserve() as memory:
-            return await self._preparer.prepare(request, self.fleet.context_tokens, memory)
-
-    async def embed(self, image: pb.Image) -> bytes:
-        with self.memory.reserve() as memory:
-            [loaded] = await self._preparer.load([image], memory)
-            return await export(await self.fleet.route(with_encoder=True), loaded.image)
-
-    async def detokenize(self, token_ids: Sequence[int]) -> str:
-        check_token_ids(token_ids, self._checkpoint.vocabulary_size)
-        return await asyncio.to_thread(self._spelling.text_of, token_ids)
-
-    async def status(self) -> pb.StatusResponse:
-        workers = await self.fleet.statuses()
-        problem = self.fleet.problem()
-        return pb.StatusResponse(
-            model=self.model_names[0], ready=not problem, problem=problem, workers=workers
-        )
-
-    def _queue_tokens(self) -> int:
-        return self._settings.max_queued_tokens * max(1, self.fleet.count_healthy(pb.STAGE_PREFILL))
+async def _answer(
+    attempt: Attempt, answer: AnswerStream, encoding: Encoding, prefill_worker: WorkerClient
+) -> None:
+    await encoding.has_tickets.wait()
+    if answer is not attempt.answers[0]:
+        await encoding.was_read.wait()  # and then prefill finds the prompt cached
+    with Handoff(attempt, prefill_worker) as handoff:
+        if handoff.rendezvous:  # a failure cancels the other side, which would wait for minutes
+            decoding = decode(attempt, answer, handoff)
+            await all_of([decoding, prefill(attempt, answer, encoding, handoff)])
+        else:
+            await prefill(attempt, answer, encoding, handoff)
+            if not answer.finish_reason:
+                await decode(attempt, answer, handoff)
+    answer.end()

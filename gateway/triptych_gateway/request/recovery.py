@@ -1,17 +1,20 @@
-"""Decides whether a request goes on after a failure."""
+"""Runs a request's stages again after a failure, until it is answered or has to be given up."""
 
 import asyncio
-import hashlib
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 
+from triptych import v1 as pb
 from triptych.errors import (
     Abandoned,
     CacheMiss,
+    Cancelled,
+    DeadlineExceeded,
     InvalidRequest,
+    NotFound,
     Overloaded,
     TriptychError,
     Unavailable,
@@ -19,98 +22,115 @@ from triptych.errors import (
 from triptych.protocol.names import stage_name
 from triptych.settings import FrontSettings
 from triptych_gateway.fleet.replica import Replica
-from triptych_gateway.fleet.session import Session, cancel_if_any_lost
-from triptych_gateway.inputs.preparer import PreparedRequest
+from triptych_gateway.fleet.session import cancel_if_any_lost
+from triptych_gateway.fleet.worker_client import WorkerClient
+from triptych_gateway.request.attempt import ActiveRequest, Attempt
+from triptych_gateway.request.bans import Bans
 from triptych_gateway.routing.broken_links import BrokenLinks
+from triptych_gateway.routing.router import Router
 
 logger = logging.getLogger(__name__)
 
-# What a worker says when a peer is lost, a lease has gone with it, or it is itself stopping.
-PASSING = ("UNAVAILABLE", "NOT_FOUND", "DEADLINE_EXCEEDED", "CANCELLED", "RESOURCE_EXHAUSTED")
+# What a worker says when a peer is lost, a lease has gone with it, or it is full or stopping.
+TRANSIENT_ERRORS = (Unavailable, NotFound, DeadlineExceeded, Cancelled, Overloaded)
+FIRST_PAUSE_SECONDS = 0.05
 LONGEST_PAUSE_SECONDS = 2
-BAN_SECONDS = 60
-
-
-class Bans:
-    """Remembers requests that seem to kill workers, because their clients will send them again."""
-
-    def __init__(self) -> None:
-        self._reasons: dict[bytes, str] = {}
-
-    def add(self, prepared: PreparedRequest, reason: str) -> None:
-        self._reasons[key := _identify(prepared)] = reason
-        asyncio.get_running_loop().call_later(BAN_SECONDS, self._reasons.pop, key, None)
-
-    def check(self, prepared: PreparedRequest) -> None:
-        if self._reasons and (reason := self._reasons.get(_identify(prepared))):
-            raise Abandoned(f"the same request was given up under {BAN_SECONDS} s ago: {reason}")
 
 
 class Recovery:
-    """One request's budget: a number of crashed workers, and a time for all other failures."""
+    """The retry loop around the stages. Each attempt carries on from what the client has had."""
+
+    def __init__(self, router: Router, settings: FrontSettings) -> None:
+        self._router = router
+        self._settings = settings
+        self._bans = Bans()
+
+    async def run(
+        self, request: ActiveRequest, run_stages: Callable[[Attempt], Awaitable[None]]
+    ) -> None:
+        prompt = request.prepared.prompt
+        self._bans.check(prompt)
+        budget = RetryBudget(prompt, self._settings, self._bans, self._router.broken_links)
+        fingerprint = ""  # once an answer has begun, only that model may carry it on
+        is_first = True
+        while unfinished := [answer for answer in request.answers if not answer.finish_reason]:
+            placement = await self._router.place(prompt, budget.failures, fingerprint)
+            try:
+                await run_stages(Attempt(request, unfinished, placement, is_first, budget.reset))
+            except TriptychError as error:
+                has_begun = any(answer.token_ids for answer in request.answers)
+                if has_begun:
+                    fingerprint = placement.group.decode_info.model.fingerprint
+                await budget.wait_or_raise(error, placement.workers, has_begun)
+                request.stats.record_retry()
+                is_first = False
+        for answer in request.answers:  # a failure may have come just after one's last token
+            answer.end()
+
+
+class RetryBudget:
+    """What one request may still lose: a number of crashed workers, and a time for other faults."""
 
     def __init__(
-        self, prepared: PreparedRequest, settings: FrontSettings, bans: Bans, cuts: BrokenLinks
+        self, prompt: pb.Prompt, settings: FrontSettings, bans: Bans, broken_links: BrokenLinks
     ) -> None:
-        bans.check(prepared)
         self.failures: Counter[Replica] = Counter()  # the next attempt prefers other workers
-        self._prepared = prepared
+        self._prompt = prompt
         self._settings = settings
         self._bans = bans
-        self._cuts = cuts
+        self._broken_links = broken_links
         self._crashes: Counter[str] = Counter()  # by stage
-        self.see_progress()
+        self.reset()
 
-    def see_progress(self) -> None:
+    def reset(self) -> None:
+        """Restarts the clock and the back-off. Crashes stay counted."""
         self._failing_since: float | None = None
-        self._pause = 0.05
+        self._pause_seconds = FIRST_PAUSE_SECONDS
 
     async def wait_or_raise(
-        self, error: TriptychError, sessions: Iterable[Session], begun: bool
+        self, error: TriptychError, workers: Collection[WorkerClient], has_begun: bool
     ) -> None:
-        """Return when the next attempt may start, or raise."""
-        # Before the first token the client can still be told to come back later.
-        if isinstance(error, InvalidRequest) or (isinstance(error, Overloaded) and not begun):
+        """Returns when the next attempt may start, or raises what the client is to be told."""
+        # Before the first token, the client can still be told to come back later.
+        if isinstance(error, InvalidRequest) or (isinstance(error, Overloaded) and not has_begun):
             raise error
         if isinstance(error, CacheMiss):  # nobody's fault, and the next attempt takes no shortcut
             return
-        await _look_at(sessions)
-        lost = [session for session in sessions if session.ending]
-        if not lost and error.code not in PASSING:
+        lost = await _find_lost(workers)
+        if not lost and not isinstance(error, TRANSIENT_ERRORS):
             raise error
-        self.failures.update(session.replica for session in lost or sessions)
+        self.failures.update(worker.replica for worker in lost or workers)
         if lost:
             self._count_crashes(lost, error)
-            self.see_progress()
+            self.reset()
         else:
-            self._cuts.learn_from(error, sessions)
-            await self._wait(error)
+            self._broken_links.learn_from(error, workers)
+            await self._back_off(error)
         logger.info("trying again after %s", error)
 
-    def _count_crashes(self, lost: list[Session], error: TriptychError) -> None:
-        self._crashes.update({stage_name(each.replica.stage) for each in lost if each.crashed})
+    def _count_crashes(self, lost: list[WorkerClient], error: TriptychError) -> None:
+        stages = {stage_name(worker.replica.stage) for worker in lost if worker.session.crashed}
+        self._crashes.update(stages)
         for stage, count in self._crashes.items():
             if count > self._settings.max_retries:
                 reason = f"{count} {stage} workers were lost while they held it (--max-retries)"
-                if count > 1:
-                    self._bans.add(self._prepared, reason)
+                if count > 1:  # one crash says little about the request
+                    self._bans.add(self._prompt, reason)
                 raise Abandoned(f"the request was given up: {reason}. The last was {error}")
 
-    async def _wait(self, error: TriptychError) -> None:
+    async def _back_off(self, error: TriptychError) -> None:
+        limit = self._settings.recovery_seconds
         self._failing_since = self._failing_since or time.monotonic()
-        if time.monotonic() - self._failing_since >= (limit := self._settings.recovery_seconds):
+        if time.monotonic() - self._failing_since >= limit:
             raise Unavailable(f"still failing after {limit:g} s (--recovery-seconds): {error}")
-        await asyncio.sleep(self._pause)
-        self._pause = min(2 * self._pause, LONGEST_PAUSE_SECONDS)
+        await asyncio.sleep(self._pause_seconds)
+        self._pause_seconds = min(2 * self._pause_seconds, LONGEST_PAUSE_SECONDS)
 
 
-async def _look_at(sessions: Iterable[Session]) -> None:
-    """An error can outrun the news of a death, or come from the dead worker's peer."""
+async def _find_lost(workers: Collection[WorkerClient]) -> list[WorkerClient]:
+    """Polls the workers, since an error can outrun the news of a death, or come from a peer."""
     # Only until one is known to be lost: a frozen worker would take its full time again.
     with suppress(Unavailable):
-        async with cancel_if_any_lost(sessions):
-            await asyncio.gather(*(session.replica.refresh() for session in sessions))
-
-
-def _identify(prepared: PreparedRequest) -> bytes:
-    return hashlib.sha256(prepared.prompt.SerializeToString()).digest()  # with the images' keys
+        async with cancel_if_any_lost(worker.session for worker in workers):
+            await asyncio.gather(*(worker.replica.refresh() for worker in workers))
+    return [worker for worker in workers if worker.session.has_ended]

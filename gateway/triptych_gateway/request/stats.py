@@ -1,5 +1,6 @@
 """What one request leaves in traces, metrics and logs, and tells its client of itself."""
 
+import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,9 +9,9 @@ from triptych import v1 as pb
 from triptych.protocol.names import finish_name
 from triptych.telemetry.logs import logged_request
 from triptych.telemetry.tracing import span
-from triptych_gateway.inputs.preparer import PreparedRequest
 from triptych_gateway.metrics import GatewayMetrics
 from triptych_gateway.outputs.outbox import Send
+from triptych_gateway.request.generation import PreparedRequest
 
 SAMPLING_ATTRIBUTES = (
     "frequency_penalty",
@@ -24,19 +25,22 @@ SAMPLING_ATTRIBUTES = (
 
 
 class RequestStats:
-    """Attribute names follow OpenTelemetry's GenAI semantic conventions."""
+    """One request's id, token counts and stage times. Every message to its client passes through.
 
-    def __init__(self, metrics: GatewayMetrics, request_id: str, send: Send) -> None:
+    The span's attribute names follow OpenTelemetry's GenAI semantic conventions.
+    """
+
+    def __init__(self, metrics: GatewayMetrics, send: Send) -> None:
         self._send = send
-        self.request_id = request_id
+        self.request_id = secrets.token_hex(12)
         self._metrics = metrics
         self._timings = pb.Timings()
         self._usage = pb.Usage()
         self._choices = 1
         self._finish_reasons: dict[int, str] = {}  # by choice
-        self._last_tokens: dict[int, float] = {}  # likewise
+        self._last_token_at: dict[int, float] = {}  # by choice
         self._failed_stage = "gateway"
-        self._encoded = 0.0
+        self._encode_ended_at = 0.0
         self._started = time.perf_counter()
 
     @contextmanager
@@ -59,6 +63,7 @@ class RequestStats:
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
+        """Traces and times a stage. Of several answers or attempts, the longest is reported."""
         started = time.perf_counter()
         try:
             with span(name):
@@ -68,26 +73,27 @@ class RequestStats:
             raise
         ended = time.perf_counter()
         if name == "encode":
-            self._encoded = ended
+            self._encode_ended_at = ended
         elif name == "prefill":
             # It may begin during the encode. Only what is left of it then delays the answer.
-            started = max(started, self._encoded)
-        seconds, field = ended - started, f"{name}_seconds"
+            started = max(started, self._encode_ended_at)
+        seconds = ended - started
+        field = f"{name}_seconds"
         setattr(self._timings, field, max(seconds, getattr(self._timings, field)))
         self._metrics.stage.labels(name).observe(seconds)
 
-    def see_cached(self, tokens: int) -> None:
-        """What counts is the call that gives the first token."""
-        if not self._last_tokens:
+    def record_cached(self, tokens: int) -> None:
+        """Only the call that gives the request's first token counts."""
+        if not self._last_token_at:
             self._usage.cached_tokens = tokens
             self._metrics.tokens.labels("cached").inc(tokens)
             self._span.set_attribute("gen_ai.usage.cache_read.input_tokens", tokens)
 
-    def see_retry(self) -> None:
+    def record_retry(self) -> None:
         self._metrics.retries.labels(self._failed_stage).inc()
         self._failed_stage = "gateway"
 
-    def see_prepared(self, prepared: PreparedRequest) -> None:
+    def record_prepared(self, prepared: PreparedRequest) -> None:
         self._choices = len(prepared.samplings)
         self._usage.prompt_tokens = len(prepared.prompt.token_ids)
         self._metrics.tokens.labels("prompt").inc(self._usage.prompt_tokens)
@@ -98,29 +104,36 @@ class RequestStats:
             self._span.set_attribute(f"gen_ai.request.{name}", getattr(prepared.samplings[0], name))
 
     def send(self, response: pb.GenerateResponse) -> None:
-        """Count a message, and add what the first and the last say of the whole request."""
-        if not self._last_tokens:
-            response.request_id = self.request_id
-            seconds = time.perf_counter() - self._started
-            self._metrics.first_token.observe(seconds)
-            self._span.set_attribute("gen_ai.response.time_to_first_chunk", seconds)
+        """Counts a message, and adds what the first and the last say of the whole request."""
+        if not self._last_token_at:
+            self._complete_first(response)
         if response.tokens:
-            self._see_tokens(response.choice_index, len(response.tokens))
+            self._record_tokens(response.choice_index, len(response.tokens))
         if response.finish_reason:
             self._finish_reasons[response.choice_index] = finish_name(response.finish_reason)
         if len(self._finish_reasons) == self._choices:
-            totals = {"usage": self._usage, "timings": self._timings, "request_id": self.request_id}
-            response.MergeFrom(pb.GenerateResponse(**totals))  # type: ignore[arg-type]
-            reasons = [reason for _, reason in sorted(self._finish_reasons.items())]
-            self._span.set_attribute("gen_ai.response.finish_reasons", reasons)
-            self._span.set_attribute("gen_ai.usage.output_tokens", self._usage.completion_tokens)
+            self._complete_last(response)
         self._send(response)
 
-    def _see_tokens(self, choice: int, count: int) -> None:
+    def _complete_first(self, response: pb.GenerateResponse) -> None:
+        response.request_id = self.request_id
+        seconds = time.perf_counter() - self._started
+        self._metrics.first_token.observe(seconds)
+        self._span.set_attribute("gen_ai.response.time_to_first_chunk", seconds)
+
+    def _complete_last(self, response: pb.GenerateResponse) -> None:
+        response.request_id = self.request_id
+        response.usage.CopyFrom(self._usage)
+        response.timings.CopyFrom(self._timings)
+        reasons = [reason for _, reason in sorted(self._finish_reasons.items())]
+        self._span.set_attribute("gen_ai.response.finish_reasons", reasons)
+        self._span.set_attribute("gen_ai.usage.output_tokens", self._usage.completion_tokens)
+
+    def _record_tokens(self, choice: int, count: int) -> None:
         now = time.perf_counter()
-        if choice in self._last_tokens:
+        if choice in self._last_token_at:
             for _ in range(count):
-                self._metrics.inter_token.observe((now - self._last_tokens[choice]) / count)
-        self._last_tokens[choice] = now
+                self._metrics.inter_token.observe((now - self._last_token_at[choice]) / count)
+        self._last_token_at[choice] = now
         self._usage.completion_tokens += count
         self._metrics.completion_tokens.inc(count)

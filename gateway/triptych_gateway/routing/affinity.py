@@ -11,62 +11,76 @@ from triptych.media.loader import LoadedImage
 from triptych.protocol.prompts import block_keys
 from triptych_gateway.fleet.replica import Replica
 
-STRIDE_TOKENS = 16
-REMEMBERED = 50_000  # keys for each stage
+STRIDE_TOKENS = 16  # a prompt is remembered by its prefixes of this length, twice it, and so on
+REMEMBERED_KEYS = 50_000  # for each stage
 
-# By encoder, and then by image: the tiles that it takes, or none for the whole image.
-Shares = dict[Replica, dict[int, list[int]]]
+# By an image's index in its request: the tiles that an encoder takes, or none for the whole image.
+TilesByImage = dict[int, list[int]]
+EncoderShares = dict[Replica, TilesByImage]
 
 
-class Affinity:
-    """Each method chooses among replicas that are fit for the work, the least busy first."""
+class CacheAffinity:
+    """A memory of where each prefix and image last went, which is where it may still be cached.
+
+    Each method chooses from a shortlist of replicas that comes with the least busy first.
+    """
 
     def __init__(self) -> None:
         self._addresses: defaultdict[int, LRUCache[bytes | str, str]] = defaultdict(
-            lambda: LRUCache(REMEMBERED)
+            lambda: LRUCache(REMEMBERED_KEYS)
         )
 
     def for_prompt(self, replicas: list[Replica], prompt: pb.Prompt) -> Replica:
-        """A shared opening is not enough, or one system prompt would draw every request."""
-        if len(replicas) > 1:
-            known, keys = self._addresses[replicas[0].stage], _keys(prompt, [])
-            by_address = {replica.address: replica for replica in replicas}
-            for key in reversed(keys[(len(keys) - 1) // 3 :]):
-                if replica := by_address.get(known.get(key, "")):
-                    return replica
+        """The replica that last saw at least a third of this prompt, or else the least busy.
+
+        A third, so that one system prompt cannot draw every request.
+        """
+        if len(replicas) == 1:
+            return replicas[0]
+        last_seen_at = self._addresses[replicas[0].stage]
+        by_address = {replica.address: replica for replica in replicas}
+        keys = _prefix_keys(prompt, [])
+        long_enough = keys[(len(keys) - 1) // 3 :]
+        for key in reversed(long_enough):
+            if replica := by_address.get(last_seen_at.get(key, "")):
+                return replica
         return replicas[0]
 
-    def remember(self, replica: Replica, prompt: pb.Prompt, answer: Sequence[int] = ()) -> None:
-        known = self._addresses[replica.stage]
-        for key in _keys(prompt, answer):
-            known[key] = replica.address
+    def remember(self, replica: Replica, prompt: pb.Prompt, answer: Sequence[int]) -> None:
+        last_seen_at = self._addresses[replica.stage]
+        for key in _prefix_keys(prompt, answer):
+            last_seen_at[key] = replica.address
 
-    def for_images(self, encoders: list[Replica], images: dict[int, LoadedImage]) -> Shares:
-        shares: Shares = defaultdict(dict)
-        ring = sorted(encoders, key=lambda each: each.address)
-        rows: Counter[Replica] = Counter()  # of this request
+    def for_images(self, encoders: list[Replica], images: dict[int, LoadedImage]) -> EncoderShares:
+        """Spreads a request's images, and the separate tiles of each, over the encoders."""
+        shares: EncoderShares = defaultdict(dict)
+        ring = sorted(encoders, key=lambda encoder: encoder.address)
+        tokens_given: Counter[Replica] = Counter()
         for index, image in images.items():
             if image.separate_tiles > 1 and len(ring) > 1:
                 # By size and place, so that a changed picture's unchanged tiles meet their cache.
                 first = hashlib.sha256(repr(image.size).encode()).digest()[0]
                 for tile in range(image.separate_tiles):
-                    shares[ring[(first + tile) % len(ring)]].setdefault(index, []).append(tile)
+                    encoder = ring[(first + tile) % len(ring)]
+                    shares[encoder].setdefault(index, []).append(tile)
             else:
-                encoder = self._for_image(encoders, image, rows)
-                rows[encoder] += image.expansion.rows
+                encoder = self._for_whole_image(encoders, image, tokens_given)
+                tokens_given[encoder] += image.expansion.rows
                 shares[encoder][index] = []
         return shares
 
-    def _for_image(
-        self, encoders: list[Replica], image: LoadedImage, rows: Counter[Replica]
+    def _for_whole_image(
+        self, encoders: list[Replica], image: LoadedImage, tokens_given: Counter[Replica]
     ) -> Replica:
-        known = self._addresses[pb.STAGE_ENCODER]
-        holders = [each for each in encoders if each.address == known.get(image.key)]
-        encoder = holders[0] if holders else min(encoders, key=rows.__getitem__)
-        known[image.key] = encoder.address
+        """The encoder that last saw the image, or else the one with least of this request."""
+        last_seen_at = self._addresses[pb.STAGE_ENCODER]
+        familiar = [each for each in encoders if each.address == last_seen_at.get(image.key)]
+        encoder = familiar[0] if familiar else min(encoders, key=lambda each: tokens_given[each])
+        last_seen_at[image.key] = encoder.address
         return encoder
 
 
-def _keys(prompt: pb.Prompt, answer: Sequence[int]) -> list[bytes]:
+def _prefix_keys(prompt: pb.Prompt, answer: Sequence[int]) -> list[bytes]:
     token_ids = [*prompt.token_ids, *answer]
-    return [key[:8] for key in block_keys(prompt, STRIDE_TOKENS).of(token_ids, len(token_ids))]
+    keys = block_keys(prompt, STRIDE_TOKENS).of(token_ids, len(token_ids))
+    return [key[:8] for key in keys]  # short, since a collision only misroutes

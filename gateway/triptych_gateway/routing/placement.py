@@ -1,76 +1,99 @@
 """Chooses the workers for one attempt at a request."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from triptych import v1 as pb
-from triptych_gateway.fleet.pairing import Route
+from triptych.media.loader import LoadedImage
+from triptych_gateway.fleet.groups import WorkerGroup
 from triptych_gateway.fleet.replica import Replica
-from triptych_gateway.fleet.session import Session
-from triptych_gateway.inputs.preparer import PreparedRequest
-from triptych_gateway.routing.affinity import Affinity, Shares
+from triptych_gateway.fleet.worker_client import WorkerClient
+from triptych_gateway.routing.affinity import CacheAffinity, TilesByImage
 from triptych_gateway.routing.broken_links import BrokenLinks
+from triptych_gateway.routing.load import shortlist
+
+IsUnfit = Callable[[Replica], bool]
 
 
 class Placement:
+    """One attempt's choice of workers, within a group that can work together.
+
+    Each is chosen only when its stage begins, so that the choice rests on the load at that time.
+    `failures` counts how often each replica has already failed this request.
+    """
+
     def __init__(
         self,
-        prepared: PreparedRequest,
-        route: Route,
+        group: WorkerGroup,
+        prompt: pb.Prompt,
         failures: Counter[Replica],
-        cuts: BrokenLinks,
-        affinity: Affinity,
+        affinity: CacheAffinity,
+        broken_links: BrokenLinks,
     ) -> None:
-        self.route = route
-        self.sessions: set[Session] = set()  # every one that was used
-        self._prepared = prepared
+        self.group = group
+        self.workers: set[WorkerClient] = set()  # all that have been chosen
+        self._prompt = prompt
         self._failures = failures
-        self._cuts = cuts
         self._affinity = affinity
+        self._broken_links = broken_links
 
-    def choose_prefill(self) -> Session:
-        """Where a worker does both, its answers weigh more than its prompts."""
+    def choose_prefill(self) -> WorkerClient:
+        """A worker that also decodes is chosen as a decode worker, since answers weigh more."""
         decode = self._choose(pb.STAGE_DECODE, self._is_isolated)
-        beside = self.route.beside(decode, pb.STAGE_PREFILL)
-        prefill = beside or self._choose(pb.STAGE_PREFILL, self._is_isolated)
-        # Now, or a burst of requests would all choose it before any had called.
-        (decode if beside else prefill).turns += 1
-        return self.use(prefill)
+        combined = self.group.same_worker(decode, pb.STAGE_PREFILL)
+        prefill = combined or self._choose(pb.STAGE_PREFILL, self._is_isolated)
+        # Counted now, or a burst of requests would all choose it before any had called.
+        chosen = decode if combined else prefill
+        chosen.times_chosen += 1
+        return self._use(prefill)
 
-    def choose_decode(self, prefill: Session | None) -> Session:
-        if not prefill:
-            return self.use(self._choose(pb.STAGE_DECODE, lambda decode: False))
-        beside = self.route.beside(prefill.replica, pb.STAGE_DECODE)
-        return self.use(beside or self._choose(pb.STAGE_DECODE, self._is_cut_from(prefill.replica)))
+    def choose_decode(self, prefill: WorkerClient | None = None) -> WorkerClient:
+        """A decode worker that can take the KV from `prefill`, if there is one."""
+        if prefill is None:
+            return self._use(self._choose(pb.STAGE_DECODE, lambda replica: False))
+        if combined := self.group.same_worker(prefill.replica, pb.STAGE_DECODE):
+            return self._use(combined)
+        return self._use(self._choose(pb.STAGE_DECODE, self._is_cut_off_from(prefill.replica)))
 
-    def share_out(self, indices: list[int], prefill: Session) -> Shares:
-        if beside := self.route.beside(prefill.replica, pb.STAGE_ENCODER):
-            encoders = [beside]
+    def choose_encoders(
+        self, images: dict[int, LoadedImage], prefill: WorkerClient
+    ) -> dict[WorkerClient, TilesByImage]:
+        if combined := self.group.same_worker(prefill.replica, pb.STAGE_ENCODER):
+            encoders = [combined]
         else:
-            is_cut_off = self._is_cut_from(prefill.replica)
-            encoders = self.route.best(pb.STAGE_ENCODER, self._failures, is_cut_off)
-        images = {at: self._prepared.images[at] for at in indices}
-        return self._affinity.for_images(encoders, images)
+            encoders = self._shortlist(pb.STAGE_ENCODER, self._is_cut_off_from(prefill.replica))
+        shares = self._affinity.for_images(encoders, images)
+        return {self._use(encoder): tiles for encoder, tiles in shares.items()}
 
-    def use(self, replica: Replica) -> Session:
-        self.sessions.add(replica.session)
-        return replica.session
+    def remember_cached(self, worker: WorkerClient, answer: Sequence[int] = ()) -> None:
+        """Notes that the worker has the prompt and this answer, for later requests like it."""
+        self._affinity.remember(worker.replica, self._prompt, answer)
 
-    def _choose(
-        self, stage: "pb.Stage.ValueType", is_cut_off: Callable[[Replica], bool]
-    ) -> Replica:
-        replicas = self.route.best(stage, self._failures, is_cut_off)
-        return self._affinity.for_prompt(replicas, self._prepared.prompt)
+    def _use(self, replica: Replica) -> WorkerClient:
+        worker = WorkerClient.of(replica)
+        self.workers.add(worker)
+        return worker
 
-    def _is_cut_from(self, prefill: Replica) -> Callable[[Replica], bool]:
-        return partial(self._cuts.separate, prefill)
+    def _choose(self, stage: "pb.Stage.ValueType", is_unfit: IsUnfit) -> Replica:
+        return self._affinity.for_prompt(self._shortlist(stage, is_unfit), self._prompt)
 
-    def _is_isolated(self, worker: Replica) -> bool:
-        """It prefills, and is cut off from a whole stage that the request needs."""
-        if not (self._cuts and (prefill := self.route.beside(worker, pb.STAGE_PREFILL))):
+    def _shortlist(self, stage: "pb.Stage.ValueType", is_unfit: IsUnfit) -> list[Replica]:
+        """When all are unfit, all are tried: a broken link may have healed."""
+        members = self.group.members(stage)
+        fit = [replica for replica in members if not is_unfit(replica)]
+        return shortlist(fit or members, self._failures)
+
+    def _is_cut_off_from(self, prefill: Replica) -> IsUnfit:
+        return partial(self._broken_links.is_broken, prefill)
+
+    def _is_isolated(self, replica: Replica) -> bool:
+        """Whether it prefills, and is cut off from a whole stage that the request needs."""
+        if not self._broken_links:
             return False
-        needed = [pb.STAGE_DECODE, pb.STAGE_ENCODER] if self._prepared.images else [pb.STAGE_DECODE]
-        return any(
-            all(map(self._is_cut_from(prefill), self.route.candidates(stage))) for stage in needed
-        )
+        prefill = self.group.same_worker(replica, pb.STAGE_PREFILL)
+        if prefill is None:
+            return False
+        is_cut_off = self._is_cut_off_from(prefill)
+        needed = [pb.STAGE_DECODE, pb.STAGE_ENCODER] if self._prompt.images else [pb.STAGE_DECODE]
+        return any(all(map(is_cut_off, self.group.members(stage))) for stage in needed)

@@ -11,7 +11,7 @@ from tests.support.pictures import data_url, photo
 from tests.support.stack import eventually, paused, running_stack
 from triptych import TriptychError
 from triptych.runner.cpu.runner import NativeRunner
-from triptych_gateway.request.pipeline import Pipeline
+from triptych_gateway.gateway import Gateway
 
 CHAT = "/v1/chat/completions"
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4, "temperature": 0}
@@ -22,15 +22,15 @@ def saying(*parts):
 
 
 async def test_choices_that_start_out_of_order_stay_apart_in_openais_sdk(stack, sdk, monkeypatch):
-    async def last_choice_first(pipeline, request, original=Pipeline.generate):
-        responses = [response async for response in original(pipeline, request)]
+    async def last_choice_first(gateway, request, original=Gateway.generate):
+        responses = [response async for response in original(gateway, request)]
         for response in sorted(responses, key=lambda each: -each.choice_index):
             yield response
 
     request = HELLO | {"model": stack.model, "n": 3, "seed": 1, "temperature": 1}
     request["extra_body"] = {"logit_bias": dict.fromkeys(map(str, range(65, 90)), 30)}
     whole = await sdk.chat.completions.create(**request)
-    monkeypatch.setattr(Pipeline, "generate", last_choice_first)
+    monkeypatch.setattr(Gateway, "generate", last_choice_first)
     async with sdk.chat.completions.stream(**request) as stream:
         await stream.until_done()
     texts = [choice.message.content for choice in stream.current_completion_snapshot.choices]

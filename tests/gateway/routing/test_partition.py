@@ -13,7 +13,7 @@ from tests.support.stack import fleet
 from triptych import message
 from triptych.rpc.calls import open_channel
 from triptych.transfer import owners
-from triptych_gateway.request.recovery import Recovery
+from triptych_gateway.request.recovery import RetryBudget
 
 CAT = [message("user", "What is this?", [photo("chelsea", (96, 96))])]
 OPTIONS = {"temperature": 0, "max_tokens": 4, "min_tokens": 4}
@@ -46,12 +46,12 @@ async def cut(monkeypatch):
 def failures(monkeypatch):
     """The errors that the gateway has met."""
 
-    async def wait_or_raise(recovery, error, *rest, original=Recovery.wait_or_raise):
+    async def wait_or_raise(budget, error, *rest, original=RetryBudget.wait_or_raise):
         errors.append(str(error))
-        await original(recovery, error, *rest)
+        await original(budget, error, *rest)
 
     errors = []
-    monkeypatch.setattr(Recovery, "wait_or_raise", wait_or_raise)
+    monkeypatch.setattr(RetryBudget, "wait_or_raise", wait_or_raise)
     return errors
 
 

@@ -15,14 +15,17 @@ from triptych.settings import FrontSettings
 
 
 class _Uvicorn(uvicorn.Server):
+    """A uvicorn server that leaves signals to the process, which stops both of its servers."""
+
     def capture_signals(self) -> Any:
-        return nullcontext()  # the process handles signals, for both servers
+        return nullcontext()
 
 
 @asynccontextmanager
 async def serve_http(app: Any, settings: FrontSettings) -> AsyncIterator[str]:
     """Yields the server's URL."""
-    host, port = settings.host, settings.http_port
+    host = settings.host
+    port = settings.http_port
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, backlog=2048)

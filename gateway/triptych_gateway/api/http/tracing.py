@@ -7,8 +7,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from triptych.telemetry.tracing import span
 
 
-class Traced:
-    """Traces one path. Health checks and scrapes would each start a trace of their own."""
+class TracingMiddleware:
+    """Middleware that traces one path. Health checks and scrapes would each start a trace."""
 
     def __init__(self, app: ASGIApp, path: str) -> None:
         self._app = app

@@ -7,10 +7,11 @@ from pydantic import Field, field_validator
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.settings import Limits
-from triptych_gateway.api.http.json_body import Fields
+from triptych_gateway.api.json_body import JsonObject
 from triptych_gateway.api.openai import unsupported
-from triptych_gateway.api.openai.messages import ImagePart, Message
+from triptych_gateway.api.openai.messages import ChatMessage, ImagePart
 from triptych_gateway.api.openai.output_format import FormatFields
+from triptych_gateway.request.generation import GenerationRequest
 
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 TokenId = Annotated[int, Field(ge=0, lt=2**32)]
@@ -19,11 +20,15 @@ SAMPLING = tuple(set(pb.Sampling.DESCRIPTOR.fields_by_name) - {"format", "logpro
 SURROGATE = "the text holds half of a surrogate pair"
 
 
-class StreamOptions(Fields):
+class StreamOptions(JsonObject):
+    """What a stream carries besides the answer."""
+
     include_usage: bool | None = None
 
 
 class ChatRequest(FormatFields):
+    """The body of a chat completion: OpenAI's fields, and vLLM's further sampling options."""
+
     unsupported = unsupported.IN_REQUEST
     easily_mistyped = (
         *SAMPLING,
@@ -33,7 +38,7 @@ class ChatRequest(FormatFields):
         "cache_salt",
     )
 
-    messages: list[Message] = Field(fail_fast=True)
+    messages: list[ChatMessage] = Field(fail_fast=True)
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -66,7 +71,7 @@ class ChatRequest(FormatFields):
     def wants_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
 
-    def to_message(self) -> pb.GenerateRequest:
+    def to_request(self) -> GenerationRequest:
         options = {name: getattr(self, name) for name in SAMPLING}
         sampling = pb.Sampling(format=self.output_format(), **options)
         if self.max_completion_tokens is not None:
@@ -75,21 +80,24 @@ class ChatRequest(FormatFields):
             sampling.logprobs = self.top_logprobs or 0
         elif self.top_logprobs:
             raise InvalidRequest('top_logprobs needs "logprobs": true')
-        return pb.GenerateRequest(
+        request = GenerationRequest(
             messages=[message.to_message() for message in self.messages],
             sampling=sampling,
             model=self.model or "",
-            stop=self.stop,
-            n=self.n,
+            stop_strings=self.stop or (),
+            n=1 if self.n is None else self.n,
             cache_salt=self.cache_salt or "",
         )
+        for text in (request.model, request.cache_salt, *request.stop_strings):
+            text.encode()  # raises on half of a surrogate pair, as protobuf does for the rest
+        return request
 
 
-def read_chat_request(body: bytes, limits: Limits) -> tuple[ChatRequest, pb.GenerateRequest]:
+def read_chat_request(body: bytes, limits: Limits) -> tuple[ChatRequest, GenerationRequest]:
     try:
         chat = ChatRequest.read(body, limits)
         # The response needs only the options, and the images would stay in memory with it.
-        return chat.model_copy(update={"messages": []}), chat.to_message()
+        return chat.model_copy(update={"messages": []}), chat.to_request()
     except UnicodeError:
         raise InvalidRequest(SURROGATE) from None
 

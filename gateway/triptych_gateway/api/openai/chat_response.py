@@ -28,7 +28,7 @@ TEXT_EVENT = (
 
 
 class ChatResponse(Response):
-    """Stops the work as soon as the client leaves, also before the first token."""
+    """The HTTP response to a chat request. A client that leaves stops the work at any point."""
 
     def __init__(
         self, chat: ChatRequest, model: str, answer: AsyncGenerator[pb.GenerateResponse]
@@ -52,7 +52,9 @@ class ChatResponse(Response):
                 # The status waits for the first token, so that most failures get their own.
                 first = await anext(self._answer)
                 self._heading["id"] = f"chatcmpl-{first.request_id}"
-                whole = None if self._chat.stream else JSONResponse(await self._whole(first))
+                whole = None
+                if not self._chat.stream:
+                    whole = JSONResponse(await self._whole(first))
             except Exception as error:
                 whole = error_response(error)
             if whole:
@@ -61,7 +63,8 @@ class ChatResponse(Response):
                 await self._stream(first, send)
 
     async def _whole(self, first: pb.GenerateResponse) -> dict[str, Any]:
-        last, choices = first, defaultdict(list, {first.choice_index: [first]})
+        last = first
+        choices = defaultdict(list, {first.choice_index: [first]})
         async for last in self._answer:
             choices[last.choice_index].append(last)
         return self._heading | {
@@ -80,19 +83,22 @@ class ChatResponse(Response):
             return {"type": "http.response.body", "body": events.encode(), "more_body": True}
 
         self._heading["object"] = "chat.completion.chunk"
+        # Every event begins with the same fields, so their JSON is made once and left open.
         opening = f"data: {json.dumps(self._heading)[:-1]}, "
         await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
-        await send(message(_as_events(opening, self._role_chunks()) + self._events(opening, first)))
+        roles = _as_events(opening, self._role_chunks())
+        await send(message(roles + self._events(opening, first)))
         try:
             async for response in self._answer:
                 if events := self._events(opening, response):
                     await send(message(events))
         except Exception as error:
-            await send(message(f"data: {json.dumps(error_body(error)[1])}\n\n"))
+            _, body = error_body(error)
+            await send(message(f"data: {json.dumps(body)}\n\n"))
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
     def _events(self, opening: str, response: pb.GenerateResponse) -> str:
-        """Every event begins alike, and nearly all differ only in their text."""
+        """Nearly all events differ only in their text, so those are filled into a template."""
         if response.text and not (response.finish_reason or self._chat.logprobs):
             return opening + TEXT_EVENT % (response.choice_index, json.dumps(response.text))
         return _as_events(opening, self._chunks(response))

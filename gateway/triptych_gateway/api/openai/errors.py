@@ -5,23 +5,34 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from triptych.errors import RETRY_AFTER_SECONDS, TriptychError, error_code
+from triptych.errors import (
+    RETRY_AFTER_SECONDS,
+    Abandoned,
+    DeadlineExceeded,
+    InvalidRequest,
+    NotFound,
+    Overloaded,
+    TriptychError,
+    Unauthenticated,
+    Unavailable,
+    error_code,
+)
 
 logger = logging.getLogger(__name__)
 
 # Any other code is the stack's own fault, however a worker put it to the gateway.
 HTTP_STATUSES = {
-    "INVALID_ARGUMENT": 400,
-    "UNAUTHENTICATED": 401,
-    "NOT_FOUND": 404,
-    "RESOURCE_EXHAUSTED": 429,
-    "UNAVAILABLE": 503,
-    "DEADLINE_EXCEEDED": 504,
+    InvalidRequest.code: 400,
+    Unauthenticated.code: 401,
+    NotFound.code: 404,
+    Overloaded.code: 429,
+    Unavailable.code: 503,
+    DeadlineExceeded.code: 504,
 }
 HEADERS = {
-    "UNAUTHENTICATED": {"www-authenticate": "Bearer"},
-    "RESOURCE_EXHAUSTED": {"retry-after": str(RETRY_AFTER_SECONDS)},
-    "ABORTED": {"x-should-retry": "false"},  # OpenAI's SDKs retry a 500 unless told not to
+    Unauthenticated.code: {"www-authenticate": "Bearer"},
+    Overloaded.code: {"retry-after": str(RETRY_AFTER_SECONDS)},
+    Abandoned.code: {"x-should-retry": "false"},  # OpenAI's SDKs retry a 500 unless told not to
 }
 
 

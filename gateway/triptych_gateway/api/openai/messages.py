@@ -6,18 +6,22 @@ from pydantic import Field, field_validator
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
-from triptych_gateway.api.http.json_body import Fields
+from triptych_gateway.api.json_body import JsonObject
 from triptych_gateway.api.openai import unsupported
 
 
-class ImageUrl(Fields):
+class ImageUrl(JsonObject):
+    """Where an image is, and how closely to read it."""
+
     unsupported = unsupported.IN_IMAGE
 
     url: str
     detail: Literal["auto", "low", "high", "original"] | None = None
 
 
-class TextPart(Fields):
+class TextPart(JsonObject):
+    """A piece of text in a message."""
+
     type: Literal["text"]
     text: str
 
@@ -25,7 +29,9 @@ class TextPart(Fields):
         return pb.Part(text=self.text)
 
 
-class ImagePart(Fields):
+class ImagePart(JsonObject):
+    """An image in a message. It is also the whole body of `/embed`."""
+
     unsupported = unsupported.IN_IMAGE
 
     type: Literal["image_url"] = "image_url"
@@ -43,26 +49,29 @@ class ImagePart(Fields):
         return pb.Part(image=pb.Image(url=self.image_url.url, detail=detail))
 
 
-class EmbeddingsPart(Fields):
-    """vLLM's name for it. There it holds a pickle, which we never load."""
+class EmbeddingsPart(JsonObject):
+    """An embedding file in a message, under vLLM's name. There it is a pickle, which we refuse."""
 
     type: Literal["image_embeds"]
     image_embeds: str
 
     def to_message(self) -> pb.Part:
+        # In base64: a ZIP or a pickle, unless the zeros of a safetensors header's length follow.
         if self.image_embeds.startswith(("UEsD", "gA")) and self.image_embeds[8:10] != "AA":
             raise InvalidRequest("image_embeds must be safetensors, not what torch.save writes")
         return pb.Part(image=pb.Image(url=f"data:;base64,{self.image_embeds}"))
 
 
-Part = Annotated[TextPart | ImagePart | EmbeddingsPart, Field(discriminator="type")]
+ContentPart = Annotated[TextPart | ImagePart | EmbeddingsPart, Field(discriminator="type")]
 
 
-class Message(Fields):
+class ChatMessage(JsonObject):
+    """One turn of a conversation. Its content may be one string or a list of parts."""
+
     unsupported = unsupported.IN_MESSAGE
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: list[Part] = Field(fail_fast=True)
+    content: list[ContentPart] = Field(fail_fast=True)
 
     @field_validator("content", mode="before")
     @classmethod

@@ -7,17 +7,21 @@ from pydantic import Field
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
-from triptych_gateway.api.http.json_body import Fields
+from triptych_gateway.api.json_body import JsonObject
 from triptych_gateway.api.openai import unsupported
 
 Schema = dict[str, Any] | str
 
 
-class NamedSchema(Fields):
+class NamedSchema(JsonObject):
+    """The `json_schema` of a `response_format`. Its name and `strict` change nothing here."""
+
     body: Schema = Field(alias="schema")
 
 
-class ResponseFormat(Fields):
+class ResponseFormat(JsonObject):
+    """OpenAI's way of asking for a format."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     bare_schema: Schema | None = Field(None, alias="schema")  # llama.cpp's place for it
@@ -29,7 +33,9 @@ class ResponseFormat(Fields):
         return _formats(json_object=self.type == "json_object" and schema is None, schema=schema)
 
 
-class StructuredOutputs(Fields):
+class StructuredOutputs(JsonObject):
+    """vLLM's way of asking for a format."""
+
     unsupported = unsupported.IN_STRUCTURED_OUTPUTS
 
     json_object: bool | None = None
@@ -43,7 +49,9 @@ class StructuredOutputs(Fields):
         return formats
 
 
-class FormatFields(Fields):
+class FormatFields(JsonObject):
+    """Every field of a request that can ask for a format. At most one of them may."""
+
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: Schema | None = None

@@ -4,6 +4,7 @@ from difflib import get_close_matches
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import PydanticCustomError
 
 from triptych.errors import InvalidRequest
 from triptych.protocol.json_text import load_json
@@ -12,8 +13,11 @@ from triptych.settings import Limits
 NAMES_TO_COMPARE = 100  # bounds the work that a body of nonsense can cause
 
 
-class Fields(BaseModel):
-    """Ignores a field that it does not declare, unless that would change the answer."""
+class JsonObject(BaseModel):
+    """An object in a request's JSON body, with its fields checked.
+
+    A field that it does not declare is ignored, unless ignoring it would change the answer.
+    """
 
     model_config = ConfigDict(extra="ignore")
     unsupported: ClassVar[dict[str, list[Any]]] = {}  # each with its harmless values
@@ -26,12 +30,14 @@ class Fields(BaseModel):
             return given
         for name, harmless in cls.unsupported.items():
             if given.get(name) is not None and given[name] not in harmless:
-                raise ValueError(f"`{name}` is not supported")
+                raise _refusal(f"`{name}` is not supported")
         if cls.easily_mistyped:
             unknown = given.keys() - cls.model_fields.keys() - cls.unsupported.keys()
             for name in sorted(unknown)[:NAMES_TO_COMPARE]:
-                if meant := get_close_matches(name[:50].lower(), cls.easily_mistyped, 1, 0.85):
-                    raise ValueError(f"`{name[:50]}` is not known; did you mean `{meant[0]}`?")
+                typed = name[:50]
+                meant = get_close_matches(typed.lower(), cls.easily_mistyped, n=1, cutoff=0.85)
+                if meant:
+                    raise _refusal(f"`{typed}` is not known; did you mean `{meant[0]}`?")
         return given
 
     @classmethod
@@ -41,5 +47,10 @@ class Fields(BaseModel):
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             place = ".".join(map(str, first["loc"]))[:200]
-            reason = first["msg"].removeprefix("Value error, ")[:300]
+            reason = first["msg"][:300]
             raise InvalidRequest(f"{place}: {reason}" if place else reason) from None
+
+
+def _refusal(reason: str) -> PydanticCustomError:
+    """An error that pydantic passes on in our words, with the place where it arose."""
+    return PydanticCustomError("refused", "{reason}", {"reason": reason})

@@ -1,0 +1,42 @@
+"""The routes of OpenAI's API."""
+
+import time
+from typing import Any
+
+from fastapi import APIRouter, Request
+from fastapi.responses import Response
+
+from triptych.errors import NotFound, TriptychError
+from triptych_gateway.api.body_reader import BodyReader
+from triptych_gateway.api.openai.chat_request import read_chat_request
+from triptych_gateway.api.openai.chat_response import ChatResponse
+from triptych_gateway.gateway import Gateway
+
+CHAT_COMPLETIONS = "/v1/chat/completions"
+
+
+def openai_routes(gateway: Gateway, bodies: BodyReader) -> APIRouter:
+    routes = APIRouter()
+    started = int(time.time())
+
+    @routes.post(CHAT_COMPLETIONS)
+    async def chat_completions(request: Request) -> Response:
+        try:
+            chat, generation = await bodies.read(request, read_chat_request)
+        except TriptychError as error:
+            gateway.metrics.count_request("gateway", error.code)
+            raise
+        model_name = chat.model or gateway.model_names[0]
+        return ChatResponse(chat, model_name, gateway.generate(generation))
+
+    @routes.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [await model(name) for name in gateway.model_names]}
+
+    @routes.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        if name not in gateway.model_names:
+            raise NotFound(f"model {name[:200]!r} is not served")
+        return {"id": name, "object": "model", "created": started, "owned_by": "triptych"}
+
+    return routes

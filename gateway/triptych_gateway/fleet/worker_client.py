@@ -1,0 +1,101 @@
+"""Every call that the gateway makes to a worker on a request's behalf."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Self
+
+from triptych import v1 as pb
+from triptych.rpc.calls import calling
+from triptych.rpc.dialer import Metadata
+from triptych_gateway.fleet.replica import Replica
+from triptych_gateway.fleet.session import Session
+
+
+@dataclass(frozen=True)
+class WorkerClient:
+    """A replica, for the length of one of its sessions.
+
+    Once that session has ended every call fails, even if the worker is back: the tickets and
+    leases that a request holds there are gone.
+    """
+
+    replica: Replica
+    session: Session
+
+    @classmethod
+    def of(cls, replica: Replica) -> Self:
+        return cls(replica, replica.session)
+
+    @property
+    def capabilities(self) -> pb.Capabilities:
+        return self.replica.info.capabilities
+
+    async def count_cached(self, prompt: pb.Prompt) -> int:
+        """How many of the prompt's first tokens the worker has in its prefix cache."""
+        if len(prompt.token_ids) <= self.capabilities.block_size_tokens:
+            return 0
+        async with self._call(is_load=False) as metadata:
+            stub = pb.WorkerServiceStub(self.replica.channel)
+            reply = await stub.MatchPrefix(pb.MatchPrefixRequest(prompt=prompt), metadata=metadata)
+        return reply.cached_tokens
+
+    async def encode(self, request: pb.EncodeRequest) -> Sequence[pb.EncodedImage]:
+        async with self._call() as metadata:
+            stub = pb.EncoderServiceStub(self.replica.channel)
+            reply = await stub.Encode(request, metadata=metadata)
+        return reply.images
+
+    async def wait_for_embeddings(self, lease_ids: list[str]) -> None:
+        async with self._call() as metadata:
+            stub = pb.TransferServiceStub(self.replica.channel)
+            await stub.Await(pb.AwaitRequest(lease_ids=lease_ids), metadata=metadata)
+
+    async def export(self, image: pb.Image) -> bytes:
+        async with self._call() as metadata:
+            stub = pb.EncoderServiceStub(self.replica.channel)
+            reply = await stub.Export(pb.ExportRequest(image=image), metadata=metadata)
+        return reply.safetensors
+
+    async def prefill(self, request: pb.PrefillRequest) -> pb.PrefillResponse:
+        async with self._call() as metadata:
+            stub = pb.PrefillServiceStub(self.replica.channel)
+            return await stub.Prefill(request, metadata=metadata)
+
+    async def decode(self, request: pb.DecodeRequest) -> AsyncGenerator[pb.DecodeResponse]:
+        """Closing the stream stops the worker."""
+        async with self._call() as metadata:
+            call = pb.DecodeServiceStub(self.replica.channel).Decode(request, metadata=metadata)
+            try:
+                async for response in call:
+                    yield response
+            finally:
+                call.cancel()
+
+    async def renew(self, holder_id: str) -> None:
+        async with self._call(is_load=False) as metadata:
+            stub = pb.TransferServiceStub(self.replica.channel)
+            await stub.Renew(pb.RenewRequest(holder_id=holder_id), metadata=metadata)
+
+    async def release(self, holder_id: str) -> None:
+        async with self._call(is_load=False) as metadata:
+            stub = pb.TransferServiceStub(self.replica.channel)
+            await stub.Release(pb.ReleaseRequest(holder_id=holder_id), metadata=metadata)
+
+    async def clear_cache(self) -> None:
+        async with self._call(is_load=False) as metadata:
+            stub = pb.WorkerServiceStub(self.replica.channel)
+            await stub.ClearCache(pb.ClearCacheRequest(), metadata=metadata)
+
+    @asynccontextmanager
+    async def _call(self, is_load: bool = True) -> AsyncIterator[Metadata]:
+        """Yields the call's metadata. Routing counts only the calls that keep a worker busy."""
+        replica = self.replica
+        replica.active_calls += is_load
+        replica.times_chosen += is_load
+        try:
+            async with self.session.cancel_if_lost():
+                with calling(str(replica), replica.address):
+                    yield replica.dialer.metadata()
+        finally:
+            replica.active_calls -= is_load

@@ -1,0 +1,89 @@
+"""All that the gateway can do, apart from how it is asked."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from functools import partial
+
+from triptych import v1 as pb
+from triptych.models.checkpoint import Checkpoint
+from triptych.protocol.names import stage_name
+from triptych.protocol.prompts import check_token_ids
+from triptych.rpc.admission import Reservation
+from triptych.rpc.tasks import BackgroundTasks
+from triptych.settings import FrontSettings
+from triptych_gateway.fleet.fleet import Fleet
+from triptych_gateway.fleet.replica import STAGES
+from triptych_gateway.inputs.preparer import Preparer
+from triptych_gateway.metrics import GatewayMetrics
+from triptych_gateway.outputs.detokenizer import Detokenizer
+from triptych_gateway.request.generation import GenerationRequest, PreparedRequest
+from triptych_gateway.request.pipeline import Pipeline
+from triptych_gateway.request.queues import RequestQueues
+from triptych_gateway.request.recovery import Recovery
+from triptych_gateway.routing.router import Router
+
+
+class Gateway:
+    """The one object that every API calls, so that all give the same answers and errors."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, settings: FrontSettings, fleet: Fleet, tasks: BackgroundTasks
+    ) -> None:
+        self.fleet = fleet
+        self.queues = RequestQueues(settings, fleet)
+        self.active_requests = 0
+        self.metrics = GatewayMetrics()
+        self.metrics.active.labels("gateway").set_function(lambda: self.active_requests)
+        for stage in STAGES:
+            healthy = self.metrics.workers.labels(stage_name(stage))
+            healthy.set_function(partial(fleet.count_healthy, stage))
+
+        self._vocabulary_size = checkpoint.vocabulary_size
+        self._preparer = Preparer(checkpoint, settings)
+        self._detokenizer = Detokenizer(checkpoint)
+        self._router = Router(fleet, settings.recovery_seconds)
+        self.model_names = self._preparer.model_names
+        self._pipeline = Pipeline(
+            model_name=self.model_names[0],
+            prepare=self._prepare,
+            queues=self.queues,
+            recovery=Recovery(self._router, settings),
+            detokenizer=self._detokenizer,
+            metrics=self.metrics,
+            tasks=tasks,
+        )
+
+    async def generate(self, request: GenerationRequest) -> AsyncGenerator[pb.GenerateResponse]:
+        self.active_requests += 1
+        try:
+            async with aclosing(self._pipeline.generate(request)) as responses:
+                async for response in responses:
+                    yield response
+        finally:
+            self.active_requests -= 1
+
+    async def prepare(self, request: GenerationRequest) -> PreparedRequest:
+        with self.queues.memory.reserve() as memory:
+            return await self._prepare(request, memory)
+
+    async def embed(self, image: pb.Image) -> bytes:
+        """The image's embeddings, as a file that can stand in for it."""
+        with self.queues.memory.reserve() as memory:
+            [loaded] = await self._preparer.load_images([image], memory)
+            encoder = await self._router.least_busy_encoder()
+            return await encoder.export(loaded.image)
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        check_token_ids(token_ids, self._vocabulary_size)
+        return await asyncio.to_thread(self._detokenizer.text_of, token_ids)
+
+    async def status(self) -> pb.StatusResponse:
+        workers = await self.fleet.statuses()
+        problem = self.fleet.problem()
+        return pb.StatusResponse(
+            model=self.model_names[0], ready=not problem, problem=problem, workers=workers
+        )
+
+    async def _prepare(self, request: GenerationRequest, memory: Reservation) -> PreparedRequest:
+        return await self._preparer.prepare(request, self.fleet.context_tokens, memory)

@@ -1,0 +1,63 @@
+"""The decode stage: has the rest of an answer generated, and streams it as it comes."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from triptych import v1 as pb
+from triptych_gateway.fleet.worker_client import WorkerClient
+from triptych_gateway.outputs.answer import AnswerStream
+from triptych_gateway.request.attempt import Attempt
+from triptych_gateway.request.handoff import Handoff
+
+Responses = AsyncGenerator[pb.DecodeResponse]
+
+
+async def decode(attempt: Attempt, answer: AnswerStream, handoff: Handoff) -> None:
+    await _decode(attempt, answer, attempt.placement.choose_decode(handoff.source), handoff)
+
+
+async def decode_from_cache(attempt: Attempt, answer: AnswerStream, worker: WorkerClient) -> None:
+    """Without a hand-off: the worker reads the prompt's uncached tail itself."""
+    await _decode(attempt, answer, worker, handoff=None)
+    answer.end()
+
+
+async def _decode(
+    attempt: Attempt, answer: AnswerStream, worker: WorkerClient, handoff: Handoff | None
+) -> None:
+    request = pb.DecodeRequest(
+        request_id=attempt.stats.request_id,
+        prompt=attempt.prompt,
+        sampling=answer.sampling,
+        generated_token_ids=answer.token_ids,
+        handoff=handoff.to_message() if handoff else None,
+    )
+    try:
+        with attempt.stats.stage("decode"):
+            async with aclosing(worker.decode(request)) as responses:
+                first = await _take_over(responses, handoff)
+                attempt.request.queued_tokens.release(len(attempt.prompt.token_ids))
+                attempt.on_progress()
+                if first:
+                    attempt.stats.record_cached(first.cached_tokens)
+                    await _stream(first, responses, answer)
+    finally:
+        attempt.placement.remember_cached(worker, answer.token_ids)
+
+
+async def _take_over(responses: Responses, handoff: Handoff | None) -> pb.DecodeResponse | None:
+    """Waits for decode's first message, which shows that it has the KV blocks."""
+    if handoff is None:
+        return await anext(responses, None)
+    async with handoff.source.session.cancel_if_lost():
+        first = await anext(responses, None)
+    handoff.release()
+    # At a rendezvous both send the first token, and only prefill's copy has its logprobs.
+    await handoff.prefilled.wait()
+    return first
+
+
+async def _stream(first: pb.DecodeResponse, rest: Responses, answer: AnswerStream) -> None:
+    answer.extend(first.tokens)
+    while not answer.met_stop_string and (response := await anext(rest, None)):
+        answer.extend(response.tokens)

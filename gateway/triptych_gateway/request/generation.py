@@ -1,0 +1,28 @@
+"""The one internal request, as every API hands it over and as the stages need it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from triptych import v1 as pb
+from triptych.media.loader import LoadedImage
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    """A conversation to answer, from whichever API it came. Nothing in it has been checked."""
+
+    messages: Sequence[pb.Message]
+    sampling: pb.Sampling
+    model: str = ""  # empty for whichever is served
+    stop_strings: Sequence[str] = ()
+    n: int = 1
+    cache_salt: str = ""
+
+
+@dataclass(frozen=True)
+class PreparedRequest:
+    """A checked request, in the form that the workers take."""
+
+    prompt: pb.Prompt
+    images: list[LoadedImage]
+    samplings: list[pb.Sampling]  # one for each answer, with every default filled in

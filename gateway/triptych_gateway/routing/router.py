@@ -1,0 +1,33 @@
+"""Where a request asks for workers."""
+
+from collections import Counter
+
+from triptych import v1 as pb
+from triptych_gateway.fleet.fleet import Fleet
+from triptych_gateway.fleet.replica import Replica
+from triptych_gateway.fleet.worker_client import WorkerClient
+from triptych_gateway.routing.affinity import CacheAffinity
+from triptych_gateway.routing.broken_links import BrokenLinks
+from triptych_gateway.routing.load import shortlist
+from triptych_gateway.routing.placement import Placement
+
+
+class Router:
+    """The routing state that all requests share: what is cached where, and which links are cut."""
+
+    def __init__(self, fleet: Fleet, recovery_seconds: float) -> None:
+        self.broken_links = BrokenLinks(recovery_seconds)
+        self._fleet = fleet
+        self._affinity = CacheAffinity()
+
+    async def place(
+        self, prompt: pb.Prompt, failures: Counter[Replica], fingerprint: str
+    ) -> Placement:
+        """Waits for workers that can serve the prompt; with a fingerprint, for that model's."""
+        group = await self._fleet.wait_for_group(bool(prompt.images), fingerprint)
+        return Placement(group, prompt, failures, self._affinity, self.broken_links)
+
+    async def least_busy_encoder(self) -> WorkerClient:
+        group = await self._fleet.wait_for_group(with_encoder=True)
+        encoders = shortlist(group.members(pb.STAGE_ENCODER), failures=Counter())
+        return WorkerClient.of(encoders[0])
