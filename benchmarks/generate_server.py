@@ -77,7 +77,7 @@ def _part(part: dict[str, Any]) -> dict[str, Any]:
     return {"type": "image", "image": Image.open(io.BytesIO(data))}
 
 
-class Server(HTTPServer):
+class QueueingServer(HTTPServer):
     request_queue_size = 64
 
 
@@ -87,4 +87,4 @@ if __name__ == "__main__":
     port = parser.parse_args().port
     Handler.processor = AutoProcessor.from_pretrained(DEFAULT_MODEL)
     Handler.model = AutoModelForImageTextToText.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
-    Server(("127.0.0.1", port), Handler).serve_forever()
+    QueueingServer(("127.0.0.1", port), Handler).serve_forever()

@@ -7,12 +7,11 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest, NotFound
 from triptych.media.loader import ImageLoader, LoadedImage
 from triptych.models.checkpoint import Checkpoint
-from triptych.protocol.formats import compile_format
-from triptych.protocol.sampling import complete_sampling
 from triptych.rpc.admission import Reservation
 from triptych.settings import FrontSettings
 from triptych.telemetry.tracing import span
 from triptych_gateway.inputs.prompt import PromptBuilder
+from triptych_gateway.inputs.sampling import samplings_for
 from triptych_gateway.outputs.stop_strings import check_stop_strings
 from triptych_gateway.request.generation import GenerationRequest, PreparedRequest
 
@@ -42,7 +41,9 @@ class Preparer:
         with span("expand prompt"):
             prompt = await asyncio.to_thread(self._prompts.build, request.messages, images)
         prompt.cache_salt = request.cache_salt
-        samplings = await asyncio.to_thread(self._samplings, request, prompt, context_tokens)
+        samplings = await asyncio.to_thread(
+            samplings_for, request, prompt, context_tokens, self._checkpoint, self._settings
+        )
         # The encoder reads an embedding file again from its bytes, so drop the parsed copy.
         images = [replace(image, embeddings=None) for image in images]
         return PreparedRequest(prompt, images, samplings)
@@ -66,22 +67,3 @@ class Preparer:
         if len(request.cache_salt) > MAX_SALT_CHARACTERS:
             raise InvalidRequest(f"cache_salt is over {MAX_SALT_CHARACTERS} characters")
         check_stop_strings(request.stop_strings, self._settings)
-
-    def _samplings(
-        self, request: GenerationRequest, prompt: pb.Prompt, context_tokens: int
-    ) -> list[pb.Sampling]:
-        """One for each answer. They differ only in their seeds."""
-        prompt_tokens = len(prompt.token_ids)
-        first = complete_sampling(
-            request.sampling, self._checkpoint, prompt_tokens, context_tokens, self._settings
-        )
-        compile_format(first, self._checkpoint, [])  # refuses a bad one before any worker runs
-        samplings = [pb.Sampling() for _ in range(request.n)]
-        for index, sampling in enumerate(samplings):
-            sampling.CopyFrom(first)
-            sampling.seed = _wrap_to_int64(first.seed + index)
-        return samplings
-
-
-def _wrap_to_int64(number: int) -> int:
-    return (number + 2**63) % 2**64 - 2**63

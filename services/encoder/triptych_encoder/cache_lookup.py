@@ -5,7 +5,7 @@ from contextlib import ExitStack, asynccontextmanager
 
 from triptych.errors import Overloaded
 from triptych.media.loader import ImageLoader
-from triptych.media.sources import blaming_image
+from triptych.media.sources import naming_image_in_errors
 from triptych.memory.allocator import Allocator
 from triptych.protocol.prompts import check_image_tokens
 from triptych.rpc.tasks import all_of
@@ -68,5 +68,5 @@ class CacheLookup:
         return keys if len(keys) == len(units.indices) else []
 
     def _cut(self, index: int, units: ImageUnits) -> list[tuple[bytes, TowerInput]]:
-        with blaming_image(index):
+        with naming_image_in_errors(index):
             return self._tiler.cut(units)

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, TriptychError
 from triptych.media.loader import ImageLoader, LoadedImage
-from triptych.media.sources import blaming_image
+from triptych.media.sources import naming_image_in_errors
 from triptych.memory.pool import Pool
 from triptych.models.halves import load_vision_half
 from triptych.protocol.ranges import total_count
@@ -185,7 +185,7 @@ def _requested_units(request: pb.EncodeRequest, images: list[LoadedImage]) -> li
             raise InvalidRequest(f"{name} must be empty or have one entry for each image")
     image_units = []
     for index, image in enumerate(images):
-        with blaming_image(index):
+        with naming_image_in_errors(index):
             if request.layouts:
                 _check_layout(request.layouts[index], image)
             tiles: Sequence[int] = request.tiles[index].indices if request.tiles else ()

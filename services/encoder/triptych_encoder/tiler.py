@@ -97,7 +97,7 @@ class Tiler:
         image = units.image
         pixels = load_picture(image.image.data, self._limits)
         try:
-            tiles = self._family.cut(pixels, image.low_detail)
+            tiles = self._family.split_into_tiles(pixels, image.low_detail)
         except ValueError as error:  # how processors refuse a size
             raise InvalidRequest(f"it cannot be cut into tiles: {error}") from None
         if len(tiles) != image.separate_tiles:

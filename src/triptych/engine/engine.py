@@ -79,11 +79,11 @@ class Engine:
             if isinstance(outputs[-1], Exception):
                 raise outputs[-1]
 
-    async def run(self, give_way: Callable[[float], Awaitable[None]] | None = None) -> None:
+    async def run(self, pause_after_step: Callable[[float], Awaitable[None]] | None = None) -> None:
         """Run steps for ever, and sleep while there is nothing to run.
 
-        `give_way` is called after each step that made answer tokens, with the seconds that the step
-        spent on them. It may pause the loop.
+        `pause_after_step` is called after each step that made answer tokens, with the seconds that
+        the step spent on them. It may pause the loop.
         """
         while True:
             while self._leaving:
@@ -95,8 +95,8 @@ class Engine:
                 continue
             before = self.answer_seconds
             await self._step(plan)
-            if give_way and self.answer_seconds > before:
-                await give_way(self.answer_seconds - before)
+            if pause_after_step and self.answer_seconds > before:
+                await pause_after_step(self.answer_seconds - before)
 
     async def _step(self, plan: Plan[Sequence]) -> None:
         try:

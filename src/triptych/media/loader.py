@@ -16,7 +16,7 @@ from triptych.errors import InvalidRequest, StartupError
 from triptych.media.embedding_files import EmbeddingFile, is_safetensors, read_embedding_file
 from triptych.media.expansion import Expansion, ImageExpander, Tiling
 from triptych.media.pictures import load_picture, upright_size
-from triptych.media.sources import blaming_image, image_bytes
+from triptych.media.sources import image_bytes, naming_image_in_errors
 from triptych.rpc.tasks import all_of
 from triptych.settings import MediaSettings
 
@@ -87,7 +87,7 @@ class ImageLoader:
         async def load_one(index: int, image: pb.Image) -> LoadedImage:
             nonlocal total_bytes
             async with concurrency:
-                with blaming_image(index):
+                with naming_image_in_errors(index):
                     data = await image_bytes(image, settings)
                     total_bytes += len(data)
                     if total_bytes > settings.max_request_bytes:

@@ -17,7 +17,7 @@ URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 
 
 @contextmanager
-def blaming_image(index: int) -> Iterator[None]:
+def naming_image_in_errors(index: int) -> Iterator[None]:
     """Say which of a request's images an error is about."""
     try:
         yield

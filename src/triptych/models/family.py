@@ -100,7 +100,7 @@ class Family(ABC):
         output = model.model.get_image_features(**inputs, return_dict=True)
         return [(embeddings,) for embeddings in output.pooler_output]
 
-    def cut(self, picture: Image, low_detail: bool) -> list[Tile]:
+    def split_into_tiles(self, picture: Image, low_detail: bool) -> list[Tile]:
         """Preprocess a picture into its tiles. Only a family that has tiles implements it."""
         raise NotImplementedError
 

@@ -39,11 +39,11 @@ class EncodeRequest(_message.Message):
     holder_id: _builtins.str
     """Optional, and unique to this call. Lets the caller renew and release the leases without the tickets."""
     defer: _builtins.bool
-    """Answer as soon as the images have room. The tickets are then pending."""
+    """Answer as soon as the images have rows in the pool. The tickets are then pending."""
     cache_salt: _builtins.str
     """Only requests with the same salt share cached embeddings."""
     fail_if_full: _builtins.bool
-    """Fail with RESOURCE_EXHAUSTED rather than wait for room. For callers that hold room elsewhere."""
+    """Fail with RESOURCE_EXHAUSTED rather than wait for a full pool. For callers that hold rows elsewhere."""
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_prompt_pb2.Image]:
         """The images."""

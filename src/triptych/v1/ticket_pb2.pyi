@@ -356,7 +356,7 @@ class Rendezvous(_message.Message):
     port: _builtins.int
     """The prefill side's rendezvous port."""
     room: _builtins.int
-    """A number that only these two calls share."""
+    """The rendezvous id: a number that only these two calls share."""
     def __init__(
         self,
         *,

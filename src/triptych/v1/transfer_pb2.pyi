@@ -73,7 +73,7 @@ Global___Descriptor: _TypeAlias = Descriptor  # noqa: Y015
 
 @_typing.final
 class Destination(_message.Message):
-    """Room that a consumer has reserved."""
+    """The memory that a consumer has reserved for a transfer."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -87,12 +87,12 @@ class Destination(_message.Message):
     agent_metadata_sha256: _builtins.str
     """SHA-256 of agent_metadata, in hexadecimal."""
     memory_kind: Global___MemoryKind.ValueType
-    """Where the room lies."""
+    """Where the memory lies."""
     device_index: _builtins.int
     """The GPU's index in the consumer's process; 0 for host memory."""
     @_builtins.property
     def descriptors(self) -> _containers.RepeatedCompositeFieldContainer[Global___Descriptor]:
-        """The room, filled in order. Each descriptor takes a whole number of rows."""
+        """The memory, filled in order. Each descriptor takes a whole number of rows."""
 
     def __init__(
         self,
@@ -205,7 +205,7 @@ Global___AbortRequest: _TypeAlias = AbortRequest  # noqa: Y015
 
 @_typing.final
 class AbortResponse(_message.Message):
-    """Confirms that the room may be reused."""
+    """Confirms that the destination may be reused."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -324,7 +324,7 @@ class ProbeRequest(_message.Message):
     DESTINATION_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def destination(self) -> Global___Destination:
-        """Room for 16 MiB that nothing else uses."""
+        """16 MiB that nothing else uses."""
 
     def __init__(
         self,

@@ -165,7 +165,7 @@ class Capabilities(_message.Message):
     """The longest uncached tail that Decode reads without a hand-off."""
     @_builtins.property
     def rendezvous(self) -> _ticket_pb2.Rendezvous:
-        """On a prefill worker that hands off by rendezvous: its host and port. The caller adds a room."""
+        """On a prefill worker that hands off by rendezvous: its host and port. The caller chooses the `room`."""
 
     def __init__(
         self,
@@ -275,7 +275,7 @@ class Load(_message.Message):
     active_requests: _builtins.int
     """Requests in progress, waiting ones included."""
     waiting_requests: _builtins.int
-    """Requests (on an encoder, images) that wait for room or for their turn."""
+    """Requests (on an encoder, images) that wait for a full pool or for their turn."""
     leases: _builtins.int
     """Live leases."""
     tiles_encoded: _builtins.int

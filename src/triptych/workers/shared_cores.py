@@ -35,7 +35,7 @@ class SharedCores:
             if is_marked:
                 self._try_lock(fcntl.LOCK_UN)
 
-    async def give_way(self, step_seconds: float) -> None:
+    async def pause_after_step(self, step_seconds: float) -> None:
         """Between two decode steps: rest a little while another worker wants the cores."""
         end = time.monotonic() + min(REST_PER_STEP * step_seconds, LONGEST_REST_SECONDS)
         while self._file and not self._try_lock(fcntl.LOCK_EX):

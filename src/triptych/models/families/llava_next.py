@@ -35,7 +35,7 @@ class LlavaNext(Family):
         tiles = 1 + tall * wide // vision.image_size**2
         return self._placeholders(self._count_rows(width, height), tiles=tiles)
 
-    def cut(self, picture: Image, low_detail: bool) -> list[Tile]:
+    def split_into_tiles(self, picture: Image, low_detail: bool) -> list[Tile]:
         [tiles] = self.preprocess([picture], low_detail)["pixel_values"]
         return [{"pixel_values": tile} for tile in (tiles[:1] if low_detail else tiles)]
 

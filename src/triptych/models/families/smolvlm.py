@@ -43,7 +43,7 @@ class SmolVlm(Family):
         rows = token_ids.count(self.image_token_id)
         return Expansion(token_ids, rows, tiles=tall * wide + 1, stored_grid=(tall, wide))
 
-    def cut(self, picture: Image, low_detail: bool) -> list[Tile]:
+    def split_into_tiles(self, picture: Image, low_detail: bool) -> list[Tile]:
         options = _options(low_detail)
         inputs = self.processor.image_processor([[picture]], return_tensors="pt", **options)
         count = inputs["pixel_values"].shape[1]

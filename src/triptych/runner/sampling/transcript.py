@@ -10,7 +10,7 @@ from triptych.protocol.grammar import Grammar
 from triptych.protocol.sampling_params import SamplingParams
 
 
-class Finish(Enum):
+class FinishReason(Enum):
     """The reason that an answer ended: a stop token, or `max_tokens`."""
 
     STOP = auto()
@@ -34,7 +34,7 @@ class Token:
 
     id: int
     index: int  # in the answer, from 0
-    finish: Finish | None
+    finish: FinishReason | None
     logprobs: Logprobs | None = None
 
 
@@ -84,8 +84,8 @@ class Transcript:
         return self._counts
 
     @property
-    def finish(self) -> Finish | None:
+    def finish(self) -> FinishReason | None:
         """Why the answer so far is complete, if it is."""
         if self.generated and self.token_ids[-1] in self.stop_token_ids:
-            return Finish.STOP
-        return Finish.LENGTH if self.generated >= self.sampling.max_tokens else None
+            return FinishReason.STOP
+        return FinishReason.LENGTH if self.generated >= self.sampling.max_tokens else None

@@ -47,7 +47,7 @@ class VisionTower:
     ) -> None:
         """Write each input's embeddings into its destination, a list of embedding rows.
 
-        All the inputs must have the same `kind_of`.
+        All the inputs must have the same `batch_kind`.
         """
         pool = self._pool.rows
         started = time.perf_counter()
@@ -94,7 +94,7 @@ class VisionTower:
         missing: dict[bytes, Tile] = {}
         keys_by_picture = []
         for picture in pictures:
-            tiles = self._family.cut(picture.pixels, picture.low_detail)
+            tiles = self._family.split_into_tiles(picture.pixels, picture.low_detail)
             keys = [tile_key(tile, picture.salt) for tile in tiles]
             keys_by_picture.append(keys)
             for key, tile in zip(keys, tiles, strict=True):
@@ -124,6 +124,6 @@ class VisionTower:
         return tensor.to(pool.device, pool.dtype if tensor.is_floating_point() else None)
 
 
-def kind_of(tower_input: TowerInput | None) -> object:
+def batch_kind(tower_input: TowerInput | None) -> object:
     """Return a value that is equal for inputs that can share a batch."""
     return tower_input.low_detail if isinstance(tower_input, Picture) else type(tower_input)

@@ -52,7 +52,7 @@ class HfBackend:
         inputs = RunnerInputs(model, checkpoint.family, kv.rows.view(-1, *shape), embeddings)
         runner = await device.run(choose_runner, inputs, worker.fast_paths, settings.max_batch_size)
         backend = cls(worker, settings, model, runner, kv, inbox)
-        worker.server.tasks.spawn(backend._engine.run(device.cores.give_way))
+        worker.server.tasks.spawn(backend._engine.run(device.cores.pause_after_step))
         return backend
 
     def __init__(

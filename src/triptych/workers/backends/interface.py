@@ -12,13 +12,13 @@ from triptych.models.prompt_check import check_prompt
 from triptych.protocol.formats import compile_format
 from triptych.protocol.prompts import check_token_ids
 from triptych.protocol.sampling import complete_sampling, read_sampling
-from triptych.runner.sampling.transcript import Finish, Token, Transcript
+from triptych.runner.sampling.transcript import FinishReason, Token, Transcript
 from triptych.settings import Limits
 
 FINISH_REASONS = {
     None: pb.FINISH_REASON_UNSPECIFIED,
-    Finish.STOP: pb.FINISH_REASON_STOP,
-    Finish.LENGTH: pb.FINISH_REASON_LENGTH,
+    FinishReason.STOP: pb.FINISH_REASON_STOP,
+    FinishReason.LENGTH: pb.FINISH_REASON_LENGTH,
 }
 
 

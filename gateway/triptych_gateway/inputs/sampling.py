@@ -1,0 +1,30 @@
+"""Completes a request's sampling options, once for each of its answers."""
+
+from triptych import v1 as pb
+from triptych.models.checkpoint import Checkpoint
+from triptych.protocol.formats import compile_format
+from triptych.protocol.sampling import complete_sampling
+from triptych.settings import Limits
+from triptych_gateway.request.generation import GenerationRequest
+
+
+def samplings_for(
+    request: GenerationRequest,
+    prompt: pb.Prompt,
+    context_tokens: int,
+    checkpoint: Checkpoint,
+    limits: Limits,
+) -> list[pb.Sampling]:
+    """They differ only in their seeds. It blocks while it compiles a format."""
+    prompt_tokens = len(prompt.token_ids)
+    first = complete_sampling(request.sampling, checkpoint, prompt_tokens, context_tokens, limits)
+    compile_format(first, checkpoint, [])  # refuses a bad one before any worker runs
+    samplings = [pb.Sampling() for _ in range(request.n)]
+    for index, sampling in enumerate(samplings):
+        sampling.CopyFrom(first)
+        sampling.seed = _wrap_to_int64(first.seed + index)
+    return samplings
+
+
+def _wrap_to_int64(number: int) -> int:
+    return (number + 2**63) % 2**64 - 2**63
