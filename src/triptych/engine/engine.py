@@ -6,7 +6,6 @@ freed.
 """
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
@@ -17,8 +16,6 @@ from triptych.memory.allocator import Allocator
 from triptych.runner.plan import Chunk, Plan, StepExecutor, StepResult
 from triptych.runner.sampling.transcript import Token
 from triptych.telemetry.tracing import span
-
-logger = logging.getLogger(__name__)
 
 
 class Engine:
@@ -99,26 +96,23 @@ class Engine:
                 await pause_after_step(self.answer_seconds - before)
 
     async def _step(self, plan: Plan[Sequence]) -> None:
-        try:
-            result = await self._executor.execute(plan)
-        except Exception as error:
-            logger.exception("a step failed")
-            # After some errors a GPU fails every call. Raising then ends the worker.
-            await self._executor.check_device()
-            self._fail_sequences(plan, error)
-            return
-        if plan.chunks:
+        result = await self._executor.execute(plan)
+        if result.failed:
+            self._fail_sequences(plan, result.failed)
+        if chunks := [chunk for chunk in plan.chunks if chunk.sequence not in result.failed]:
             self.steps += 1
-            self._count_time(plan.chunks, result.seconds)
+            self._count_time(chunks, result.seconds)
         self.preemptions += len(plan.swap_out)
-        self._advance(plan.chunks)
+        self._advance(chunks)
         self._deliver_tokens(result)
 
-    def _fail_sequences(self, plan: Plan[Sequence], error: Exception) -> None:
-        # In a batch the fault may be another sequence's, so the request is worth another try.
-        error_type = Unavailable if len(plan.sequences) > 1 else TriptychError
-        for sequence in plan.sequences:
-            sequence.fail(error_type(f"the model's step failed: {error}"))
+    def _fail_sequences(self, plan: Plan[Sequence], reasons: dict[Sequence, str]) -> None:
+        # When a whole batch fails one by one, the fault is probably this worker's, and another
+        # worker is worth a try.
+        is_whole_batch = len(reasons) == len(plan.sequences) > 1
+        error_type = Unavailable if is_whole_batch else TriptychError
+        for sequence, reason in reasons.items():
+            sequence.fail(error_type(f"the model's step failed: {reason}"))
             self.scheduler.remove(sequence)
 
     def _advance(self, chunks: list[Chunk[Sequence]]) -> None:

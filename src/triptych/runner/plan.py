@@ -77,13 +77,13 @@ class StepResult(Generic[AnySequence]):
     """What a step gives back: each sampled token, or why its sequence has none."""
 
     sampled: dict[AnySequence, SampledToken | TriptychError] = field(default_factory=dict)
+    # The sequences whose part of the plan raised, each with the error's text. Their KV is spoilt.
+    failed: dict[AnySequence, str] = field(default_factory=dict)
     seconds: float = 0.0  # in the forward pass and in sampling
 
 
 class StepExecutor(Protocol):
     """The engine's whole view of a device: something that carries out plans, one at a time."""
 
-    async def execute(self, plan: Plan[AnySequence]) -> StepResult[AnySequence]: ...
-
-    async def check_device(self) -> None:
-        """Raise if the device can no longer be used, as happens to a GPU after some errors."""
+    async def execute(self, plan: Plan[AnySequence]) -> StepResult[AnySequence]:
+        """Raises only if the device can no longer be used, as a GPU after some errors."""
