@@ -95,7 +95,7 @@ class Fleet:
 
     async def close(self) -> None:
         for replica in self._replicas.values():
-            await replica.channel.close()
+            await replica.close()
 
     def _find_group(self, with_encoder: bool, fingerprint: str = "") -> WorkerGroup:
         try:
@@ -135,7 +135,7 @@ class Fleet:
             if replica.needs_polls:
                 await replica.refresh()
             await asyncio.sleep(REFRESH_SECONDS)
-        await replica.channel.close()
+        await replica.close()
 
 
 async def _try_to_clear(replica: Replica) -> str:

@@ -4,8 +4,8 @@ from itertools import pairwise, product
 
 from triptych import v1 as pb
 from triptych.errors import TriptychError
-from triptych.rpc.calls import calling
 from triptych_gateway.fleet.replica import STAGES, Replica
+from triptych_gateway.fleet.worker_client import WorkerClient
 
 TIMEOUT_SECONDS = 30
 
@@ -26,12 +26,8 @@ async def measure_links(replicas: list[Replica]) -> list[pb.Link]:
 
 async def _measure(source: Replica, target: Replica) -> pb.Link:
     link = pb.Link(source=source.status(), target=target.status())
-    request = pb.MeasureLinkRequest(source_address=source.info.owner.address)
     try:
-        with calling():
-            result = await pb.WorkerServiceStub(target.channel).MeasureLink(
-                request, timeout=TIMEOUT_SECONDS, metadata=target.dialer.metadata()
-            )
+        result = await WorkerClient.of(target).measure_link(source, TIMEOUT_SECONDS)
         link.transport = result.transport
         link.bytes_per_second = result.bytes_per_second
     except TriptychError as error:

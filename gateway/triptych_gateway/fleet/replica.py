@@ -56,6 +56,7 @@ class Replica:
         self._find_problem = find_problem
         self._is_answering = False
         self._is_serving = False
+        self._is_closed = False
         self._poll: asyncio.Task[None] | None = None
         self._polled_at = 0.0
         self._times_chosen_when_polled = 0
@@ -86,11 +87,21 @@ class Replica:
 
     async def refresh(self) -> None:
         """Asks the worker to describe itself, or joins a poll that is under way."""
+        if self._is_closed:
+            return
         if not self._poll:
-            self._poll = self._tasks.spawn(self._run_poll())
+            self._poll = self._tasks.spawn_isolated(self._run_poll())
             self._polled_at = time.monotonic()
             self._times_chosen_when_polled = self.times_chosen
         await asyncio.wait([self._poll])
+
+    async def close(self) -> None:
+        """A request that has chosen this replica, and not called it yet, then moves to another."""
+        self._is_closed = True
+        self.session.end("it has left the fleet", crashed=False)
+        if self._poll:
+            self._poll.cancel()
+        await self.channel.close()
 
     def status(self) -> pb.WorkerStatus:
         return pb.WorkerStatus(
@@ -110,7 +121,8 @@ class Replica:
         else:
             self._is_answering = True
             self._update(info)
-        self._poll = None
+        finally:
+            self._poll = None
 
     async def _describe(self) -> pb.WorkerInfo:
         patient, brief = DESCRIBE_TIMEOUTS_SECONDS
@@ -142,7 +154,7 @@ class Replica:
             return
         if self.session.has_ended:
             self.session = Session(str(self))
-            self._tasks.spawn(self._watch(self.session))
+            self._tasks.spawn_isolated(self._watch(self.session))
         draining = "it is draining" if info.draining else ""
         self._set_problem(self._find_problem(self) or draining)
 

@@ -40,14 +40,19 @@ class Session:
 
         A frozen worker closes no connection, so a wait on it would never fail by itself.
         """
+        if self.has_ended:  # before the block can touch a channel that may be closed
+            raise self._lost()
         try:
-            async with asyncio.timeout(0 if self.has_ended else None) as wait:
+            async with asyncio.timeout(None) as wait:
                 self._waits.add(wait)
                 yield
         except TimeoutError:
-            raise Unavailable(f"{self._worker_name}: {self.end_reason}") from None
+            raise self._lost() from None
         finally:
             self._waits.remove(wait)
+
+    def _lost(self) -> Unavailable:
+        return Unavailable(f"{self._worker_name}: {self.end_reason}")
 
 
 @asynccontextmanager

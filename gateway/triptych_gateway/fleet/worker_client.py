@@ -87,6 +87,12 @@ class WorkerClient:
             stub = pb.WorkerServiceStub(self.replica.channel)
             await stub.ClearCache(pb.ClearCacheRequest(), metadata=metadata)
 
+    async def measure_link(self, source: Replica, seconds: float) -> pb.MeasureLinkResponse:
+        request = pb.MeasureLinkRequest(source_address=source.info.owner.address)
+        async with self._call(is_load=False) as metadata:
+            stub = pb.WorkerServiceStub(self.replica.channel)
+            return await stub.MeasureLink(request, timeout=seconds, metadata=metadata)
+
     @asynccontextmanager
     async def _call(self, is_load: bool = True) -> AsyncIterator[Metadata]:
         """Yields the call's metadata. Routing counts only the calls that keep a worker busy."""

@@ -33,7 +33,7 @@ class LeaseKeeper:
         holder_id = worker.session.id + secrets.token_hex(8)
         worker.replica.lease_keepers += 1
         # In a task of its own, which a cancelled request cannot interrupt.
-        self._tasks.spawn(self._keep(worker, holder_id))
+        self._tasks.spawn_isolated(self._keep(worker, holder_id))
         return holder_id
 
     def release(self) -> None:
@@ -41,12 +41,15 @@ class LeaseKeeper:
 
     async def _keep(self, worker: WorkerClient, holder_id: str) -> None:
         interval = worker.capabilities.lease_ttl_seconds / RENEWALS_PER_TTL
-        with suppress(TriptychError):  # a session's leases end with it
+        try:
             async with worker.session.cancel_if_lost():
                 while not await self._is_released_within(interval):
                     await worker.renew(holder_id)
                 await worker.release(holder_id)
-        worker.replica.lease_keepers -= 1
+        except TriptychError:
+            pass  # the leases end with their session, or else they expire
+        finally:
+            worker.replica.lease_keepers -= 1
 
     async def _is_released_within(self, seconds: float) -> bool:
         with suppress(TimeoutError):

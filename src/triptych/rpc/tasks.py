@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Coroutine, Iterable
+from functools import partial
 from typing import Any, TypeVar
 
 logger = logging.getLogger(__name__)
@@ -51,13 +52,21 @@ class BackgroundTasks:
         task.add_done_callback(self._ended)
         return task
 
+    def spawn_isolated(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """For one request's or one peer's work, whose error is logged and ends nothing else."""
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(partial(self._ended, is_vital=False))
+        return task
+
     async def cancel(self) -> None:
         for task in self._running:
             task.cancel()
         await asyncio.gather(*self._running, return_exceptions=True)
 
-    def _ended(self, task: asyncio.Task[Any]) -> None:
+    def _ended(self, task: asyncio.Task[Any], is_vital: bool = True) -> None:
         self._running.remove(task)
         if not task.cancelled() and task.exception():
             logger.error("a background task crashed", exc_info=task.exception())
-            self.crashed.set()
+            if is_vital:
+                self.crashed.set()

@@ -1,0 +1,111 @@
+"""Workers that join and leave, and workers of other sizes, hurt no request."""
+
+import asyncio
+import gc
+
+import psutil
+import pytest
+
+from tests.support.pictures import photo
+from tests.support.reference import reference_for
+from tests.support.stack import WORKERS, eventually, fleet, paused
+from triptych import message
+from triptych.protocol.names import stage_name
+from triptych_gateway.fleet.discovery import Discovery
+from triptych_gateway.fleet.replica import Replica
+from triptych_gateway.request.lease_keeper import LeaseKeeper
+
+CAT = [message("user", "What is this?", [photo("chelsea")])]
+GREEDY = {"temperature": 0, "max_tokens": 8}
+
+
+@pytest.fixture
+def unlisted(monkeypatch):
+    """The addresses that look-ups leave out. `make chaos` changes a real hosts file."""
+
+    async def look_up(discovery, original=Discovery.look_up):
+        return {key for key in await original(discovery) if key[1] not in addresses}
+
+    addresses = set()
+    monkeypatch.setattr(Discovery, "look_up", look_up)
+    monkeypatch.setattr("triptych_gateway.fleet.fleet.REFRESH_SECONDS", 0.005)
+    return addresses
+
+
+@pytest.fixture
+def closed(monkeypatch):
+    """The stages of the replicas that gateways have let go of."""
+
+    async def close(replica, original=Replica.close):
+        await original(replica)
+        stages.append(stage_name(replica.stage))
+
+    stages = []
+    monkeypatch.setattr(Replica, "close", close)
+    return stages
+
+
+async def until_healthy(client, count):
+    async with asyncio.timeout(20):
+        while sum(each.healthy for each in (await client.status()).workers) != count:  # noqa: ASYNC110
+            await asyncio.sleep(0.002)
+
+
+async def test_a_prefill_worker_leaves_while_its_request_waits_for_the_encoder(
+    stack, unlisted, closed
+):
+    async with fleet(stack.model, [1, 2, 1]) as ours:
+        leaving, staying = (each.server.address for each in ours.prefill)
+        unlisted.add(staying)
+        await eventually(lambda: closed == ["prefill"])
+        [encoder] = ours.encoder
+        pool = encoder._pools[0].allocator
+        async with pool.reserve(pool.capacity):  # so the Encode call cannot answer
+            asking = asyncio.create_task(ours.client.generate(CAT, **GREEDY))
+            await eventually(lambda: encoder.describe().load.active_requests)
+            unlisted.symmetric_difference_update({leaving, staying})
+            await eventually(lambda: closed == ["prefill"] * 2)
+        reference_for(stack.model).assert_parity(await asking, CAT, 8)
+        assert [bool(each.describe().load.batches) for each in ours.prefill] == [False, True]
+        assert not ours.gateway.server.tasks.crashed.is_set()
+
+
+@pytest.mark.parametrize("role", WORKERS)
+async def test_a_worker_that_leaves_in_mid_call_finishes_it(stack, unlisted, role):
+    async with fleet(stack.model, [1, 1, 1]) as ours:
+        [worker] = getattr(ours, role)
+        with paused(worker.device.thread):
+            asking = asyncio.create_task(ours.client.generate(CAT, **GREEDY))
+            await eventually(lambda: worker.describe().load.active_requests)
+            unlisted.add(worker.server.address)
+            await until_healthy(ours.client, 2)
+        unlisted.clear()
+        reference_for(stack.model).assert_parity(await asking, CAT, 8)
+
+
+async def test_an_error_in_a_requests_background_work_ends_no_gateway(stack, monkeypatch, caplog):
+    async def broken(keeper, worker, holder_id, original=LeaseKeeper._keep):
+        await original(keeper, worker, holder_id)
+        raise RuntimeError("a bug")
+
+    monkeypatch.setattr(LeaseKeeper, "_keep", broken)
+    await stack.client.generate(CAT, **GREEDY)
+    await eventually(lambda: "a bug" in caplog.text)
+    assert not stack.gateway.server.tasks.crashed.is_set()
+
+
+async def test_replicas_that_come_and_go_leave_nothing_behind(stack, unlisted, closed):
+    async def holdings_after(rounds):
+        for _ in range(rounds):
+            closed.clear()
+            unlisted.add(ours.decode[0].server.address)
+            await eventually(lambda: closed)
+            unlisted.clear()
+            await until_healthy(ours.client, 3)
+        gc.collect()
+        replicas = sum(type(each) is Replica for each in gc.get_objects())
+        return replicas, len(asyncio.all_tasks()), psutil.Process().num_fds()
+
+    async with fleet(stack.model, [1, 1, 1]) as ours:
+        before, after = await holdings_after(5), await holdings_after(100)
+    assert all(now - then < 10 for now, then in zip(after, before, strict=True))
