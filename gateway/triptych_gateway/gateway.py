@@ -71,7 +71,7 @@ class Gateway:
         """The image's embeddings, as a file that can stand in for it."""
         with self.queues.memory.reserve() as memory:
             [loaded] = await self._preparer.load_images([image], memory)
-            encoder = await self._router.least_busy_encoder()
+            encoder = await self._router.least_busy_encoder(loaded.expansion.rows)
             return await encoder.export(loaded.image)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
@@ -86,4 +86,4 @@ class Gateway:
         )
 
     async def _prepare(self, request: GenerationRequest, memory: Reservation) -> PreparedRequest:
-        return await self._preparer.prepare(request, self.fleet.context_tokens, memory)
+        return await self._preparer.prepare(request, self.fleet.context_tokens(), memory)

@@ -16,7 +16,7 @@ from triptych.rpc.tasks import BackgroundTasks
 from triptych.settings import GatewaySettings
 from triptych_gateway.fleet.capacity import CapacityCheck
 from triptych_gateway.fleet.discovery import Discovery, ReplicaKey
-from triptych_gateway.fleet.groups import WorkerGroup, find_group
+from triptych_gateway.fleet.groups import WorkerGroup, WorkerNeeds, find_groups
 from triptych_gateway.fleet.replica import REFRESH_SECONDS, Replica
 from triptych_gateway.fleet.worker_client import WorkerClient
 
@@ -32,8 +32,7 @@ class Fleet:
     def __init__(
         self, settings: GatewaySettings, checkpoint: Checkpoint, tasks: BackgroundTasks
     ) -> None:
-        # The model's context, or less where the workers' pools last held less.
-        self.context_tokens = checkpoint.context_tokens
+        self._context_tokens = checkpoint.context_tokens
         self._config_digest = checkpoint.config_digest
         self._capacity = CapacityCheck(checkpoint, settings)
         self._dialer = Dialer(settings)
@@ -50,25 +49,34 @@ class Fleet:
     def count_healthy(self, stage: "pb.Stage.ValueType") -> int:
         return sum(replica.stage == stage and not replica.problem for replica in self.replicas())
 
-    async def wait_for_group(self, with_encoder: bool, fingerprint: str = "") -> WorkerGroup:
+    def context_tokens(self) -> int:
+        """The longest request that the fleet can serve. During an outage it is as it last was."""
+        with suppress(Unavailable):
+            groups = find_groups(self.replicas, WorkerNeeds())
+            self._context_tokens = max(group.context_tokens for group in groups)
+        return self._context_tokens
+
+    async def wait_for_group(self, needs: WorkerNeeds) -> WorkerGroup:
         """Workers that can serve a request together.
 
         It waits out an outage for `--recovery-seconds` from its start, and then fails at once.
         """
+        started = time.monotonic()
         while True:
             try:
-                return self._find_group(with_encoder, fingerprint)
+                return self._find_group(needs)
             except Unavailable:
-                outage_seconds = time.monotonic() - self._last_whole[with_encoder]
-                if outage_seconds > self._recovery_seconds:
+                # The fleet may be whole, and only lack a worker that is large enough.
+                outage_start = min(started, self._last_whole[needs.encoder])
+                if time.monotonic() - outage_start > self._recovery_seconds:
                     raise
             await asyncio.sleep(OUTAGE_POLL_SECONDS)
 
     def problem(self) -> str:
         """Why a request with images cannot be served; empty when it can."""
         try:
-            self._find_group(with_encoder=False)
-            self._find_group(with_encoder=True)
+            self._find_group(WorkerNeeds(encoder=False))
+            self._find_group(WorkerNeeds(encoder=True))
         except Unavailable as error:
             return str(error)
         return ""
@@ -97,16 +105,25 @@ class Fleet:
         for replica in self._replicas.values():
             await replica.close()
 
-    def _find_group(self, with_encoder: bool, fingerprint: str = "") -> WorkerGroup:
+    def _find_group(self, needs: WorkerNeeds) -> WorkerGroup:
         try:
-            group = find_group(self.replicas, with_encoder, fingerprint)
+            group = next(find_groups(self.replicas, needs))
         except Unavailable as error:
-            if fingerprint and not self.problem():  # no wait will bring the old model back
+            if self._was_replaced(needs.fingerprint):  # no wait will bring the old model back
                 raise Mismatch("the workers' model was replaced during the answer") from error
             raise
-        self._last_whole[with_encoder] = time.monotonic()
-        self.context_tokens = group.context_tokens
+        self._last_whole[needs.encoder] = time.monotonic()
         return group
+
+    def _was_replaced(self, fingerprint: str) -> bool:
+        """Whether the fleet is whole, but only with other models than this one."""
+        if not fingerprint or self.problem():
+            return False
+        try:
+            next(find_groups(self.replicas, WorkerNeeds(encoder=True, fingerprint=fingerprint)))
+        except Unavailable:
+            return True
+        return False
 
     def _find_problem(self, replica: Replica) -> str:
         info = replica.info

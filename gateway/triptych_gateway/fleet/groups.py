@@ -1,6 +1,6 @@
 """Finds the workers that can serve one request together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from triptych import v1 as pb
@@ -9,25 +9,46 @@ from triptych.protocol.names import stage_name
 from triptych_gateway.fleet.replica import Replica
 
 ListReplicas = Callable[[], list[Replica]]
+LANGUAGE_STAGES = [pb.STAGE_PREFILL, pb.STAGE_DECODE]
+
+
+@dataclass(frozen=True)
+class WorkerNeeds:
+    """What a request asks of the workers that serve it."""
+
+    encoder: bool = False
+    context_tokens: int = 0  # its prompt and its longest answer
+    fingerprint: str = ""  # once an answer has begun, only that model may carry it on
 
 
 @dataclass(frozen=True)
 class WorkerGroup:
     """The healthy workers that agree with one decode worker on the model and the KV hand-off.
 
-    Its members are looked up at each use, since they may change while a request runs.
+    A worker whose KV pool is too small for the request is no member. The members are looked up
+    at each use, since they may change while a request runs.
     """
 
     list_replicas: ListReplicas
     decode_info: pb.WorkerInfo  # what the others must agree with
+    needs: WorkerNeeds
 
     @property
     def context_tokens(self) -> int:
-        replicas = [*self.members(pb.STAGE_PREFILL), *self.members(pb.STAGE_DECODE)]
-        return min(replica.info.capabilities.max_context_tokens for replica in replicas)
+        """The longest request that some prefill worker and some decode worker both hold."""
+        return min(max(map(_context_of, self.members(stage))) for stage in LANGUAGE_STAGES)
 
     def members(self, stage: "pb.Stage.ValueType") -> list[Replica]:
         """Raises `Unavailable`, with the reason, where it would be empty."""
+        agreeing = self._agreeing(stage)
+        if stage not in LANGUAGE_STAGES:
+            return agreeing
+        tokens = self.needs.context_tokens
+        if large_enough := [replica for replica in agreeing if _context_of(replica) >= tokens]:
+            return large_enough
+        raise Unavailable(f"no {stage_name(stage)} worker that is ready holds {tokens} tokens")
+
+    def _agreeing(self, stage: "pb.Stage.ValueType") -> list[Replica]:
         healthy = _healthy(self.list_replicas(), stage)
         differences = {replica: self._differences(replica) for replica in healthy}
         if agreeing := [replica for replica in healthy if not differences[replica]]:
@@ -36,6 +57,9 @@ class WorkerGroup:
             f"no {stage_name(stage)} worker agrees with decode {self.decode_info.owner.address}: "
             + "; ".join(f"{replica} has {found}" for replica, found in differences.items())
         )
+
+    def agrees_with(self, replica: Replica) -> bool:
+        return not self._differences(replica)
 
     def same_worker(self, replica: Replica, stage: "pb.Stage.ValueType") -> Replica | None:
         """The replica's own worker in another of its stages, to which no tensor need move."""
@@ -52,26 +76,34 @@ class WorkerGroup:
         )
 
 
-def find_group(list_replicas: ListReplicas, with_encoder: bool, fingerprint: str) -> WorkerGroup:
-    """The group of the least busy decode worker that has a whole one.
+def find_groups(list_replicas: ListReplicas, needs: WorkerNeeds) -> Iterator[WorkerGroup]:
+    """Each group that can serve a request, from that of the least busy decode worker on.
 
-    With a fingerprint, only workers of that model will do.
+    Raises `Unavailable`, with the reason, if there is none.
     """
-    stages = [pb.STAGE_PREFILL, pb.STAGE_ENCODER] if with_encoder else [pb.STAGE_PREFILL]
+    stages = [*LANGUAGE_STAGES, pb.STAGE_ENCODER] if needs.encoder else LANGUAGE_STAGES
     decoders = _healthy(list_replicas(), pb.STAGE_DECODE)
+    found: list[WorkerGroup] = []
     problems = []
     for decode in sorted(decoders, key=lambda replica: replica.busyness):
-        if fingerprint and fingerprint != decode.info.model.fingerprint:
+        is_other_model = needs.fingerprint not in ("", decode.info.model.fingerprint)
+        if is_other_model or any(group.agrees_with(decode) for group in found):
             continue
-        group = WorkerGroup(list_replicas, decode.info)
+        group = WorkerGroup(list_replicas, decode.info, needs)
         try:
             for stage in stages:
                 group.members(stage)
         except Unavailable as problem:
-            problems.append(problem)
+            problems.append(str(problem))
         else:
-            return group
-    raise problems[0] if problems else Unavailable("no decode worker has the answer's model")
+            found.append(group)
+            yield group
+    if not found:
+        raise Unavailable(problems[0] if problems else "no decode worker has the answer's model")
+
+
+def _context_of(replica: Replica) -> int:
+    return replica.info.capabilities.max_context_tokens
 
 
 def _healthy(replicas: list[Replica], stage: "pb.Stage.ValueType") -> list[Replica]:

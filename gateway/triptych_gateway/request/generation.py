@@ -26,3 +26,8 @@ class PreparedRequest:
     prompt: pb.Prompt
     images: list[LoadedImage]
     samplings: list[pb.Sampling]  # one for each answer, with every default filled in
+
+    @property
+    def context_tokens(self) -> int:
+        """The most tokens that one answer and its prompt can come to."""
+        return len(self.prompt.token_ids) + self.samplings[0].max_tokens

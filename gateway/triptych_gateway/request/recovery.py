@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
+from dataclasses import replace
 
 from triptych import v1 as pb
 from triptych.errors import (
@@ -21,6 +22,7 @@ from triptych.errors import (
 )
 from triptych.protocol.names import stage_name
 from triptych.settings import FrontSettings
+from triptych_gateway.fleet.groups import WorkerNeeds
 from triptych_gateway.fleet.replica import Replica
 from triptych_gateway.fleet.session import cancel_if_any_lost
 from triptych_gateway.fleet.worker_client import WorkerClient
@@ -51,16 +53,17 @@ class Recovery:
         prompt = request.prepared.prompt
         self._bans.check(prompt)
         budget = RetryBudget(prompt, self._settings, self._bans, self._router.broken_links)
-        fingerprint = ""  # once an answer has begun, only that model may carry it on
+        needs = WorkerNeeds(bool(prompt.images), request.prepared.context_tokens)
         is_first = True
         while unfinished := [answer for answer in request.answers if not answer.finish_reason]:
-            placement = await self._router.place(prompt, budget.failures, fingerprint)
+            placement = await self._router.place(prompt, needs, budget.failures)
             try:
                 await run_stages(Attempt(request, unfinished, placement, is_first, budget.reset))
             except TriptychError as error:
                 has_begun = any(answer.token_ids for answer in request.answers)
                 if has_begun:
                     fingerprint = placement.group.decode_info.model.fingerprint
+                    needs = replace(needs, fingerprint=fingerprint)
                 await budget.wait_or_raise(error, placement.workers, has_begun)
                 request.stats.record_retry()
                 is_first = False

@@ -1,4 +1,4 @@
-"""Ranks a stage's replicas by how busy they are."""
+"""Ranks a stage's replicas by whether a request fits on them, and by how busy they are."""
 
 from collections import Counter
 
@@ -9,6 +9,18 @@ from triptych_gateway.fleet.replica import Replica
 # An encoder's hits do not queue, and decode runs its calls in one batch.
 SPARE_CALLS = {pb.STAGE_ENCODER: 16, pb.STAGE_PREFILL: 4, pb.STAGE_DECODE: 8}
 SPARE_RATIO = 1.5
+
+
+def holding_images(replicas: list[Replica], image_tokens: int) -> list[Replica]:
+    """The replicas whose embedding pool is large enough, or that need none.
+
+    If there is no such replica it gives all, so that one's refusal can name the flag to raise.
+    """
+
+    def is_too_small(replica: Replica) -> bool:
+        return 0 < replica.info.capabilities.max_image_tokens < image_tokens
+
+    return [replica for replica in replicas if not is_too_small(replica)] or replicas
 
 
 def shortlist(replicas: list[Replica], failures: Counter[Replica]) -> list[Replica]:

@@ -6,12 +6,13 @@ from functools import partial
 
 from triptych import v1 as pb
 from triptych.media.loader import LoadedImage
+from triptych.protocol.ranges import total_count
 from triptych_gateway.fleet.groups import WorkerGroup
 from triptych_gateway.fleet.replica import Replica
 from triptych_gateway.fleet.worker_client import WorkerClient
 from triptych_gateway.routing.affinity import CacheAffinity, TilesByImage
 from triptych_gateway.routing.broken_links import BrokenLinks
-from triptych_gateway.routing.load import shortlist
+from triptych_gateway.routing.load import holding_images, shortlist
 
 IsUnfit = Callable[[Replica], bool]
 
@@ -34,6 +35,7 @@ class Placement:
         self.group = group
         self.workers: set[WorkerClient] = set()  # all that have been chosen
         self._prompt = prompt
+        self._image_tokens = sum(total_count(image.spans) for image in prompt.images)
         self._failures = failures
         self._affinity = affinity
         self._broken_links = broken_links
@@ -80,7 +82,7 @@ class Placement:
 
     def _shortlist(self, stage: "pb.Stage.ValueType", is_unfit: IsUnfit) -> list[Replica]:
         """When all are unfit, all are tried: a broken link may have healed."""
-        members = self.group.members(stage)
+        members = holding_images(self.group.members(stage), self._image_tokens)
         fit = [replica for replica in members if not is_unfit(replica)]
         return shortlist(fit or members, self._failures)
 

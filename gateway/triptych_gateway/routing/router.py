@@ -4,11 +4,12 @@ from collections import Counter
 
 from triptych import v1 as pb
 from triptych_gateway.fleet.fleet import Fleet
+from triptych_gateway.fleet.groups import WorkerNeeds
 from triptych_gateway.fleet.replica import Replica
 from triptych_gateway.fleet.worker_client import WorkerClient
 from triptych_gateway.routing.affinity import CacheAffinity
 from triptych_gateway.routing.broken_links import BrokenLinks
-from triptych_gateway.routing.load import shortlist
+from triptych_gateway.routing.load import holding_images, shortlist
 from triptych_gateway.routing.placement import Placement
 
 
@@ -21,13 +22,13 @@ class Router:
         self._affinity = CacheAffinity()
 
     async def place(
-        self, prompt: pb.Prompt, failures: Counter[Replica], fingerprint: str
+        self, prompt: pb.Prompt, needs: WorkerNeeds, failures: Counter[Replica]
     ) -> Placement:
-        """Waits for workers that can serve the prompt; with a fingerprint, for that model's."""
-        group = await self._fleet.wait_for_group(bool(prompt.images), fingerprint)
+        """Waits for workers that can serve the request."""
+        group = await self._fleet.wait_for_group(needs)
         return Placement(group, prompt, failures, self._affinity, self.broken_links)
 
-    async def least_busy_encoder(self) -> WorkerClient:
-        group = await self._fleet.wait_for_group(with_encoder=True)
-        encoders = shortlist(group.members(pb.STAGE_ENCODER), failures=Counter())
-        return WorkerClient.of(encoders[0])
+    async def least_busy_encoder(self, image_tokens: int) -> WorkerClient:
+        group = await self._fleet.wait_for_group(WorkerNeeds(encoder=True))
+        encoders = holding_images(group.members(pb.STAGE_ENCODER), image_tokens)
+        return WorkerClient.of(shortlist(encoders, failures=Counter())[0])

@@ -2,14 +2,15 @@
 
 import asyncio
 import gc
+from contextlib import asynccontextmanager
 
 import psutil
 import pytest
 
 from tests.support.pictures import photo
 from tests.support.reference import reference_for
-from tests.support.stack import WORKERS, eventually, fleet, paused
-from triptych import message
+from tests.support.stack import WORKERS, eventually, fleet, paused, serve
+from triptych import AsyncClient, TriptychError, message
 from triptych.protocol.names import stage_name
 from triptych_gateway.fleet.discovery import Discovery
 from triptych_gateway.fleet.replica import Replica
@@ -109,3 +110,50 @@ async def test_replicas_that_come_and_go_leave_nothing_behind(stack, unlisted, c
     async with fleet(stack.model, [1, 1, 1]) as ours:
         before, after = await holdings_after(5), await holdings_after(100)
     assert all(now - then < 10 for now, then in zip(after, before, strict=True))
+
+
+@asynccontextmanager
+async def with_a_small_worker(stack, role, **pool):
+    addresses = {f"{each}_addresses": [getattr(stack, each).server.address] for each in WORKERS}
+    async with serve(role, stack.model, **pool) as small:
+        addresses[f"{role}_addresses"].append(small.server.address)
+        async with (
+            serve("gateway", stack.model, recovery_seconds=0.5, **addresses) as gateway,
+            AsyncClient(gateway.server.address) as client,
+        ):
+            await until_healthy(client, 4)
+            yield small, client
+
+
+@pytest.mark.parametrize(
+    ("role", "pool"),
+    [
+        ("decode", {"kv_pool_tokens": 64}),
+        ("prefill", {"kv_pool_tokens": 64}),
+        ("prefill", {"embedding_pool_tokens": 16}),
+        ("encoder", {"embedding_pool_tokens": 16}),
+    ],
+)
+async def test_a_small_worker_gets_only_the_requests_that_it_holds(stack, role, pool):
+    def asking(side):
+        return [message("user", "What?", [photo(size=(side, side))])]
+
+    async with with_a_small_worker(stack, role, **pool) as (small, client):
+        for side in range(280, 284):
+            answer = await client.generate(asking(side), cache_salt=str(side), **GREEDY)
+            reference_for(stack.model).assert_parity(answer, asking(side), 8)
+            assert await client.embed(photo(size=(side, side)))
+        assert small.describe().load.batches == 0
+        await asyncio.gather(*(client.generate(asking(side), **GREEDY) for side in range(56, 60)))
+        assert small.describe().load.batches > 0
+
+
+async def test_the_wait_for_a_large_enough_worker_is_bounded(stack, unlisted):
+    async with with_a_small_worker(stack, "decode", kv_pool_tokens=64) as (_, client):
+        with paused(stack.prefill.device.thread):
+            asking = asyncio.create_task(client.generate("x" * 100, min_tokens=8, **GREEDY))
+            await eventually(lambda: stack.prefill.describe().load.active_requests)
+            unlisted.add(stack.decode.server.address)
+            await until_healthy(client, 3)
+        with pytest.raises(TriptychError, match="no decode worker that is ready holds 126 tokens"):
+            await asking
