@@ -9,12 +9,14 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import numpy as np
+from cachetools import LRUCache
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, StartupError, Unavailable
 from triptych.memory.pool import Pool
 from triptych.protocol.ranges import ranges_of
 from triptych.transfer.destinations import check_destination, plan_copies
+from triptych.transfer.remote_agents import REMEMBERED_PEERS, RemoteAgents
 from triptych.transfer.transports import UNKNOWN, ucx_log
 
 Result = TypeVar("Result")
@@ -24,6 +26,7 @@ Result = TypeVar("Result")
 PROGRESS_DELAY_MICROSECONDS = 100_000
 LONGEST_POLL_SECONDS = 0.02
 LOG_INTERVAL_SECONDS = 2
+PING_INTERVAL_SECONDS = 10
 UCX_MEMORY = {pb.MEMORY_KIND_DRAM: "host", pb.MEMORY_KIND_VRAM: "cuda"}
 
 
@@ -41,11 +44,11 @@ class NixlAgent:
         self._name = name
         self._thread = thread
         self._log = ucx_log()
-        # Both by the checksum of the peer's metadata.
-        self._peers: dict[str, str] = {}
-        self._transports: dict[str, str] = {}
+        # By the checksum of the peer's metadata. UCX names a transport once, not at each dial.
+        self._transports: LRUCache[str, str] = LRUCache(REMEMBERED_PEERS)
         with _temporary_environment(self._log.environment):
             self._start(name)
+        self._peers = RemoteAgents(self._nixl, self._agent)
 
     def _start(self, name: str) -> None:
         from nixl import _bindings
@@ -71,6 +74,12 @@ class NixlAgent:
         while True:
             await self._call(self._log.read, self._name)
             await asyncio.sleep(LOG_INTERVAL_SECONDS)
+
+    async def forget_departed_peers(self) -> None:
+        """Free what NIXL keeps for peers that have gone, for as long as the worker runs."""
+        while True:
+            await asyncio.sleep(PING_INTERVAL_SECONDS)
+            await self._call(self._peers.forget_departed)
 
     async def register(self, pool: Pool) -> None:
         """Let peers reach a pool's memory.
@@ -136,13 +145,14 @@ class NixlAgent:
     ) -> tuple[int, Any, str]:
         """Start a transfer. Returns its handle, its status or error, and its transport."""
         handle = self._prepare(operation, pool, rows, destination)
+        peer = destination.agent_metadata_sha256
+        self._peers.begin_transfer(peer)
         try:
             status = self._agent.postXferReq(handle)
         except Exception as error:
             return handle, error, UNKNOWN
         if operation == "read":
             return handle, status, UNKNOWN
-        peer = destination.agent_metadata_sha256
         if peer not in self._transports:
             direction = UCX_MEMORY[_memory_kind(pool)], UCX_MEMORY[destination.memory_kind]
             self._transports[peer] = self._log.transport(self._name, direction)
@@ -157,15 +167,12 @@ class NixlAgent:
             table = np.stack([addresses, lengths, np.full_like(lengths, device)], axis=1)
             return self._nixl.nixlXferDList(self._memory_type(kind), table)
 
-        checksum = destination.agent_metadata_sha256
         try:
-            if checksum not in self._peers:
-                self._peers[checksum] = self._agent.loadRemoteMD(destination.agent_metadata)
             handle: int = self._agent.createXferReq(
                 getattr(self._nixl, f"NIXL_{operation.upper()}"),
                 descriptors(_memory_kind(pool), sources, _device_index(pool)),
                 descriptors(destination.memory_kind, targets, destination.device_index),
-                self._peers[checksum],
+                self._peers.load(destination),
             )
         except (self._nixl.nixlNotFoundError, self._nixl.nixlMismatchError) as error:
             raise InvalidRequest(f"the destination is not registered memory: {error}") from None
@@ -174,17 +181,9 @@ class NixlAgent:
         return handle
 
     def _finish(self, handle: int, destination: pb.Destination, succeeded: bool) -> None:
-        """Free a transfer's handle.
-
-        After a failure, forget the peer, so that it is dialled anew.
-        """
         with suppress(Exception):  # NIXL may have dropped a dead peer and its requests already
             self._agent.releaseXferReq(handle)
-        if succeeded:
-            return
-        if peer := self._peers.pop(destination.agent_metadata_sha256, None):
-            with suppress(Exception):
-                self._agent.invalidateRemoteMD(peer)
+        self._peers.end_transfer(destination.agent_metadata_sha256, succeeded)
 
     def _memory_type(self, kind: "pb.MemoryKind.ValueType") -> Any:
         return self._nixl.VRAM_SEG if kind == pb.MEMORY_KIND_VRAM else self._nixl.DRAM_SEG

@@ -12,6 +12,7 @@ from triptych.rpc.calls import calling
 from triptych.rpc.tasks import BackgroundTasks
 from triptych.transfer.agent import NixlAgent
 from triptych.transfer.owners import OwnerChannels
+from triptych.transfer.remote_agents import REMEMBERED_PEERS
 from triptych.transfer.tensor_specs import ticket_rows
 from triptych.transfer.transports import UNKNOWN
 
@@ -29,7 +30,7 @@ class ReadFetcher:
         self._owners = owners
         self._tasks = tasks
         self._scratch = scratch
-        self._peers: LRUCache[tuple[str, str], pb.ProbeResponse] = LRUCache(4096)
+        self._peers: LRUCache[tuple[str, str], pb.ProbeResponse] = LRUCache(REMEMBERED_PEERS)
 
     async def fetch(
         self, ticket: pb.Ticket, rows: pb.Range, pool: Pool, destination_rows: list[int]
@@ -43,13 +44,12 @@ class ReadFetcher:
         source.MergeFrom(peer.source)
         pool.allocator.retain(destination_rows)  # the read cannot be cancelled
         reading = asyncio.create_task(self._agent.read(pool, destination_rows, source))
-        self._tasks.spawn(_release_after(reading, pool, list(destination_rows)))
+        self._tasks.spawn_isolated(_release_after(reading, pool, list(destination_rows)))
         await asyncio.wait([reading], timeout=READ_TIMEOUT_SECONDS)
         # Even after a failure, since a stale ticket is the better explanation.
         address = ticket.owner.address
-        with calling(f"the ticket's owner {address}", address):
-            confirm = self._owners.stub(address).Confirm
-            await confirm(pb.ConfirmRequest(ticket=ticket), metadata=self._owners.metadata())
+        with calling(f"the ticket's owner {address}", address), self._owners.stub(address) as owner:
+            await owner.Confirm(pb.ConfirmRequest(ticket=ticket), metadata=self._owners.metadata())
         if not reading.done():
             raise Unavailable(f"the NIXL read from {address} did not end").with_peers(address)
         reading.result()
@@ -63,9 +63,11 @@ class ReadFetcher:
         key = owner.address, owner.instance_id
         if key not in self._peers:
             request = pb.ProbeRequest(destination=self._agent.destination(self._scratch, [0]))
-            with calling(f"the ticket's owner {owner.address}", owner.address):
-                probe = self._owners.stub(owner.address).Probe
-                self._peers[key] = await probe(request, metadata=self._owners.metadata())
+            with (
+                calling(f"the ticket's owner {owner.address}", owner.address),
+                self._owners.stub(owner.address) as stub,
+            ):
+                self._peers[key] = await stub.Probe(request, metadata=self._owners.metadata())
         transport = self._peers[key].transport
         if "tcp" in transport or transport == UNKNOWN:
             raise Mismatch(

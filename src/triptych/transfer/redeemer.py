@@ -3,6 +3,8 @@
 import logging
 import time
 
+from cachetools import LRUCache
+
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, Mismatch
 from triptych.memory.pool import Pool
@@ -17,6 +19,7 @@ from triptych.transfer.leases import Leases
 from triptych.transfer.metrics import TransferMetrics
 from triptych.transfer.owners import OwnerChannels
 from triptych.transfer.reads import ReadFetcher
+from triptych.transfer.remote_agents import REMEMBERED_PEERS
 from triptych.transfer.tensor_specs import tensor_specs, ticket_rows
 from triptych.transfer.writes import WriteFetcher
 
@@ -44,10 +47,10 @@ class TicketRedeemer:
         self._settings = settings
         self._metrics = metrics
         self._scratch = scratch
-        self._owners = OwnerChannels(Dialer(settings))
+        self._owners = OwnerChannels(Dialer(settings), tasks)
         self._write_fetcher = WriteFetcher(agent, self._owners, tasks)
         self._read_fetcher = ReadFetcher(agent, self._owners, tasks, scratch)
-        self._warned_of_tcp: set[str] = set()
+        self._warned_of_tcp: LRUCache[str, bool] = LRUCache(REMEMBERED_PEERS)
 
     def check(self, ticket: pb.Ticket, rows: pb.Range, pool: Pool) -> None:
         """Refuse a bad ticket before any destination rows are reserved for it."""
@@ -80,7 +83,8 @@ class TicketRedeemer:
                 return
             await self._owners.connect(address)
             request = pb.AwaitRequest(lease_ids=[ticket.lease_id])
-            await self._owners.stub(address).Await(request, metadata=self._owners.metadata())
+            with self._owners.stub(address) as owner:
+                await owner.Await(request, metadata=self._owners.metadata())
 
     async def redeem(
         self, ticket: pb.Ticket, rows: pb.Range, pool: Pool, destination_rows: list[int]
@@ -103,17 +107,16 @@ class TicketRedeemer:
         self.rows_received += len(destination_rows)
         self._metrics.count(pool.name, transport, size, time.perf_counter() - started)
         if "tcp" in transport and address not in self._warned_of_tcp:
-            self._warned_of_tcp.add(address)
+            self._warned_of_tcp[address] = True
             logger.warning("tensors from %s come over TCP; see `triptych doctor`", address)
 
     async def measure(self, address: str) -> pb.MeasureLinkResponse:
         """Time a few writes from the worker at `address`, and report the fastest."""
         check_allowed(address, self._settings.allowed_peers)
         request = pb.ProbeRequest(destination=self._agent.destination(self._scratch, [0]))
-        probe = self._owners.stub(address).Probe
         metadata = self._owners.metadata()
-        with calling(address):
-            probes = [await probe(request, metadata=metadata) for _ in range(PROBES)]
+        with calling(address), self._owners.stub(address) as peer:
+            probes = [await peer.Probe(request, metadata=metadata) for _ in range(PROBES)]
         seconds = min(probe.write_seconds for probe in probes)
         return pb.MeasureLinkResponse(
             transport=probes[-1].transport, bytes_per_second=self._scratch.row_bytes / seconds

@@ -14,6 +14,7 @@ from functools import cache
 logger = logging.getLogger(__name__)
 
 UNKNOWN = "unknown"
+FALLOC_FL_KEEP_SIZE, FALLOC_FL_PUNCH_HOLE = 1, 2  # from linux/falloc.h
 USERS_OWN_LOGGING = ("UCX_LOG_FILE", "UCX_LOG_LEVEL", "UCX_PROTO_INFO")
 TABLE_OWNER = re.compile(r"\| (\S+) \S+ cfg#\d+")  # as in "| name intra-node cfg#1"
 # Only NIXL's writes are "(multi)". Any connection logs the plain table, even an agent's to itself.
@@ -63,7 +64,14 @@ class UcxLog:
         data = os.pread(self._file, os.fstat(self._file).st_size - self._offset, self._offset)
         data = data[: data.rfind(b"\n") + 1]
         self._offset += len(data)
+        if data:
+            self._free_lines_read()
         return data.decode(errors="replace").splitlines()
+
+    def _free_lines_read(self) -> None:
+        """Give their memory back. The file keeps its length, as UCX writes on at its end."""
+        start, length = ctypes.c_long(0), ctypes.c_long(self._offset)
+        self._libc.fallocate(self._file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, start, length)
 
     def _parse(self, line: str) -> None:
         if owner := TABLE_OWNER.search(line):

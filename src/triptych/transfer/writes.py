@@ -42,14 +42,17 @@ class WriteFetcher:
         )
         address = ticket.owner.address
         try:
-            with calling(f"the ticket's owner {address}", address):
-                done = await self._owners.stub(address).Transfer(
+            with (
+                calling(f"the ticket's owner {address}", address),
+                self._owners.stub(address) as owner,
+            ):
+                done = await owner.Transfer(
                     request, timeout=TRANSFER_TIMEOUT_SECONDS, metadata=self._owners.metadata()
                 )
         except BaseException:
             # The write may still land, so nobody else gets these rows until we know it cannot.
             pool.allocator.retain(destination_rows)
-            self._tasks.spawn(self._reclaim(request, pool, list(destination_rows)))
+            self._tasks.spawn_isolated(self._reclaim(request, pool, list(destination_rows)))
             raise
         return done.transport
 
@@ -62,9 +65,10 @@ class WriteFetcher:
         stranded = 0
         while True:
             try:
-                await self._owners.stub(address).Abort(
-                    abort, timeout=ABORT_TIMEOUT_SECONDS, metadata=self._owners.metadata()
-                )
+                with self._owners.stub(address) as owner:
+                    await owner.Abort(
+                        abort, timeout=ABORT_TIMEOUT_SECONDS, metadata=self._owners.metadata()
+                    )
                 break
             except grpc.aio.AioRpcError as error:
                 # Whatever answers there without a TransferService is not the owner any more.
