@@ -8,13 +8,14 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 from pathlib import Path
 
 import httpx
 from transformers.utils import logging
 
-from tests.chaos.faults import KINDS, ROLES, Faults
+from tests.chaos.faults import DNS_FAULTS, MID_ENCODE, ROLES, Faults, plan_faults
+from tests.chaos.gateway import Gateway, gateway_with_hosts
 from tests.chaos.workload import make_cases
 from tests.support.checkpoints import build
 from tests.support.processes import triptych_up
@@ -23,6 +24,7 @@ from triptych import AsyncClient, TriptychError
 
 CLIENTS = 8
 CANCELLING = 0.2
+LEFT_THE_FLEET = "it has left the fleet"  # the reason in the gateway's log, when it tries again
 
 
 class Run:
@@ -40,17 +42,26 @@ class Run:
         for _ in range(count):
             await self._turns.acquire()
             patience = self._rng.expovariate(3) if self._rng.random() < CANCELLING else None
-            task = asyncio.create_task(self._ask(self._rng.choice(self._cases), patience))
-            self._asking.add(task)
+            # Half find their work cached, and half go through every stage.
+            salt = self._rng.choice(["", str(self._rng.random())])
+            self._ask_soon(self._rng.choice(self._cases), salt, patience)
+
+    async def start_encodes(self, count):
+        """Starts requests that all need an encoder, and are never cancelled."""
+        with_images = [case for case in self._cases if case.has_images]
+        for case in self._rng.choices(with_images, k=count):
+            await self._turns.acquire()
+            self._ask_soon(case, str(self._rng.random()), patience=None)
 
     async def finish(self):
         await asyncio.gather(*self._asking)
 
-    async def _ask(self, case, patience):
+    def _ask_soon(self, case, salt, patience):
+        self._asking.add(asyncio.create_task(self._ask(case, salt, patience)))
+
+    async def _ask(self, case, salt, patience):
         token_ids, last, outcome = [], time.monotonic(), "answered"
         try:
-            # Half find their work cached, and half go through every stage.
-            salt = self._rng.choice(["", str(self._rng.random())])
             stream = self._client.stream(case.messages, cache_salt=salt, **case.options)
             async with asyncio.timeout(patience), aclosing(stream):
                 async for response in stream:
@@ -81,43 +92,56 @@ async def held(client):
     return leases, rows
 
 
-def memory(up):
-    sizes = {child: child.memory_full_info().pss / 1e6 for child in up.children()}
-    [gateway] = [size for child, size in sizes.items() if child.cmdline()[-1] == "gateway"]
-    return gateway, sum(sizes.values()) - gateway
+def memory(up, gateway):
+    """The gateway's, and the workers'."""
+    workers = [child for child in up.children() if child.cmdline()[-1] != "gateway"]
+    return [
+        sum(process.memory_full_info().pss for process in processes) / 1e6
+        for processes in ([gateway.process], workers)
+    ]
 
 
-async def chaos(up, model, arguments):
+async def send_under_fault(run, faults, role, kind, count):
+    before = min(count // 2, CLIENTS) if kind == MID_ENCODE else count // 2
+    if kind == MID_ENCODE:
+        await faults.prepare(*ROLES)
+        await run.finish()
+        async with faults.departure_in_mid_encode():
+            await run.start_encodes(before)
+    else:
+        await faults.prepare(role)
+        await run.start(before)
+        await faults.strike(role, kind)
+    await run.start(count - before)
+
+
+async def chaos(up, gateway, model, arguments):
     rng = random.Random(arguments.seed)
-    async with AsyncClient(up.address, timeout=600) as client:
+    async with AsyncClient(gateway.address, timeout=600) as client:
         cases = await make_cases(model, client, rng, min(60, arguments.requests // 5))
-        run, faults = Run(client, cases, rng), Faults(up, client, rng)
-        share, warm_up = divmod(arguments.requests, arguments.faults + 2)
+        run, faults = Run(client, cases, rng), Faults(up, gateway.hosts, client, rng)
+        plan = plan_faults(arguments.faults, arguments.dns_faults, rng)
+        share, warm_up = divmod(arguments.requests, len(plan) + 2)
         await run.start(share + warm_up)
         await run.finish()
-        before = memory(up)
-        plan = [(ROLES[at % 3], KINDS[at % 5]) for at in range(arguments.faults)]
-        rng.shuffle(plan)
+        before = memory(up, gateway)
         for role, kind in plan:
-            await faults.prepare(role)
-            await run.start(share // 2)
-            await faults.strike(role, kind)
-            await run.start(share - share // 2)
+            await send_under_fault(run, faults, role, kind, share)
             print(f"{role}: {kind}; {dict(+run.counts)}; {run.longest_pause:.1f} s", flush=True)
-        for role in ROLES:
-            await faults.prepare(role)
+        await faults.prepare(*ROLES)
         await run.start(share)
         await run.finish()
         leases, rows = await held(client)
     async with httpx.AsyncClient(trust_env=False) as http:
-        metrics = (await http.get(f"{up.url}/metrics")).text
+        metrics = (await http.get(f"{gateway.url}/metrics")).text
     retries = sum(map(float, re.findall(r"^triptych_retries_total\S* (\S+)", metrics, re.M)))
-    after, counts = memory(up), run.counts
+    after, counts = memory(up, gateway), run.counts
     report = {
         "Requests": f"{counts['answered']} answered, {counts['cancelled']} cancelled",
         "Faults": ", ".join(f"{count} {kind}s" for kind, count in sorted(faults.done.items())),
         "Restarts": up.log.read_text().count("restarting in"),
         "Attempts after the first": int(retries),
+        "Of those, from a worker that had left DNS": gateway.log.read_text().count(LEFT_THE_FLEET),
         "Wrong answers": counts["wrong"],
         "Failed requests": counts["failed"],
         "Leases held at the end": leases,
@@ -134,6 +158,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=1000)
     parser.add_argument("--faults", type=int, default=30)
+    parser.add_argument("--dns-faults", type=int, default=len(DNS_FAULTS))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--backend", choices=["hf", "sglang"], default="hf")
     arguments, more = parser.parse_known_args()  # the rest go to `triptych up`
@@ -144,15 +169,21 @@ def main():
     if arguments.backend == "sglang":
         flags += [*sglang_on_cpu.FLAGS, f"--sglang-python={sglang_on_cpu.python()}"]
         environment = sglang_on_cpu.environment()
-    with tempfile.TemporaryDirectory() as name:
-        model = build("qwen2_5_vl", Path(name, "model"))
-        with triptych_up(Path(name), f"--model={model}", *flags, *more, **environment) as up:
-            faulty = True
-            try:
-                faulty = asyncio.run(chaos(up.wait_until_ready(seconds=900), model, arguments))
-            finally:
-                if faulty:
-                    print(up.log.read_text()[-20_000:], file=sys.stderr)
+    with ExitStack() as running:
+        folder = Path(running.enter_context(tempfile.TemporaryDirectory()))
+        model = build("qwen2_5_vl", folder / "model")
+        flags += [f"--model={model}", *more]
+        up = running.enter_context(triptych_up(folder, *flags, **environment))
+        faulty = True
+        try:
+            gateway = Gateway.of(up.wait_until_ready(seconds=900))
+            if arguments.dns_faults:
+                gateway = running.enter_context(gateway_with_hosts(up, folder))
+            faulty = asyncio.run(chaos(up, gateway, model, arguments))
+        finally:
+            if faulty:
+                for log in folder.glob("*.log"):
+                    print(log.read_text()[-20_000:], file=sys.stderr)
     sys.exit(bool(faulty))
 
 

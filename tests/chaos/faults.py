@@ -4,54 +4,114 @@ import asyncio
 import random
 import signal
 from collections import Counter
+from contextlib import asynccontextmanager
 
 from tests.support.processes import signal_all
 from triptych.protocol.names import stage_name
+from triptych_gateway.fleet.replica import REFRESH_SECONDS
 
 ROLES = ("encoder", "prefill", "decode")
 # Shorter and longer than it takes the gateway to notice.
 FREEZES = {"short freeze": 2, "long freeze": 12}
 KINDS = ("kill", "drain", "long freeze", "kill", "short freeze")
+# A departure takes a worker out of DNS for a while. A replacement also drains it, as a rolling
+# update does, and a new process joins.
+MID_ENCODE = "mid-encode departure"
+DNS_FAULTS = (
+    ("prefill", MID_ENCODE),
+    ("encoder", "replacement"),
+    ("decode", "departure"),
+    ("prefill", "replacement"),
+    ("encoder", "departure"),
+    ("decode", "replacement"),
+    ("prefill", "departure"),
+)
+SIGNALS = {"kill": signal.SIGKILL, "drain": signal.SIGTERM, "replacement": signal.SIGTERM}
+# The gateway takes one refresh to miss a worker, and one more to close its channel.
+ABSENCE_SECONDS = 2 * REFRESH_SECONDS + 1
+
+
+def plan_faults(count, dns_count, rng: random.Random):
+    """Pairs of a role and a kind of fault."""
+    plan = [(ROLES[at % len(ROLES)], KINDS[at % len(KINDS)]) for at in range(count)]
+    plan += [DNS_FAULTS[at % len(DNS_FAULTS)] for at in range(dns_count)]
+    rng.shuffle(plan)
+    return plan
 
 
 class Faults:
-    def __init__(self, up, client, rng: random.Random):
+    def __init__(self, up, hosts, client, rng: random.Random):
         self.done = Counter()
         self._up = up
+        self._hosts = hosts
         self._client = client
         self._rng = rng
         self._healing = {}  # by role
 
-    async def prepare(self, role):
-        """Returns once both of the stage's workers are healthy."""
-        if role in self._healing:
-            await self._healing.pop(role)
+    async def prepare(self, *roles):
+        """Returns once both workers of each of these stages are healthy."""
+        for role in roles:
+            if role in self._healing:
+                await self._healing.pop(role)
 
     async def strike(self, role, kind):
         """Prefers the worker that holds the most requests."""
         workers = await self._workers(role)
         self._rng.shuffle(workers)
         victim = max(workers, key=lambda each: each.info.load.active_requests)
-        [process] = [child for child in self._up.children() if child.pid == victim.info.pid]
+        if kind in ("departure", "replacement"):
+            self._hosts.leave(victim.address)
+        process = self._process(victim)
         if kind in FREEZES:
             signal_all(process, signal.SIGSTOP)
-        else:
-            process.send_signal(signal.SIGKILL if kind == "kill" else signal.SIGTERM)
+        elif kind in SIGNALS:
+            process.send_signal(SIGNALS[kind])
         self.done[kind] += 1
-        self._healing[role] = asyncio.create_task(self._heal(role, kind, process))
+        self._healing[role] = asyncio.create_task(self._heal(role, kind, victim, process))
 
-    async def _heal(self, role, kind, process):
+    @asynccontextmanager
+    async def departure_in_mid_encode(self):
+        """The block's requests choose a prefill worker, which leaves while they await an encoder.
+
+        Nothing else may be running, or the gateway would keep the worker until that had ended.
+        """
+        victim = self._rng.choice(await self._workers("prefill"))
+        encoders = [self._process(each) for each in await self._workers("encoder")]
+        for process in encoders:  # for less time than it takes the gateway to give them up
+            signal_all(process, signal.SIGSTOP)
+        try:
+            yield
+            await asyncio.sleep(1)
+            self._hosts.leave(victim.address)
+            await asyncio.sleep(ABSENCE_SECONDS)
+        finally:
+            for process in encoders:
+                signal_all(process, signal.SIGCONT)
+        self.done[MID_ENCODE] += 1
+        self._hosts.join(victim.address)
+        self._healing["prefill"] = asyncio.create_task(self._until_healthy("prefill"))
+
+    async def _heal(self, role, kind, victim, process):
         if kind in FREEZES:
             await asyncio.sleep(FREEZES[kind])
             signal_all(process, signal.SIGCONT)
+        elif kind in ("departure", "replacement"):
+            await asyncio.sleep(ABSENCE_SECONDS)
+            self._hosts.join(victim.address)
+        await self._until_healthy(role, ended_pid=process.pid if kind in SIGNALS else None)
+
+    async def _until_healthy(self, role, ended_pid=None):
         async with asyncio.timeout(600):
             while True:
                 await asyncio.sleep(0.5)
                 workers = await self._workers(role)
-                is_back = kind in FREEZES or all(each.info.pid != process.pid for each in workers)
-                if is_back and all(each.healthy for each in workers):
+                if all(each.healthy and each.info.pid != ended_pid for each in workers):
                     return
 
     async def _workers(self, role):
         status = await self._client.status()
         return [each for each in status.workers if stage_name(each.role) == role]
+
+    def _process(self, worker):
+        [process] = [child for child in self._up.children() if child.pid == worker.info.pid]
+        return process

@@ -18,6 +18,10 @@ class Case:
     token_ids: list
     gaps: list  # between the reference's two best logits, at each step
 
+    @property
+    def has_images(self):
+        return any(part.HasField("image") for each in self.messages for part in each.parts)
+
     def is_answered_by(self, token_ids, complete):
         expected = self.token_ids if complete else self.token_ids[: len(token_ids)]
         try:
