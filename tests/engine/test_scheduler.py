@@ -24,13 +24,13 @@ def test_every_sequence_ends_and_no_block_has_two_owners(shapes, budget):
         assert sum(chunk.end - chunk.start for chunk in plan.chunks) <= budget
         owned = [block for each in unfinished for block in each.block_table]
         assert len(owned) == len(set(owned)) == blocks.used
-        unsaved = {block for _, table in plan.swap_out for block in table}
+        unsaved = {block for swap in plan.swap_out for block in swap.blocks}
         for each in loading:
             assert not unsaved & set(each.block_table)
             each.state = SequenceState.RUNNING
-        for each, table in plan.swap_out:
-            each.swapped = table
-        for each in plan.swap_in:
+        for swap in plan.swap_out:
+            swap.sequence.swapped = swap.blocks
+        for each in (swap.sequence for swap in plan.swap_in):
             assert len(each.swapped) <= len(each.block_table)
             each.swapped = None
         for chunk in plan.chunks:

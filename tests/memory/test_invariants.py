@@ -60,6 +60,7 @@ class PoolMachine(RuleBasedStateMachine):
         self.service = TransferService(self.agent, self.leases, self.pool)
         self.contents = [[None] * BLOCK_SIZE for _ in range(BLOCKS)]
         self.live, self.promised, self.calls = [], {}, []
+        self.saved_by_key = {}
 
     def on_loop(self, function):
         async def run():
@@ -91,12 +92,15 @@ class PoolMachine(RuleBasedStateMachine):
     def step(self, steps, token_id):
         for _ in range(steps):
             plan = self.scheduler.schedule()
-            for sequence, blocks in plan.swap_out:
-                sequence.swapped = [list(self.contents[block]) for block in blocks]
-            for sequence in plan.swap_in:
-                for block, saved in zip(sequence.block_table, sequence.swapped, strict=False):
+            for swap in plan.swap_out:
+                swap.sequence.swapped = [list(self.contents[block]) for block in swap.blocks]
+                for key, saved in zip(swap.keys, swap.sequence.swapped, strict=False):
+                    assert self.saved_by_key.setdefault(key, list(saved)) == saved
+            for swap in plan.swap_in:
+                blocks = list(zip(swap.sequence.block_table, swap.sequence.swapped, strict=False))
+                for block, saved in blocks[swap.cached_blocks :]:
                     self.contents[block] = saved
-                sequence.swapped = None
+                swap.sequence.swapped = None
             for chunk in plan.chunks:
                 self.compute(chunk, token_id)
             for sequence in self.live:
@@ -105,6 +109,7 @@ class PoolMachine(RuleBasedStateMachine):
 
     def compute(self, chunk, token_id):
         sequence, values = chunk.sequence, self.expected(chunk.sequence, chunk.end)
+        assert chunk.start >= sequence.cached_blocks * BLOCK_SIZE  # which others may be reading
         for at in range(chunk.start, chunk.end):
             self.contents[sequence.block_table[at // BLOCK_SIZE]][at % BLOCK_SIZE] = values[at]
         self.scheduler.advance(chunk)

@@ -7,7 +7,7 @@ from triptych.engine.prefix_cache import find_prefix
 from triptych.engine.sequence import Sequence, SequenceState
 from triptych.errors import Unavailable
 from triptych.memory.allocator import Allocator
-from triptych.runner.plan import Chunk, Plan
+from triptych.runner.plan import Chunk, Plan, SwapIn, SwapOut
 
 
 @dataclass(frozen=True)
@@ -114,10 +114,10 @@ class Scheduler:
                 self._preempt(running.pop(), plan)
 
     def _preempt(self, sequence: Sequence, plan: Plan[Sequence]) -> None:
-        plan.swap_out.append((sequence, sequence.block_table))
+        keys = list(sequence.keys.of(sequence.transcript.token_ids, sequence.computed))
+        plan.swap_out.append(SwapOut(sequence, sequence.block_table, keys))
         self.remove(sequence)
         sequence.state = SequenceState.WAITING
-        sequence.cached_blocks = 0
         self.waiting.appendleft(sequence)
 
     def _admit_waiting(self, plan: Plan[Sequence]) -> None:
@@ -137,9 +137,11 @@ class Scheduler:
                 return
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        if sequence.swapped is not None:  # all its blocks come back from host memory
-            return []
-        return find_prefix(self._blocks, sequence.keys, sequence.transcript.token_ids)
+        prefix = find_prefix(self._blocks, sequence.keys, sequence.transcript.token_ids)
+        if sequence.swapped is None:
+            return prefix
+        # It carries on from where it was preempted, and must not write into a shared block.
+        return prefix[: sequence.computed // self._block_size]
 
     def _admit_head(self, prefix: list[int], missing: int, plan: Plan[Sequence]) -> None:
         """Give the first waiting sequence its cached `prefix` and `missing` new blocks."""
@@ -148,14 +150,14 @@ class Scheduler:
         sequence.block_table = prefix + self._blocks.allocate(missing)
         self.waiting.popleft()
         self.admitted[sequence] = None
+        sequence.cached_blocks = len(prefix)
         if sequence.swapped is None:
             sequence.state = SequenceState.LOADING
-            sequence.cached_blocks = len(prefix)
             sequence.computed = len(prefix) * self._block_size
             sequence.admitted.set()
         else:
             sequence.state = SequenceState.RUNNING
-            plan.swap_in.append(sequence)
+            plan.swap_in.append(SwapIn(sequence, len(prefix)))
 
     def _running(self) -> list[Sequence]:
         return [sequence for sequence in self.admitted if sequence.state is SequenceState.RUNNING]

@@ -6,13 +6,15 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
+from itertools import islice, zip_longest
+from weakref import WeakValueDictionary
 
 import torch
 
 from triptych.memory.pool import Pool
 from triptych.runner.batch import pack
 from triptych.runner.interface import Runner
-from triptych.runner.plan import AnySequence, Chunk, Plan, StepResult
+from triptych.runner.plan import AnySequence, Chunk, Plan, StepResult, SwapIn, SwapOut
 from triptych.runner.sampling.sampler import sample
 
 logger = logging.getLogger(__name__)
@@ -29,6 +31,8 @@ class DeviceExecutor:
         self._kv = kv
         self._thread = thread
         self._block_size = block_size
+        # The swapped blocks by their keys, so that the many answers to a prompt save it only once.
+        self._saved_blocks: WeakValueDictionary[bytes, torch.Tensor] = WeakValueDictionary()
 
     async def execute(self, plan: Plan[AnySequence]) -> StepResult[AnySequence]:
         return await asyncio.wrap_future(self._thread.submit(self._execute, plan))
@@ -36,19 +40,36 @@ class DeviceExecutor:
     @torch.inference_mode()
     def _execute(self, plan: Plan[AnySequence]) -> StepResult[AnySequence]:
         result = StepResult[AnySequence]()
-        for sequence, block_table in plan.swap_out:
-            with self._failing_alone(sequence, result):
-                sequence.swapped = self._kv.rows[block_table].cpu()
-        for sequence in plan.swap_in:
-            with self._failing_alone(sequence, result):
-                saved, sequence.swapped = sequence.swapped, None
-                self._kv.rows[sequence.block_table[: len(saved)]] = saved.to(self._kv.rows.device)
+        for swap_out in plan.swap_out:
+            with self._failing_alone(swap_out.sequence, result):
+                self._swap_out(swap_out)
+        for swap_in in plan.swap_in:
+            with self._failing_alone(swap_in.sequence, result):
+                self._swap_in(swap_in)
         if chunks := [chunk for chunk in plan.chunks if chunk.sequence not in result.failed]:
             started = time.perf_counter()
             self._run_or_split(chunks, result)
             result.seconds = time.perf_counter() - started
         self._kv.synchronize()
         return result
+
+    def _swap_out(self, swap: SwapOut[AnySequence]) -> None:
+        saved = []
+        for block, key in zip_longest(swap.blocks, swap.keys):
+            contents = self._saved_blocks.get(key) if key else None
+            if contents is None:
+                contents = self._kv.rows[block].to("cpu", copy=True)
+            if key:
+                self._saved_blocks[key] = contents
+            saved.append(contents)
+        swap.sequence.swapped = saved
+
+    def _swap_in(self, swap: SwapIn[AnySequence]) -> None:
+        sequence = swap.sequence
+        blocks = zip(sequence.block_table, sequence.swapped or (), strict=False)
+        for block, contents in islice(blocks, swap.cached_blocks, None):
+            self._kv.rows[block].copy_(contents)
+        sequence.swapped = None
 
     def _run_or_split(
         self, chunks: list[Chunk[AnySequence]], result: StepResult[AnySequence]

@@ -18,7 +18,8 @@ class SequenceData:
     image_positions: list[int] = field(default_factory=list)
     image_rows: list[int] = field(default_factory=list)
     block_table: list[int] = field(default_factory=list)
-    swapped: Any = None  # the blocks' contents while preempted, which only the executor reads
+    # Each block's contents while preempted, which only the executor reads.
+    swapped: list[Any] | None = None
 
     def __post_init__(self) -> None:
         # Under M-RoPE an image takes fewer positions than tokens, and the answer follows on from
@@ -55,11 +56,28 @@ class Chunk(Generic[AnySequence]):
 
 
 @dataclass
+class SwapOut(Generic[AnySequence]):
+    """A preempted sequence's blocks, to be saved in host memory before anything overwrites them."""
+
+    sequence: AnySequence
+    blocks: list[int]
+    keys: list[bytes]  # the prefix cache's names for the first of them, which others may share
+
+
+@dataclass
+class SwapIn(Generic[AnySequence]):
+    """A preempted sequence that has blocks again, to be filled from host memory."""
+
+    sequence: AnySequence
+    cached_blocks: int  # the first of them came from the prefix cache, and must not be written
+
+
+@dataclass
 class Plan(Generic[AnySequence]):
     """One step's work, to be done in the order of its fields."""
 
-    swap_out: list[tuple[AnySequence, list[int]]] = field(default_factory=list)
-    swap_in: list[AnySequence] = field(default_factory=list)
+    swap_out: list[SwapOut[AnySequence]] = field(default_factory=list)
+    swap_in: list[SwapIn[AnySequence]] = field(default_factory=list)
     chunks: list[Chunk[AnySequence]] = field(default_factory=list)
 
     @property
@@ -68,8 +86,9 @@ class Plan(Generic[AnySequence]):
 
     @property
     def sequences(self) -> set[AnySequence]:
-        preempted = (sequence for sequence, _ in self.swap_out)
-        return {*preempted, *self.swap_in, *(chunk.sequence for chunk in self.chunks)}
+        return {
+            work.sequence for kind in (self.swap_out, self.swap_in, self.chunks) for work in kind
+        }
 
 
 @dataclass
