@@ -136,12 +136,13 @@ async def chaos(up, gateway, model, arguments):
         metrics = (await http.get(f"{gateway.url}/metrics")).text
     retries = sum(map(float, re.findall(r"^triptych_retries_total\S* (\S+)", metrics, re.M)))
     after, counts = memory(up, gateway), run.counts
+    moved = gateway.log.read_text().count(LEFT_THE_FLEET)
     report = {
         "Requests": f"{counts['answered']} answered, {counts['cancelled']} cancelled",
         "Faults": ", ".join(f"{count} {kind}s" for kind, count in sorted(faults.done.items())),
         "Restarts": up.log.read_text().count("restarting in"),
         "Attempts after the first": int(retries),
-        "Of those, from a worker that had left DNS": gateway.log.read_text().count(LEFT_THE_FLEET),
+        "Of those, from a worker that had left DNS": moved,
         "Wrong answers": counts["wrong"],
         "Failed requests": counts["failed"],
         "Leases held at the end": leases,
@@ -151,6 +152,7 @@ async def chaos(up, gateway, model, arguments):
         "Longest wait for a token, s": f"{run.longest_pause:.1f}",
     }
     print("\n".join(f"| {name} | {value} |" for name, value in report.items()))
+    assert moved or not faults.must_move_requests, f"the {MID_ENCODE} met no request"
     return counts["wrong"] + counts["failed"] + leases + rows
 
 

@@ -42,6 +42,7 @@ def plan_faults(count, dns_count, rng: random.Random):
 class Faults:
     def __init__(self, up, hosts, client, rng: random.Random):
         self.done = Counter()
+        self.must_move_requests = False  # off a worker that has left DNS
         self._up = up
         self._hosts = hosts
         self._client = client
@@ -73,22 +74,27 @@ class Faults:
     async def departure_in_mid_encode(self):
         """The block's requests choose a prefill worker, which leaves while they await an encoder.
 
-        Nothing else may be running, or the gateway would keep the worker until that had ended.
+        Both workers leave, since nothing shows which one was chosen. No other request may be
+        running, or the gateway would keep its worker until it had ended.
         """
-        victim = self._rng.choice(await self._workers("prefill"))
+        victims = await self._workers("prefill")
         encoders = [self._process(each) for each in await self._workers("encoder")]
+        # A worker that encodes for itself is in use while it does, and so is kept.
+        self.must_move_requests = victims[0].info.pid not in [each.pid for each in encoders]
         for process in encoders:  # for less time than it takes the gateway to give them up
             signal_all(process, signal.SIGSTOP)
         try:
             yield
             await asyncio.sleep(1)
-            self._hosts.leave(victim.address)
+            for victim in victims:
+                self._hosts.leave(victim.address)
             await asyncio.sleep(ABSENCE_SECONDS)
         finally:
             for process in encoders:
                 signal_all(process, signal.SIGCONT)
         self.done[MID_ENCODE] += 1
-        self._hosts.join(victim.address)
+        for victim in victims:
+            self._hosts.join(victim.address)
         self._healing["prefill"] = asyncio.create_task(self._until_healthy("prefill"))
 
     async def _heal(self, role, kind, victim, process):
