@@ -47,7 +47,7 @@ class Limits(Settings):
     max_json_depth: int = Field(100, gt=0)
     """The deepest nesting in an HTTP body or a JSON schema."""
     max_json_items: int = Field(500_000, gt=0)
-    """The most strings, brackets and commas in an HTTP body or a JSON schema."""
+    """The most strings, brackets and commas in a body or a schema, or fields in a gRPC message."""
     max_format_bytes: int = Field(MIB, gt=0)
     """The largest JSON schema, regex or list of choices."""
     max_stop_strings: int = Field(64, ge=0)
@@ -60,6 +60,8 @@ class Limits(Settings):
     """The most alternatives to report for each token."""
     max_choices: int = Field(128, gt=0)
     """The largest n."""
+    max_response_tokens: int = Field(10_000_000, gt=0)
+    """The most tokens in all of a request's answers, counting each alternative in logprobs."""
     max_queued_tokens: int = Field(65536, gt=0)
     """The prompt tokens that may wait, for each prefill worker. More get RESOURCE_EXHAUSTED."""
     max_queued_bytes: int = Field(1024 * MIB, gt=0)
@@ -126,6 +128,8 @@ class FrontSettings(MediaSettings, ServiceSettings):
     """How many of one stage's workers may crash under a request before it is given up."""
     recovery_seconds: float = Field(120, ge=0)
     """How long a request waits for a lost stage or link to come back."""
+    upload_timeout_seconds: float = Field(30, gt=0)
+    """How long each MiB of an HTTP body may take to arrive."""
     http_port: Port = 8000
     """The port of the OpenAI-compatible API."""
     grpc_port: Port = 50051

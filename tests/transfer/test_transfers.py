@@ -50,8 +50,7 @@ async def test_messages_do_not_grow_with_the_tensors(stack, monkeypatch):
     seen = []
 
     def record(kind):
-        parse = kind.FromString
-        return lambda data: seen.append(parse(data)) or seen[-1]
+        return lambda data: seen.append(kind.FromString(data)) or data
 
     class Recorder(grpc.aio.ServerInterceptor):
         async def intercept_service(self, continuation, details):

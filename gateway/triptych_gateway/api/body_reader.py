@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TypeVar
 
 from fastapi import Request
@@ -10,38 +11,51 @@ from starlette.requests import ClientDisconnect
 
 from triptych.errors import InvalidRequest
 from triptych.rpc.admission import QueueLimit, Reservation
-from triptych.settings import Limits
+from triptych.settings import MIB, FrontSettings, Limits
 
 Parsed = TypeVar("Parsed")
 
-SMALL_BODY_BYTES = 2**20  # always read, so that a flood of images turns no text away
+SMALL_BODY_BYTES = MIB  # always read, so that a flood of images turns no text away
 
 
 class BodyReader:
     """A reader that counts each body against the gateway's memory, and parses it off the loop."""
 
-    def __init__(self, limits: Limits, memory: QueueLimit) -> None:
-        self._limits = limits
+    def __init__(self, settings: FrontSettings, memory: QueueLimit) -> None:
+        self._settings = settings
         self._memory = memory
+        # Parsing takes several times a body's size, and holds the GIL, so two at once gain nothing.
+        self._parsing_large = asyncio.Lock()
 
     async def read(self, request: Request, parse: Callable[[bytes, Limits], Parsed]) -> Parsed:
         with self._memory.reserve() as memory:
-            body = await _receive(request, self._limits.max_request_bytes, memory)
-            return await asyncio.to_thread(parse, body, self._limits)
+            body = await self._receive(request, memory)
+            async with self._parsing_large if len(body) > SMALL_BODY_BYTES else nullcontext():
+                return await asyncio.to_thread(parse, body, self._settings)
 
+    async def _receive(self, request: Request, memory: Reservation) -> bytes:
+        """The deadline is for each MiB, so a slow link succeeds and a trickle does not."""
+        self._check_size(int(request.headers.get("content-length", 0)))
+        seconds = self._settings.upload_timeout_seconds
+        body = bytearray()
+        try:
+            async with asyncio.timeout(seconds) as deadline:
+                async for chunk in request.stream():
+                    whole_mibs = len(body) // MIB
+                    body += chunk
+                    self._check_size(len(body))
+                    if len(body) > SMALL_BODY_BYTES:
+                        memory.add(len(chunk))
+                    if len(body) // MIB > whole_mibs:
+                        deadline.reschedule(asyncio.get_running_loop().time() + seconds)
+        except ClientDisconnect:
+            raise InvalidRequest("the body was cut short") from None
+        except TimeoutError:
+            reason = f"under 1 MiB of the body came in {seconds:g} s (--upload-timeout-seconds)"
+            raise HTTPException(408, reason, {"connection": "close"}) from None
+        return bytes(body)
 
-async def _receive(request: Request, limit: int, memory: Reservation) -> bytes:
-    too_large = HTTPException(413, f"the body is over the limit of {limit} (--max-request-bytes)")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                raise too_large
-            if len(body) > SMALL_BODY_BYTES:
-                memory.add(len(chunk))
-    except ClientDisconnect:
-        raise InvalidRequest("the body was cut short") from None
-    return bytes(body)
+    def _check_size(self, size: int) -> None:
+        limit = self._settings.max_request_bytes
+        if size > limit:
+            raise HTTPException(413, f"the body is over the limit of {limit} (--max-request-bytes)")

@@ -22,6 +22,7 @@ class JsonObject(BaseModel):
     model_config = ConfigDict(extra="ignore")
     unsupported: ClassVar[dict[str, list[Any]]] = {}  # each with its harmless values
     easily_mistyped: ClassVar[tuple[str, ...]] = ()
+    wrappers: ClassVar[tuple[str, ...]] = ()  # objects whose fields belong one level up
 
     @model_validator(mode="before")
     @classmethod
@@ -31,6 +32,9 @@ class JsonObject(BaseModel):
         for name, harmless in cls.unsupported.items():
             if given.get(name) is not None and given[name] not in harmless:
                 raise _refusal(f"`{name}` is not supported")
+        for name in cls.wrappers:
+            if given.get(name):
+                raise _refusal(f"`{name}` is not read; lift its fields out, to the top of the body")
         if cls.easily_mistyped:
             unknown = given.keys() - cls.model_fields.keys() - cls.unsupported.keys()
             for name in sorted(unknown)[:NAMES_TO_COMPARE]:

@@ -36,7 +36,7 @@ class Preparer:
     ) -> PreparedRequest:
         self._check(request)
         with span("load images"):
-            sources = self._prompts.images(request.messages)
+            sources = await asyncio.to_thread(self._prompts.images, request.messages)
             images = await self.load_images(sources, memory, request.cache_salt)
         with span("expand prompt"):
             prompt = await asyncio.to_thread(self._prompts.build, request.messages, images)

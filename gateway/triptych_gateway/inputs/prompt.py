@@ -10,12 +10,16 @@ from triptych.models.checkpoint import Checkpoint
 from triptych.protocol.ranges import ranges_of
 from triptych_gateway.inputs.template import ChatTemplate
 
+USUAL_TOKEN_CHARACTERS = 4
+SLICE_CHARACTERS = 2**15
+
 
 class PromptBuilder:
-    """The step from messages to token ids. `build` blocks, so call it off the event loop."""
+    """The step from messages to token ids. Its methods block, so call them off the event loop."""
 
     def __init__(self, checkpoint: Checkpoint, template: Path | None = None) -> None:
         tokenizer = checkpoint.family.processor.tokenizer
+        self._tokenizer = tokenizer
         self._template = ChatTemplate(checkpoint, template)
         self._placeholder = checkpoint.family.image_token_id
         self._context_tokens = checkpoint.context_tokens
@@ -34,11 +38,7 @@ class PromptBuilder:
         if len(messages) > context or sum(len(each.parts) for each in messages) > context:
             raise InvalidRequest(f"so many parts cannot fit in the context of {context} tokens")
         parts = [part for message in messages for part in message.parts]
-        characters = sum(len(part.text) for part in parts)
-        if characters > context * self._longest_token:
-            raise InvalidRequest(
-                f"{characters} characters cannot fit in the context of {context} tokens"
-            )
+        self._check_length([part.text for part in parts])
         return [part.image for part in parts if part.HasField("image")]
 
     def build(self, messages: Sequence[pb.Message], images: Sequence[LoadedImage]) -> pb.Prompt:
@@ -66,3 +66,25 @@ class PromptBuilder:
         numbered = enumerate(image.expansion.token_ids, start)
         spans = ranges_of(at for at, token_id in numbered if token_id == self._placeholder)
         return pb.ImageLayout(spans=spans, grid=image.expansion.grid, key=image.key)
+
+    def _check_length(self, texts: list[str]) -> None:
+        characters = sum(map(len, texts))
+        context = self._context_tokens
+        if characters <= context * USUAL_TOKEN_CHARACTERS:
+            return
+        # Twice the context, since the template may trim the text, and slices split some tokens.
+        if characters > context * self._longest_token or self._has_over(2 * context, texts):
+            raise InvalidRequest(
+                f"{characters} characters cannot fit in the context of {context} tokens"
+            )
+
+    def _has_over(self, most_tokens: int, texts: list[str]) -> bool:
+        """Tokenises a slice at a time, and only as far as it takes to know."""
+        text = "".join(texts)
+        tokens = 0
+        for start in range(0, len(text), SLICE_CHARACTERS):
+            piece = text[start : start + SLICE_CHARACTERS]
+            tokens += len(self._tokenizer.encode(piece, add_special_tokens=False, verbose=False))
+            if tokens > most_tokens:
+                return True
+        return False

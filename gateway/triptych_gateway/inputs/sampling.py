@@ -1,6 +1,7 @@
 """Completes a request's sampling options, once for each of its answers."""
 
 from triptych import v1 as pb
+from triptych.errors import InvalidRequest
 from triptych.models.checkpoint import Checkpoint
 from triptych.protocol.formats import compile_format
 from triptych.protocol.sampling import complete_sampling
@@ -18,12 +19,26 @@ def samplings_for(
     """They differ only in their seeds. It blocks while it compiles a format."""
     prompt_tokens = len(prompt.token_ids)
     first = complete_sampling(request.sampling, checkpoint, prompt_tokens, context_tokens, limits)
+    _fit_response(first, request, limits)
     compile_format(first, checkpoint, [])  # refuses a bad one before any worker runs
     samplings = [pb.Sampling() for _ in range(request.n)]
     for index, sampling in enumerate(samplings):
         sampling.CopyFrom(first)
         sampling.seed = _wrap_to_int64(first.seed + index)
     return samplings
+
+
+def _fit_response(sampling: pb.Sampling, request: GenerationRequest, limits: Limits) -> None:
+    """Bounds what the gateway may have to hold for a client. An unset max_tokens is lowered."""
+    longest = limits.max_response_tokens // (request.n * (1 + sampling.logprobs))
+    if not request.sampling.HasField("max_tokens"):
+        sampling.max_tokens = min(sampling.max_tokens, max(longest, sampling.min_tokens, 1))
+    if sampling.max_tokens > longest:
+        raise InvalidRequest(
+            f"{request.n} answers of {sampling.max_tokens} tokens, with {sampling.logprobs} "
+            f"alternatives for each, are over the limit of {limits.max_response_tokens} "
+            "(--max-response-tokens)"
+        )
 
 
 def _wrap_to_int64(number: int) -> int:

@@ -69,6 +69,8 @@ class ChatTemplate:
             raise InvalidRequest(f"message {index + 1} has no known role")
         if not (form := self._forms[role]):
             raise InvalidRequest(f"the model's chat template takes no {role} messages")
+        if not message.parts and role == "assistant":
+            return {"role": role, "content": form([{"type": "text", "text": ""}])}
         if not message.parts or not all(part.WhichOneof("content") for part in message.parts):
             raise InvalidRequest(f"message {index + 1} needs parts, each with text or an image")
         parts = [

@@ -11,6 +11,7 @@ from triptych.errors import DeadlineExceeded
 Send = Callable[[pb.GenerateResponse], None]
 
 UNREAD_SECONDS = 300
+MESSAGES_AT_A_STRETCH = 64  # of a backlog, after which other requests have their turn
 
 
 class Outbox:
@@ -34,6 +35,8 @@ class Outbox:
             while self._unread or not producing.done():
                 if self._unread:
                     yield self._unread.popleft()
+                    if len(self._unread) % MESSAGES_AT_A_STRETCH == MESSAGES_AT_A_STRETCH - 1:
+                        await asyncio.sleep(0)
                 else:
                     self._changed.clear()
                     await self._changed.wait()
@@ -43,6 +46,7 @@ class Outbox:
         finally:
             producing.cancel()
             await asyncio.gather(producing, return_exceptions=True)
+            del producing  # its error refers to this frame, and the cycle would keep the request
             if self._expiry:
                 self._expiry.cancel()
 

@@ -1,14 +1,17 @@
 """What the stages of one attempt share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from triptych import v1 as pb
-from triptych.rpc.admission import Reservation
 from triptych.rpc.tasks import BackgroundTasks
+from triptych_gateway.fleet.worker_client import WorkerClient
 from triptych_gateway.outputs.answer import AnswerStream
 from triptych_gateway.request.generation import PreparedRequest
+from triptych_gateway.request.queues import Admission
 from triptych_gateway.request.stats import RequestStats
+from triptych_gateway.request.turns import AnswerTurns
 from triptych_gateway.routing.placement import Placement
 
 
@@ -19,7 +22,7 @@ class ActiveRequest:
     prepared: PreparedRequest
     answers: list[AnswerStream]
     stats: RequestStats
-    queued_tokens: Reservation
+    admission: Admission
     tasks: BackgroundTasks  # for clean-ups, which must go on when the request is cancelled
 
 
@@ -46,3 +49,18 @@ class Attempt:
         """Whether prefill and decode must be called at once, in place of passing a ticket."""
         capabilities = self.placement.group.decode_info.capabilities
         return capabilities.handoff_kind == pb.HANDOFF_KIND_RENDEZVOUS
+
+    @cached_property
+    def turns(self) -> AnswerTurns:
+        most_running = len(self.answers)
+        if self.meets_at_rendezvous:  # there, each answer holds its own copy of the prompt's KV
+            pool_tokens = self.placement.group.decode_info.capabilities.pool_tokens
+            most_running = max(1, pool_tokens // len(self.prompt.token_ids))
+        return AnswerTurns(self.request.admission.most_starting, most_running)
+
+    def remember_cached(
+        self, worker: WorkerClient, answer: AnswerStream, generated: Sequence[int] = ()
+    ) -> None:
+        """Only for the first answer, since it hashes the whole prompt on the event loop."""
+        if answer is self.answers[0]:
+            self.placement.remember_cached(worker, generated)

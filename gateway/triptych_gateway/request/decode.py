@@ -36,13 +36,14 @@ async def _decode(
         with attempt.stats.stage("decode"):
             async with aclosing(worker.decode(request)) as responses:
                 first = await _take_over(responses, handoff)
-                attempt.request.queued_tokens.release(len(attempt.prompt.token_ids))
+                attempt.request.admission.queued_tokens.release(len(attempt.prompt.token_ids))
+                attempt.turns.reached_decode(answer, worker)
                 attempt.on_progress()
                 if first:
                     attempt.stats.record_cached(first.cached_tokens)
                     await _stream(first, responses, answer)
     finally:
-        attempt.placement.remember_cached(worker, answer.token_ids)
+        attempt.remember_cached(worker, answer, answer.token_ids)
 
 
 async def _take_over(responses: Responses, handoff: Handoff | None) -> pb.DecodeResponse | None:

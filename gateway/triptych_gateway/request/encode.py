@@ -19,12 +19,12 @@ class Encoding:
     """One attempt's embeddings, which stay on their encoders until prefill has read them.
 
     The tickets come before the encoders have finished, so prefill starts while they work. The
-    leases end when every answer has been prefilled, or at the latest with the `with` block.
+    leases end when no answer needs a prefill any more, or at the latest with the `with` block.
     """
 
     def __init__(self, attempt: Attempt, prefill: WorkerClient, image_indices: list[int]) -> None:
         self.has_tickets = asyncio.Event()
-        self.was_read = asyncio.Event()  # by the first answer's prefill
+        self._was_read = asyncio.Event()  # by the first answer's prefill
         self._attempt = attempt
         self._prefill = prefill
         self._image_indices = image_indices
@@ -47,14 +47,21 @@ class Encoding:
         with self._attempt.stats.stage("encode"):
             await self._request_tickets()
             self.has_tickets.set()
-            await first_of([self._wait_for_encoders(), self.was_read.wait()])
+            await first_of([self._wait_for_encoders(), self._was_read.wait()])
 
     @asynccontextmanager
     async def read(self) -> AsyncIterator[list[pb.EncodedImage]]:
         """Yields the tickets for one answer's prefill, which fails if an encoder is lost."""
         async with cancel_if_any_lost(encoder.session for encoder in self._pending_leases):
             yield self._images
-        self.was_read.set()
+        self._was_read.set()
+        self._count_read()
+
+    def forgo_read(self) -> None:
+        """Says that one answer needs no prefill."""
+        self._count_read()
+
+    def _count_read(self) -> None:
         self._reads_left -= 1
         if not self._reads_left:
             self._leases.close()

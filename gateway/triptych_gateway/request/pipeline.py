@@ -23,7 +23,11 @@ from triptych_gateway.request.handoff import Handoff
 from triptych_gateway.request.prefill import prefill
 from triptych_gateway.request.queues import RequestQueues
 from triptych_gateway.request.recovery import Recovery
-from triptych_gateway.request.shortcuts import find_cached_conversation, find_uncached_images
+from triptych_gateway.request.shortcuts import (
+    find_cached_conversation,
+    find_cached_sibling,
+    find_uncached_images,
+)
 from triptych_gateway.request.stats import RequestStats
 
 
@@ -53,14 +57,14 @@ class Pipeline:
                 AnswerStream(index, sampling, request.stop_strings, self.detokenizer, stats.send)
                 for index, sampling in enumerate(prepared.samplings)
             ]
-            with self.queues.admit(prepared) as queued_tokens:
-                active = ActiveRequest(prepared, answers, stats, queued_tokens, self.tasks)
+            with self.queues.admit(prepared) as admission:
+                active = ActiveRequest(prepared, answers, stats, admission, self.tasks)
                 await self.recovery.run(active, _run_stages)
 
 
 async def _run_stages(attempt: Attempt) -> None:
     if worker := await find_cached_conversation(attempt):
-        await all_of(decode_from_cache(attempt, answer, worker) for answer in attempt.answers)
+        await all_of(_answer_from_cache(attempt, answer, worker) for answer in attempt.answers)
         return
     worker = attempt.placement.choose_prefill()
     images = await find_uncached_images(attempt, worker)
@@ -69,18 +73,26 @@ async def _run_stages(attempt: Attempt) -> None:
         await all_of([encoding.run(), *answering])
 
 
+async def _answer_from_cache(attempt: Attempt, answer: AnswerStream, worker: WorkerClient) -> None:
+    async with attempt.turns.take(answer):
+        await decode_from_cache(attempt, answer, worker)
+
+
 async def _answer(
     attempt: Attempt, answer: AnswerStream, encoding: Encoding, prefill_worker: WorkerClient
 ) -> None:
-    await encoding.has_tickets.wait()
-    if answer is not attempt.answers[0]:
-        await encoding.was_read.wait()  # and then prefill finds the prompt cached
-    with Handoff(attempt, prefill_worker) as handoff:
-        if handoff.rendezvous:  # a failure cancels the other side, which would wait for minutes
-            decoding = decode(attempt, answer, handoff)
-            await all_of([decoding, prefill(attempt, answer, encoding, handoff)])
-        else:
-            await prefill(attempt, answer, encoding, handoff)
-            if not answer.finish_reason:
-                await decode(attempt, answer, handoff)
-    answer.end()
+    async with attempt.turns.take(answer):
+        if worker := await find_cached_sibling(attempt):
+            encoding.forgo_read()
+            await decode_from_cache(attempt, answer, worker)
+            return
+        await encoding.has_tickets.wait()
+        with Handoff(attempt, prefill_worker) as handoff:
+            if handoff.rendezvous:  # a failure cancels the other side, which would wait for minutes
+                decoding = decode(attempt, answer, handoff)
+                await all_of([decoding, prefill(attempt, answer, encoding, handoff)])
+            else:
+                await prefill(attempt, answer, encoding, handoff)
+                if not answer.finish_reason:
+                    await decode(attempt, answer, handoff)
+        answer.end()

@@ -22,7 +22,7 @@ async def prefill(
                 sampling=answer.sampling,
                 generated_token_ids=answer.token_ids,
             )
-            attempt.placement.remember_cached(handoff.source)
+            attempt.remember_cached(handoff.source, answer)
             reply = await handoff.source.prefill(request)
     attempt.stats.record_cached(reply.cached_tokens)
     answer.extend([reply.token])

@@ -2,12 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from triptych import v1 as pb
 from triptych.rpc.admission import QueueLimit, Reservation
 from triptych.settings import Limits
 from triptych_gateway.fleet.fleet import Fleet
 from triptych_gateway.request.generation import PreparedRequest
+
+
+@dataclass(frozen=True)
+class Admission:
+    """A request's place in a token queue, which has room for some of its answers at a time."""
+
+    queued_tokens: Reservation
+    most_starting: int  # how many answers may be on their way to decode at once
 
 
 class RequestQueues:
@@ -20,14 +29,18 @@ class RequestQueues:
         def most_tokens() -> int:
             return limits.max_queued_tokens * max(1, fleet.count_healthy(pb.STAGE_PREFILL))
 
+        self._tokens_per_request = limits.max_queued_tokens // 2
         self.memory = QueueLimit("bytes", "--max-queued-bytes", lambda: limits.max_queued_bytes)
         self._text = QueueLimit("tokens", "--max-queued-tokens", most_tokens)
         self._images = QueueLimit("tokens", "--max-queued-tokens", most_tokens)
 
     @contextmanager
-    def admit(self, prepared: PreparedRequest) -> Iterator[Reservation]:
-        """Reserves the prompt's tokens once for each answer, or raises `Overloaded`."""
+    def admit(self, prepared: PreparedRequest) -> Iterator[Admission]:
+        """Reserves the prompt's tokens for each answer that starts, or raises `Overloaded`."""
+        prompt_tokens = len(prepared.prompt.token_ids)
+        answers_that_fit = max(1, self._tokens_per_request // prompt_tokens)
+        most_starting = min(len(prepared.samplings), answers_that_fit)
         queue = self._images if prepared.images else self._text
         with queue.reserve() as tokens:
-            tokens.add(len(prepared.prompt.token_ids) * len(prepared.samplings))
-            yield tokens
+            tokens.add(prompt_tokens * most_starting)
+            yield Admission(tokens, most_starting)

@@ -10,11 +10,15 @@ async def find_cached_conversation(attempt: Attempt) -> WorkerClient | None:
     if not _may_trust_caches(attempt):
         return None
     decode = attempt.placement.choose_decode()
-    longest_tail = decode.capabilities.max_tail_tokens
-    cached = await decode.count_cached(attempt.prompt) if longest_tail else 0
-    tail = len(attempt.prompt.token_ids) - cached
-    is_short = tail <= min(longest_tail, 2 * cached)
-    return decode if is_short and not _images_past(cached, attempt.prompt) else None
+    return decode if await _lacks_only_a_tail(decode, attempt.prompt) else None
+
+
+async def find_cached_sibling(attempt: Attempt) -> WorkerClient | None:
+    """The decode worker that has the prompt from another of the request's answers."""
+    decode = attempt.turns.first_decode
+    if decode is None or not _may_trust_caches(attempt):
+        return None
+    return decode if await _lacks_only_a_tail(decode, attempt.prompt) else None
 
 
 async def find_uncached_images(attempt: Attempt, prefill: WorkerClient) -> list[int]:
@@ -23,6 +27,14 @@ async def find_uncached_images(attempt: Attempt, prefill: WorkerClient) -> list[
     if attempt.prompt.images and _may_trust_caches(attempt):
         cached = await prefill.count_cached(attempt.prompt)
     return _images_past(cached, attempt.prompt)
+
+
+async def _lacks_only_a_tail(decode: WorkerClient, prompt: pb.Prompt) -> bool:
+    longest_tail = decode.capabilities.max_tail_tokens
+    cached = await decode.count_cached(prompt) if longest_tail else 0
+    tail = len(prompt.token_ids) - cached
+    is_short = tail <= min(longest_tail, 2 * cached)
+    return is_short and not _images_past(cached, prompt)
 
 
 def _may_trust_caches(attempt: Attempt) -> bool:

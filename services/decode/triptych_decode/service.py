@@ -23,12 +23,14 @@ class DecodeService(pb.DecodeServiceServicer):
     ) -> AsyncIterator[pb.DecodeResponse]:
         worker = self._worker
         context_tokens = self._backend.context_tokens
-        with worker.handling(request.request_id, len(request.prompt.token_ids)):
+        with worker.handling(request.request_id, len(request.prompt.token_ids)) as queued_tokens:
             job = await GenerationJob.read(
                 request, worker.checkpoint, context_tokens, worker.settings
             )
             async with aclosing(self._backend.decode(job, request.handoff)) as stream:
                 async for response in stream:
+                    # What it found cached is shared with other answers, and costs no more memory.
+                    queued_tokens.release(response.cached_tokens)
                     yield response
 
 

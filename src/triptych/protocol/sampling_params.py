@@ -35,7 +35,7 @@ class SamplingParams:
         for name, holds, rule in [
             ("max_tokens", self.max_tokens >= 1, "at least 1"),
             ("temperature", 0 <= self.temperature <= 100, "from 0 to 100"),
-            ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
+            ("top_p", 0 <= self.top_p <= 1, "from 0 to 1"),
             ("top_k", self.top_k >= -1, "positive, or 0 or -1 for no limit"),
             ("min_p", 0 <= self.min_p <= 1, "from 0 to 1"),
             ("min_tokens", 0 <= self.min_tokens <= self.max_tokens, "from 0 to max_tokens"),

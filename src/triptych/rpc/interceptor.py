@@ -1,15 +1,17 @@
-"""What happens around every call to one of our services: the token, the span and the errors."""
+"""What happens around every call to one of our services: the token, limits, span and errors."""
 
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager, nullcontext
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, aclosing, nullcontext
 from typing import Any
 
 import grpc
+from google.protobuf import descriptor_pool
 from opentelemetry.trace import SpanKind
 
 from triptych.errors import TriptychError, Unauthenticated
-from triptych.rpc.error_details import to_status
+from triptych.rpc.error_details import Trailers, to_status
+from triptych.rpc.message_limits import parse_message
 from triptych.rpc.security import is_authorised
 from triptych.telemetry.tracing import span
 
@@ -32,8 +34,9 @@ TRACED_METHODS = (
 class CallInterceptor(grpc.aio.ServerInterceptor):
     """Wraps each of our own handlers. Health and reflection pass through untouched."""
 
-    def __init__(self, token: str | None, token_flag: str) -> None:
+    def __init__(self, token: str | None, token_flag: str, most_fields: int) -> None:
         self._token = token
+        self._most_fields = most_fields
         self._refusal = f"send the server's {token_flag} as `authorization: Bearer ...`"
 
     async def _refuse(self, requests: Any, context: Context) -> None:
@@ -50,34 +53,44 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
         if not is_authorised(header, self._token):
             return grpc.stream_unary_rpc_method_handler(self._refuse)  # which reads no message
 
-        async def unary(request: Any, context: Context) -> Any:
-            async with _handling(method, context):
+        described = descriptor_pool.Default().FindMethodByName(method.replace("/", "."))
+
+        async def respond(data: bytes, context: Context) -> Any:
+            request = await parse_message(data, described.input_type, self._most_fields)
+            if not handler.response_streaming:
                 return await handler.unary_unary(request, context)
-
-        async def stream(request: Any, context: Context) -> None:
             # Closed here and now on a cancel. Left to gRPC, it would wait for the collector.
-            responses = aclosing(handler.unary_stream(request, context))
-            async with _handling(method, context), responses as messages:
-                async for message in messages:
-                    await context.write(message)
+            async with aclosing(handler.unary_stream(request, context)) as responses:
+                async for response in responses:
+                    await context.write(response)
+            return None
 
-        codecs = handler.request_deserializer, handler.response_serializer
+        async def serve(data: bytes, context: Context) -> Any:
+            try:
+                with _traced(method, context):
+                    return await respond(data, context)
+            except grpc.aio.BaseError:
+                raise  # the caller has gone
+            except Exception as error:
+                status = _status_of(error)
+            # gRPC keeps the abort's exception in a cycle, so that must lead to nothing large.
+            del data
+            return await context.abort(*status)
+
         if handler.response_streaming:
-            return grpc.unary_stream_rpc_method_handler(stream, *codecs)
-        return grpc.unary_unary_rpc_method_handler(unary, *codecs)
+            return grpc.unary_stream_rpc_method_handler(serve, None, handler.response_serializer)
+        return grpc.unary_unary_rpc_method_handler(serve, None, handler.response_serializer)
 
 
-@asynccontextmanager
-async def _handling(method: str, context: Context) -> AsyncIterator[None]:
+def _traced(method: str, context: Context) -> AbstractContextManager[object]:
+    if not method.endswith(TRACED_METHODS):
+        return nullcontext()
     attributes = {"rpc.system.name": "grpc", "rpc.method": method}
-    traced = span(method, attributes, SpanKind.SERVER, context.invocation_metadata() or ())
-    try:
-        with traced if method.endswith(TRACED_METHODS) else nullcontext():
-            yield
-    except TriptychError as error:
-        await context.abort(*to_status(error))
-    except grpc.aio.BaseError:
-        raise  # the caller has gone
-    except Exception as error:
-        logger.exception("a call failed")
-        await context.abort(*to_status(TriptychError(repr(error))))
+    return span(method, attributes, SpanKind.SERVER, context.invocation_metadata() or ())
+
+
+def _status_of(error: Exception) -> tuple[grpc.StatusCode, str, Trailers]:
+    if not isinstance(error, TriptychError):
+        logger.error("a call failed", exc_info=error)
+        return to_status(TriptychError(repr(error)))
+    return to_status(error)

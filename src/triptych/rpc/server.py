@@ -36,7 +36,7 @@ class Server:
         self._health: Any = health.aio.HealthServicer()
         self._names = [""]  # the empty name stands for the whole server
         self._grpc = grpc.aio.server(
-            interceptors=[CallInterceptor(token, token_flag)],
+            interceptors=[CallInterceptor(token, token_flag, settings.max_json_items)],
             options=[
                 ("grpc.max_receive_message_length", settings.max_request_bytes),
                 ("grpc.so_reuseport", 0),  # or a second server would silently share the port

@@ -24,8 +24,8 @@ async def first_of(work: Iterable[Awaitable[Any]]) -> None:
     """Until one ends, and raises its error if it has one."""
     tasks = [asyncio.ensure_future(each) for each in work]
     try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        done.pop().result()
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        next(task for task in tasks if task.done()).result()
     finally:
         await _end(tasks)
 
@@ -34,6 +34,9 @@ async def _end(tasks: list[asyncio.Task[Any]]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+    # A task's error refers to the frame that holds this list. The cycle would keep all that the
+    # request held until the collector's next full pass, which large buffers do not hasten.
+    tasks.clear()
 
 
 class BackgroundTasks:

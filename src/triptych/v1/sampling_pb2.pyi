@@ -91,7 +91,7 @@ class Sampling(_message.Message):
     temperature: _builtins.float
     """0 is greedy; at most 100. Default: 1."""
     top_p: _builtins.float
-    """Keeps the likeliest tokens that add up to this probability, in (0, 1]. Default: 1."""
+    """Keeps the likeliest tokens that add up to this probability, and always one. Default: 1."""
     top_k: _builtins.int
     """Keeps this many of the likeliest tokens; 0 or -1 keeps all. Default: 0."""
     seed: _builtins.int

@@ -97,7 +97,7 @@ async def test_an_answer_may_fill_the_context(stack):
         ({"max_tokens": 2, "min_tokens": 3}, "min_tokens"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": float("inf")}, "temperature"),
-        ({"top_p": 0}, "top_p"),
+        ({"top_p": -0.1}, "top_p"),
         ({"top_k": -2}, "top_k"),
         ({"repetition_penalty": 0}, "repetition_penalty"),
         ({"min_p": 1.1}, "min_p"),

@@ -21,6 +21,10 @@ def saying(*parts):
     return {"messages": [{"role": "user", "content": list(parts)}]}
 
 
+def after_a_turn(**assistant):
+    return {"messages": [*HELLO["messages"], {"role": "assistant"} | assistant, *HELLO["messages"]]}
+
+
 async def test_choices_that_start_out_of_order_stay_apart_in_openais_sdk(stack, sdk, monkeypatch):
     async def last_choice_first(gateway, request, original=Gateway.generate):
         responses = [response async for response in original(gateway, request)]
@@ -74,6 +78,22 @@ async def test_options_that_change_nothing_are_taken(stack):
 
 
 @pytest.mark.parametrize(
+    ("change", "same_as"),
+    [
+        ({"temperature": 1, "top_p": 0}, {}),
+        ({"extra_body": {}}, {}),
+        (after_a_turn(content=None), after_a_turn(content="")),
+        (after_a_turn(refusal=None, tool_calls=None), after_a_turn(content="")),
+    ],
+)
+async def test_what_clients_send_for_nothing_is_taken(stack, change, same_as):
+    one, other = [
+        (await stack.http.post(CHAT, json=HELLO | each)).json() for each in (change, same_as)
+    ]
+    assert one["choices"] == other["choices"]
+
+
+@pytest.mark.parametrize(
     ("change", "status", "cause"),
     [
         ({"n": 129}, 400, "--max-choices"),
@@ -82,6 +102,8 @@ async def test_options_that_change_nothing_are_taken(stack):
         ({"response_format": {"type": "json_schema"}}, 400, "needs json_schema.schema"),
         ({"response_format": {"type": "json_object"}, "regex": "a"}, 400, "more than one"),
         ({"structured_outputs": {"grammar": "a"}}, 400, "`grammar`"),
+        ({"extra_body": {"guided_choice": ["red"]}}, 400, "lift its fields out"),
+        ({"messages": [{"role": "user", "content": None}]}, 400, "needs parts"),
         ({"temprature": 0}, 400, "did you mean `temperature`"),
         ({"metadata": json.loads("[" * 100 + "]" * 100)}, 400, "--max-json-depth"),
         ({"metadata": [[]] * 200_000}, 400, "--max-json-items"),

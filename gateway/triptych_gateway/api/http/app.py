@@ -9,7 +9,13 @@ from fastapi.responses import HTMLResponse, JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from triptych.errors import InvalidRequest, NotFound, TriptychError, Unauthenticated
+from triptych.errors import (
+    DeadlineExceeded,
+    InvalidRequest,
+    NotFound,
+    TriptychError,
+    Unauthenticated,
+)
 from triptych.protocol.status import status_document
 from triptych.rpc.security import is_authorised
 from triptych.settings import FrontSettings
@@ -25,6 +31,7 @@ PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
     "connect-src 'self'; frame-ancestors 'none'"
 )
+ERRORS_BY_STATUS = {404: NotFound, 408: DeadlineExceeded}
 
 
 def create_app(
@@ -82,7 +89,9 @@ def create_app(
 
     @app.exception_handler(HTTPException)
     async def http_error(request: Request, error: HTTPException) -> Response:
-        kind = NotFound if error.status_code == 404 else InvalidRequest
-        return error_response(kind(error.detail), error.status_code)
+        kind = ERRORS_BY_STATUS.get(error.status_code, InvalidRequest)
+        response = error_response(kind(error.detail), error.status_code)
+        response.headers.update(error.headers or {})
+        return response
 
     return app

@@ -1,20 +1,18 @@
 """The JSON of a chat completion's parts."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from triptych import v1 as pb
 from triptych.protocol.names import finish_name
 
 
-def choice(responses: Sequence[pb.GenerateResponse], with_logprobs: bool) -> dict[str, Any]:
-    """What a whole choice and a streamed piece of one have in common."""
-    last = responses[-1]
-    tokens = (token for response in responses for token in response.tokens)
+def streamed_choice(response: pb.GenerateResponse, with_logprobs: bool) -> dict[str, Any]:
+    logprobs = {"content": list(map(token_logprobs, response.tokens))} if with_logprobs else None
     return {
-        "index": last.choice_index,
-        "logprobs": {"content": list(map(_token, tokens))} if with_logprobs else None,
-        "finish_reason": finish_name(last.finish_reason) if last.finish_reason else None,
+        "index": response.choice_index,
+        "logprobs": logprobs,
+        "finish_reason": finish_name(response.finish_reason) if response.finish_reason else None,
+        "delta": {"content": response.text} if response.text else {},
     }
 
 
@@ -32,7 +30,7 @@ def timings(last: pb.GenerateResponse) -> dict[str, float]:
     return {name: getattr(last.timings, name) for name in pb.Timings.DESCRIPTOR.fields_by_name}
 
 
-def _token(token: pb.Token) -> dict[str, Any]:
+def token_logprobs(token: pb.Token) -> dict[str, Any]:
     return _logprob(token.logprob) | {"top_logprobs": list(map(_logprob, token.top_logprobs))}
 
 

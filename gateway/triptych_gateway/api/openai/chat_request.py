@@ -30,6 +30,8 @@ class ChatRequest(FormatFields):
     """The body of a chat completion: OpenAI's fields, and vLLM's further sampling options."""
 
     unsupported = unsupported.IN_REQUEST
+    # Client libraries unwrap these, so one that arrives was written into the body by mistake.
+    wrappers = ("extra_body", "generation_config", "model_kwargs", "sampling_params")
     easily_mistyped = (
         *SAMPLING,
         "max_completion_tokens",

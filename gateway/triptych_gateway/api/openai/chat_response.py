@@ -3,18 +3,18 @@
 import asyncio
 import json
 import time
-from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import Any
 
-from fastapi.responses import JSONResponse, Response
+from fastapi.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from triptych import v1 as pb
 from triptych_gateway.api.openai import chat_json
 from triptych_gateway.api.openai.chat_request import ChatRequest
 from triptych_gateway.api.openai.errors import error_body, error_response
+from triptych_gateway.api.openai.whole_completion import WholeCompletion
 
 EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -52,31 +52,21 @@ class ChatResponse(Response):
                 # The status waits for the first token, so that most failures get their own.
                 first = await anext(self._answer)
                 self._heading["id"] = f"chatcmpl-{first.request_id}"
-                whole = None
-                if not self._chat.stream:
-                    whole = JSONResponse(await self._whole(first))
+                whole = None if self._chat.stream else await self._gather(first)
             except Exception as error:
-                whole = error_response(error)
+                await error_response(error)(scope, receive, send)
+                return
             if whole:
-                await whole(scope, receive, send)
+                await whole.send(send)
             else:
                 await self._stream(first, send)
 
-    async def _whole(self, first: pb.GenerateResponse) -> dict[str, Any]:
-        last = first
-        choices = defaultdict(list, {first.choice_index: [first]})
-        async for last in self._answer:
-            choices[last.choice_index].append(last)
-        return self._heading | {
-            "object": "chat.completion",
-            "choices": [self._whole_choice(choices[index]) for index in sorted(choices)],
-            "usage": chat_json.usage(last),
-            "timings": chat_json.timings(last),
-        }
-
-    def _whole_choice(self, responses: list[pb.GenerateResponse]) -> dict[str, Any]:
-        message = {"role": "assistant", "content": "".join(each.text for each in responses)}
-        return chat_json.choice(responses, bool(self._chat.logprobs)) | {"message": message}
+    async def _gather(self, first: pb.GenerateResponse) -> WholeCompletion:
+        whole = WholeCompletion(self._heading, bool(self._chat.logprobs))
+        whole.add(first)
+        async for response in self._answer:
+            whole.add(response)
+        return whole
 
     async def _stream(self, first: pb.GenerateResponse, send: Send) -> None:
         def message(events: str) -> Message:
@@ -111,10 +101,9 @@ class ChatResponse(Response):
             yield {"choices": [choice]}
 
     def _chunks(self, response: pb.GenerateResponse) -> Iterator[dict[str, Any]]:
-        delta = {"content": response.text} if response.text else {}
         is_last = response.HasField("usage")
-        if delta or response.finish_reason or self._chat.logprobs:
-            choice = chat_json.choice([response], bool(self._chat.logprobs)) | {"delta": delta}
+        if response.text or response.finish_reason or self._chat.logprobs:
+            choice = chat_json.streamed_choice(response, bool(self._chat.logprobs))
             timings = {"timings": chat_json.timings(response)} if is_last else {}
             yield {"choices": [choice]} | timings
         if is_last and self._chat.wants_usage:

@@ -71,11 +71,13 @@ class ChatMessage(JsonObject):
     unsupported = unsupported.IN_MESSAGE
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: list[ContentPart] = Field(fail_fast=True)
+    content: list[ContentPart] = Field([], fail_fast=True)
 
     @field_validator("content", mode="before")
     @classmethod
     def _bare_text(cls, value: object) -> object:
+        if value is None:  # as OpenAI's SDKs write an assistant's turn that had no text
+            return []
         parts = [value] if isinstance(value, str) else value
         if not isinstance(parts, list):
             return value
