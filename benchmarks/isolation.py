@@ -98,7 +98,9 @@ def resident_bytes(processes: list[psutil.Process]) -> int:
 def measure_pauses(stack: Supervisor) -> None:
     """A health check does no work, so its time is how long the event loop made it wait."""
     services = psutil.Process().children()
-    print("| Request | Status | Seconds | Longest pause, s | Peak growth, MB |\n" + "|---" * 5 + "|")
+    print(
+        "| Request | Status | Seconds | Longest pause, s | Peak growth, MB |\n" + "|---" * 5 + "|"
+    )
     with ThreadPoolExecutor(1) as thread, httpx.Client(timeout=None, trust_env=False) as probe:
         for name, send in awkward_requests(stack):
             before = peak = resident_bytes(services)

@@ -104,3 +104,12 @@ def error_code(error: BaseException) -> str:
     if isinstance(error, TriptychError):
         return error.code
     return "INTERNAL" if isinstance(error, Exception) else "CANCELLED"
+
+
+def drop_traceback(error: BaseException) -> None:
+    """Call this on an error that has been answered, to free what its request held.
+
+    Its frames often refer back to it, and such a cycle lasts until the collector's next full
+    pass. That pass is brought on by the number of objects, not by megabytes of images.
+    """
+    error.__traceback__ = error.__context__ = error.__cause__ = None

@@ -9,7 +9,7 @@ import grpc
 from google.protobuf import descriptor_pool
 from opentelemetry.trace import SpanKind
 
-from triptych.errors import TriptychError, Unauthenticated
+from triptych.errors import TriptychError, Unauthenticated, drop_traceback
 from triptych.rpc.error_details import Trailers, to_status
 from triptych.rpc.message_limits import parse_message
 from triptych.rpc.security import is_authorised
@@ -92,5 +92,5 @@ def _traced(method: str, context: Context) -> AbstractContextManager[object]:
 def _status_of(error: Exception) -> tuple[grpc.StatusCode, str, Trailers]:
     if not isinstance(error, TriptychError):
         logger.error("a call failed", exc_info=error)
-        return to_status(TriptychError(repr(error)))
-    return to_status(error)
+    drop_traceback(error)
+    return to_status(error if isinstance(error, TriptychError) else TriptychError(repr(error)))

@@ -34,9 +34,7 @@ async def _end(tasks: list[asyncio.Task[Any]]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
-    # A task's error refers to the frame that holds this list. The cycle would keep all that the
-    # request held until the collector's next full pass, which large buffers do not hasten.
-    tasks.clear()
+    tasks.clear()  # a task's error refers to the frame that holds this list, which is a cycle
 
 
 class BackgroundTasks:

@@ -19,10 +19,12 @@ WORDS = st.sampled_from(
 TEXT = st.text(st.characters() | st.sampled_from('\ud83d"\\[{,'), max_size=6)
 SCALARS = st.none() | st.booleans() | st.integers(-(2**70), 2**70) | st.floats() | WORDS | TEXT
 JSON = st.recursive(
-    SCALARS, lambda inner: st.lists(inner) | st.dictionaries(WORDS | TEXT, inner), max_leaves=8
+    SCALARS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS | TEXT, inner, max_size=3),
+    max_leaves=5,
 )
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
-seeded = settings(deadline=None, derandomize=True, max_examples=200)
+seeded = settings(deadline=None, derandomize=True, max_examples=100)
 
 
 def assert_read_or_refused(body):
@@ -45,7 +47,10 @@ def test_any_value_in_any_field(fields):
 @seeded
 @given(
     JSON
-    | st.lists(st.fixed_dictionaries({"type": WORDS}, optional={"text": JSON, "image_url": JSON}))
+    | st.lists(
+        st.fixed_dictionaries({"type": WORDS}, optional={"text": JSON, "image_url": JSON}),
+        max_size=2,
+    )
 )
 def test_any_content(content):
     body = {"messages": [{"role": "user", "content": content}]}

@@ -15,6 +15,7 @@ from triptych.errors import (
     TriptychError,
     Unauthenticated,
     Unavailable,
+    drop_traceback,
     error_code,
 )
 
@@ -39,7 +40,8 @@ HEADERS = {
 def error_body(error: Exception, status: int | None = None) -> tuple[int, dict[str, Any]]:
     if not isinstance(error, TriptychError):
         logger.error("a request failed", exc_info=error)
-        error = TriptychError(repr(error))
+    drop_traceback(error)
+    error = error if isinstance(error, TriptychError) else TriptychError(repr(error))
     status = status or HTTP_STATUSES.get(error.code, 500)
     kind = "invalid_request_error" if status < 500 else "server_error"
     kind = "rate_limit_error" if status == 429 else kind
