@@ -112,7 +112,11 @@ DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
         ("config", {"model_type": "gemma3"}, "SmolVLM/Idefics3, LLaVA-1.5, LLaVA-NeXT, Qwen2.5-VL"),
         ("config", {"text_config": {"model_type": "gemma2"}}, "language model 'gemma2'"),
         ("config", {"text_config": {"rope_parameters": DYNAMIC_ROPE}}, "RoPE scaling"),
+        ("config", {"text_config": {"quantization_config": {"bits": 4}}}, "quantised"),
         ("generation_config", {"no_repeat_ngram_size": 3}, "no_repeat_ngram_size"),
+        ("generation_config", {"num_beams": 4}, "num_beams"),
+        ("generation_config", {"forced_bos_token_id": 0}, "forced_bos_token_id"),
+        ("generation_config", {"do_sample": True, "typical_p": 0.5}, "typical_p"),
     ],
 )
 def test_what_would_answer_wrongly_is_refused_at_start(copied, file, change, cause):

@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 import torch
 from safetensors.torch import save
 
+from tests.support.checkpoints import twin_of
 from tests.support.pictures import photo
 from tests.support.processes import wait_until
 from tests.support.reference import reference_for
@@ -19,6 +21,8 @@ from triptych import message
 from triptych_encoder.store import EmbeddingStore
 
 MODEL, SHAPE = "f" * 32, (4, 64)
+TWIN, SAMPLED = "e" * 32, "a" * 32
+RELEASED = Path(__file__).parents[1] / "released"
 CAT = [message("user", "What?", [photo("chelsea", (96, 96))])]
 WRITER = """
 import os, pathlib, signal, sys, torch
@@ -79,6 +83,40 @@ async def test_a_hit_after_a_restart_and_a_miss_for_damage_or_other_weights(
     async with running_stack(tiny(family), embedding_store=tmp_path) as stack:
         await stack.client.clear_caches()
     assert len(files(tmp_path)) == units  # the other model's
+
+
+async def test_weights_that_differ_only_past_4_kib_miss_new_and_released_files(tmp_path):
+    model = str(RELEASED / "smolvlm/model")
+    twin = twin_of(model, tmp_path / "twin")
+    store = shutil.copytree(RELEASED / "smolvlm/store", tmp_path / "store")
+    assert await ask(model, store) == (10, 0)
+    async with running_stack(twin, embedding_store=store) as stack:
+        for messages in (CAT, [message("user", "What?", [RELEASED / "picture.png"])]):
+            answer = await stack.client.generate(messages, temperature=0, max_tokens=12)
+            reference_for(twin).assert_parity(answer, messages, 12)
+        load = stack.encoder.describe().load
+    assert (load.tiles_encoded, load.store_hits) == (20, 0)
+
+
+def test_released_files_stay_with_the_first_model_to_open_them(tmp_path):
+    EmbeddingStore(tmp_path, 10**6, SAMPLED).write(key(1), rows(1))
+    for _ in ("start", "restart"):
+        heir, twin = (EmbeddingStore(tmp_path, 10**6, each, SAMPLED) for each in (MODEL, TWIN))
+        assert twin.read(key(1), SHAPE) is None
+        twin.clear()
+        assert torch.equal(heir.read(key(1), SHAPE), rows(1))
+    heir.write(key(2), rows(2))
+    assert EmbeddingStore(tmp_path, 10**6, SAMPLED).read(key(2), SHAPE) is None
+    heir.clear()
+    assert files(tmp_path) == []
+
+
+def test_released_files_hit_in_a_store_that_cannot_be_written(tmp_path):
+    EmbeddingStore(tmp_path, 10**6, SAMPLED).write(key(1), rows(1))
+    (tmp_path / "triptych.partial").mkdir()  # permissions would not stop root
+    store = EmbeddingStore(tmp_path, 10**6, MODEL, SAMPLED)
+    assert list(tmp_path.glob("triptych.heir-*")) == []
+    assert torch.equal(store.read(key(1), SHAPE), rows(1))
 
 
 async def test_a_full_disk_fails_no_request(tiny, tmp_path, monkeypatch, caplog):

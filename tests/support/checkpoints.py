@@ -1,5 +1,8 @@
 """Builds a tiny random checkpoint of each family, offline."""
 
+import json
+import shutil
+
 import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -30,6 +33,26 @@ def build(family, folder, seed=0):
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return str(folder)
+
+
+def twin_of(model, folder):
+    """A copy whose every tensor is the same for its first 4 KiB, and has other signs after that."""
+    file = shutil.copytree(model, folder) / "model.safetensors"
+    content = bytearray(file.read_bytes())
+    data_start = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(content[8:data_start])
+    header.pop("__metadata__")
+    for tensor in header.values():
+        start, end = (data_start + offset for offset in tensor["data_offsets"])
+        for sign_byte in range(start + 4096 + 3, end, 4):
+            content[sign_byte] ^= 0x80
+    file.write_bytes(content)
+    return str(folder)
+
+
+def edit_json(path, without=(), **changes):
+    content = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: content[key] for key in content if key not in without}))
 
 
 def byte_tokenizer(specials, adds_bos=False, **named):

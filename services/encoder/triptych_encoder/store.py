@@ -32,31 +32,33 @@ KEPT_AFTER_EVICTION = 0.9  # so that the folder is not listed for every write
 
 
 class EmbeddingStore:
-    """A folder with one file of embeddings for each unit, which evicts the least recently used."""
+    """A folder with one file of embeddings for each unit, which evicts the least recently used.
 
-    def __init__(self, folder: Path, limit_bytes: int, fingerprint: str) -> None:
+    Files are named by the model's `fingerprint`. The first release named them by a
+    `sampled_fingerprint`, which two models can share, so those are read but never written.
+    """
+
+    def __init__(
+        self, folder: Path, limit_bytes: int, fingerprint: str, sampled_fingerprint: str = ""
+    ) -> None:
         self._folder = folder.expanduser()
         self._limit_bytes = limit_bytes
-        self._prefix = f"v{FORMAT_VERSION}-{fingerprint}-"
+        self._fingerprint = fingerprint
+        self._readable_fingerprints = [fingerprint]
         self._writer = ThreadPoolExecutor(1, "store")
         self._write_slots = threading.Semaphore(MOST_WAITING_WRITES)
         self._is_failing = False
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
+            if any(self._files_of(sampled_fingerprint)) and self._inherit(sampled_fingerprint):
+                self._readable_fingerprints.append(sampled_fingerprint)
         except OSError as error:
             raise StartupError(f"cannot use --embedding-store {folder}: {error}") from None
 
     def read(self, key: bytes, shape: tuple[int, int]) -> Tensor | None:
         """The unit's embeddings, or None on a miss. This reads a file, so run it on a thread."""
-        path = self._path(key)
-        with suppress(OSError, SafetensorError, KeyError, RuntimeError, ValueError):
-            if not path.is_file() or path.stat().st_size > 4 * shape[0] * shape[1] + 4096:
-                return None
-            tensors = load(path.read_bytes())
-            rows = tensors["rows"]
-            if rows.shape == shape and torch.equal(tensors["checksum"], _checksum(path, rows)):
-                with suppress(OSError):
-                    os.utime(path)  # the time of the last use
+        for fingerprint in self._readable_fingerprints:
+            if (rows := _read_rows(self._path(fingerprint, key), shape)) is not None:
                 return rows
         return None
 
@@ -68,20 +70,15 @@ class EmbeddingStore:
             )
 
     def write(self, key: bytes, rows: Tensor) -> None:
-        path = self._path(key)
-        partial = self._folder / "triptych.partial"
+        path = self._path(self._fingerprint, key)
         tensors = {"rows": rows, "checksum": _checksum(path, rows)}
         content = save(tensors, {"triptych_store_format": str(FORMAT_VERSION)})
         if len(content) > self._limit_bytes:
             return
         try:
             with self._locked() as ledger:
-                try:
-                    self._reserve_bytes(ledger, len(content))
-                    partial.write_bytes(content)
-                    partial.replace(path)
-                finally:
-                    partial.unlink(missing_ok=True)
+                self._reserve_bytes(ledger, len(content))
+                self._write_atomically(path, content)
         except OSError as error:
             if not self._is_failing:
                 logger.warning("the embedding store takes no writes: %s", error)
@@ -92,11 +89,41 @@ class EmbeddingStore:
     def clear(self) -> None:
         """Wait for the queued writes, and then delete this model's files. Run it on a thread."""
         self._writer.submit(lambda: None).result()
-        for path in self._folder.glob(f"{self._prefix}*.safetensors"):
-            path.unlink(missing_ok=True)
+        for fingerprint in self._readable_fingerprints:
+            for path in self._files_of(fingerprint):
+                path.unlink(missing_ok=True)
 
-    def _path(self, key: bytes) -> Path:
-        return self._folder / f"{self._prefix}{key.hex()}.safetensors"
+    def _path(self, fingerprint: str, key: bytes) -> Path:
+        return self._folder / f"v{FORMAT_VERSION}-{fingerprint}-{key.hex()}.safetensors"
+
+    def _files_of(self, fingerprint: str) -> Iterator[Path]:
+        return self._folder.glob(f"v{FORMAT_VERSION}-{fingerprint}-*.safetensors")
+
+    def _inherit(self, sampled_fingerprint: str) -> bool:
+        """Whether the files under that name count as this model's.
+
+        They do not say which of the models that share the name made them. The first to ask is the
+        likeliest, since it is usually the same stack after an upgrade, so it is noted as the heir.
+        """
+        note = self._folder / f"triptych.heir-{sampled_fingerprint}"
+        ours = self._fingerprint.encode()
+        if not note.exists():
+            with suppress(OSError), self._locked():
+                if not note.exists():  # another encoder may have been quicker
+                    self._write_atomically(note, ours)
+        try:
+            return note.read_bytes() == ours
+        except OSError:
+            return not note.exists()  # a store that cannot be written still gives its hits
+
+    def _write_atomically(self, path: Path, content: bytes) -> None:
+        """Write a file whole or not at all. The caller holds the lock."""
+        partial = self._folder / "triptych.partial"
+        try:
+            partial.write_bytes(content)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
     @contextmanager
     def _locked(self) -> Iterator[int]:
@@ -136,6 +163,19 @@ class EmbeddingStore:
             Path(path).unlink(missing_ok=True)
             total -= length
         return total
+
+
+def _read_rows(path: Path, shape: tuple[int, int]) -> Tensor | None:
+    with suppress(OSError, SafetensorError, KeyError, RuntimeError, ValueError):
+        if not path.is_file() or path.stat().st_size > 4 * shape[0] * shape[1] + 4096:
+            return None
+        tensors = load(path.read_bytes())
+        rows = tensors["rows"]
+        if rows.shape == shape and torch.equal(tensors["checksum"], _checksum(path, rows)):
+            with suppress(OSError):
+                os.utime(path)  # the time of the last use
+            return rows
+    return None
 
 
 def _checksum(path: Path, rows: Tensor) -> Tensor:

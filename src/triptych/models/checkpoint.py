@@ -1,6 +1,5 @@
 """A model's files, and what can be read from them without loading weights."""
 
-import hashlib
 import json
 from functools import cached_property
 from pathlib import Path
@@ -10,34 +9,15 @@ import llguidance.hf
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from llguidance import LLTokenizer
-from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig, GenerationConfig
+from transformers import AutoConfig
 
 from triptych.errors import StartupError
+from triptych.models.digests import digest_config, digest_sampled_weights, digest_whole_weights
 from triptych.models.families.registry import check_servable, family_for
+from triptych.models.generation import end_token_ids, read_generation_config, sampling_defaults
+from triptych.models.weight_files import check_has_no_adapter, find_unused_files, find_weight_files
 
 SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
-DIGESTED_FILES = [
-    "config.json",
-    "generation_config.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "tokenizer.json",
-]
-SAMPLING_DEFAULTS = ["temperature", "top_p", "top_k", "min_p", "repetition_penalty"]
-# `generate` would apply these and we do not, so our answers would differ from its.
-UNSUPPORTED_GENERATION = [
-    "bad_words_ids",
-    "begin_suppress_tokens",
-    "forced_bos_token_id",
-    "forced_eos_token_id",
-    "min_length",
-    "min_new_tokens",
-    "no_repeat_ngram_size",
-    "sequence_bias",
-    "stop_strings",
-    "suppress_tokens",
-]
 
 
 class Checkpoint:
@@ -50,24 +30,22 @@ class Checkpoint:
         self.name = name
         with disable_progress_bars():
             self.folder = self._fetch(SMALL_FILES)
+        check_has_no_adapter(self.folder, name)
         family_class = family_for(self._model_type())
         self.config = AutoConfig.from_pretrained(self.folder)
         check_servable(self.config)
         self.family = family_class(self.folder, self.config)
         self.context_tokens: int = self.config.text_config.max_position_embeddings
         self.vocabulary_size: int = self.config.text_config.vocab_size
+        self._generation = read_generation_config(self.folder)
+        self.sampling_defaults = sampling_defaults(self._generation)
 
-        generation = self._generation_config()
-        if unsupported := [key for key in UNSUPPORTED_GENERATION if generation.get(key)]:
-            raise StartupError(
-                f"the generation config of {name} sets {', '.join(unsupported)}, which is not "
-                "supported"
-            )
-        self.sampling_defaults = {
-            key: generation[key] for key in SAMPLING_DEFAULTS if generation.get(key) is not None
-        }
-        eos = generation.get("eos_token_id", [])
-        self.eos_token_ids = frozenset([eos] if isinstance(eos, int) else eos)
+    @cached_property
+    def eos_token_ids(self) -> frozenset[int]:
+        """The tokens that end an answer. Finding them loads the processor."""
+        token_ids = end_token_ids(self._generation, self.family.processor)
+        # A tokenizer may have more tokens than the model has logits.
+        return frozenset(each for each in token_ids if each < self.vocabulary_size)
 
     @cached_property
     def vocabulary(self) -> LLTokenizer:
@@ -78,41 +56,27 @@ class Checkpoint:
 
     @cached_property
     def weight_files(self) -> list[Path]:
+        """The files that transformers loads the weights from."""
         folder = self._fetch([*SMALL_FILES, "*.safetensors"])
-        files = sorted(folder.glob("*.safetensors"))
-        if not files:
-            raise StartupError(f"{self.name} has no .safetensors weights")
-        for file in files:
-            try:
-                safe_open(file, "numpy")  # checks the header against the file's length
-            except (OSError, SafetensorError) as error:
-                raise StartupError(f"{file} is damaged or incomplete: {error}") from error
-        return files
+        return find_weight_files(folder, self.config)
+
+    @cached_property
+    def unused_weight_files(self) -> list[Path]:
+        return find_unused_files(self.weight_files)
 
     @cached_property
     def config_digest(self) -> str:
-        digest = hashlib.sha256()
-        for path in (self.folder / name for name in DIGESTED_FILES):
-            digest.update(path.read_bytes() if path.exists() else b"-")
-        return digest.hexdigest()[:32]
+        return digest_config(self.folder)
 
     @cached_property
     def weights_digest(self) -> str:
-        """A hash of each tensor's start, which tells fine-tunes apart without reading gigabytes.
+        """A hash of each tensor's start. It covers unused files too, as it did when released."""
+        return digest_sampled_weights(sorted([*self.weight_files, *self.unused_weight_files]))
 
-        Users' embedding files hold this, so its value must not change between releases.
-        """
-        digest = hashlib.sha256()
-        for path in self.weight_files:
-            with path.open("rb") as file:
-                header_bytes = int.from_bytes(file.read(8), "little")
-                header = file.read(header_bytes)
-                digest.update(header)
-                for tensor in json.loads(header).values():
-                    start, end = tensor.get("data_offsets", (0, 0))
-                    file.seek(8 + len(header) + start)
-                    digest.update(file.read(min(end - start, 4096)))
-        return digest.hexdigest()[:32]
+    @cached_property
+    def whole_weights_digest(self) -> str:
+        """A hash of every byte of the weights."""
+        return digest_whole_weights(self.weight_files)
 
     def _model_type(self) -> str | None:
         try:
@@ -120,11 +84,6 @@ class Checkpoint:
         except (OSError, ValueError) as error:
             raise StartupError(f"cannot read the config.json of {self.name}: {error}") from error
         return config.get("model_type")
-
-    def _generation_config(self) -> dict[str, Any]:
-        if (self.folder / "generation_config.json").exists():
-            return dict(GenerationConfig.from_pretrained(self.folder).to_diff_dict())
-        return dict(GenerationConfig.from_model_config(self.config).to_diff_dict())
 
     def _fetch(self, patterns: list[str]) -> Path:
         """Return the model's folder, after downloading the matching files if it is on the hub."""

@@ -15,6 +15,8 @@ CLASS_NAME_FILES = (
     "tokenizer_config.json",
     "config.json",
 )
+# How many tokens each kind of vision tower puts before an image's patches.
+CLASS_TOKENS = {"clip_vision_model": 1, "siglip_vision_model": 0}
 
 
 class WithoutVideo:
@@ -33,9 +35,49 @@ def load_processor(folder: Path, config: Any) -> Any:
         stock = _processor_class(folder, config)
         # transformers reads the class's name, so the subclass keeps it.
         without_video: Any = type(stock.__name__, (WithoutVideo, stock), {})
-        return without_video.from_pretrained(folder, video_processor=False)
+        processor = without_video.from_pretrained(folder, video_processor=False)
     except (OSError, ValueError) as error:
         raise StartupError(f"cannot load the processor in {folder}: {error}") from error
+    # A processor counts an image's tokens from its own copies of some of the config's values.
+    # Older checkpoints lack those, and the processor's defaults then miscount.
+    if hasattr(processor, "num_additional_image_tokens"):
+        _set_patch_counts(processor, config, folder)
+    if hasattr(processor, "image_seq_len"):
+        _set_tile_tokens(processor, config)
+    return processor
+
+
+def default_chat_template(processor: Any) -> str | None:
+    """The checkpoint's chat template, or the one named "default" if it has several."""
+    template = processor.chat_template or processor.tokenizer.chat_template
+    return template.get("default") if isinstance(template, dict) else template
+
+
+def _set_patch_counts(processor: Any, config: Any, folder: Path) -> None:
+    """Make a processor that writes one token for each patch count as the model does."""
+    tower = config.vision_config
+    if processor.patch_size not in (None, tower.patch_size):
+        raise StartupError(
+            f"the processor in {folder} has patch_size {processor.patch_size}, but the model has "
+            f"{tower.patch_size}. Is it another model's processor?"
+        )
+    if tower.model_type in CLASS_TOKENS:
+        processor.patch_size = tower.patch_size
+        processor.vision_feature_select_strategy = config.vision_feature_select_strategy
+        processor.num_additional_image_tokens = CLASS_TOKENS[tower.model_type]
+    elif processor.patch_size is None:
+        raise StartupError(
+            f"the processor in {folder} cannot count the tokens of a {tower.model_type} tower. Set "
+            "patch_size, vision_feature_select_strategy and num_additional_image_tokens in its "
+            "processor_config.json"
+        )
+
+
+def _set_tile_tokens(processor: Any, config: Any) -> None:
+    """Make a processor that writes a fixed number of tokens for each tile write the model's."""
+    tile_side = processor.image_processor.max_image_size["longest_edge"]
+    patches = (tile_side // config.vision_config.patch_size) ** 2
+    processor.image_seq_len = patches // config.scale_factor**2
 
 
 def _processor_class(folder: Path, config: Any) -> Any:

@@ -34,12 +34,18 @@ class Leases:
     """The table of a worker's live leases, by lease id and by holder."""
 
     def __init__(
-        self, owner: pb.Owner, fingerprint: str, ttl_seconds: float, readable: bool = False
+        self,
+        owner: pb.Owner,
+        fingerprint: str,
+        ttl_seconds: float,
+        readable: bool = False,
+        whole_weights_digest: str = "",
     ) -> None:
         self._readable = readable
         self.ttl_seconds = ttl_seconds
         self._owner = owner
         self.fingerprint = fingerprint
+        self.whole_weights_digest = whole_weights_digest
         self._leases: dict[str, Lease] = {}
         self._by_holder: defaultdict[str, set[str]] = defaultdict(set)
         self._departed_holders: set[str] = set()
@@ -62,6 +68,7 @@ class Leases:
             owner=self._owner,
             lease_id=secrets.token_hex(16),
             model_fingerprint=self.fingerprint,
+            whole_weights_digest=self.whole_weights_digest,
             tensors=tensor_specs(pool, len(rows)),
             embedding=content if isinstance(content, pb.EmbeddingContent) else None,
             kv=content if isinstance(content, pb.KvContent) else None,

@@ -237,10 +237,13 @@ class Ticket(_message.Message):
     EMBEDDING_FIELD_NUMBER: _builtins.int
     KV_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
+    WHOLE_WEIGHTS_DIGEST_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
     """The lease that keeps them there."""
     model_fingerprint: _builtins.str
     """Identifies the configuration, weights and dtype that made them."""
+    whole_weights_digest: _builtins.str
+    """As in the owner's ModelIdentity. Where it is set, the consumer's must equal it."""
     @_builtins.property
     def owner(self) -> Global___Owner:
         """The worker that holds the tensors."""
@@ -271,10 +274,11 @@ class Ticket(_message.Message):
         embedding: Global___EmbeddingContent | None = ...,
         kv: Global___KvContent | None = ...,
         source: Global___ReadSource | None = ...,
+        whole_weights_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "embedding", b"embedding", "kv", b"kv", "owner", b"owner", "source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "embedding", b"embedding", "kv", b"kv", "lease_id", b"lease_id", "model_fingerprint", b"model_fingerprint", "owner", b"owner", "source", b"source", "tensors", b"tensors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "embedding", b"embedding", "kv", b"kv", "lease_id", b"lease_id", "model_fingerprint", b"model_fingerprint", "owner", b"owner", "source", b"source", "tensors", b"tensors", "whole_weights_digest", b"whole_weights_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["embedding", "kv"]  # noqa: Y015
     _WhichOneofArgType_content: _TypeAlias = _typing.Literal["content", b"content"]  # noqa: Y015

@@ -108,6 +108,7 @@ class ModelIdentity(_message.Message):
     WEIGHTS_DIGEST_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    WHOLE_WEIGHTS_DIGEST_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The hub name or folder, as given."""
     config_digest: _builtins.str
@@ -118,6 +119,8 @@ class ModelIdentity(_message.Message):
     """The type that it computes in."""
     fingerprint: _builtins.str
     """A hash of the three above, as found in tickets."""
+    whole_weights_digest: _builtins.str
+    """A hash of every byte of the weights. Empty on a worker of the first release."""
     def __init__(
         self,
         *,
@@ -126,10 +129,11 @@ class ModelIdentity(_message.Message):
         weights_digest: _builtins.str = ...,
         dtype: _ticket_pb2.DataType.ValueType = ...,
         fingerprint: _builtins.str = ...,
+        whole_weights_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_digest", b"config_digest", "dtype", b"dtype", "fingerprint", b"fingerprint", "name", b"name", "weights_digest", b"weights_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_digest", b"config_digest", "dtype", b"dtype", "fingerprint", b"fingerprint", "name", b"name", "weights_digest", b"weights_digest", "whole_weights_digest", b"whole_weights_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

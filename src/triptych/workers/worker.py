@@ -1,6 +1,5 @@
 """What the encoder, prefill and decode processes have in common."""
 
-import hashlib
 import logging
 import os
 import secrets
@@ -13,6 +12,7 @@ import torch
 from triptych import v1 as pb
 from triptych.memory.pool import Pool
 from triptych.models.checkpoint import Checkpoint
+from triptych.models.digests import digest_text
 from triptych.models.prompt_check import check_prompt
 from triptych.rpc.addresses import advertised_host, is_loopback, join_address
 from triptych.rpc.admission import QueueLimit, Reservation
@@ -65,6 +65,8 @@ class Worker(pb.WorkerServiceServicer):
         self._active_requests = 0
         self.fast_paths = FastPaths(settings.fast_paths)
         self.checkpoint = Checkpoint(settings.model)
+        # Reading these loads the processor, so a bad one fails now and no request waits for it.
+        logger.debug("answers end at the tokens %s", sorted(self.checkpoint.eos_token_ids))
         self.device = Device(settings, self.checkpoint.context_tokens, pb.STAGE_DECODE in roles)
         self.model = _identify(self.checkpoint, self.device)
         self.server = Server(settings, settings.worker_token, "--worker-token")
@@ -79,6 +81,7 @@ class Worker(pb.WorkerServiceServicer):
             self.model.fingerprint,
             settings.lease_ttl_seconds,
             readable=settings.transfer == "read",
+            whole_weights_digest=self.model.whole_weights_digest,
         )
         self._metrics = WorkerMetrics(roles, self.describe)
         self._metrics_address = ""
@@ -226,5 +229,6 @@ def _identify(checkpoint: Checkpoint, device: Device) -> pb.ModelIdentity:
         config_digest=checkpoint.config_digest,
         weights_digest=checkpoint.weights_digest,
         dtype=DATA_TYPES[device.dtype],
-        fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:32],
+        fingerprint=digest_text(identity),
+        whole_weights_digest=checkpoint.whole_weights_digest,
     )

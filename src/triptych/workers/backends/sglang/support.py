@@ -29,6 +29,11 @@ def check_weights_are_whole(checkpoint: Checkpoint, skeleton: Any) -> None:
 
     Their names vary by release, so this counts parameters instead.
     """
+    if unused := checkpoint.unused_weight_files:
+        raise StartupError(
+            f"cannot use the SGLang back end: it may load {unused[0]}, which transformers would "
+            "ignore. Move that file away, or use --backend hf"
+        )
     files: list[Any] = [safe_open(path, "numpy") for path in checkpoint.weight_files]
     shapes = [file.get_slice(key).get_shape() for file in files for key in file.offset_keys()]
     stored = sum(map(math.prod, shapes))

@@ -1,0 +1,78 @@
+"""Finds the files that transformers would read a checkpoint's weights from."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from triptych.errors import StartupError
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+# What each rank of a distributed run saves. transformers prefers these to any other weights.
+RANK_FILES = "shard-?????-model-?????-of-?????.safetensors"
+HOW_TO_MERGE = (
+    "Merge it into its base model with peft's merge_and_unload(), save the result and its "
+    "processor to a new folder, and serve that"
+)
+
+
+def check_has_no_adapter(folder: Path, name: str) -> None:
+    """Refuse a PEFT adapter, which transformers applies only where peft is installed."""
+    if (folder / "adapter_config.json").exists():
+        raise StartupError(
+            f"{name} has an adapter (adapter_config.json), such as a LoRA, which is not supported. "
+            f"{HOW_TO_MERGE}. To serve a base model without the adapter, move that file away"
+        )
+
+
+def find_weight_files(folder: Path, config: Any) -> list[Path]:
+    """The files that `from_pretrained` loads. A folder may hold others, from an earlier save."""
+    if any(folder.glob(RANK_FILES)):
+        raise StartupError(
+            f"{folder} has the shards of a distributed run, which are not supported. "
+            "Load it with transformers, save it to a new folder, and serve that"
+        )
+    named = getattr(config, "transformers_weights", None)
+    candidates = [named] if named else [SINGLE_FILE, INDEX_FILE]
+    entry = next((folder / name for name in candidates if (folder / name).is_file()), None)
+    if entry is None:
+        raise StartupError(f"{folder} has no .safetensors weights in {' or '.join(candidates)}")
+    files = _shards(folder, entry) if entry.name.endswith(".index.json") else [entry]
+    if not files:
+        raise StartupError(f"{entry} lists no weights")
+    for file in files:
+        if file.parent != folder:
+            raise StartupError(f"{file} must lie beside config.json, and not in another folder")
+        # peft renames each layer that it wraps, so these weights would be left out of the model.
+        if any(".base_layer." in name for name in _tensor_names(file)):
+            raise StartupError(f"{file} was saved with an adapter still attached. {HOW_TO_MERGE}")
+    return files
+
+
+def find_unused_files(weight_files: list[Path]) -> list[Path]:
+    """The whole safetensors files that lie beside the weights, and that transformers ignores."""
+    unused = []
+    for file in sorted(set(weight_files[0].parent.glob("*.safetensors")) - set(weight_files)):
+        with suppress(StartupError):  # as for the "._" file that macOS writes beside a copy
+            _tensor_names(file)
+            unused.append(file)
+    return unused
+
+
+def _tensor_names(file: Path) -> list[str]:
+    """Read a safetensors file's header, and check it against the file's length."""
+    try:
+        return list(safe_open(file, "numpy").keys())
+    except (OSError, SafetensorError) as error:
+        raise StartupError(f"{file} is missing, damaged or incomplete: {error}") from error
+
+
+def _shards(folder: Path, index: Path) -> list[Path]:
+    try:
+        file_names = set(json.loads(index.read_bytes())["weight_map"].values())
+        return [folder / name for name in sorted(file_names)]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise StartupError(f"cannot read the weight_map in {index}: {error}") from error
