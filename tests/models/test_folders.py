@@ -6,7 +6,12 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForImageTextToText, SiglipVisionConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForImageTextToText,
+    SiglipImageProcessor,
+    SiglipVisionConfig,
+)
 
 from tests.support.checkpoints import TOWER, edit_json
 from tests.support.pictures import photo
@@ -226,6 +231,25 @@ def test_the_count_follows_the_tower_and_the_strategy(copy_of, strategy, siglip)
     model = AutoModelForImageTextToText.from_config(checkpoint.config)
     [features] = model.get_image_features(torch.zeros(1, 3, 28, 28)).pooler_output
     assert checkpoint.family.expand(200, 90, low_detail=False).rows == len(features)
+
+
+async def test_an_image_processor_that_does_not_crop_is_served(copy_of):
+    folder = copy_of("llava")
+    tower = SiglipVisionConfig(**TOWER, image_size=28, patch_size=7, vision_use_head=False)
+    edit_json(folder / "config.json", vision_config=tower.to_dict())
+    torch.manual_seed(0)
+    AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(folder)).save_pretrained(
+        folder
+    )
+    resizer = SiglipImageProcessor(size={"height": 28, "width": 28})
+    edit_json(
+        folder / "processor_config.json",
+        image_processor=json.loads(resizer.to_json_string()),
+        num_additional_image_tokens=0,
+    )
+    async with running_stack(str(folder), topology="epd") as stack:
+        answer = await stack.client.generate(CAT, temperature=0, max_tokens=12)
+    reference_for(str(folder)).assert_parity(answer, CAT, 12)
 
 
 def test_a_count_that_cannot_be_known_is_refused(copy_of):

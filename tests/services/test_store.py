@@ -89,13 +89,18 @@ async def test_weights_that_differ_only_past_4_kib_miss_new_and_released_files(t
     model = str(RELEASED / "smolvlm/model")
     twin = twin_of(model, tmp_path / "twin")
     store = shutil.copytree(RELEASED / "smolvlm/store", tmp_path / "store")
-    assert await ask(model, store) == (10, 0)
-    async with running_stack(twin, embedding_store=store) as stack:
-        for messages in (CAT, [message("user", "What?", [RELEASED / "picture.png"])]):
-            answer = await stack.client.generate(messages, temperature=0, max_tokens=12)
-            reference_for(twin).assert_parity(answer, messages, 12)
-        load = stack.encoder.describe().load
-    assert (load.tiles_encoded, load.store_hits) == (20, 0)
+    questions = [
+        [message("user", "What?", [picture])]
+        for picture in (RELEASED / "picture.png", photo("coffee", (96, 96)))
+    ]
+    for checkpoint, released_hits in [(model, 10), (twin, 0)]:
+        async with running_stack(checkpoint, topology="epd", embedding_store=store) as stack:
+            for messages in questions:
+                answer = await stack.client.generate(messages, temperature=0, max_tokens=12)
+                reference_for(checkpoint).assert_parity(answer, messages, 12)
+            await writes_finished(stack)
+            load = stack.encoder.describe().load
+        assert (load.tiles_encoded, load.store_hits) == (20 - released_hits, released_hits)
 
 
 def test_released_files_stay_with_the_first_model_to_open_them(tmp_path):

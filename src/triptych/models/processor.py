@@ -61,6 +61,8 @@ def _set_patch_counts(processor: Any, config: Any, folder: Path) -> None:
             f"the processor in {folder} has patch_size {processor.patch_size}, but the model has "
             f"{tower.patch_size}. Is it another model's processor?"
         )
+    if processor.image_processor.crop_size is None:  # it counts from this, even if it never crops
+        processor.image_processor.crop_size = processor.image_processor.size
     if tower.model_type in CLASS_TOKENS:
         processor.patch_size = tower.patch_size
         processor.vision_feature_select_strategy = config.vision_feature_select_strategy
