@@ -109,15 +109,18 @@ class SharedStore(RuleBasedStateMachine):
             self.note_write((model, unit), was_written=fits)
             self.spread_dates()
 
-    @rule(model=MODELS, unit=UNITS, step=st.integers(0, 5))
-    def be_killed_in_a_put(self, model, unit, step):
-        with killed_at(step):
-            self.stores[model].write(key(unit), rows(model, unit))
+    @rule(model=MODELS, unit=UNITS, steps=st.lists(st.integers(0, 4), min_size=2, unique=True))
+    def be_killed_in_puts(self, model, unit, steps):
         path = self.path(model, unit)
-        is_new = path.exists() and path.stat().st_mtime > len(self.held)
-        self.note_write((model, unit), was_written=is_new)
-        self.spread_dates()
-        self.reopen(self.limit)
+        for step in steps:
+            with killed_at(step):
+                self.stores[model].write(key(unit), rows(model, unit))
+            is_new = path.exists() and path.stat().st_mtime > len(self.held)
+            self.note_write((model, unit), was_written=is_new)
+            self.spread_dates()
+            self.reopen(self.limit)
+            self.a_whole_ledger_is_never_too_low()
+            self.get(model, unit)
 
     @rule(model=MODELS, unit=UNITS)
     def get(self, model, unit):
