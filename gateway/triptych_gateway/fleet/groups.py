@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from triptych import v1 as pb
 from triptych.errors import Unavailable
+from triptych.models.digests import whole_fingerprint
 from triptych.protocol.names import stage_name
 from triptych_gateway.fleet.replica import Replica
 
@@ -48,7 +49,7 @@ class WorkerGroup:
         return ", ".join(
             f"{name} {value}, not {expected[name]}"
             for name, value in _traits(replica.info, replica.stage).items()
-            if value != expected[name]
+            if name in expected and value != expected[name]
         )
 
 
@@ -61,7 +62,7 @@ def find_group(list_replicas: ListReplicas, with_encoder: bool, fingerprint: str
     decoders = _healthy(list_replicas(), pb.STAGE_DECODE)
     problems = []
     for decode in sorted(decoders, key=lambda replica: replica.busyness):
-        if fingerprint and fingerprint != decode.info.model.fingerprint:
+        if fingerprint and fingerprint != whole_fingerprint(decode.info.model):
             continue
         group = WorkerGroup(list_replicas, decode.info)
         try:
@@ -88,6 +89,8 @@ def _traits(info: pb.WorkerInfo, stage: "pb.Stage.ValueType") -> dict[str, objec
         "weights": info.model.weights_digest,
         "dtype": pb.DataType.Name(info.model.dtype),
     }
+    if info.model.whole_weights_digest:  # a worker of the first release has none
+        traits["whole weights"] = info.model.whole_weights_digest
     if stage != pb.STAGE_ENCODER:
         traits["back end"] = pb.Backend.Name(info.backend)
         traits["hand-off"] = pb.HandoffKind.Name(info.capabilities.handoff_kind)

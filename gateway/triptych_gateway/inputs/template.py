@@ -14,6 +14,7 @@ from jinja2 import TemplateSyntaxError
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, StartupError
 from triptych.models.checkpoint import Checkpoint
+from triptych.models.processor import default_chat_template
 
 ContentParts = list[dict[str, str]]
 # One way of handing a message's parts to a template.
@@ -48,7 +49,7 @@ class ChatTemplate:
     def __init__(self, checkpoint: Checkpoint, file: Path | None) -> None:
         processor = checkpoint.family.processor
         self._tokenizer = processor.tokenizer
-        source = _read(file) if file else processor.chat_template or self._tokenizer.chat_template
+        source = _read(file) if file else default_chat_template(processor)
         if not isinstance(source, str):
             raise StartupError(f"{checkpoint.name} has no chat template; give --chat-template")
         # Jinja drops one newline after the opening tag, and would have dropped a final one.

@@ -9,6 +9,7 @@ from triptych.errors import InvalidRequest, TriptychError
 from triptych.media.loader import ImageLoader, LoadedImage
 from triptych.media.sources import naming_image_in_errors
 from triptych.memory.pool import Pool
+from triptych.models.digests import whole_fingerprint
 from triptych.models.halves import load_vision_half
 from triptych.protocol.ranges import total_count
 from triptych.rpc.admission import QueueLimit
@@ -42,7 +43,10 @@ class EncoderService(pb.EncoderServiceServicer):
         self._store = None
         if folder := settings.embedding_store:
             self._store = EmbeddingStore(
-                folder, settings.embedding_store_bytes, worker.model.fingerprint
+                folder,
+                settings.embedding_store_bytes,
+                whole_fingerprint(worker.model),
+                sampled_fingerprint=worker.model.fingerprint,
             )
         save = self._store.write_soon if self._store else None
         self._tower = VisionTower(model, family, pool, save)
@@ -53,7 +57,7 @@ class EncoderService(pb.EncoderServiceServicer):
         self._batcher = Batcher(
             self._tower, pool.allocator, device, device.batch_tokens(CPU_BATCH_TOKENS)
         )
-        self._tiler = Tiler(family, settings, worker.model.weights_digest, self._store)
+        self._tiler = Tiler(family, settings, worker.model, self._store)
         self._cache_lookup = CacheLookup(self._tiler, self._loader, self._batcher, pool.allocator)
         worker.server.tasks.spawn(self._batcher.run())
 

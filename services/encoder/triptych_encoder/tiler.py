@@ -10,6 +10,7 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor
 
+from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.media.loader import LoadedImage
 from triptych.media.pictures import load_picture
@@ -56,13 +57,13 @@ class Tiler:
     """
 
     def __init__(
-        self, family: Family, limits: Limits, weights_digest: str, store: EmbeddingStore | None
+        self, family: Family, limits: Limits, model: pb.ModelIdentity, store: EmbeddingStore | None
     ) -> None:
         self.store_hits = 0
         self._store = store
         self._family = family
         self._limits = limits
-        self._weights_digest = weights_digest
+        self._model = model
         self._tile_keys: LRUCache[tuple[bytes, int], bytes] = LRUCache(REMEMBERED_IMAGES)
 
     def known_keys(self, units: ImageUnits) -> list[bytes | None]:
@@ -82,7 +83,7 @@ class Tiler:
         """Each unit's key and input. This decodes images and reads files, so run it on a thread."""
         image = units.image
         if file := image.embeddings:
-            if file.weights_digest not in (None, self._weights_digest):
+            if not file.may_come_from(self._model):
                 raise InvalidRequest("its embeddings were made with other weights")
             return [(units.key, torch.from_numpy(file.rows))]
         if image.separate_tiles:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, deserialize
 
+from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.media.expansion import Expansion, ImageExpander
 
@@ -25,14 +26,24 @@ class EmbeddingFile:
     rows: NDArray[np.float32]  # embedding rows, as they lie in the embedding pool
     expansion: Expansion
     weights_digest: str | None  # of the model that made them, where the file says
+    whole_weights_digest: str | None  # likewise; files of the first release have none
+
+    def may_come_from(self, model: pb.ModelIdentity) -> bool:
+        if self.whole_weights_digest is not None:
+            return self.whole_weights_digest == model.whole_weights_digest
+        return self.weights_digest in (None, model.weights_digest)
 
 
 def is_safetensors(data: bytes) -> bool:
     return data[8:9] == b"{" and int.from_bytes(data[:8], "little") < 2**32
 
 
-def file_metadata(weights_digest: str) -> dict[str, str]:
-    return {"triptych_format": FORMAT_VERSION, "weights_digest": weights_digest}
+def file_metadata(weights_digest: str, whole_weights_digest: str) -> dict[str, str]:
+    return {
+        "triptych_format": FORMAT_VERSION,
+        "weights_digest": weights_digest,
+        "whole_weights_digest": whole_weights_digest,
+    }
 
 
 def read_embedding_file(data: bytes, family: ImageExpander) -> EmbeddingFile:
@@ -48,7 +59,8 @@ def read_embedding_file(data: bytes, family: ImageExpander) -> EmbeddingFile:
     if not expansion:
         beside = f" and {family.grid_name} {list(grid)}" if family.grid_name else ""
         raise InvalidRequest(f"no {family.title} image has {row_count} rows{beside}")
-    return EmbeddingFile(np.concatenate(columns, axis=1), expansion, metadata.get("weights_digest"))
+    digests = metadata.get("weights_digest"), metadata.get("whole_weights_digest")
+    return EmbeddingFile(np.concatenate(columns, axis=1), expansion, *digests)
 
 
 def _parse(data: bytes) -> tuple[dict[str, Any], dict[str, str]]:

@@ -9,8 +9,11 @@ class ServedModel(Protocol):
     """The facts of a `Checkpoint` that this package needs, since it lies below `models`."""
 
     vocabulary_size: int
-    eos_token_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
+
+    @property
+    def eos_token_ids(self) -> frozenset[int]:
+        """The tokens that end an answer."""
 
     @property
     def vocabulary(self) -> LLTokenizer:

@@ -21,4 +21,4 @@ def export_file(pool: Pool, rows: list[int], expansion: Expansion, checkpoint: C
     }
     if name := checkpoint.family.grid_name:
         tensors[name] = torch.tensor(expansion.stored_grid)
-    return save(tensors, file_metadata(checkpoint.weights_digest))
+    return save(tensors, file_metadata(checkpoint.weights_digest, checkpoint.whole_weights_digest))
