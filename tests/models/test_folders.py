@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -83,7 +84,8 @@ def test_the_weight_files_are_those_that_transformers_loads(tiny, copy_of, tmp_p
     stored = {name: each for file in expected for name, each in load_file(file).items()}
     [head] = [stored[name] for name in stored if "lm_head" in name]
     assert torch.equal(AutoModelForImageTextToText.from_pretrained(folder).lm_head.weight, head)
-    with pytest.raises(StartupError, match="which transformers would ignore"):
+    refused = pytest.raises(StartupError, match="which transformers would ignore")
+    with nullcontext() if layout == "shards and a stray" else refused:  # SGLang follows an index
         check_weights_are_whole(checkpoint, load_skeleton(checkpoint))
 
 

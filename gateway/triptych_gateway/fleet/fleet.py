@@ -109,18 +109,18 @@ class Fleet:
         try:
             group = next(find_groups(self.replicas, needs))
         except Unavailable as error:
-            if self._was_replaced(needs.fingerprint):  # no wait will bring the old model back
+            if self._was_replaced(needs.model):  # no wait will bring the old model back
                 raise Mismatch("the workers' model was replaced during the answer") from error
             raise
         self._last_whole[needs.encoder] = time.monotonic()
         return group
 
-    def _was_replaced(self, fingerprint: str) -> bool:
+    def _was_replaced(self, model: pb.ModelIdentity | None) -> bool:
         """Whether the fleet is whole, but only with other models than this one."""
-        if not fingerprint or self.problem():
+        if model is None or self.problem():
             return False
         try:
-            next(find_groups(self.replicas, WorkerNeeds(encoder=True, fingerprint=fingerprint)))
+            next(find_groups(self.replicas, WorkerNeeds(encoder=True, model=model)))
         except Unavailable:
             return True
         return False

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from triptych import v1 as pb
 from triptych.errors import Unavailable
-from triptych.models.digests import whole_fingerprint
+from triptych.models.digests import is_same_model
 from triptych.protocol.names import stage_name
 from triptych_gateway.fleet.replica import Replica
 
@@ -19,7 +19,9 @@ class WorkerNeeds:
 
     encoder: bool = False
     context_tokens: int = 0  # its prompt and its longest answer
-    fingerprint: str = ""  # once an answer has begun, only that model may carry it on
+    model: pb.ModelIdentity | None = (
+        None  # once an answer has begun, only that model may carry it on
+    )
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ def find_groups(list_replicas: ListReplicas, needs: WorkerNeeds) -> Iterator[Wor
     found: list[WorkerGroup] = []
     problems = []
     for decode in sorted(decoders, key=lambda replica: replica.busyness):
-        is_other_model = needs.fingerprint not in ("", whole_fingerprint(decode.info.model))
+        is_other_model = needs.model and not is_same_model(needs.model, decode.info.model)
         if is_other_model or any(group.agrees_with(decode) for group in found):
             continue
         group = WorkerGroup(list_replicas, decode.info, needs)

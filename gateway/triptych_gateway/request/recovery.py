@@ -20,7 +20,6 @@ from triptych.errors import (
     TriptychError,
     Unavailable,
 )
-from triptych.models.digests import whole_fingerprint
 from triptych.protocol.names import stage_name
 from triptych.settings import FrontSettings
 from triptych_gateway.fleet.groups import WorkerNeeds
@@ -63,8 +62,7 @@ class Recovery:
             except TriptychError as error:
                 has_begun = any(answer.token_ids for answer in request.answers)
                 if has_begun:
-                    fingerprint = whole_fingerprint(placement.group.decode_info.model)
-                    needs = replace(needs, fingerprint=fingerprint)
+                    needs = replace(needs, model=placement.group.decode_info.model)
                 await budget.wait_or_raise(error, placement.workers, has_begun)
                 request.stats.record_retry()
                 is_first = False

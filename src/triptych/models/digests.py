@@ -63,6 +63,12 @@ def whole_fingerprint(model: pb.ModelIdentity) -> str:
     return digest_text(f"{model.fingerprint} {model.whole_weights_digest}")
 
 
+def is_same_model(one: pb.ModelIdentity, other: pb.ModelIdentity) -> bool:
+    """As far as can be known: a worker of the first release has no digest of its whole weights."""
+    whole_digests = {one.whole_weights_digest, other.whole_weights_digest} - {""}
+    return one.fingerprint == other.fingerprint and len(whole_digests) <= 1
+
+
 def digest_text(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:DIGEST_LENGTH]
 

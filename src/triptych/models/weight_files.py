@@ -40,7 +40,7 @@ def find_weight_files(folder: Path, config: Any) -> list[Path]:
     entry = next((folder / name for name in candidates if (folder / name).is_file()), None)
     if entry is None:
         raise StartupError(f"{folder} has no .safetensors weights in {' or '.join(candidates)}")
-    files = _shards(folder, entry) if entry.name.endswith(".index.json") else [entry]
+    files = shards_in(folder, entry) if entry.name.endswith(".index.json") else [entry]
     if not files:
         raise StartupError(f"{entry} lists no weights")
     for file in files:
@@ -70,7 +70,7 @@ def _tensor_names(file: Path) -> list[str]:
         raise StartupError(f"{file} is missing, damaged or incomplete: {error}") from error
 
 
-def _shards(folder: Path, index: Path) -> list[Path]:
+def shards_in(folder: Path, index: Path) -> list[Path]:
     try:
         file_names = set(json.loads(index.read_bytes())["weight_map"].values())
         return [folder / name for name in sorted(file_names)]

@@ -67,6 +67,8 @@ def _fields(message: memoryview) -> Iterator[tuple[int, memoryview | None]]:
 
 def _read_varint(message: memoryview, at: int) -> tuple[int, int]:
     """The number, and where it ends. It has seven bits in each of at most ten bytes."""
+    if at < len(message) and message[at] < 0x80:  # as nearly all are
+        return message[at], at + 1
     number = 0
     for index, byte in enumerate(message[at : at + 10]):
         number |= (byte & 0x7F) << (7 * index)

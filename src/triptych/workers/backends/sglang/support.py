@@ -8,6 +8,7 @@ from safetensors import safe_open
 from triptych.errors import StartupError
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.families.registry import FAMILIES
+from triptych.models.weight_files import INDEX_FILE, shards_in
 
 
 def check_runs_on_sglang(checkpoint: Checkpoint) -> None:
@@ -29,14 +30,22 @@ def check_weights_are_whole(checkpoint: Checkpoint, skeleton: Any) -> None:
 
     Their names vary by release, so this counts parameters instead.
     """
-    if unused := checkpoint.unused_weight_files:
-        raise StartupError(
-            f"cannot use the SGLang back end: it may load {unused[0]}, which transformers would "
-            "ignore. Move that file away, or use --backend hf"
-        )
+    _check_loads_same_files(checkpoint)
     files: list[Any] = [safe_open(path, "numpy") for path in checkpoint.weight_files]
     shapes = [file.get_slice(key).get_shape() for file in files for key in file.offset_keys()]
     stored = sum(map(math.prod, shapes))
     needed = skeleton.num_parameters()
     if stored < needed:
         raise StartupError(f"{checkpoint.name} lacks {needed - stored} of its {needed} parameters")
+
+
+def _check_loads_same_files(checkpoint: Checkpoint) -> None:
+    """SGLang loads the files in the index, or every file if there is no index."""
+    folder = checkpoint.weight_files[0].parent
+    index = folder / INDEX_FILE
+    loaded = shards_in(folder, index) if index.exists() else checkpoint.unused_weight_files
+    if strays := sorted(set(loaded) - set(checkpoint.weight_files)):
+        raise StartupError(
+            f"cannot use the SGLang back end: it would load {strays[0]}, which transformers would "
+            "ignore. Remove what is left of other saves from the folder, or use --backend hf"
+        )
