@@ -13,10 +13,12 @@ SERVICE = [
     "grpc_reflection",
     "httpx",
     "jinja2",
+    "jsonschema",
     "llguidance",
     "num2words",
     "PIL",
     "pillow_heif",
+    "referencing",
     "transformers",
 ]
 GATEWAY = [*SERVICE, "fastapi", "uvicorn"]

@@ -1,19 +1,23 @@
 """Structured output, on a random model that would never keep to a format by itself."""
 
 import asyncio
+import gc
 import json
 import re
+import weakref
 from typing import Literal
 
 import jsonschema
+import openai
 import pydantic
 import pytest
 
 from tests.support.by_hand import ByHand
 from tests.support.pictures import photo
-from tests.support.stack import refused
+from tests.support.stack import eventually, refused, running_stack
 from triptych import TriptychError, message
 from triptych import v1 as pb
+from triptych.protocol import grammar
 
 HELLO = [message("user", "Hello", [photo()])]
 SCHEMA = {
@@ -36,6 +40,10 @@ CHOICES = ["yes", "yes, 🌍", 'say "no"\n', "a|b"]
         ({"regex": r"[A-Z]{2}-[0-9]+é"}, re.compile(r"[A-Z]{2}-[0-9]+é").fullmatch),
         ({"choices": CHOICES}, CHOICES.__contains__),
         ({"choices": [f"label {at}" for at in range(5000)]}, lambda text: int(text[6:]) < 5000),
+        ({"json_schema": {"const": {"<s>": "a</s>b"}}}, '{"<s>": "a</s>b"}'.__eq__),
+        ({"json_schema": {"enum": ["<|image_pad|>"]}}, '"<|image_pad|>"'.__eq__),
+        ({"regex": "a[<]/s>b"}, "a</s>b".__eq__),
+        ({"choices": ["a</s>b", "a<pad>"]}, ["a</s>b", "a<pad>"].__contains__),
         ({"choices": ["a"], "min_tokens": 9}, "a".__eq__),
     ],
 )
@@ -64,7 +72,8 @@ async def test_a_format_is_rebuilt_from_the_answer_so_far(stack):
         ({"json_schema": "{"}, "not JSON"),
         ({"json_schema": "[]"}, "schema"),
         ({"json_schema": {"type": "cat"}}, "cat"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "array", "contains": {"const": 1}}}, "contains"),
+        ({"json_schema": {"enum": [1234567890123456789]}}, "1234567890123456789"),
         ({"json_schema": {"not": {"type": "string"}, "x-guidance": {"lenient": True}}}, "not"),
         ({"json_schema": {"$ref": "http://127.0.0.1:1/schema"}}, "format"),
         ({"json_schema": "[" * 101}, "--max-json-depth"),
@@ -112,3 +121,89 @@ async def test_each_clients_way_of_asking(stack, sdk):
     for kind, value in [("json", {"const": 7}), ("regex", "7"), ("choice", ["7"])]:
         assert await text(structured_outputs={kind: value}) == "7"
         assert await text(**{f"guided_{kind}": value}) == "7"
+
+
+async def test_http_keeps_every_digit_of_a_schema(stack):
+    async def post(number):
+        messages = json.dumps([{"role": "user", "content": "Hi"}])
+        body = f'{{"messages": {messages}, "guided_json": {{"const": {number}}}}}'
+        return await stack.http.post("/v1/chat/completions", content=body)
+
+    for number in ["1234567890123456789", "0.1234567890123456789"]:
+        response = await post(number)
+        assert response.status_code == 400
+        assert number in response.json()["error"]["message"]
+    response = await post("0.30000000000000004")
+    assert response.json()["choices"][0]["message"]["content"] == "0.30000000000000004"
+
+
+async def test_an_answer_that_breaks_its_schema_is_an_error_and_is_not_retried(stack, sdk, caplog):
+    caplog.set_level("INFO", "triptych_gateway.request.recovery")
+    twice = {"type": "array", "items": {"const": 7}, "minItems": 2, "maxItems": 2}
+    schema = twice | {"uniqueItems": True}
+    cause = r"`uniqueItems` at \$: it repeats an item"
+    for options in [{}, {"stop_token_ids": list(stack.decode.checkpoint.eos_token_ids)}]:
+        with pytest.raises(TriptychError, match=cause) as raised:
+            await stack.client.generate("Hi", json_schema=schema, **options)
+        assert raised.value.code == "INVALID_ARGUMENT"
+
+    request = {"model": stack.model, "messages": [{"role": "user", "content": "Hi"}]}
+    request["extra_body"] = {"guided_json": schema}
+    with pytest.raises(openai.BadRequestError, match=cause):
+        await sdk.chat.completions.create(**request)
+    stream = await sdk.chat.completions.create(**request, stream=True)
+    finish_reasons = set()
+    with pytest.raises(openai.APIError, match=cause):  # noqa: PT012
+        async for chunk in stream:
+            finish_reasons.add(chunk.choices[0].finish_reason)
+    assert finish_reasons == {None}
+    assert "trying again" not in caplog.text
+
+    cut = await stack.client.generate("Hi", json_schema=schema, max_tokens=5)
+    assert (cut.text, cut.finish_reason) == ("[7, 7", "length")
+    stopped = await stack.client.generate("Hi", json_schema=schema, stop=",")
+    assert (stopped.text, stopped.finish_reason) == ("[7", "stop")
+
+
+@pytest.fixture(scope="module")
+async def small_budget_stack(tiny):
+    async with running_stack(tiny("llava"), max_format_states=300) as stack:
+        stack.built_at_start = [
+            "vocabulary" in vars(worker.checkpoint) for worker in (stack.prefill, stack.decode)
+        ]
+        yield stack
+
+
+async def test_workers_build_the_vocabulary_at_start(small_budget_stack):
+    assert small_budget_stack.built_at_start == [True, True]
+
+
+async def test_a_requests_answers_share_one_budget(small_budget_stack, monkeypatch):
+    client = small_budget_stack.client
+    no_digits = dict.fromkeys(range(15, 25), -100)
+    options = {"regex": r"[a-z ]*[aeiou][a-z ]{24}[0-9]", "logit_bias": no_digits}
+    options |= {"max_tokens": 40, "seed": 0}
+    alone = await client.generate("Hi", **options)
+
+    compiled = weakref.WeakSet()
+
+    class Watched(grammar.CompiledGrammar):
+        def __init__(self, matcher):
+            super().__init__(matcher)
+            compiled.add(self)
+
+    monkeypatch.setattr(grammar, "CompiledGrammar", Watched)
+    gc.disable()  # a lexer is far larger than the collector can see, so it must not wait for it
+    try:
+        greedy, beside = await asyncio.gather(
+            client.generate("Hi", n=32, **options),
+            client.generate("Hi", **options),
+            return_exceptions=True,
+        )
+        assert greedy.code == "INVALID_ARGUMENT"
+        assert "300 lexer states (--max-format-states)" in str(greedy)
+        assert beside.text == alone.text
+        await small_budget_stack.assert_nothing_held()
+        await eventually(lambda: not compiled, 5)
+    finally:
+        gc.enable()

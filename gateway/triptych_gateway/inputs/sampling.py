@@ -2,7 +2,8 @@
 
 from triptych import v1 as pb
 from triptych.models.checkpoint import Checkpoint
-from triptych.protocol.formats import compile_format
+from triptych.protocol.formats import grammar_spec
+from triptych.protocol.grammar import Grammar
 from triptych.protocol.sampling import complete_sampling
 from triptych.settings import Limits
 from triptych_gateway.request.generation import GenerationRequest
@@ -18,7 +19,8 @@ def samplings_for(
     """They differ only in their seeds. It blocks while it compiles a format."""
     prompt_tokens = len(prompt.token_ids)
     first = complete_sampling(request.sampling, checkpoint, prompt_tokens, context_tokens, limits)
-    compile_format(first, checkpoint, [])  # refuses a bad one before any worker runs
+    if spec := grammar_spec(first, checkpoint, limits):
+        Grammar(checkpoint.vocabulary, spec).allowed()  # refuses a bad one before any worker runs
     samplings = [pb.Sampling() for _ in range(request.n)]
     for index, sampling in enumerate(samplings):
         sampling.CopyFrom(first)

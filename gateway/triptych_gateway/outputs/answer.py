@@ -1,12 +1,32 @@
 """Turns one answer's tokens into the messages that its client gets."""
 
+import codecs
 from collections.abc import Sequence
 
 from triptych import v1 as pb
 from triptych.errors import TriptychError
 from triptych_gateway.outputs.detokenizer import Detokenizer
 from triptych_gateway.outputs.outbox import Send
+from triptych_gateway.outputs.schema_check import SchemaCheck
 from triptych_gateway.outputs.stop_strings import StopFilter
+
+
+class FormattedText:
+    """The text of an answer that has a format: its tokens' own bytes, piece by piece.
+
+    Those are what the format was enforced on. A tokenizer may decode otherwise, as by dropping a
+    leading space.
+    """
+
+    def __init__(self, detokenizer: Detokenizer) -> None:
+        self._detokenizer = detokenizer
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def push(self, token_id: int) -> str:
+        return self._decoder.decode(self._detokenizer.bytes_of(token_id))
+
+    def flush(self) -> str:
+        return self._decoder.decode(b"", final=True)
 
 
 class AnswerStream:
@@ -22,6 +42,7 @@ class AnswerStream:
         stop_strings: Sequence[str],
         detokenizer: Detokenizer,
         send: Send,
+        schema_check: SchemaCheck | None = None,
     ) -> None:
         self.sampling = sampling
         self.token_ids: list[int] = []
@@ -30,7 +51,10 @@ class AnswerStream:
         self._detokenizer = detokenizer
         self._send = send
         self._has_ended = False
-        self._text = detokenizer.stream()
+        self._has_format = sampling.HasField("format")
+        self._text = FormattedText(detokenizer) if self._has_format else detokenizer.stream()
+        self._schema_check = schema_check
+        self._sent_pieces: list[str] = []  # kept only for the schema's check
         self._stops = StopFilter(stop_strings)
 
     @property
@@ -48,15 +72,24 @@ class AnswerStream:
             if token.index == len(self.token_ids) and not self.finish_reason:
                 text += self._add(token)
                 new.append(token)
+        if self._schema_check:
+            self._sent_pieces.append(text)
         if new:
             self._send(pb.GenerateResponse(choice_index=self._choice_index, text=text, tokens=new))
 
-    def end(self) -> None:
-        """Sends the last message, once, with the finish reason and any text still held back."""
+    async def end(self) -> None:
+        """Sends the last message, once, with the finish reason and any text still held back.
+
+        An answer that breaks its JSON schema gets an error in its place.
+        """
         if not self.finish_reason:
             raise TriptychError("decode's stream ended before the answer did")
         if self._has_ended:
             return
+        if self._schema_check and self.finish_reason == pb.FINISH_REASON_STOP:
+            text = "".join(self._sent_pieces) + self._stops.held
+            met_stop_token = self.token_ids[-1] in self.sampling.stop_token_ids
+            await self._schema_check.check(text, may_be_cut=self.met_stop_string or met_stop_token)
         self._has_ended = True
         last = pb.GenerateResponse(
             choice_index=self._choice_index, text=self._stops.held, finish_reason=self.finish_reason
@@ -81,4 +114,5 @@ class AnswerStream:
 
     def _is_stop_token(self, token: pb.Token) -> bool:
         stops = token.finish_reason == pb.FINISH_REASON_STOP
-        return stops and token.id in self.sampling.stop_token_ids
+        # `FormattedText` would spell out end-of-text, which the tokenizer's decoder skips.
+        return stops and (self._has_format or token.id in self.sampling.stop_token_ids)

@@ -233,7 +233,9 @@ class OutputFormat(_message.Message):
     json_object: _builtins.bool
     """Any JSON object. Must be true."""
     json_schema: _builtins.str
-    """JSON that is valid under this JSON Schema."""
+    """JSON that is valid under this JSON Schema. The gateway checks each whole answer for what
+    sampling cannot enforce, such as uniqueItems, and fails the call with INVALID_ARGUMENT.
+    """
     regex: _builtins.str
     """A full match of this regular expression, in the syntax of Rust's regex crate."""
     @_builtins.property

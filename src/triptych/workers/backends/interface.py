@@ -9,7 +9,8 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.prompt_check import check_prompt
-from triptych.protocol.formats import compile_format
+from triptych.protocol.formats import grammar_spec
+from triptych.protocol.grammar import Grammar, GrammarSpec
 from triptych.protocol.prompts import check_token_ids
 from triptych.protocol.sampling import complete_sampling, read_sampling
 from triptych.runner.sampling.transcript import FinishReason, Token, Transcript
@@ -50,26 +51,42 @@ class GenerationJob:
             if len(generated) >= sampling.max_tokens:
                 raise InvalidRequest("generated_token_ids has already reached max_tokens")
             check_token_ids(generated, checkpoint.vocabulary_size)
-            job = cls.from_checked(prompt, list(generated), sampling, checkpoint)
+            spec = grammar_spec(sampling, checkpoint, limits, request.request_id)
+            job = cls.from_checked(prompt, list(generated), sampling, spec, checkpoint)
             if job.transcript.stop_token_ids.intersection(generated):
                 raise InvalidRequest("generated_token_ids has already ended with a stop token")
+            if job.transcript.grammar:
+                job.transcript.grammar.allowed()  # raises on a fault in the format or the answer
             return job
 
         return await asyncio.to_thread(checked)
 
     @classmethod
     def from_checked(
-        cls, prompt: pb.Prompt, generated: list[int], sampling: pb.Sampling, checkpoint: Checkpoint
+        cls,
+        prompt: pb.Prompt,
+        generated: list[int],
+        sampling: pb.Sampling,
+        spec: GrammarSpec | None,
+        checkpoint: Checkpoint,
     ) -> "GenerationJob":
         """Make a job from values that `read` has already checked."""
+        grammar = Grammar(checkpoint.vocabulary, spec) if spec else None
+        if grammar:
+            grammar.consume(generated)
         transcript = Transcript(
             token_ids=[*prompt.token_ids, *generated],
             prompt_length=len(prompt.token_ids),
             sampling=read_sampling(sampling),
             eos_token_ids=checkpoint.eos_token_ids,
-            grammar=compile_format(sampling, checkpoint, generated),
+            grammar=grammar,
         )
         return cls(prompt, generated, sampling, transcript)
+
+    def close(self) -> None:
+        """Free the memory of the job's format. Call this when its call ends."""
+        if self.transcript.grammar:
+            self.transcript.grammar.close()
 
 
 def token_message(token: Token) -> pb.Token:

@@ -8,6 +8,7 @@ from triptych.workers.worker import Worker
 
 
 async def load_backend(worker: Worker, settings: LanguageSettings) -> Backend:
+    worker.checkpoint.vocabulary  # noqa: B018 (built now, or the first format would wait seconds)
     inbox = None
     if isinstance(settings, PrefillSettings):
         inbox = EmbeddingInbox(await worker.embedding_pool(settings), worker.redeemer)

@@ -4,6 +4,7 @@ SGLang's own repetition penalty skips the prompt, and its seeds need a slower de
 """
 
 import base64
+import json
 from functools import cache
 from http import HTTPStatus
 from typing import Any
@@ -16,6 +17,7 @@ from torch import Tensor
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, TriptychError
 from triptych.models.checkpoint import Checkpoint
+from triptych.protocol.grammar import GrammarSpec
 from triptych.runner.sampling.sampler import sample
 from triptych.runner.sampling.transcript import SampledToken, Transcript
 from triptych.workers.backends.interface import GenerationJob
@@ -28,6 +30,11 @@ SAMPLER_ERROR = "TriptychSamplerError"
 _checkpoint = cache(Checkpoint)
 
 
+def prepare_sampler(model_folder: str) -> None:
+    """Call this as the scheduler starts, or its first request would hold it up for seconds."""
+    _checkpoint(model_folder).vocabulary  # noqa: B018 (built when it is first read)
+
+
 def generation_options(job: GenerationJob, model_folder: str) -> dict[str, Any]:
     """The options that hand a request's sampling over to `Sampler`.
 
@@ -36,6 +43,7 @@ def generation_options(job: GenerationJob, model_folder: str) -> dict[str, Any]:
     request = pb.DecodeRequest(
         prompt=job.prompt, sampling=job.sampling, generated_token_ids=job.generated
     )
+    grammar = job.transcript.grammar
     return {
         "custom_logit_processor": Sampler.to_str(),
         "sampling_params": {
@@ -46,6 +54,7 @@ def generation_options(job: GenerationJob, model_folder: str) -> dict[str, Any]:
             "custom_params": {
                 "model": model_folder,
                 "request": base64.b64encode(request.SerializeToString()).decode(),
+                "grammar": json.dumps(grammar.spec) if grammar else "",
             },
         },
     }
@@ -77,8 +86,9 @@ def _transcript(params: dict[str, Any]) -> Transcript:
         request = pb.DecodeRequest.FromString(base64.b64decode(params["request"]))
         generated = list(request.generated_token_ids)
         checkpoint = _checkpoint(params["model"])
+        spec = GrammarSpec(*json.loads(params["grammar"])) if params["grammar"] else None
         params["job"] = GenerationJob.from_checked(
-            request.prompt, generated, request.sampling, checkpoint
+            request.prompt, generated, request.sampling, spec, checkpoint
         )
     job: GenerationJob = params["job"]
     seen = job.transcript.generated - len(job.generated)

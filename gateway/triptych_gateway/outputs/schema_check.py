@@ -1,0 +1,56 @@
+"""Checks each whole answer against its JSON schema, for what sampling could not enforce."""
+
+import asyncio
+from functools import cached_property
+from json import JSONDecodeError
+from typing import Any
+
+from triptych import v1 as pb
+from triptych.errors import InvalidRequest
+from triptych.protocol.schemas.reading import read_schema
+from triptych.protocol.schemas.validation import AnswerValidator, load_answer
+from triptych.settings import Limits
+
+
+def schema_check_for(sampling: pb.Sampling, limits: Limits) -> "SchemaCheck | None":
+    schema_text = sampling.format.json_schema
+    return SchemaCheck(schema_text, limits) if schema_text else None
+
+
+class SchemaCheck:
+    """The check that a request's answers pass before they count as finished.
+
+    It takes one answer at a time, so that a request never has more than one of the threads.
+    """
+
+    def __init__(self, schema_text: str, limits: Limits) -> None:
+        self._schema_text = schema_text
+        self._limits = limits
+        self._one_at_a_time = asyncio.Lock()
+
+    async def check(self, text: str, may_be_cut: bool) -> None:
+        """Raises `InvalidRequest`, since no worker is at fault and another would say the same."""
+        async with self._one_at_a_time:
+            fault = await asyncio.to_thread(self._find_fault, text, may_be_cut)
+        if fault:
+            raise InvalidRequest(f"the model's answer {fault}")
+
+    @cached_property
+    def _schema(self) -> dict[str, Any]:
+        return read_schema(self._schema_text)
+
+    def _find_fault(self, text: str, may_be_cut: bool) -> str | None:
+        try:
+            answer = load_answer(text)
+            error = AnswerValidator(self._schema, self._limits).first_error(answer)
+        except JSONDecodeError as reason:
+            return None if may_be_cut else f"is not JSON: {reason}"
+        except RecursionError:
+            return "is nested too deeply to be checked against its JSON schema"
+        if error is None:
+            return None
+        keyword = error.validator or "false"  # that schema has no keyword
+        return (
+            f"breaks the JSON schema's `{keyword}` at {error.json_path[:200]}: "
+            f"{error.message[-200:]}"
+        )
