@@ -52,6 +52,7 @@ class Gateway:
             detokenizer=self._detokenizer,
             metrics=self.metrics,
             tasks=tasks,
+            limits=settings,
         )
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[pb.GenerateResponse]:

@@ -50,6 +50,10 @@ class Limits(Settings):
     """The most strings, brackets and commas in an HTTP body or a JSON schema."""
     max_format_bytes: int = Field(MIB, gt=0)
     """The largest JSON schema, regex or list of choices."""
+    max_format_states: int = Field(250_000, gt=0)
+    """The lexer states that a format may reach on a worker, for all of a request's answers."""
+    max_format_seconds: float = Field(3, gt=0)
+    """The processor time for compiling a format, and for checking an answer against a schema."""
     max_stop_strings: int = Field(64, ge=0)
     """The most stop strings in one request."""
     max_stop_characters: int = Field(1000, gt=0)

@@ -19,7 +19,7 @@ async def decode(attempt: Attempt, answer: AnswerStream, handoff: Handoff) -> No
 async def decode_from_cache(attempt: Attempt, answer: AnswerStream, worker: WorkerClient) -> None:
     """Without a hand-off: the worker reads the prompt's uncached tail itself."""
     await _decode(attempt, answer, worker, handoff=None)
-    answer.end()
+    await answer.end()
 
 
 async def _decode(

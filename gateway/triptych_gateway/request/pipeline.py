@@ -10,11 +10,13 @@ from functools import partial
 from triptych import v1 as pb
 from triptych.rpc.admission import Reservation
 from triptych.rpc.tasks import BackgroundTasks, all_of
+from triptych.settings import Limits
 from triptych_gateway.fleet.worker_client import WorkerClient
 from triptych_gateway.metrics import GatewayMetrics
 from triptych_gateway.outputs.answer import AnswerStream
 from triptych_gateway.outputs.detokenizer import Detokenizer
 from triptych_gateway.outputs.outbox import Outbox, Send
+from triptych_gateway.outputs.schema_check import schema_check_for
 from triptych_gateway.request.attempt import ActiveRequest, Attempt
 from triptych_gateway.request.decode import decode, decode_from_cache
 from triptych_gateway.request.encode import Encoding
@@ -38,6 +40,7 @@ class Pipeline:
     detokenizer: Detokenizer
     metrics: GatewayMetrics
     tasks: BackgroundTasks
+    limits: Limits
 
     def generate(self, request: GenerationRequest) -> AsyncGenerator[pb.GenerateResponse]:
         """Streams the answers. Closing the stream stops the work."""
@@ -49,8 +52,9 @@ class Pipeline:
             with stats.stage("prepare"):
                 prepared = await self.prepare(request, memory)
             stats.record_prepared(prepared)
+            stops, check = request.stop_strings, schema_check_for(request.sampling, self.limits)
             answers = [
-                AnswerStream(index, sampling, request.stop_strings, self.detokenizer, stats.send)
+                AnswerStream(index, sampling, stops, self.detokenizer, stats.send, check)
                 for index, sampling in enumerate(prepared.samplings)
             ]
             with self.queues.admit(prepared) as queued_tokens:
@@ -83,4 +87,4 @@ async def _answer(
             await prefill(attempt, answer, encoding, handoff)
             if not answer.finish_reason:
                 await decode(attempt, answer, handoff)
-    answer.end()
+    await answer.end()

@@ -65,7 +65,7 @@ class Recovery:
                 request.stats.record_retry()
                 is_first = False
         for answer in request.answers:  # a failure may have come just after one's last token
-            answer.end()
+            await answer.end()
 
 
 class RetryBudget:

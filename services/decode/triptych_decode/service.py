@@ -1,7 +1,7 @@
 """The decode stage's gRPC service, and the worker that serves it alone."""
 
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, closing
 
 from triptych import v1 as pb
 from triptych.rpc.interceptor import Context
@@ -27,9 +27,10 @@ class DecodeService(pb.DecodeServiceServicer):
             job = await GenerationJob.read(
                 request, worker.checkpoint, context_tokens, worker.settings
             )
-            async with aclosing(self._backend.decode(job, request.handoff)) as stream:
-                async for response in stream:
-                    yield response
+            with closing(job):
+                async with aclosing(self._backend.decode(job, request.handoff)) as stream:
+                    async for response in stream:
+                        yield response
 
 
 @asynccontextmanager

@@ -1,7 +1,7 @@
 """The prefill stage's gRPC service, and the worker that serves it alone."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
@@ -29,9 +29,10 @@ class PrefillService(pb.PrefillServiceServicer):
                 request, worker.checkpoint, context_tokens, worker.settings
             )
             rendezvous = request.rendezvous if request.HasField("rendezvous") else None
-            return await self._backend.prefill(
-                job, _checked_segments(request), rendezvous, request.holder_id
-            )
+            with closing(job):
+                return await self._backend.prefill(
+                    job, _checked_segments(request), rendezvous, request.holder_id
+                )
 
 
 def _checked_segments(request: pb.PrefillRequest) -> list[pb.Segment]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from json.decoder import scanstring  # type: ignore[attr-defined]
 from typing import Any
 
@@ -11,12 +12,26 @@ from triptych.settings import Limits
 STRUCTURE = re.compile(r'["\[\]{},]')
 
 
+class LongFloat(float):
+    """A number with more digits than a float keeps. A JSON schema may depend on all of them."""
+
+    text: str
+
+
+def _read_float(text: str) -> float:
+    if len(text) <= sys.float_info.dig:
+        return float(text)
+    number = LongFloat(text)
+    number.text = text
+    return number
+
+
 def load_json(document: bytes | str, what: str, limits: Limits) -> Any:
     try:
         if isinstance(document, bytes):
             document = document.decode(json.detect_encoding(document))
         _check_structure(document, what, limits)
-        return json.loads(document)
+        return json.loads(document, parse_float=_read_float)
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"{what} is not JSON: {error}") from None
 

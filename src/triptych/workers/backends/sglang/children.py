@@ -10,14 +10,17 @@ from triptych.workers.backends.sglang.redial import redial_after_failed_writes
 from triptych.workers.lifetime import die_with_parent, exit_now
 
 
-def run_scheduler(*arguments: Any, **options: Any) -> None:
+def run_scheduler(server_args: Any, *arguments: Any, **options: Any) -> None:
     _follow_the_worker()
     from sglang.srt.managers.scheduler import run_scheduler_process
 
+    from triptych.workers.backends.sglang.sampler import prepare_sampler
+
+    prepare_sampler(server_args.model_path)
     guard_against_late_writes()
     redial_after_failed_writes()
     threading.excepthook = _die_with_thread
-    run_scheduler_process(*arguments, **options)
+    run_scheduler_process(server_args, *arguments, **options)
 
 
 def run_detokenizer(*arguments: Any, **options: Any) -> None:
