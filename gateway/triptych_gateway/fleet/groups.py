@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from triptych import v1 as pb
 from triptych.errors import Unavailable
+from triptych.models.digests import is_same_model
 from triptych.protocol.names import stage_name
 from triptych_gateway.fleet.replica import Replica
 
@@ -18,7 +19,9 @@ class WorkerNeeds:
 
     encoder: bool = False
     context_tokens: int = 0  # its prompt and its longest answer
-    fingerprint: str = ""  # once an answer has begun, only that model may carry it on
+    model: pb.ModelIdentity | None = (
+        None  # once an answer has begun, only that model may carry it on
+    )
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class WorkerGroup:
         return ", ".join(
             f"{name} {value}, not {expected[name]}"
             for name, value in _traits(replica.info, replica.stage).items()
-            if value != expected[name]
+            if name in expected and value != expected[name]
         )
 
 
@@ -86,7 +89,7 @@ def find_groups(list_replicas: ListReplicas, needs: WorkerNeeds) -> Iterator[Wor
     found: list[WorkerGroup] = []
     problems = []
     for decode in sorted(decoders, key=lambda replica: replica.busyness):
-        is_other_model = needs.fingerprint not in ("", decode.info.model.fingerprint)
+        is_other_model = needs.model and not is_same_model(needs.model, decode.info.model)
         if is_other_model or any(group.agrees_with(decode) for group in found):
             continue
         group = WorkerGroup(list_replicas, decode.info, needs)
@@ -120,6 +123,8 @@ def _traits(info: pb.WorkerInfo, stage: "pb.Stage.ValueType") -> dict[str, objec
         "weights": info.model.weights_digest,
         "dtype": pb.DataType.Name(info.model.dtype),
     }
+    if info.model.whole_weights_digest:  # a worker of the first release has none
+        traits["whole weights"] = info.model.whole_weights_digest
     if stage != pb.STAGE_ENCODER:
         traits["back end"] = pb.Backend.Name(info.backend)
         traits["hand-off"] = pb.HandoffKind.Name(info.capabilities.handoff_kind)

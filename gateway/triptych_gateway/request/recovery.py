@@ -62,13 +62,12 @@ class Recovery:
             except TriptychError as error:
                 has_begun = any(answer.token_ids for answer in request.answers)
                 if has_begun:
-                    fingerprint = placement.group.decode_info.model.fingerprint
-                    needs = replace(needs, fingerprint=fingerprint)
+                    needs = replace(needs, model=placement.group.decode_info.model)
                 await budget.wait_or_raise(error, placement.workers, has_begun)
                 request.stats.record_retry()
                 is_first = False
         for answer in request.answers:  # a failure may have come just after one's last token
-            answer.end()
+            await answer.end()
 
 
 class RetryBudget:

@@ -91,7 +91,7 @@ class Sampling(_message.Message):
     temperature: _builtins.float
     """0 is greedy; at most 100. Default: 1."""
     top_p: _builtins.float
-    """Keeps the likeliest tokens that add up to this probability, in (0, 1]. Default: 1."""
+    """Keeps the likeliest tokens that add up to this probability, and always one. Default: 1."""
     top_k: _builtins.int
     """Keeps this many of the likeliest tokens; 0 or -1 keeps all. Default: 0."""
     seed: _builtins.int
@@ -233,7 +233,9 @@ class OutputFormat(_message.Message):
     json_object: _builtins.bool
     """Any JSON object. Must be true."""
     json_schema: _builtins.str
-    """JSON that is valid under this JSON Schema."""
+    """JSON that is valid under this JSON Schema. The gateway checks each whole answer for what
+    sampling cannot enforce, such as uniqueItems, and fails the call with INVALID_ARGUMENT.
+    """
     regex: _builtins.str
     """A full match of this regular expression, in the syntax of Rust's regex crate."""
     @_builtins.property
