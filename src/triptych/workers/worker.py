@@ -121,6 +121,7 @@ class Worker(pb.WorkerServiceServicer):
             self.server.add(servicer)
         await self._agent.register(self._scratch)
         self.server.tasks.spawn(self._agent.relay_log())
+        self.server.tasks.spawn(self._agent.forget_departed_peers())
         for name, thread in [("model", self.device.thread), ("NIXL agent", self._nixl_thread)]:
             self.server.tasks.spawn(self.watchdog.watch(name, thread.activity))
         settings = self.settings
