@@ -29,6 +29,7 @@ CONTEXT_TOKENS = 32768
 REFUSALS, REPORTS = 1000, 4
 PROBE_SECONDS = 0.01
 MB = 10**6
+CLIENT = httpx.Client(timeout=None, trust_env=False)
 
 # Sends a request that is already serialised, and gives its status.
 Sender = Callable[[], str]
@@ -40,8 +41,7 @@ def over_http(stack: Supervisor, content: Any, **options: Any) -> Sender:
 
     def send() -> str:
         url = f"{stack.url}/v1/chat/completions"
-        options: dict[str, Any] = {"timeout": None, "trust_env": False, "verify": False}
-        with httpx.stream("POST", url, content=body, **options) as response:
+        with CLIENT.stream("POST", url, content=body) as response:
             for _ in response.iter_raw():
                 pass
         return str(response.status_code)
@@ -101,14 +101,14 @@ def measure_pauses(stack: Supervisor) -> None:
     print(
         "| Request | Status | Seconds | Longest pause, s | Peak growth, MB |\n" + "|---" * 5 + "|"
     )
-    with ThreadPoolExecutor(1) as thread, httpx.Client(timeout=None, trust_env=False) as probe:
+    with ThreadPoolExecutor(1) as thread:
         for name, send in awkward_requests(stack):
             before = peak = resident_bytes(services)
             longest_pause = 0.0
             started = time.perf_counter()
             sending = thread.submit(send)
             while not sending.done():
-                pause = probe.get(f"{stack.url}/health").elapsed.total_seconds()
+                pause = CLIENT.get(f"{stack.url}/health").elapsed.total_seconds()
                 longest_pause = max(longest_pause, pause)
                 peak = max(peak, resident_bytes(services))
                 time.sleep(PROBE_SECONDS)

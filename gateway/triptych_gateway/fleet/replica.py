@@ -49,7 +49,6 @@ class Replica:
         self._end_session(self.problem)
 
         self.active_calls = 0  # from this gateway
-        self.times_chosen = 0  # ever, which makes equally busy replicas take turns
         self.lease_keepers = 0  # requests that may have leases there
 
         self._tasks = tasks
@@ -59,7 +58,7 @@ class Replica:
         self._is_closed = False
         self._poll: asyncio.Task[None] | None = None
         self._polled_at = 0.0
-        self._times_chosen_when_polled = 0
+        self._chosen_at = 0.0
 
     def __str__(self) -> str:
         return f"{stage_name(self.stage)} {self.address}"
@@ -70,9 +69,9 @@ class Replica:
         return bool(self._poll) and time.monotonic() - self._polled_at > SLOW_SECONDS
 
     @property
-    def busyness(self) -> tuple[bool, int, int]:
-        """A sort key that puts the best choice first."""
-        return self.is_slow, self.active_calls, self.times_chosen
+    def busyness(self) -> tuple[bool, int, float]:
+        """A sort key that puts the best choice first. Equally busy replicas take turns."""
+        return self.is_slow, self.active_calls, self._chosen_at
 
     @property
     def is_in_use(self) -> bool:
@@ -81,9 +80,13 @@ class Replica:
     @property
     def needs_polls(self) -> bool:
         """One that is well and unused needs none: its open streams tell of any change."""
-        was_chosen = self.times_chosen != self._times_chosen_when_polled
+        was_chosen = self._chosen_at > self._polled_at
         is_well = self._is_serving and not self.problem
         return self.is_in_use or was_chosen or not is_well
+
+    def mark_chosen(self) -> None:
+        """Sends it to the back of the line. By a count, a newcomer would draw a whole burst."""
+        self._chosen_at = time.monotonic()
 
     async def refresh(self) -> None:
         """Asks the worker to describe itself, or joins a poll that is under way."""
@@ -92,7 +95,6 @@ class Replica:
         if not self._poll:
             self._poll = self._tasks.spawn_isolated(self._run_poll())
             self._polled_at = time.monotonic()
-            self._times_chosen_when_polled = self.times_chosen
         await asyncio.wait([self._poll])
 
     async def close(self) -> None:

@@ -98,7 +98,8 @@ class WorkerClient:
         """Yields the call's metadata. Routing counts only the calls that keep a worker busy."""
         replica = self.replica
         replica.active_calls += is_load
-        replica.times_chosen += is_load
+        if is_load:
+            replica.mark_chosen()
         try:
             async with self.session.cancel_if_lost():
                 with calling(str(replica), replica.address):

@@ -8,10 +8,10 @@ from typing import Self
 from triptych import v1 as pb
 from triptych.errors import Overloaded
 from triptych.rpc.tasks import all_of, first_of
+from triptych_gateway.fleet.lease_keeper import LeaseKeeper
 from triptych_gateway.fleet.session import cancel_if_any_lost
 from triptych_gateway.fleet.worker_client import WorkerClient
 from triptych_gateway.request.attempt import Attempt
-from triptych_gateway.request.lease_keeper import LeaseKeeper
 from triptych_gateway.routing.affinity import TilesByImage
 
 

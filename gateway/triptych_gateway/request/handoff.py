@@ -5,9 +5,9 @@ import secrets
 from typing import Self
 
 from triptych import v1 as pb
+from triptych_gateway.fleet.lease_keeper import LeaseKeeper
 from triptych_gateway.fleet.worker_client import WorkerClient
 from triptych_gateway.request.attempt import Attempt
-from triptych_gateway.request.lease_keeper import LeaseKeeper
 
 
 class Handoff:

@@ -45,9 +45,9 @@ class Placement:
         decode = self._choose(pb.STAGE_DECODE, self._is_isolated)
         combined = self.group.same_worker(decode, pb.STAGE_PREFILL)
         prefill = combined or self._choose(pb.STAGE_PREFILL, self._is_isolated)
-        # Counted now, or a burst of requests would all choose it before any had called.
+        # Marked now, or a burst of requests would all choose it before any had called.
         chosen = decode if combined else prefill
-        chosen.times_chosen += 1
+        chosen.mark_chosen()
         return self._use(prefill)
 
     def choose_decode(self, prefill: WorkerClient | None = None) -> WorkerClient:

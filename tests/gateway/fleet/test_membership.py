@@ -13,8 +13,8 @@ from tests.support.stack import WORKERS, eventually, fleet, paused, serve
 from triptych import AsyncClient, TriptychError, message
 from triptych.protocol.names import stage_name
 from triptych_gateway.fleet.discovery import Discovery
+from triptych_gateway.fleet.lease_keeper import LeaseKeeper
 from triptych_gateway.fleet.replica import Replica
-from triptych_gateway.request.lease_keeper import LeaseKeeper
 
 CAT = [message("user", "What is this?", [photo("chelsea")])]
 GREEDY = {"temperature": 0, "max_tokens": 8}
@@ -69,6 +69,26 @@ async def test_a_prefill_worker_leaves_while_its_request_waits_for_the_encoder(
         reference_for(stack.model).assert_parity(await asking, CAT, 8)
         assert [bool(each.describe().load.batches) for each in ours.prefill] == [False, True]
         assert not ours.gateway.server.tasks.crashed.is_set()
+
+
+async def test_a_worker_that_joins_gets_its_share_of_a_burst_and_no_more(stack, unlisted, closed):
+    async with fleet(stack.model, [1, 2, 1]) as ours:
+        newcomer = ours.prefill[0]
+        unlisted.add(newcomer.server.address)
+        await eventually(lambda: closed)
+        for at in range(6):
+            await ours.client.generate("Hi", cache_salt=str(at), max_tokens=1)
+        unlisted.clear()
+        await until_healthy(ours.client, 4)
+        [encoder] = ours.encoder
+        pool = encoder._pools[0].allocator
+        async with pool.reserve(pool.capacity):  # so all choose before any has called
+            burst = asyncio.gather(
+                *(ours.client.generate(CAT, cache_salt=str(at), max_tokens=1) for at in range(6))
+            )
+            await eventually(lambda: encoder.describe().load.active_requests == 6)
+        [answer, *_] = await burst
+        assert newcomer.describe().load.tokens_computed == 3 * answer.usage.prompt_tokens
 
 
 @pytest.mark.parametrize("role", WORKERS)
