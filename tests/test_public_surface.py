@@ -17,15 +17,28 @@ RELEASED = Path(__file__).with_name("released")
 PICTURE = RELEASED / "picture.png"
 QUESTION = {"prompt": "What is this?", "temperature": 0, "max_tokens": 12}
 STORED_UNITS = {"smolvlm": 10, "qwen2_5_vl": 1}  # tiles, or the whole image
+RAISED_LIMITS = ("--max-request-bytes", "--max-queued-bytes", "--max-redirects")
 
 
 def released(kind):
     return set((RELEASED / f"{kind}.txt").read_text().splitlines())
 
 
+def is_raised_limit(line, present):
+    """A limit whose default has been raised still takes every request that it took."""
+    flag, _, default = line.partition(" default=")
+    if flag.rpartition(" ")[2] not in RAISED_LIMITS:
+        return False
+    [now] = [each for each in present if each.startswith(f"{flag} default=")]
+    return int(now.partition("=")[2]) > int(default)
+
+
 @pytest.mark.parametrize("kind", ["flags", "variables", "python_names"])
 def test_no_name_has_gone_or_changed(kind):
-    assert released(kind) - set(getattr(surface, kind)()) == set()
+    present = set(getattr(surface, kind)())
+    assert {
+        line for line in released(kind) - present if not is_raised_limit(line, present)
+    } == set()
 
 
 def test_repeated_flags_keep_their_variables(monkeypatch):

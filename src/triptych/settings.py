@@ -36,12 +36,12 @@ class Settings(BaseSettings):
 class Limits(Settings):
     """The limits on the size of a request and of the queues, which every service enforces."""
 
-    max_request_bytes: int = Field(128 * MIB, gt=0, lt=2**31)
-    """The largest HTTP body or gRPC message."""
+    max_request_bytes: int = Field(384 * MIB, gt=0, lt=2**31)
+    """The largest HTTP body, gRPC message or embedding file."""
     max_image_bytes: int = Field(32 * MIB, gt=0)
     """The largest image file."""
     max_image_pixels: int = Field(8192 * 8192, gt=0)
-    """The most pixels in one image."""
+    """The most pixels in one image, both as it comes and as the model resizes it."""
     max_images: int = Field(32, ge=0)
     """The most images in one request."""
     max_json_depth: int = Field(100, gt=0)
@@ -62,8 +62,8 @@ class Limits(Settings):
     """The largest n."""
     max_queued_tokens: int = Field(65536, gt=0)
     """The prompt tokens that may wait, for each prefill worker. More get RESOURCE_EXHAUSTED."""
-    max_queued_bytes: int = Field(1024 * MIB, gt=0)
-    """The bytes of images that a service holds at once. More get RESOURCE_EXHAUSTED."""
+    max_queued_bytes: int = Field(4096 * MIB, gt=0)
+    """The memory that a service's images and their pixels take. More get RESOURCE_EXHAUSTED."""
 
 
 class MediaSettings(Limits):
@@ -75,7 +75,7 @@ class MediaSettings(Limits):
     """The folder whose files requests may name. By default they may name none."""
     fetch_timeout_seconds: float = Field(20, gt=0)
     """The longest that fetching one image URL may take."""
-    max_redirects: int = Field(5, ge=0)
+    max_redirects: int = Field(20, ge=0)
     """The most redirects that an image URL may follow."""
 
 
@@ -119,7 +119,7 @@ class FrontSettings(MediaSettings, ServiceSettings):
     chat_template: Path | None = None
     """A Jinja file to use in place of the model's chat template."""
     image_detail: Literal["auto", "low"] = "auto"
-    """low reads every image as one tile, for clients that cannot ask for that."""
+    """low reads an image as one tile, unless its request asks for high detail."""
     api_key: str | None = None
     """The bearer token that both fronts demand."""
     max_retries: int = Field(2, ge=0)

@@ -1,23 +1,28 @@
 """Image files become the picture that a person sees."""
 
-import base64
-import textwrap
+import io
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+import tifffile
+from PIL import ExifTags, Image, PngImagePlugin
 
 from tests.support.pictures import photo, saved
 from triptych import message
-from triptych import v1 as pb
+from triptych.errors import InvalidRequest
 from triptych.media import loader
-from triptych.media.pictures import FORMATS, load_picture, upright_size
-from triptych.media.sources import image_bytes
-from triptych.settings import Limits, MediaSettings
+from triptych.media.pictures import (
+    FORMATS,
+    load_picture,
+    upright_size,
+    was_misread_by_first_release,
+)
+from triptych.settings import Limits
 
 LIMITS = Limits()
 UPRIGHT = photo(size=(64, 40))
 TURN = Image.Transpose
+Tag = ExifTags.Base
 STORED_AS = {
     2: TURN.FLIP_LEFT_RIGHT,
     3: TURN.ROTATE_180,
@@ -91,16 +96,94 @@ def test_the_client_sends_pillow_images_whole(mode):
     assert_shows(message("user", "", [picture]).parts[0].image.data, picture, tolerance=1)
 
 
-async def test_data_urls_as_people_write_them():
-    data = saved(UPRIGHT) + b"\0"
-    standard = base64.b64encode(data).decode()
-    for url in [
-        f"data:image/jpeg;base64,{standard}",
-        f"DATA:;charset=utf-8;BASE64,{textwrap.fill(standard)}\n",
-        f"data:image/png;base64,{base64.urlsafe_b64encode(data).decode().rstrip('=')}",
-        f"data:image/png;base64,{standard.replace('+', '%2B')}",
-    ]:
-        assert await image_bytes(pb.Image(url=url), MediaSettings()) == data
+def test_a_tiff_of_several_pages_is_refused_but_one_with_a_preview_is_read():
+    with pytest.raises(InvalidRequest, match="TIFF of 3 pages"):
+        upright_size(saved(UPRIGHT, "TIFF", save_all=True, append_images=[UPRIGHT] * 2), LIMITS)
+    preview = UPRIGHT.reduce(4)
+    for frames in ([UPRIGHT, preview], [preview, UPRIGHT]):
+        with tifffile.TiffWriter(file := io.BytesIO()) as tiff:
+            for frame in frames:
+                tiff.write(np.asarray(frame), subfiletype=int(frame is preview))
+        assert_shows(file.getvalue(), UPRIGHT)
+        assert was_misread_by_first_release(file.getvalue(), LIMITS) == (frames[0] is preview)
+
+
+@pytest.mark.parametrize("kind", ["GIF", "WEBP", "PNG", "AVIF", "MPO"])
+def test_an_animation_or_a_phones_extra_picture_is_not_pages(kind):
+    data = saved(UPRIGHT, kind, save_all=True, append_images=[UPRIGHT.rotate(180)])
+    assert_shows(data, UPRIGHT, tolerance=12)
+
+
+def test_the_still_that_an_animated_png_hides_is_not_read():
+    frames = {"append_images": [UPRIGHT, UPRIGHT.rotate(90)], "default_image": True}
+    data = saved(UPRIGHT.rotate(180), save_all=True, **frames)
+    assert_shows(data, UPRIGHT)
+    assert was_misread_by_first_release(data, LIMITS)
+
+
+@pytest.mark.parametrize("inside", ["png", "bmp"])
+def test_an_icon_is_read_at_its_largest(inside):
+    icon = UPRIGHT.resize((48, 48))
+    assert_shows(saved(icon.convert("RGBA"), "ICO", bitmap_format=inside), icon)
+
+
+def camera_exif():
+    exif = Image.Exif()
+    exif.update({Tag.Orientation: 6, Tag.Make: "Camera", Tag.XResolution: 72.0})
+    exif[Tag.ResolutionUnit] = 2
+    exif.get_ifd(ExifTags.IFD.Exif)[Tag.ExposureTime] = 0.01
+    return exif.tobytes()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_no_damage_to_the_exif_block_keeps_a_picture_from_being_read(kind):
+    whole, stored = camera_exif(), UPRIGHT.transpose(STORED_AS[6])
+    assert_shows(saved(stored, kind, exif=b"Exif\0\0not a TIFF header"), stored, tolerance=12)
+    sizes = set()
+    for at in range(6, len(whole)):
+        for exif in (whole[:at], *(whole[:at] + bytes([to]) + whole[at + 1 :] for to in (2, 255))):
+            data = saved(stored.reduce(8), kind, exif=exif)
+            assert load_picture(data, LIMITS).size == upright_size(data, LIMITS)
+            sizes.add(upright_size(data, LIMITS))
+    assert sizes == {(8, 5), (5, 8)}  # an orientation that survives is obeyed
+
+
+def test_a_damaged_list_of_a_phones_extra_pictures_is_ignored():
+    data = saved(UPRIGHT, "MPO", save_all=True, append_images=[UPRIGHT])
+    two_pictures = b"\x01\xb0\x04\0\x01\0\0\0\x02"
+    assert two_pictures in data
+    assert_shows(data.replace(two_pictures, two_pictures[:-1] + b"\x09"), UPRIGHT, tolerance=12)
+
+
+def test_an_orientation_that_browsers_ignore_is_ignored():
+    in_xmp = saved(UPRIGHT, "JPEG", xmp=b'<rdf:Description tiff:Orientation="6"/>')
+    png = saved(UPRIGHT)
+    PngImagePlugin.putchunk(chunk := io.BytesIO(), b"eXIf", camera_exif()[6:])
+    after_the_pixels = png[:-12] + chunk.getvalue() + png[-12:]
+    for data in (in_xmp, after_the_pixels):
+        assert_shows(data, UPRIGHT, tolerance=12)
+        assert was_misread_by_first_release(data, LIMITS)
+    assert not was_misread_by_first_release(saved(UPRIGHT, exif=camera_exif()), LIMITS)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"progressive": True}, {"restart_marker_blocks": 1}], ids=str
+)
+def test_a_jpeg_may_lack_its_end_marker_but_none_of_its_picture(options):
+    data = saved(UPRIGHT, "JPEG", **options)
+    for missing in (1, 2):
+        assert_shows(data[:-missing], load_picture(data, LIMITS))
+    last_scan = data.rindex(b"\xff\xda")
+    for length in (len(data) // 2, *range(last_scan + 20, len(data) - 4, 3)):
+        with pytest.raises(InvalidRequest, match="cannot be decoded"):
+            load_picture(data[:length], LIMITS)
+
+
+def test_a_pngs_long_editing_history_is_no_reason_to_refuse_it():
+    text = PngImagePlugin.PngInfo()
+    text.add_text("history", "x" * 3_000_000, zip=True)
+    assert_shows(saved(UPRIGHT, pnginfo=text), UPRIGHT)
 
 
 async def test_the_gateway_decodes_a_picture_once_for_each_tenant(stack, monkeypatch):

@@ -1,7 +1,9 @@
 """Images by URL. Every server is a mock on loopback, and no name is really looked up."""
 
 import asyncio
+import gzip
 import ssl
+import zlib
 from contextlib import asynccontextmanager, suppress
 from ipaddress import ip_address
 from types import SimpleNamespace
@@ -22,6 +24,17 @@ ALLOWED, FORBIDDEN = "127.0.0.2", "127.0.0.3"
 NAMES = {"photos.test": [ALLOWED], "inside.test": [FORBIDDEN], "both.test": [ALLOWED, FORBIDDEN]}
 PICTURE = saved(photo())
 SETTINGS = MediaSettings(allowed_media_hosts=[ALLOWED], max_image_bytes=100_000)
+ODD_ANSWERS = {
+    "/gzip": (200, gzip.compress(PICTURE), "Content-Encoding: gzip"),
+    "/deflate": (200, zlib.compress(PICTURE), "Content-Encoding: deflate"),
+    "/bucket": (200, gzip.compress(PICTURE), "Content-Encoding: gzip, aws-chunked"),
+    "/charset": (200, PICTURE, "Content-Encoding: UTF-8"),
+    "/html": (200, PICTURE, "Content-Type: text/html"),
+    "/proxied": (203, PICTURE),
+    "/bomb": (200, gzip.compress(bytes(10**7)), "Content-Encoding: gzip"),
+    "/twice": (200, gzip.compress(gzip.compress(PICTURE)), "Content-Encoding: gzip, gzip"),
+    "/not-gzip": (200, PICTURE, "Content-Encoding: gzip"),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -34,11 +47,23 @@ def resolver(monkeypatch):
     monkeypatch.setattr(fetch, "resolve", resolve)
 
 
-async def respond(path, writer):
+async def respond(request, writer):
     def head(status, *lines):
         writer.write("\r\n".join([f"HTTP/1.1 {status} X", *lines, "", ""]).encode())
 
-    if path.startswith("/to?"):
+    def whole(status, content, *lines):
+        head(status, f"Content-Length: {len(content)}", *lines)
+        writer.write(content)
+
+    path = request.split()[1]
+    if path in ODD_ANSWERS:
+        whole(*ODD_ANSWERS[path])
+    elif path == "/members":
+        visit = "cookie: visit=1" in request.lower()
+        whole(200, PICTURE) if visit else whole(
+            302, b"", "Set-Cookie: visit=1", "Location: /members"
+        )
+    elif path.startswith("/to?"):
         head(302, f"Location: {path[4:]}", "Content-Length: 0")
     elif path == "/loop":
         head(307, "Location: /loop", "Content-Length: 0")
@@ -62,7 +87,7 @@ async def mock(host, tls=None):
         seen.connections += 1
         with suppress(ConnectionError, asyncio.IncompleteReadError):
             seen.heads.append((await reader.readuntil(b"\r\n\r\n")).decode())
-            await respond(seen.heads[-1].split()[1], writer)
+            await respond(seen.heads[-1], writer)
         writer.close()
 
     async with await asyncio.start_server(handle, host, 0, ssl=tls) as server:
@@ -112,6 +137,26 @@ async def test_a_forbidden_host_sees_no_connection_at_any_hop(site, host):
     assert (site.connections, inside.connections) == (1, 0)
 
 
+@pytest.mark.parametrize(
+    "path",
+    [
+        *["/gzip", "/deflate", "/bucket", "/charset", "/html", "/proxied", "/members"],
+        *["/a cät|1.png#top", "/to?/a\tcat\n.png"],
+        pytest.param("/to?" * 12 + "/cat", id="12 redirects"),
+    ],
+)
+async def test_a_url_that_a_browser_shows_is_read(site, path):
+    assert await get(site.url + path) == PICTURE
+
+
+async def test_a_cookie_goes_only_to_the_name_that_set_it(site, monkeypatch):
+    monkeypatch.setitem(NAMES, "other.test", [ALLOWED])
+    elsewhere = f"Location: http://other.test:{site.port}/cat"
+    monkeypatch.setitem(ODD_ANSWERS, "/away", (302, b"", "Set-Cookie: visit=1", elsewhere))
+    assert await get(f"{site.url}/away") == PICTURE
+    assert "cookie" not in site.heads[1].lower()
+
+
 async def test_the_connection_goes_to_the_address_that_was_checked(site, monkeypatch):
     answers = iter([[ALLOWED], [FORBIDDEN]])
     monkeypatch.setattr(fetch, "resolve", lambda host: next(answers))
@@ -125,6 +170,9 @@ async def test_the_connection_goes_to_the_address_that_was_checked(site, monkeyp
     [
         ("/endless", "--max-image-bytes"),
         ("/huge", "--max-image-bytes"),
+        ("/bomb", "--max-image-bytes"),
+        ("/twice", "compressed more than once"),
+        ("/not-gzip", "cannot be fetched"),
         ("/slow", "--fetch-timeout-seconds"),
         ("/loop", "--max-redirects"),
         ("/short", "cannot be fetched"),

@@ -16,7 +16,10 @@ Images = Annotated[
         help="An image or embeddings: a file, a URL, or - for standard input. May be repeated.",
     ),
 ]
-DetailOption = Annotated[Detail, typer.Option(help="low reads each image as one tile.")]
+DetailOption = Annotated[
+    Detail,
+    typer.Option(help="low reads each image as one tile, high in full, auto as the gateway says."),
+]
 System = Annotated[str | None, typer.Option(help="A system message.")]
 MaxTokens = Annotated[int | None, typer.Option(max=2**31 - 1, min=1, help="The longest answer.")]
 Temperature = Annotated[float, typer.Option(help="0 is greedy.")]

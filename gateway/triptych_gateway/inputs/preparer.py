@@ -1,7 +1,6 @@
 """The prepare stage: checks a request and makes what the workers need, without calling any."""
 
 import asyncio
-from dataclasses import replace
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, NotFound
@@ -26,7 +25,7 @@ class Preparer:
 
     def __init__(self, checkpoint: Checkpoint, settings: FrontSettings) -> None:
         self.model_names = list(settings.served_model_name or [checkpoint.name])
-        self._loader = ImageLoader(checkpoint.family, settings, verify=True)
+        self._loader = ImageLoader(checkpoint.family, settings, keep_embeddings=False)
         self._checkpoint = checkpoint
         self._settings = settings
         self._prompts = PromptBuilder(checkpoint, settings.chat_template)
@@ -37,24 +36,31 @@ class Preparer:
         self._check(request)
         with span("load images"):
             sources = self._prompts.images(request.messages)
-            images = await self.load_images(sources, memory, request.cache_salt)
+            images = await self._measure_images(sources, memory)
+            # Images that overflow the context are refused below, so they need no decoding.
+            if sum(image.expansion.rows for image in images) < context_tokens:
+                await self._loader.verify(images, memory, request.cache_salt)
         with span("expand prompt"):
             prompt = await asyncio.to_thread(self._prompts.build, request.messages, images)
         prompt.cache_salt = request.cache_salt
         samplings = await asyncio.to_thread(
             samplings_for, request, prompt, context_tokens, self._checkpoint, self._settings
         )
-        # The encoder reads an embedding file again from its bytes, so drop the parsed copy.
-        images = [replace(image, embeddings=None) for image in images]
         return PreparedRequest(prompt, images, samplings)
 
-    async def load_images(
-        self, images: list[pb.Image], memory: Reservation, salt: str = ""
+    async def load_images(self, sources: list[pb.Image], memory: Reservation) -> list[LoadedImage]:
+        images = await self._measure_images(sources, memory)
+        await self._loader.verify(images, memory, salt="")
+        return images
+
+    async def _measure_images(
+        self, sources: list[pb.Image], memory: Reservation
     ) -> list[LoadedImage]:
         if self._settings.image_detail == "low":
-            for image in images:
-                image.detail = pb.IMAGE_DETAIL_LOW
-        return await self._loader.load(images, memory.add, salt)
+            for image in sources:
+                if image.detail == pb.IMAGE_DETAIL_UNSPECIFIED:
+                    image.detail = pb.IMAGE_DETAIL_LOW
+        return await self._loader.load(sources, memory)
 
     def _check(self, request: GenerationRequest) -> None:
         if request.model and request.model not in self.model_names:

@@ -1,15 +1,19 @@
 """Finds a request's units in the cache, and reserves embedding rows for those that are not."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
+from typing import Any
 
 from triptych.errors import Overloaded
+from triptych.media.budgets import PixelShare
 from triptych.media.loader import ImageLoader
 from triptych.media.sources import naming_image_in_errors
 from triptych.memory.allocator import Allocator
 from triptych.protocol.prompts import check_image_tokens
+from triptych.rpc.admission import Reservation
 from triptych.rpc.tasks import all_of
-from triptych.runner.vision.inputs import TowerInput
+from triptych.runner.vision.inputs import Picture, TowerInput
 from triptych.telemetry.tracing import span
 from triptych_encoder.batcher import Batcher, Claim
 from triptych_encoder.tiler import ImageUnits, Tiler
@@ -28,7 +32,7 @@ class CacheLookup:
 
     @asynccontextmanager
     async def claimed(
-        self, images: list[ImageUnits], may_wait: bool
+        self, images: list[ImageUnits], memory: Reservation, may_wait: bool
     ) -> AsyncIterator[list[list[Claim]]]:
         """Yield a claim on each unit of each image. Those not cached have been queued."""
         needed_rows = sum(units.rows for units in images)
@@ -45,21 +49,23 @@ class CacheLookup:
                 return held.enter_context(self._batcher.claim(key))
 
             # Reserve rows for everything before pinning any: two requests must not each hold half
-            # of what they need. The pixels come after, so the pool also bounds those in memory.
+            # of what they need.
             async with self._allocator.reserve(needed_rows) as reserved:
                 claims = [list(map(claim, self._cached_keys(units))) for units in images]
                 missing = [index for index, found in enumerate(claims) if not found]
-                with span("load images"):
-                    inputs_by_image = await all_of(
-                        self._loader.run(self._cut, at, images[at]) for at in missing
-                    )
                 spare = iter(reserved)
-                for index, inputs in zip(missing, inputs_by_image, strict=True):
-                    self._tiler.remember_keys(images[index], [key for key, _ in inputs])
+
+                async def queue(index: int) -> None:
+                    """Each image goes at once, since the next may be waiting for its memory."""
+                    units = images[index]
+                    inputs, share = await self._cut(index, units, memory)
                     for key, tower_input in inputs:
-                        self._batcher.submit(key, tower_input, spare, images[index].unit_rows)
+                        self._batcher.submit(key, tower_input, spare, units.unit_rows)
                         claims[index].append(claim(key))
-                    inputs.clear()  # the jobs alone hold the pixels now
+                    _keep_until_encoded(share, claims[index])
+
+                with span("load images"):
+                    await all_of(map(queue, missing))
             yield claims
 
     def _cached_keys(self, units: ImageUnits) -> list[bytes]:
@@ -67,6 +73,30 @@ class CacheLookup:
         keys = [key for key in self._tiler.known_keys(units) if key and self._batcher.has(key)]
         return keys if len(keys) == len(units.indices) else []
 
-    def _cut(self, index: int, units: ImageUnits) -> list[tuple[bytes, TowerInput]]:
-        with naming_image_in_errors(index):
-            return self._tiler.cut(units)
+    async def _cut(
+        self, index: int, units: ImageUnits, memory: Reservation
+    ) -> tuple[list[tuple[bytes, TowerInput]], PixelShare]:
+        """Each unit's key and input, and the share of memory that those take."""
+        share = await self._loader.pixel_memory.take(self._tiler.cutting_bytes(units), memory)
+        try:
+            with naming_image_in_errors(index):
+                inputs = await self._loader.run(self._tiler.cut, units)
+        except BaseException:
+            share.shrink_to(0)
+            raise
+        self._tiler.remember_keys(units, [key for key, _ in inputs])
+        if not any(isinstance(tower_input, Picture) for _, tower_input in inputs):
+            share.shrink_to(sum(_tensor_bytes(tower_input) for _, tower_input in inputs))
+        return inputs, share
+
+
+def _tensor_bytes(tower_input: Any) -> int:
+    """The size of a tile or of embeddings, which unlike a picture need no more preprocessing."""
+    tensors = tower_input.values() if isinstance(tower_input, dict) else [tower_input]
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def _keep_until_encoded(share: PixelShare, claims: list[Claim]) -> None:
+    """Give the share back when the claims' jobs have ended, which may be after their request."""
+    outcomes = {claim.job.outcome for claim in claims if claim.job}
+    asyncio.gather(*outcomes).add_done_callback(lambda _: share.shrink_to(0))

@@ -49,7 +49,7 @@ class EncoderService(pb.EncoderServiceServicer):
         self._queued_bytes = QueueLimit(
             "bytes", "--max-queued-bytes", lambda: settings.max_queued_bytes
         )
-        self._loader = ImageLoader(family, settings, verify=False)
+        self._loader = ImageLoader(family, settings, keep_embeddings=True)
         self._batcher = Batcher(
             self._tower, pool.allocator, device, device.batch_tokens(CPU_BATCH_TOKENS)
         )
@@ -137,11 +137,11 @@ class EncoderService(pb.EncoderServiceServicer):
             self._worker.handling(request.request_id) as in_queue,
             self._queued_bytes.reserve() as in_memory,
         ):
-            images = await self._loader.load(request.images, in_memory.add, request.cache_salt)
+            images = await self._loader.load(request.images, in_memory)
             image_units = _requested_units(request, images)
             in_queue.add(sum(units.rows for units in image_units))
             async with self._cache_lookup.claimed(
-                image_units, may_wait=not request.fail_if_full
+                image_units, in_memory, may_wait=not request.fail_if_full
             ) as claims:
                 yield image_units, claims
 

@@ -12,9 +12,15 @@ from torch import Tensor
 
 from triptych.errors import InvalidRequest
 from triptych.media.loader import LoadedImage
-from triptych.media.pictures import load_picture
+from triptych.media.pictures import load_picture, was_misread_by_first_release
 from triptych.models.family import Family
-from triptych.runner.vision.inputs import Picture, TowerInput, image_key, tile_key
+from triptych.runner.vision.inputs import (
+    Picture,
+    TowerInput,
+    corrected_image_key,
+    image_key,
+    tile_key,
+)
 from triptych.settings import Limits
 from triptych_encoder.store import EmbeddingStore
 
@@ -87,11 +93,26 @@ class Tiler:
             return [(units.key, torch.from_numpy(file.rows))]
         if image.separate_tiles:
             return self._cut_tiles(units)
-        stored = self._read_store(units.key, units)
+        store_key = self._store_key(units)
+        stored = self._read_store(store_key, units)
         if stored is not None:
             return [(units.key, stored)]
         pixels = load_picture(image.image.data, self._limits)
-        return [(units.key, Picture(pixels, image.low_detail, units.salt))]
+        return [(units.key, Picture(pixels, image.low_detail, units.salt, store_key))]
+
+    def cutting_bytes(self, units: ImageUnits) -> int:
+        """The most memory that an image takes, from `cut` until it has been encoded."""
+        image = units.image
+        if image.embeddings:
+            return 0  # they were counted when they were loaded
+        preprocessing = self._family.preprocessing_bytes(*image.size, image.low_detail)
+        return max(image.decoding_bytes, preprocessing)
+
+    def _store_key(self, units: ImageUnits) -> bytes:
+        """A whole image is stored by its file, whereas a tile's key follows its pixels anyway."""
+        if self._store and was_misread_by_first_release(units.image.image.data, self._limits):
+            return corrected_image_key(units.key)
+        return units.key
 
     def _cut_tiles(self, units: ImageUnits) -> list[tuple[bytes, TowerInput]]:
         image = units.image

@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 ImageInput: TypeAlias = "str | os.PathLike[str] | bytes | Image"
 Conversation: TypeAlias = str | Sequence[pb.Message]
 Detail = Literal["auto", "low", "high"]
+DETAILS = {
+    "auto": pb.IMAGE_DETAIL_UNSPECIFIED,
+    "low": pb.IMAGE_DETAIL_LOW,
+    "high": pb.IMAGE_DETAIL_HIGH,
+}
 FORMATS = ("json_object", "json_schema", "regex", "choices")
 
 
@@ -105,10 +110,10 @@ def message(
 
 
 def image_message(image: ImageInput, detail: Detail) -> pb.Image:
-    if detail not in ("auto", "low", "high"):
+    if detail not in DETAILS:
         raise ValueError(f"detail must be auto, low or high, not {detail!r}")
     result = _image(image)
-    result.detail = pb.IMAGE_DETAIL_LOW if detail == "low" else pb.IMAGE_DETAIL_UNSPECIFIED
+    result.detail = DETAILS[detail]
     return result
 
 

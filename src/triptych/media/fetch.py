@@ -9,14 +9,17 @@ from contextlib import asynccontextmanager
 from functools import cache
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
-import httpx
+import httpx2 as httpx  # unlike httpx, it decompresses a bounded piece at a time
 
 from triptych.errors import InvalidRequest
+from triptych.media.budgets import IncomingFile
 from triptych.rpc.addresses import is_listed
 from triptych.settings import MediaSettings
 
-# Uncompressed, so that the size on the wire is the size in memory.
+# Images are compressed already. A server that compresses them again regardless is still understood.
 HEADERS = {"accept": "image/*, */*", "accept-encoding": "identity", "user-agent": "Triptych"}
+COMPRESSIONS = {"gzip", "deflate", "br", "zstd"}
+LINE_BREAKS_AND_TABS = str.maketrans("", "", "\r\n\t")  # which browsers drop from a URL
 NAT64 = ip_network("64:ff9b::/96")
 ROUTABLE_IPV6 = ip_network("2000::/3")
 
@@ -24,14 +27,14 @@ ROUTABLE_IPV6 = ip_network("2000::/3")
 _lookups = ThreadPoolExecutor(16, "dns")
 
 
-async def fetch(url: str, settings: MediaSettings) -> bytes:
-    """Download a URL within the limits on time, size and redirects.
+async def fetch(url: str, settings: MediaSettings, file: IncomingFile) -> None:
+    """Download a URL into `file`, within the limits on time, size and redirects.
 
     Errors name the host at most, since the rest of a URL may be a secret.
     """
     try:
         async with asyncio.timeout(settings.fetch_timeout_seconds):
-            return await _follow(httpx.URL(url), settings)
+            await _follow(httpx.URL(url.translate(LINE_BREAKS_AND_TABS)), settings, file)
     except TimeoutError:
         raise InvalidRequest(
             f"its URL took more than {settings.fetch_timeout_seconds:g} s (--fetch-timeout-seconds)"
@@ -58,12 +61,13 @@ def is_public(address: IPv4Address | IPv6Address) -> bool:
     return address.is_global and not address.is_multicast
 
 
-async def _follow(url: httpx.URL, settings: MediaSettings) -> bytes:
+async def _follow(url: httpx.URL, settings: MediaSettings, file: IncomingFile) -> None:
+    cookies = httpx.Cookies()  # some sites set one and redirect, before they give the image
     for _ in range(settings.max_redirects + 1):
         addresses = await _checked_addresses(url, settings)
-        async with _get(url, addresses) as response:
+        async with _get(url, addresses, cookies) as response:
             if not response.has_redirect_location:
-                return await _body(url, response, settings.max_image_bytes)
+                return await _read_body(url, response, file)
             url = url.join(response.headers["location"])
     raise InvalidRequest(
         f"its URL redirects more than {settings.max_redirects} times (--max-redirects)"
@@ -91,18 +95,21 @@ async def _checked_addresses(url: httpx.URL, settings: MediaSettings) -> list[st
 
 
 @asynccontextmanager
-async def _get(url: httpx.URL, addresses: list[str]) -> AsyncIterator[httpx.Response]:
+async def _get(
+    url: httpx.URL, addresses: list[str], cookies: httpx.Cookies
+) -> AsyncIterator[httpx.Response]:
     """Send a GET to the first of the checked addresses that takes the connection.
 
     It does not connect by name, because a second look-up might give another address.
     """
     verify = await asyncio.to_thread(_trusted_authorities)
+    by_name = httpx.Request("GET", url, headers=HEADERS, cookies=cookies)
     async with httpx.AsyncClient(verify=verify, trust_env=False, timeout=None) as client:
         for tried, address in enumerate(addresses, start=1):
             request = client.build_request(
                 "GET",
                 url.copy_with(host=address),
-                headers=HEADERS | {"host": url.netloc.decode()},
+                headers=by_name.headers,
                 extensions={"sni_hostname": url.raw_host.decode()},
             )
             try:
@@ -111,23 +118,24 @@ async def _get(url: httpx.URL, addresses: list[str]) -> AsyncIterator[httpx.Resp
             except httpx.ConnectError:
                 if tried == len(addresses):
                     raise
+        response.request = by_name  # so that its cookies belong to the name, not the address
+        cookies.extract_cookies(response)
         yield response
 
 
-async def _body(url: httpx.URL, response: httpx.Response, limit: int) -> bytes:
-    if response.status_code != 200:
+async def _read_body(url: httpx.URL, response: httpx.Response, file: IncomingFile) -> None:
+    if not response.is_success:
         raise InvalidRequest(f"{url.host[:100]} answered with status {response.status_code}")
-    too_large = InvalidRequest(f"its URL has more than {limit} bytes (--max-image-bytes)")
-    if int(response.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
-    async for chunk in response.aiter_raw():
-        body += chunk
-        if len(body) > limit:
-            raise too_large
-    return bytes(body)
+    encodings = response.headers.get_list("content-encoding", split_commas=True)
+    # Layers multiply, so a few bytes could keep the event loop busy without giving any image.
+    if sum(encoding.lower() in COMPRESSIONS for encoding in encodings) > 1:
+        raise InvalidRequest("its URL's content is compressed more than once")
+    file.announced_size = int(response.headers.get("content-length", 0))
+    async for piece in response.aiter_bytes():
+        file.write(piece)
+        await asyncio.sleep(0)  # one read from the network can decompress to many pieces
 
 
 @cache
 def _trusted_authorities() -> ssl.SSLContext:
-    return httpx.create_ssl_context()  # certifi's, or those in SSL_CERT_FILE
+    return httpx.create_ssl_context()  # the system's, or those in SSL_CERT_FILE

@@ -1,19 +1,19 @@
 """Gets the bytes of an `Image` message, from wherever it says they are."""
 
 import asyncio
-import base64
-import binascii
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from urllib.parse import unquote, unquote_to_bytes
+from urllib.parse import unquote
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
+from triptych.media.budgets import FileBudget, IncomingFile, check_file_size
+from triptych.media.data_urls import decode_data_url
 from triptych.media.fetch import fetch
-from triptych.settings import MediaSettings
+from triptych.settings import MIB, MediaSettings
 
-URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
+BATCH_BYTES = 4 * MIB
 
 
 @contextmanager
@@ -25,54 +25,63 @@ def naming_image_in_errors(index: int) -> Iterator[None]:
         raise InvalidRequest(f"image {index + 1}: {error}") from None
 
 
-async def image_bytes(image: pb.Image, settings: MediaSettings) -> bytes:
+async def image_bytes(
+    image: pb.Image, settings: MediaSettings, budget: FileBudget | None = None
+) -> bytes:
+    """Return the image's file, within the limits. It is counted in `budget`, if there is one."""
     if image.HasField("url"):
-        data = await _read_url(image.url.strip(), settings)
+        data = await _read_url(image.url.strip(), settings, budget)
     else:
         data = image.data
+        check_file_size(data, len(data), settings)
+        if budget:
+            budget.add_file_bytes(len(data))
     if not data:
         raise InvalidRequest("it has no bytes")
-    if len(data) > settings.max_image_bytes:
-        raise InvalidRequest(
-            f"it is over the limit of {settings.max_image_bytes} bytes (--max-image-bytes)"
-        )
     return data
 
 
-async def _read_url(url: str, settings: MediaSettings) -> bytes:
+async def _read_url(url: str, settings: MediaSettings, budget: FileBudget | None) -> bytes:
+    if budget:
+        budget.add_url(url)
+    file = IncomingFile(settings, budget)
     beginning = url[:8].lower()
     if beginning.startswith(("http://", "https://")):
-        return await fetch(url, settings)
-    if beginning.startswith("data:"):
-        return await asyncio.to_thread(_read_data_url, url)
-    if beginning == "file:///":
-        return await asyncio.to_thread(_read_file, unquote(url[len("file://") :]), settings)
-    raise InvalidRequest("its URL must begin with data:, http://, https:// or file:///")
+        await fetch(url, settings, file)
+    elif beginning.startswith("data:"):
+        await _copy(decode_data_url(url), file)
+    elif beginning == "file:///":
+        await _copy(_read_file(unquote(url[len("file://") :]), settings), file)
+    else:
+        raise InvalidRequest("its URL must begin with data:, http://, https:// or file:///")
+    return file.content()
 
 
-def _read_data_url(url: str) -> bytes:
-    header, _, payload = url.partition(",")
-    data = unquote_to_bytes(payload)
-    if "base64" not in header.lower():
-        return data
-    # Line breaks, the URL-safe alphabet and missing padding are all common.
-    data = data.translate(URL_SAFE_TO_STANDARD, delete=b" \t\r\n").rstrip(b"=")
-    if data.startswith((b"b'", b'b"')):
-        raise InvalidRequest("its data: URL holds Python's b'...'; call .decode() on the base64")
-    try:
-        return base64.b64decode(data + b"=" * (-len(data) % 4), validate=True)
-    except binascii.Error:
-        raise InvalidRequest("its data: URL is not valid base64") from None
+async def _copy(pieces: Iterator[bytes], file: IncomingFile) -> None:
+    """Make the pieces on a thread, but count them on the event loop, which owns the budget."""
+    while batch := await asyncio.to_thread(_next_batch, pieces):
+        file.write(batch)
 
 
-def _read_file(name: str, settings: MediaSettings) -> bytes:
+def _next_batch(pieces: Iterator[bytes]) -> bytes:
+    batch = bytearray()
+    for piece in pieces:
+        batch += piece
+        if len(batch) >= BATCH_BYTES:
+            break
+    return bytes(batch)
+
+
+def _read_file(name: str, settings: MediaSettings) -> Iterator[bytes]:
     folder = settings.allowed_media_path
     try:
         path = Path(name).resolve()
         # One message for all, so that a caller cannot learn which files exist elsewhere.
         if folder and path.is_relative_to(folder.expanduser().resolve()) and path.is_file():
             with path.open("rb") as file:
-                return file.read(settings.max_image_bytes + 1)
+                while piece := file.read(BATCH_BYTES):
+                    yield piece
+            return
     except (OSError, RuntimeError, ValueError):  # no permission, a loop of links, a null byte
         pass
     raise InvalidRequest("it is not a readable file under --allowed-media-path")

@@ -22,6 +22,12 @@ Features = tuple["Tensor", ...]
 # The vision tower's inputs for one tile.
 Tile = dict[str, "Tensor"]
 
+# What transformers' image processors hold at their peak, rounded up from measurements.
+BYTES_PER_PICTURE_PIXEL = 20  # the picture, and their copies of it at that size
+BYTES_PER_EDGE_PIXEL = 128  # the resampling weights, which matter for a very thin picture
+BYTES_PER_RESIZED_PIXEL = 12
+BYTES_PER_TOWER_PIXEL = 48  # these are floats
+
 
 class Family(ABC):
     """All that is particular to one model family: its prompts, vision half and language half.
@@ -65,6 +71,26 @@ class Family(ABC):
     @abstractmethod
     def _expand(self, width: int, height: int, low_detail: bool) -> Expansion: ...
 
+    def resized_size(self, width: int, height: int, low_detail: bool) -> tuple[int, int]:
+        """The width and height of the largest picture that the processor makes of an image.
+
+        By default it follows the stock image processor, as for CLIP, which may pad an image to a
+        square, and scales it before it crops it.
+        """
+        processor = self.processor.image_processor
+        size = processor.size
+        if hasattr(processor, "pad_to_square") and processor.do_pad:
+            side = max(width, height, size.shortest_edge or size.height)
+            return side, side
+        if not processor.do_resize:
+            return width, height
+        if not size.shortest_edge:
+            return size.width or size.max_width, size.height or size.max_height
+        scale = size.shortest_edge / min(width, height)
+        if size.longest_edge:
+            scale = min(scale, size.longest_edge / max(width, height))
+        return round(width * scale), round(height * scale)
+
     def expand_embeddings(self, rows: int, stored_grid: tuple[int, ...]) -> Expansion | None:
         """Work out an embedding file's tokens, or return None if no image could have given it."""
         return self._placeholders(rows)
@@ -91,6 +117,21 @@ class Family(ABC):
     def embedding_shapes(self) -> dict[str, tuple[int, ...]]:
         """The tensors that make up one embedding row."""
         return {"embeddings": (self.config.text_config.hidden_size,)}
+
+    def preprocessing_bytes(self, width: int, height: int, low_detail: bool) -> int:
+        """The most memory that a decoded picture and the processor's copies of it take."""
+        resized_width, resized_height = self.resized_size(width, height, low_detail)
+        return (
+            BYTES_PER_PICTURE_PIXEL * width * height
+            + BYTES_PER_EDGE_PIXEL * (width + height + resized_width + resized_height)
+            + BYTES_PER_RESIZED_PIXEL * resized_width * resized_height
+            + BYTES_PER_TOWER_PIXEL * self._tower_pixels(width, height, low_detail)
+        )
+
+    def _tower_pixels(self, width: int, height: int, low_detail: bool) -> int:
+        """How many pixels the vision tower reads for an image."""
+        tile_side: int = self.config.vision_config.image_size
+        return self.expand(width, height, low_detail).tiles * tile_side**2
 
     def preprocess(self, pictures: list[Image], low_detail: bool) -> Any:
         return self.processor.image_processor(pictures, return_tensors="pt")

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18triptych/v1/prompt.proto\x12\x0btriptych.v1\"%\n\x05Range\x12\r\n\x05start\x18\x01 \x01(\r\x12\r\n\x05\x63ount\x18\x02 \x01(\r\"Z\n\x05Image\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x12(\n\x06\x64\x65tail\x18\x03 \x01(\x0e\x32\x18.triptych.v1.ImageDetailB\x08\n\x06source\"O\n\x04Grid\x12\x18\n\x10temporal_patches\x18\x01 \x01(\r\x12\x16\n\x0eheight_patches\x18\x02 \x01(\r\x12\x15\n\rwidth_patches\x18\x03 \x01(\r\"^\n\x0bImageLayout\x12!\n\x05spans\x18\x01 \x03(\x0b\x32\x12.triptych.v1.Range\x12\x1f\n\x04grid\x18\x02 \x01(\x0b\x32\x11.triptych.v1.Grid\x12\x0b\n\x03key\x18\x03 \x01(\t\"Y\n\x06Prompt\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12(\n\x06images\x18\x02 \x03(\x0b\x32\x18.triptych.v1.ImageLayout\x12\x12\n\ncache_salt\x18\x03 \x01(\t*A\n\x0bImageDetail\x12\x1c\n\x18IMAGE_DETAIL_UNSPECIFIED\x10\x00\x12\x14\n\x10IMAGE_DETAIL_LOW\x10\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18triptych/v1/prompt.proto\x12\x0btriptych.v1\"%\n\x05Range\x12\r\n\x05start\x18\x01 \x01(\r\x12\r\n\x05\x63ount\x18\x02 \x01(\r\"Z\n\x05Image\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x12(\n\x06\x64\x65tail\x18\x03 \x01(\x0e\x32\x18.triptych.v1.ImageDetailB\x08\n\x06source\"O\n\x04Grid\x12\x18\n\x10temporal_patches\x18\x01 \x01(\r\x12\x16\n\x0eheight_patches\x18\x02 \x01(\r\x12\x15\n\rwidth_patches\x18\x03 \x01(\r\"^\n\x0bImageLayout\x12!\n\x05spans\x18\x01 \x03(\x0b\x32\x12.triptych.v1.Range\x12\x1f\n\x04grid\x18\x02 \x01(\x0b\x32\x11.triptych.v1.Grid\x12\x0b\n\x03key\x18\x03 \x01(\t\"Y\n\x06Prompt\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12(\n\x06images\x18\x02 \x03(\x0b\x32\x18.triptych.v1.ImageLayout\x12\x12\n\ncache_salt\x18\x03 \x01(\t*X\n\x0bImageDetail\x12\x1c\n\x18IMAGE_DETAIL_UNSPECIFIED\x10\x00\x12\x14\n\x10IMAGE_DETAIL_LOW\x10\x01\x12\x15\n\x11IMAGE_DETAIL_HIGH\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,7 +32,7 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'triptych.v1.prompt_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_IMAGEDETAIL']._serialized_start=440
-  _globals['_IMAGEDETAIL']._serialized_end=505
+  _globals['_IMAGEDETAIL']._serialized_end=528
   _globals['_RANGE']._serialized_start=41
   _globals['_RANGE']._serialized_end=78
   _globals['_IMAGE']._serialized_start=80

@@ -26,17 +26,21 @@ class _ImageDetail:
 class _ImageDetailEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ImageDetail.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     IMAGE_DETAIL_UNSPECIFIED: _ImageDetail.ValueType  # 0
-    """The model's own default."""
+    """The model's own default, unless the gateway runs with --image-detail low."""
     IMAGE_DETAIL_LOW: _ImageDetail.ValueType  # 1
     """One tile. Models without tiles read at most 512 x 512 pixels' worth."""
+    IMAGE_DETAIL_HIGH: _ImageDetail.ValueType  # 2
+    """The model's own default, whatever the gateway's --image-detail says."""
 
 class ImageDetail(_ImageDetail, metaclass=_ImageDetailEnumTypeWrapper):
     """How closely the model reads an image."""
 
 IMAGE_DETAIL_UNSPECIFIED: ImageDetail.ValueType  # 0
-"""The model's own default."""
+"""The model's own default, unless the gateway runs with --image-detail low."""
 IMAGE_DETAIL_LOW: ImageDetail.ValueType  # 1
 """One tile. Models without tiles read at most 512 x 512 pixels' worth."""
+IMAGE_DETAIL_HIGH: ImageDetail.ValueType  # 2
+"""The model's own default, whatever the gateway's --image-detail says."""
 Global___ImageDetail: _TypeAlias = ImageDetail  # noqa: Y015
 
 @_typing.final

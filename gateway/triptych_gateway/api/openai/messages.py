@@ -9,6 +9,13 @@ from triptych.errors import InvalidRequest
 from triptych_gateway.api.json_body import JsonObject
 from triptych_gateway.api.openai import unsupported
 
+DETAILS = {
+    "auto": pb.IMAGE_DETAIL_UNSPECIFIED,
+    "low": pb.IMAGE_DETAIL_LOW,
+    "high": pb.IMAGE_DETAIL_HIGH,
+    "original": pb.IMAGE_DETAIL_HIGH,
+}
+
 
 class ImageUrl(JsonObject):
     """Where an image is, and how closely to read it."""
@@ -44,8 +51,7 @@ class ImagePart(JsonObject):
         return {"url": value} if isinstance(value, str) else value
 
     def to_message(self) -> pb.Part:
-        low = (self.image_url.detail or self.detail) == "low"
-        detail = pb.IMAGE_DETAIL_LOW if low else pb.IMAGE_DETAIL_UNSPECIFIED
+        detail = DETAILS[self.image_url.detail or self.detail or "auto"]
         return pb.Part(image=pb.Image(url=self.image_url.url, detail=detail))
 
 

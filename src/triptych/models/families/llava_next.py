@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +35,12 @@ class LlavaNext(Family):
         tall, wide = select_best_resolution((height, width), self.config.image_grid_pinpoints)
         tiles = 1 + tall * wide // vision.image_size**2
         return self._placeholders(self._count_rows(width, height), tiles=tiles)
+
+    def resized_size(self, width: int, height: int, low_detail: bool) -> tuple[int, int]:
+        tall, wide = select_best_resolution((height, width), self.config.image_grid_pinpoints)
+        # The overview is squeezed to a tile's width first, and only then to its height.
+        half_resized = self.config.vision_config.image_size, height
+        return max((wide, tall), half_resized, key=math.prod)
 
     def split_into_tiles(self, picture: Image, low_detail: bool) -> list[Tile]:
         [tiles] = self.preprocess([picture], low_detail)["pixel_values"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -28,6 +29,11 @@ class Qwen25Vl(Family):
     runs_on_sglang = True
 
     def _expand(self, width: int, height: int, low_detail: bool) -> Expansion:
+        patch = self.processor.image_processor.patch_size
+        wide, tall = self.resized_size(width, height, low_detail)
+        return self._of_patches(tall // patch, wide // patch)
+
+    def resized_size(self, width: int, height: int, low_detail: bool) -> tuple[int, int]:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
         patch = self.processor.image_processor.patch_size
@@ -36,7 +42,7 @@ class Qwen25Vl(Family):
         tall, wide = smart_resize(
             height, width, patch * merge, size["shortest_edge"], size["longest_edge"]
         )
-        return self._of_patches(tall // patch, wide // patch)
+        return wide, tall
 
     def expand_embeddings(self, rows: int, stored_grid: tuple[int, ...]) -> Expansion | None:
         merge: int = self.config.vision_config.spatial_merge_size
@@ -74,6 +80,9 @@ class Qwen25Vl(Family):
             # Positions are worked out from runs of placeholders, so two images must not touch.
             and (span.start == 0 or token_ids[span.start - 1] != self.image_token_id)
         )
+
+    def _tower_pixels(self, width: int, height: int, low_detail: bool) -> int:
+        return math.prod(self.resized_size(width, height, low_detail))
 
     def preprocess(self, pictures: list[Image], low_detail: bool) -> Any:
         size = self._pixel_bounds(low_detail)

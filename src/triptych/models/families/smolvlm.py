@@ -29,6 +29,15 @@ class SmolVlm(Family):
         )
         return self._frame(tall, wide)
 
+    def resized_size(self, width: int, height: int, low_detail: bool) -> tuple[int, int]:
+        """At any detail, the processor first scales an image to the size of its grid of tiles."""
+        processor = self.processor.image_processor
+        _, tall, wide = processor.get_number_of_image_patches(
+            height, width, {"do_image_splitting": True}
+        )
+        side = processor.max_image_size["longest_edge"]
+        return max(wide, 1) * side, max(tall, 1) * side
+
     def expand_embeddings(self, rows: int, stored_grid: tuple[int, ...]) -> Expansion | None:
         match stored_grid:
             case (tall, wide) if min(tall, wide) > 0 or tall == wide == 0:

@@ -16,6 +16,7 @@ class Picture:
     pixels: Image
     low_detail: bool
     salt: str
+    store_key: bytes  # where the embedding store keeps its embeddings
 
 
 TowerInput = Picture | Tile | Tensor  # the last is embeddings, from a file
@@ -24,6 +25,11 @@ TowerInput = Picture | Tile | Tensor  # the last is embeddings, from a file
 def image_key(content_key: str, salt: str) -> bytes:
     """The cache key of a whole image, from the hash of its file and its detail."""
     return _salted(salt, f"image {content_key}".encode()).digest()
+
+
+def corrected_image_key(key: bytes) -> bytes:
+    """The store's key for an image under whose own key there may be embeddings of wrong pixels."""
+    return hashlib.sha256(b"corrected " + key).digest()
 
 
 def tile_key(tile: Tile, salt: str) -> bytes:

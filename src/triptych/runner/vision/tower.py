@@ -61,8 +61,9 @@ class VisionTower:
         self._pool.synchronize()
         self.seconds += time.perf_counter() - started
         if self._save and not isinstance(inputs[0], Tensor):
-            for key, destination in zip(keys, destinations, strict=True):
-                self._save(key, pool[destination].cpu())
+            for unit, key, destination in zip(inputs, keys, destinations, strict=True):
+                store_key = unit.store_key if isinstance(unit, Picture) else key
+                self._save(store_key, pool[destination].cpu())
 
     def _embed(self, inputs: list[Any]) -> Sequence[Tensor]:
         if isinstance(inputs[0], dict):

@@ -1,0 +1,117 @@
+"""Counts the memory that images take, against the limits on a file, a request and a service."""
+
+import asyncio
+import io
+
+from triptych.errors import InvalidRequest
+from triptych.media.embedding_files import is_safetensors
+from triptych.rpc.admission import Reservation
+from triptych.settings import Limits
+
+# Ours, the one in the gRPC message that brought it or takes it on, and two in gRPC's buffers.
+COPIES_OF_A_FILE = 4
+SIGNATURE_BYTES = 9  # enough to tell embeddings from a picture
+
+
+def check_file_size(beginning: bytes, size: int, limits: Limits) -> None:
+    """Embeddings are far larger than their picture, so only the request's limit bounds them."""
+    if is_safetensors(beginning):
+        limit, flag = limits.max_request_bytes, "--max-request-bytes"
+    else:
+        limit, flag = limits.max_image_bytes, "--max-image-bytes"
+    if size > limit:
+        raise InvalidRequest(f"it is over the limit of {limit} bytes ({flag})")
+
+
+class FileBudget:
+    """The count of one request's image files, which grows as their bytes arrive."""
+
+    def __init__(self, limits: Limits, memory: Reservation) -> None:
+        self._limit = limits.max_request_bytes
+        self._memory = memory
+        self._file_bytes = 0
+
+    def add_url(self, url: str) -> None:
+        """A data: URL stays in its request for as long as its file does."""
+        self._memory.add(len(url))
+
+    def add_file_bytes(self, size: int) -> None:
+        self._file_bytes += size
+        if self._file_bytes > self._limit:
+            raise InvalidRequest(
+                f"with it the images are over the limit of {self._limit} bytes "
+                "(--max-request-bytes)"
+            )
+        self._memory.add(COPIES_OF_A_FILE * size)
+
+
+class IncomingFile:
+    """A file that arrives in pieces, and is refused as soon as it passes a limit."""
+
+    def __init__(self, limits: Limits, budget: FileBudget | None) -> None:
+        self.announced_size = 0  # what its sender says that it will come to
+        self._limits = limits
+        self._budget = budget
+        self._beginning = b""
+        self._content = io.BytesIO()
+
+    def write(self, piece: bytes) -> None:
+        self._beginning = (self._beginning + piece[:SIGNATURE_BYTES])[:SIGNATURE_BYTES]
+        size = self._content.tell() + len(piece)
+        if size >= SIGNATURE_BYTES:
+            check_file_size(self._beginning, max(size, self.announced_size), self._limits)
+        if self._budget:
+            self._budget.add_file_bytes(len(piece))
+        self._content.write(piece)
+
+    def content(self) -> bytes:
+        return self._content.getvalue()
+
+
+class PixelMemory:
+    """The part of `--max-queued-bytes` that a service's decoded images may take: one half.
+
+    A file of kilobytes can decode to hundreds of megabytes, so images wait their turn as files. One
+    that needs more than the whole part goes by itself.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self._limit = limits.max_queued_bytes // 2
+        self._used = 0
+        self._turn = asyncio.Lock()
+        self._has_shrunk = asyncio.Event()
+
+    async def take(self, size: int, memory: Reservation) -> "PixelShare":
+        """Wait for room, and add it to a request's reservation, which may raise `Overloaded`."""
+        async with self._turn:
+            while self._used and self._used + size > self._limit:
+                self._has_shrunk.clear()
+                await self._has_shrunk.wait()
+            memory.add(size)
+            self._used += size
+        return PixelShare(self, memory, size)
+
+    def give_back(self, size: int) -> None:
+        self._used -= size
+        self._has_shrunk.set()
+
+
+class PixelShare:
+    """One image's share of the `PixelMemory`, all of which is given back when its `with` ends."""
+
+    def __init__(self, whole: PixelMemory, memory: Reservation, size: int) -> None:
+        self._whole = whole
+        self._memory = memory
+        self._size = size
+
+    def __enter__(self) -> "PixelShare":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.shrink_to(0)
+
+    def shrink_to(self, size: int) -> None:
+        freed = max(0, self._size - size)
+        self._size -= freed
+        self._memory.release(freed)
+        self._whole.give_back(freed)

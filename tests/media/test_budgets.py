@@ -1,0 +1,204 @@
+"""What an image may cost, and that the cost is counted before it is paid."""
+
+import asyncio
+import base64
+import io
+import json
+import re
+import shutil
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image, PngImagePlugin
+from safetensors.numpy import save
+
+from tests.support.checkpoints import FAMILIES
+from tests.support.pictures import data_url, photo, saved
+from tests.support.stack import WORKERS, eventually, paused, refused, running_stack
+from triptych import TriptychError
+from triptych import v1 as pb
+from triptych.errors import InvalidRequest, Overloaded
+from triptych.media import loader
+from triptych.media.budgets import COPIES_OF_A_FILE
+from triptych.media.embedding_files import MAX_HEADER_BYTES
+from triptych.media.loader import ImageLoader
+from triptych.media.pictures import load_picture, read_header
+from triptych.models.checkpoint import Checkpoint
+from triptych.rpc.admission import QueueLimit
+from triptych.settings import MIB, Limits, MediaSettings
+from triptych_encoder import tiler
+
+
+def queue_of(limit):
+    return QueueLimit("bytes", "--max-queued-bytes", lambda: limit)
+
+
+async def load(family, image, **limits):
+    with queue_of(2**40).reserve() as memory:
+        images = ImageLoader(family, MediaSettings(**limits), keep_embeddings=False)
+        [loaded] = await images.load([image], memory)
+        return loaded
+
+
+def edited(model, folder, name, edit):
+    shutil.copytree(model, folder)
+    content = json.loads((folder / name).read_text())
+    edit(content)
+    (folder / name).write_text(json.dumps(content))
+    return str(folder)
+
+
+def header_only(size):
+    """A PNG that cannot be decoded, so a refusal for its size must have come from its header."""
+    data = saved(Image.new("1", size))
+    return data[: data.index(b"IDAT") + 6]
+
+
+async def test_a_thin_image_is_refused_by_the_size_that_it_would_be_resized_to(tiny, tmp_path):
+    def to_336(processor):
+        processor["image_processor"]["size"] = {"shortest_edge": 336}
+
+    model = edited(tiny("llava"), tmp_path / "model", "processor_config.json", to_336)
+    thin = header_only((4000, 1))
+    cause = "4000 x 1 pixels to 1344000 x 336, over the limit of 67108864 (--max-image-pixels)"
+    async with running_stack(model) as stack:
+        with pytest.raises(TriptychError, match=re.escape(cause)):
+            await stack.client.generate("Hi", images=[thin])
+        with refused("INVALID_ARGUMENT", cause):
+            await stack.stub("encoder").Encode(pb.EncodeRequest(images=[pb.Image(data=thin)]))
+        assert await stack.client.generate("Hi", images=[photo(size=(400, 20))], max_tokens=1)
+
+
+async def test_other_ways_in_which_a_processor_enlarges_a_thin_image(tiny, tmp_path):
+    def padding(processor):
+        processor["image_processor"] |= {
+            "image_processor_type": "LlavaImageProcessor",
+            "do_pad": True,
+        }
+
+    padded = edited(tiny("llava"), tmp_path / "model", "processor_config.json", padding)
+    for model, size, cause in [
+        (padded, (2000, 20), "to 2000 x 2000"),
+        (tiny("llava_next"), (1, 40_000), "to 28 x 40000"),
+        (tiny("qwen3_vl"), (4000, 1), "aspect ratio"),
+    ]:
+        image = pb.Image(data=header_only(size))
+        with pytest.raises(InvalidRequest, match=cause):
+            await load(Checkpoint(model).family, image, max_image_pixels=10**6)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+async def test_a_low_pixel_limit_allows_what_the_model_does_to_every_image(tiny, name):
+    image = pb.Image(data=saved(photo(size=(10, 10))))
+    assert (await load(Checkpoint(tiny(name)).family, image, max_image_pixels=100)).size == (10, 10)
+
+
+def test_files_that_would_fill_memory_as_they_are_opened():
+    side = struct.pack("<HH", 20_000, 20_000)
+    restoring_the_background = b"!\xf9\x04\x08\0\0\0\0"
+    gif = (
+        b"GIF89a" + side + bytes(3) + restoring_the_background + b"," + bytes(4) + side + b"\0\x02"
+    )
+    chunks = io.BytesIO()
+    PngImagePlugin.putchunk(chunks, b"IHDR", struct.pack(">2I5B", 20_000, 20_000, 8, 6, 0, 0, 0))
+    PngImagePlugin.putchunk(chunks, b"IDAT", b"")
+    png = b"\x89PNG\r\n\x1a\n" + chunks.getvalue()
+    icon = struct.pack("<3H4B2H2I", 0, 1, 1, 0, 0, 0, 0, 1, 32, len(png), 22) + png
+    for data in (gif, icon):
+        with pytest.raises(InvalidRequest, match=r"its pixels are over .*--max-image-pixels"):
+            read_header(data, Limits())
+    with pytest.raises(InvalidRequest, match="a side over the limit of 1000000"):
+        read_header(header_only((1_000_001, 1)), Limits())
+
+
+async def test_images_that_overflow_the_context_are_not_decoded(stack):
+    with pytest.raises(TriptychError, match="with its images expanded"):
+        await stack.client.generate("Hi", images=[header_only((560, 560))] * 3)
+
+
+def resident_bytes(name):
+    return 1024 * int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def test_decoding_holds_about_what_the_header_said():
+    data = saved(Image.new("RGBA", (4096, 4096)), compress_level=1)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = resident_bytes("VmRSS")
+    load_picture(data, Limits())
+    counted = read_header(data, Limits()).decoding_bytes
+    assert resident_bytes("VmHWM") - before < 1.2 * counted < 10 * 4096**2
+
+
+async def test_pixels_and_copies_count_as_queued_bytes(tiny):
+    images = ImageLoader(Checkpoint(tiny("llava")).family, MediaSettings(), keep_embeddings=False)
+    queue, url = queue_of(MIB), data_url(Image.new("RGBA", (500, 500)))
+    with queue.reserve() as memory:
+        [loaded] = await images.load([pb.Image(url=url)], memory)
+        assert queue.used == len(url) + 4 * len(loaded.image.data)
+        with queue.reserve() as other:
+            other.add(1)
+            with pytest.raises(Overloaded, match="--max-queued-bytes"):
+                await images.verify([loaded], memory, "")
+        await images.verify([loaded], memory, "")  # alone, it would gain nothing by waiting
+        assert queue.used == len(url) + 4 * len(loaded.image.data)
+
+
+async def test_large_pictures_wait_as_files_and_are_decoded_in_turn(stack, monkeypatch):
+    decoded, at_once = {loader: 0, tiler: 0}, []
+
+    def counting_in(module):
+        def count(data, limits):
+            decoded[module] += 1
+            at_once.append(small.encoder.stages[0]._queued_bytes.used)
+            return load_picture(data, limits)
+
+        return count
+
+    for module in decoded:
+        monkeypatch.setattr(module, "load_picture", counting_in(module))
+    pictures = [Image.new("RGB", (280, 280), (red, 0, 0)) for red in range(6)]
+    limit, workers = 30 * 10**6, {role: getattr(stack, role) for role in WORKERS[1:]}
+    async with running_stack(stack.model, running=workers, max_queued_bytes=limit) as small:
+        with paused(small.encoder.device.thread):
+            asking = asyncio.create_task(small.client.generate("Hi", images=pictures, max_tokens=1))
+            await eventually(lambda: decoded[tiler] == 2)
+            await asyncio.sleep(0.2)
+            assert decoded == {loader: 6, tiler: 2}
+        assert (await asking).usage.prompt_tokens > 600
+        await eventually(lambda: small.encoder.stages[0]._queued_bytes.used == 0)
+    assert limit / 3 < max(at_once) < limit
+
+
+def test_the_default_limits_hold_the_largest_embedding_file_of_qwen_7b():
+    file_bytes = 16384 * 3584 * 4 + MAX_HEADER_BYTES  # in float32, as a CPU writes it
+    in_base64 = file_bytes * 4 / 3
+    assert in_base64 + 10 * MIB < Limits().max_request_bytes
+    held = in_base64 + (COPIES_OF_A_FILE + loader.READING_BYTES_PER_FILE_BYTE) * file_bytes
+    assert held < Limits().max_queued_bytes
+
+
+async def test_both_fronts_take_an_embedding_file_that_is_larger_than_any_picture(stack):
+    """The tiny model is narrower, but that is checked only after every limit."""
+    rows = np.zeros((2400, 3584), np.float32)
+    file = save({"embeddings": rows, "image_grid_thw": np.array([1, 96, 100])})
+    assert len(file) > Limits().max_image_bytes
+    cause = "must have the shape [rows, 64], not [2400, 3584]"
+    with pytest.raises(TriptychError, match=re.escape(cause)):
+        await stack.client.generate("Hi", images=[file])
+    part = b'{"type": "image_embeds", "image_embeds": "%s"}' % base64.b64encode(file)
+    body = b'{"messages": [{"role": "user", "content": [%s]}]}' % part
+    assert cause in (await stack.http.post("/v1/chat/completions", content=body)).text
+
+
+async def test_an_embedding_file_is_bounded_by_the_request_and_not_as_a_picture(tiny):
+    family = Checkpoint(tiny("llava")).family
+    file = save({"embeddings": np.zeros((16, 64), np.float32)})
+    for image in (
+        pb.Image(data=file),
+        pb.Image(url=f"data:;base64,{base64.b64encode(file).decode()}"),
+    ):
+        assert (await load(family, image, max_image_bytes=100)).expansion.rows == 16
+        with pytest.raises(InvalidRequest, match="--max-request-bytes"):
+            await load(family, image, max_request_bytes=len(file) - 1)
