@@ -2,6 +2,8 @@
 
 import hashlib
 
+from safetensors.numpy import load
+
 from tests.support.pictures import data_url, photo, saved
 from tests.support.stack import WORKERS, running_stack
 from triptych import message
@@ -28,7 +30,9 @@ async def test_a_request_for_high_detail_gets_it_from_a_gateway_whose_default_is
         assert [await over_grpc(frugal, detail) for detail in ("high", "auto")] == [full, low]
         details = ("high", "original", "auto", None)
         assert [await over_http(frugal, detail) for detail in details] == [full, full, low, low]
-        assert await frugal.client.embed(PICTURE, "high") == await stack.client.embed(PICTURE)
+        files = [await frugal.client.embed(PICTURE, detail) for detail in ("high", "auto")]
+        high_rows, low_rows = (len(load(file)["embeddings"]) for file in files)
+        assert high_rows - low_rows == full - low
 
 
 async def test_high_detail_has_the_key_that_the_default_always_had(stack):

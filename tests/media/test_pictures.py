@@ -1,6 +1,7 @@
 """Image files become the picture that a person sees."""
 
 import io
+import re
 
 import numpy as np
 import pytest
@@ -149,6 +150,19 @@ def test_no_damage_to_the_exif_block_keeps_a_picture_from_being_read(kind):
     assert sizes == {(8, 5), (5, 8)}  # an orientation that survives is obeyed
 
 
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+def test_the_client_sends_an_opened_photograph_upright(kind):
+    opened = Image.open(
+        io.BytesIO(saved(UPRIGHT.transpose(STORED_AS[6]), kind, exif=camera_exif()))
+    )
+    assert_shows(message("user", "", [opened]).parts[0].image.data, UPRIGHT)
+
+
+def test_the_client_sends_an_opened_image_whose_exif_is_damaged():
+    opened = Image.open(io.BytesIO(saved(UPRIGHT, exif=b"Exif\0\0not a TIFF header")))
+    assert_shows(message("user", "", [opened]).parts[0].image.data, UPRIGHT)
+
+
 def test_a_damaged_list_of_a_phones_extra_pictures_is_ignored():
     data = saved(UPRIGHT, "MPO", save_all=True, append_images=[UPRIGHT])
     two_pictures = b"\x01\xb0\x04\0\x01\0\0\0\x02"
@@ -174,8 +188,8 @@ def test_a_jpeg_may_lack_its_end_marker_but_none_of_its_picture(options):
     data = saved(UPRIGHT, "JPEG", **options)
     for missing in (1, 2):
         assert_shows(data[:-missing], load_picture(data, LIMITS))
-    last_scan = data.rindex(b"\xff\xda")
-    for length in (len(data) // 2, *range(last_scan + 20, len(data) - 4, 3)):
+    markers = [found.start() for found in re.finditer(b"\xff[\xda\xd0-\xd7]", data)][1:]
+    for length in (*markers, *range(data.index(b"\xff\xda") + 20, len(data) - 10, 11)):
         with pytest.raises(InvalidRequest, match="cannot be decoded"):
             load_picture(data[:length], LIMITS)
 

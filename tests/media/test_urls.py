@@ -149,6 +149,13 @@ async def test_a_url_that_a_browser_shows_is_read(site, path):
     assert await get(site.url + path) == PICTURE
 
 
+@pytest.mark.parametrize(("encoding", "module"), [("br", "brotli"), ("zstd", "backports.zstd")])
+async def test_newer_compressions(site, monkeypatch, encoding, module):
+    content = pytest.importorskip(module).compress(PICTURE)
+    monkeypatch.setitem(ODD_ANSWERS, "/packed", (200, content, f"Content-Encoding: {encoding}"))
+    assert await get(f"{site.url}/packed") == PICTURE
+
+
 async def test_a_cookie_goes_only_to_the_name_that_set_it(site, monkeypatch):
     monkeypatch.setitem(NAMES, "other.test", [ALLOWED])
     elsewhere = f"Location: http://other.test:{site.port}/cat"

@@ -4,6 +4,7 @@ import io
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypedDict
@@ -12,7 +13,7 @@ from triptych import v1 as pb
 from triptych.protocol.names import finish_name
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
+    from PIL.Image import Exif, Image
 
 ImageInput: TypeAlias = "str | os.PathLike[str] | bytes | Image"
 Conversation: TypeAlias = str | Sequence[pb.Message]
@@ -168,5 +169,17 @@ def _image(image: ImageInput) -> pb.Image:
     file = io.BytesIO()
     # Both formats are lossless, and the EXIF keeps a photograph upright.
     fits_png = image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
-    image.save(file, "PNG" if fits_png else "TIFF", exif=image.getexif(), compress_level=1)
+    image.save(file, "PNG" if fits_png else "TIFF", exif=_orientation(image), compress_level=1)
     return pb.Image(data=file.getvalue())
+
+
+def _orientation(image: "Image") -> "Exif":
+    """EXIF with the image's orientation alone, since the rest may be too damaged to write."""
+    from PIL import ExifTags
+    from PIL.Image import Exif
+
+    image.load()  # which turns a TIFF upright, and drops its orientation
+    exif = Exif()
+    with suppress(Exception):  # it has none, or the block cannot be read
+        exif[ExifTags.Base.Orientation] = image.getexif()[ExifTags.Base.Orientation]
+    return exif

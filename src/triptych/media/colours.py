@@ -69,7 +69,8 @@ def _only_rounds(correction: ColourCorrection, mode: str) -> bool:
     levels = np.arange(0, 256, 15, dtype=np.uint8)
     cube = np.stack(np.meshgrid(levels, levels, levels), axis=-1).reshape(1, -1, 3)
     sample = Image.fromarray(cube).convert(mode)
-    return int(np.max(ImageChops.difference(correction(sample), sample.convert("RGB")))) <= 1
+    difference = ImageChops.difference(correction(sample), sample.convert("RGB"))
+    return int(np.asarray(difference).max()) <= 1
 
 
 def _correct_gamma(gamma: float, strip: Image.Image) -> Image.Image:

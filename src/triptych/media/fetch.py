@@ -16,7 +16,7 @@ from triptych.media.budgets import IncomingFile
 from triptych.rpc.addresses import is_listed
 from triptych.settings import MediaSettings
 
-# Images are compressed already. A server that compresses them again regardless is still understood.
+# Images are compressed already, but a server that compresses them again is still understood.
 HEADERS = {"accept": "image/*, */*", "accept-encoding": "identity", "user-agent": "Triptych"}
 COMPRESSIONS = {"gzip", "deflate", "br", "zstd"}
 LINE_BREAKS_AND_TABS = str.maketrans("", "", "\r\n\t")  # which browsers drop from a URL

@@ -15,19 +15,19 @@ from PIL import (
     IcoImagePlugin,
     Image,
     ImageSequence,
-    JpegImagePlugin,
     PngImagePlugin,
     TiffImagePlugin,
     UnidentifiedImageError,
 )
 
 from triptych.errors import InvalidRequest
+from triptych.media import jpeg
 from triptych.media.colours import colour_correction, strips, to_srgb
 from triptych.settings import MIB, Limits
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
-# What Pillow tries: those, with `BareJpeg` for JPEG, and icons, which are boxes of PNG or BMP files.
-READERS = ("BARE_JPEG", *(name for name in FORMATS if name != "JPEG"), "ICO")
+# What Pillow tries: those, with our reader for JPEG, and icons, which hold PNG or BMP files.
+READERS = (jpeg.READER, *(name for name in FORMATS if name != "JPEG"), "ICO")
 
 # What turns a picture upright, by its EXIF orientation.
 TURNS: dict[object, Image.Transpose] = {
@@ -45,27 +45,11 @@ LONGEST_SIDE = 1_000_000  # each line costs memory, however few pixels it has
 MOST_TIFF_FRAMES = 1000
 TIFF_PREVIEW_OR_MASK = 0b101  # bits of a frame's NewSubfileType
 
-JPEG_START, JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
-# Made-up picture data, after each of the eight restart markers that a decoder may be awaiting.
-JPEG_FILLER = b"".join(bytes([*range(0, 255, 5), 0xFF, 0xD0 + marker % 8]) for marker in range(9))
-
 # The peak of `load_picture`: the decoded image, its converted copy, and the codec's own buffers.
 DECODING_BYTES_PER_PIXEL = {"PNG": 8, "GIF": 8, "BMP": 8, "JPEG": 12, "TIFF": 12}
 MOST_DECODING_BYTES_PER_PIXEL = 20
 DECODING_BYTES_PER_LINE = 16  # Pillow keeps a pointer to each line of each copy
 
-
-class BareJpeg(JpegImagePlugin.JpegImageFile):
-    """Pillow's JPEG reader, less its search for a print resolution and for further pictures.
-
-    We need neither, and damage to either block would keep the file from opening.
-    """
-
-    def _read_dpi_from_exif(self) -> None:
-        pass
-
-
-Image.register_open("BARE_JPEG", BareJpeg, lambda beginning: beginning.startswith(JPEG_START))
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 PngImagePlugin.MAX_TEXT_CHUNK = 16 * MIB  # image editors' histories pass Pillow's 1 MiB
 warnings.filterwarnings("ignore", module=r"PIL\.")  # a caller's odd file is not for our log
@@ -97,7 +81,7 @@ def load_picture(data: bytes, limits: Limits) -> Image.Image:
     try:
         return _decode(data, limits)
     except InvalidRequest:
-        if not data.startswith(JPEG_START):
+        if not data.startswith(jpeg.START):
             raise
     return _decode_unended_jpeg(data, limits)
 
@@ -140,9 +124,9 @@ def _decode_unended_jpeg(data: bytes, limits: Limits) -> Image.Image:
     Pillow either refuses both kinds, or silently makes up what is missing. A picture that is
     whole is the same whatever follows it.
     """
-    with_filler = _digest(_decode(data + JPEG_FILLER + JPEG_END, limits))
-    picture = _decode(data + JPEG_END, limits)
-    if _digest(picture) != with_filler:
+    with_filler = _digest(_decode(data + jpeg.FILLER + jpeg.END, limits))
+    picture = _decode(data + jpeg.END, limits)
+    if _digest(picture) != with_filler or jpeg.lacks_scans(data):
         raise InvalidRequest("it cannot be decoded: the JPEG is truncated")
     return picture
 
