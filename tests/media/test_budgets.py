@@ -7,6 +7,7 @@ import json
 import re
 import shutil
 import struct
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -131,18 +132,39 @@ def test_decoding_holds_about_what_the_header_said():
     assert resident_bytes("VmHWM") - before < 1.2 * counted < 10 * 4096**2
 
 
-async def test_pixels_and_copies_count_as_queued_bytes(tiny):
+async def test_copies_and_pixels_count_as_queued_bytes_and_turn_newcomers_away(tiny):
     images = ImageLoader(Checkpoint(tiny("llava")).family, MediaSettings(), keep_embeddings=False)
-    queue, url = queue_of(MIB), data_url(Image.new("RGBA", (500, 500)))
-    with queue.reserve() as memory:
-        [loaded] = await images.load([pb.Image(url=url)], memory)
-        assert queue.used == len(url) + 4 * len(loaded.image.data)
-        with queue.reserve() as other:
-            other.add(1)
+    queue, image = queue_of(MIB), pb.Image(url=data_url(Image.new("RGBA", (500, 500))))
+    with queue.reserve() as first, queue.reserve() as second, queue.reserve() as newcomer:
+        [loaded] = await images.load([image], first)
+        assert queue.used >= len(image.url) + 4 * len(loaded.image.data)
+        await images.load([image], second)
+        files = queue.used
+        with await images.pixel_memory.take(loaded.decoding_bytes, first):
+            assert queue.used - files >= 8 * 500 * 500
             with pytest.raises(Overloaded, match="--max-queued-bytes"):
-                await images.verify([loaded], memory, "")
-        await images.verify([loaded], memory, "")  # alone, it would gain nothing by waiting
-        assert queue.used == len(url) + 4 * len(loaded.image.data)
+                await images.load([image], newcomer)
+            waiting = asyncio.create_task(images.verify([loaded], second, ""))
+            await asyncio.sleep(0.05)
+            assert not waiting.done()
+        await waiting
+        assert queue.used == files
+
+
+async def test_a_cancelled_decode_stays_counted_until_its_thread_is_done(tiny, monkeypatch):
+    images = ImageLoader(Checkpoint(tiny("llava")).family, MediaSettings(), keep_embeddings=False)
+    queue, started, resume = queue_of(MIB), threading.Event(), threading.Event()
+    monkeypatch.setattr(loader, "load_picture", lambda *file: (started.set(), resume.wait(20)))
+    with queue.reserve() as memory:
+        loaded = await images.load([pb.Image(data=header_only((100, 100)))], memory)
+        files = queue.used
+        verifying = asyncio.create_task(images.verify(loaded, memory, ""))
+        await eventually(started.is_set)
+        verifying.cancel()
+        await asyncio.sleep(0.05)
+        assert queue.used == files + loaded[0].decoding_bytes
+        resume.set()
+        await eventually(lambda: verifying.cancelled() and queue.used == files)
 
 
 async def test_large_pictures_wait_as_files_and_are_decoded_in_turn(stack, monkeypatch):

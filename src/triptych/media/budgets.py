@@ -30,10 +30,16 @@ class FileBudget:
         self._limit = limits.max_request_bytes
         self._memory = memory
         self._file_bytes = 0
+        self._counted_ahead = 0
 
     def add_url(self, url: str) -> None:
-        """A data: URL stays in its request for as long as its file does."""
-        self._memory.add(len(url))
+        """Count a URL, which stays in its request, and the file that it holds if it is base64.
+
+        Both at once, or a flood of requests could each take a part and then all be refused.
+        """
+        ahead = COPIES_OF_A_FILE * len(url) * 3 // 4
+        self._memory.add(len(url) + ahead)
+        self._counted_ahead += ahead
 
     def add_file_bytes(self, size: int) -> None:
         self._file_bytes += size
@@ -42,7 +48,10 @@ class FileBudget:
                 f"with it the images are over the limit of {self._limit} bytes "
                 "(--max-request-bytes)"
             )
-        self._memory.add(COPIES_OF_A_FILE * size)
+        uncounted = COPIES_OF_A_FILE * size - self._counted_ahead
+        self._counted_ahead = max(0, -uncounted)
+        if uncounted > 0:
+            self._memory.add(uncounted)
 
 
 class IncomingFile:
@@ -71,8 +80,8 @@ class IncomingFile:
 class PixelMemory:
     """The part of `--max-queued-bytes` that a service's decoded images may take: one half.
 
-    A file of kilobytes can decode to hundreds of megabytes, so images wait their turn as files. One
-    that needs more than the whole part goes by itself.
+    A file of kilobytes can decode to hundreds of megabytes, so images wait their turn as files. They
+    are never refused here: one for which there is no room goes when it can go by itself.
     """
 
     def __init__(self, limits: Limits) -> None:
@@ -82,12 +91,12 @@ class PixelMemory:
         self._has_shrunk = asyncio.Event()
 
     async def take(self, size: int, memory: Reservation) -> "PixelShare":
-        """Wait for room, and add it to a request's reservation, which may raise `Overloaded`."""
+        """Wait for room, and add it to a request's reservation."""
         async with self._turn:
-            while self._used and self._used + size > self._limit:
+            while self._used and (self._used + size > self._limit or not memory.fits(size)):
                 self._has_shrunk.clear()
                 await self._has_shrunk.wait()
-            memory.add(size)
+            memory.add_regardless(size)
             self._used += size
         return PixelShare(self, memory, size)
 

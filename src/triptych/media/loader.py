@@ -139,7 +139,7 @@ class ImageLoader:
         with await self.pixel_memory.take(READING_BYTES_PER_FILE_BYTE * len(data), memory):
             loaded = await self.run(read)
         if loaded.embeddings:
-            memory.add(loaded.embeddings.rows.nbytes)
+            memory.add_regardless(loaded.embeddings.rows.nbytes)
         return loaded
 
     def _measure_picture(self, data: bytes, detail: "pb.ImageDetail.ValueType") -> LoadedImage:
