@@ -80,8 +80,8 @@ class IncomingFile:
 class PixelMemory:
     """The part of `--max-queued-bytes` that a service's decoded images may take: one half.
 
-    A file of kilobytes can decode to hundreds of megabytes, so images wait their turn as files. They
-    are never refused here: one for which there is no room goes when it can go by itself.
+    A file of kilobytes can decode to hundreds of megabytes, so images wait their turn as files.
+    They are never refused here: one for which there is no room goes when it can go by itself.
     """
 
     def __init__(self, limits: Limits) -> None:
