@@ -11,7 +11,7 @@ SERVICE = [
     "prometheus_client",
     "grpc_health",
     "grpc_reflection",
-    "httpx",
+    "httpx2",
     "jinja2",
     "llguidance",
     "num2words",

@@ -36,12 +36,18 @@ class Reservation:
 
     def add(self, size: int) -> None:
         """Raises `Overloaded` past the limit, unless the request is alone: no wait would help."""
-        queue = self._queue
-        is_alone = queue.used == self.size
-        if not is_alone and queue.used + size > queue.limit():
-            raise Overloaded(queue.refusal)
+        is_alone = self._queue.used == self.size
+        if not is_alone and not self.fits(size):
+            raise Overloaded(self._queue.refusal)
+        self.add_regardless(size)
+
+    def fits(self, size: int) -> bool:
+        return self._queue.used + size <= self._queue.limit()
+
+    def add_regardless(self, size: int) -> None:
+        """For what an admitted request needs to go on. Newcomers are refused in its place."""
         self.size += size
-        queue.used += size
+        self._queue.used += size
 
     def release(self, size: int) -> None:
         size = min(size, self.size)
