@@ -4,6 +4,7 @@ import io
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypedDict
@@ -12,11 +13,16 @@ from triptych import v1 as pb
 from triptych.protocol.names import finish_name
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
+    from PIL.Image import Exif, Image
 
 ImageInput: TypeAlias = "str | os.PathLike[str] | bytes | Image"
 Conversation: TypeAlias = str | Sequence[pb.Message]
 Detail = Literal["auto", "low", "high"]
+DETAILS = {
+    "auto": pb.IMAGE_DETAIL_UNSPECIFIED,
+    "low": pb.IMAGE_DETAIL_LOW,
+    "high": pb.IMAGE_DETAIL_HIGH,
+}
 FORMATS = ("json_object", "json_schema", "regex", "choices")
 
 
@@ -105,10 +111,10 @@ def message(
 
 
 def image_message(image: ImageInput, detail: Detail) -> pb.Image:
-    if detail not in ("auto", "low", "high"):
+    if detail not in DETAILS:
         raise ValueError(f"detail must be auto, low or high, not {detail!r}")
     result = _image(image)
-    result.detail = pb.IMAGE_DETAIL_LOW if detail == "low" else pb.IMAGE_DETAIL_UNSPECIFIED
+    result.detail = DETAILS[detail]
     return result
 
 
@@ -163,5 +169,17 @@ def _image(image: ImageInput) -> pb.Image:
     file = io.BytesIO()
     # Both formats are lossless, and the EXIF keeps a photograph upright.
     fits_png = image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
-    image.save(file, "PNG" if fits_png else "TIFF", exif=image.getexif(), compress_level=1)
+    image.save(file, "PNG" if fits_png else "TIFF", exif=_orientation(image), compress_level=1)
     return pb.Image(data=file.getvalue())
+
+
+def _orientation(image: "Image") -> "Exif":
+    """EXIF with the image's orientation alone, since the rest may be too damaged to write."""
+    from PIL import ExifTags
+    from PIL.Image import Exif
+
+    image.load()  # which turns a TIFF upright, and drops its orientation
+    exif = Exif()
+    with suppress(Exception):  # it has none, or the block cannot be read
+        exif[ExifTags.Base.Orientation] = image.getexif()[ExifTags.Base.Orientation]
+    return exif
