@@ -22,7 +22,7 @@ spec:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 50051}
           resources:
-            requests: {cpu: "1", memory: 2Gi}
+            requests: {cpu: "1", memory: 5Gi} # its own, and --max-queued-bytes
           startupProbe:
             grpc: {port: 50051, service: liveness}
             periodSeconds: 2

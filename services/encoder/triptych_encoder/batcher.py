@@ -115,23 +115,26 @@ class Batcher:
         return batch
 
     async def _encode(self, batch: list[EncodeJob]) -> None:
+        inputs = [job.input for job in batch]
+        destinations = [job.rows for job in batch]
+        keys = [job.key for job in batch]
         try:
-            inputs = [job.input for job in batch]
-            destinations = [job.rows for job in batch]
-            keys = [job.key for job in batch]
             await self._device.run(self._tower.encode, inputs, destinations, keys)
         except Exception as error:
             await self._device.run(self._tower.check_device)
             if len(batch) == 1:
                 self._end(batch[0], _explain(error))
                 return
-            for job in batch:  # find the culprit, so that it fails alone
-                await self._encode([job])
+        else:
+            self.batches += 1
+            for job in batch:
+                self._allocator.remember(job.key, job.rows)
+                self._end(job, None)
             return
-        self.batches += 1
+        # Find the culprit, so that it fails alone. This is outside `except`, since the error's
+        # traceback holds the failed batch's memory.
         for job in batch:
-            self._allocator.remember(job.key, job.rows)
-            self._end(job, None)
+            await self._encode([job])
 
     def _end(self, job: EncodeJob, error: TriptychError | None) -> None:
         del self._jobs[job.key]

@@ -64,7 +64,7 @@ class EncoderService(pb.EncoderServiceServicer):
     async def Encode(self, request: pb.EncodeRequest, context: Context) -> pb.EncodeResponse:
         # In a task of its own, because a deferred encode outlives its call.
         reply: asyncio.Future[pb.EncodeResponse] = asyncio.Future()
-        work = self._worker.server.tasks.spawn(self._encode_into(reply, request))
+        work = self._worker.server.tasks.spawn_isolated(self._encode_into(reply, request))
         try:
             return await reply
         except asyncio.CancelledError:
