@@ -52,8 +52,9 @@ def over_http(stack: Supervisor, content: Any, **options: Any) -> Sender:
 def over_grpc(stack: Supervisor, message: bytes) -> Sender:
     def send() -> str:
         with grpc.insecure_channel(stack.gateway.address) as channel:
+            generate: Any = channel.unary_stream("/triptych.v1.GatewayService/Generate")
             try:
-                list(channel.unary_stream("/triptych.v1.GatewayService/Generate")(message))
+                list(generate(message))
             except grpc.RpcError as error:
                 return error.code().name
         return "OK"
@@ -61,14 +62,14 @@ def over_grpc(stack: Supervisor, message: bytes) -> Sender:
     return send
 
 
-def image_part(file: bytes) -> list[dict[str, Any]]:
+def image_part(file: bytes) -> dict[str, Any]:
     url = "data:;base64," + base64.b64encode(file).decode()
-    return [{"type": "image_url", "image_url": {"url": url}}]
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
-def png(mode: str, width: int, height: int) -> bytes:
+def blank_image(file_format: str, mode: str, width: int, height: int) -> bytes:
     file = io.BytesIO()
-    Image.new(mode, (width, height)).save(file, "PNG")
+    Image.new(mode, (width, height)).save(file, file_format)
     return file.getvalue()
 
 
@@ -80,13 +81,19 @@ def awkward_requests(stack: Supervisor) -> Iterator[tuple[str, Sender]]:
     costly = r"[a-z ]*[aeiou][a-z ]{24}\d"
     yield "A costly regex with `n: 128`", http("Hi", n=128, max_tokens=64, regex=costly)
     yield "400 kB of text", http("word " * 80_000)
-    yield "120 MB of text", http("word " * 24 * MB)
-    yield "120 MB of JSON escapes", http("\N{CAT}" * 10 * MB)
+    yield "265 MB of text", http("word " * 53 * MB)
+    yield "265 MB of JSON escapes", http("\N{CAT}" * 22 * MB)
+    text = pb.Message(role=pb.ROLE_USER, parts=[pb.Part(text="word " * 53 * MB)])
+    long_request = pb.GenerateRequest(messages=[text]).SerializeToString()
+    yield "265 MB of text over gRPC", over_grpc(stack, long_request)
+    yield "A data URL of 265 MB", http([image_part(bytes(199 * MB))])
     yield "A million parts over HTTP", http(["a"] * MB)
     part = pb.GenerateRequest(messages=[pb.Message(parts=[pb.Part(text="a")])])
     yield "Ten million parts over gRPC", over_grpc(stack, part.SerializeToString() * 10 * MB)
-    yield "A PNG of 4000 by 1", http(image_part(png("L", 4000, 1)))
-    yield "An RGBA PNG of 8192 by 8192", http(image_part(png("RGBA", 8192, 8192)))
+    bitmaps = [blank_image("BMP", "RGB", 3300, 3300 + index) for index in range(6)]
+    yield "Six images of 33 MB", http([image_part(file) for file in bitmaps])
+    yield "A PNG of 400,000 by 1", http([image_part(blank_image("PNG", "L", 400_000, 1))])
+    yield "An RGBA PNG of 8192 by 8192", http([image_part(blank_image("PNG", "RGBA", 8192, 8192))])
     escaped = {"type": "image_url", "image_url": {"url": "data:," + "%ff" * 20 * MB}}
     yield "A percent-escaped URL of 60 MB", http([escaped])
 
@@ -123,7 +130,7 @@ def measure_refusals(stack: Supervisor) -> None:
     message = pb.Message(role=pb.ROLE_USER, parts=[pb.Part(image=pb.Image(data=file))])
     request = pb.GenerateRequest(model="another", messages=[message])
     senders = {
-        "HTTP": over_http(stack, image_part(file), model="another"),
+        "HTTP": over_http(stack, [image_part(file)], model="another"),
         "gRPC": over_grpc(stack, request.SerializeToString()),
     }
     print(f"\nThe gateway's MB after each {REFUSALS // REPORTS} refusals of a 10 MB image:")

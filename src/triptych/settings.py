@@ -36,7 +36,7 @@ class Settings(BaseSettings):
 class Limits(Settings):
     """The limits on the size of a request and of the queues, which every service enforces."""
 
-    max_request_bytes: int = Field(384 * MIB, gt=0, lt=2**31)
+    max_request_bytes: int = Field(256 * MIB, gt=0, lt=2**31)
     """The largest HTTP body, gRPC message or embedding file."""
     max_image_bytes: int = Field(32 * MIB, gt=0)
     """The largest image file."""

@@ -194,8 +194,10 @@ async def test_large_pictures_wait_as_files_and_are_decoded_in_turn(stack, monke
 
 
 def test_the_default_limits_hold_the_largest_embedding_file_of_qwen_7b():
-    file_bytes = 16384 * 3584 * 4 + MAX_HEADER_BYTES  # in float32, as a CPU writes it
-    in_base64 = file_bytes * 4 / 3
+    values = 16384 * 3584
+    file_bytes = values * 4 + MAX_HEADER_BYTES  # in float32, as a CPU writes it
+    assert file_bytes + 10 * MIB < Limits().max_request_bytes
+    in_base64 = (values * 2 + MAX_HEADER_BYTES) * 4 / 3  # in 16 bits, as a GPU does
     assert in_base64 + 10 * MIB < Limits().max_request_bytes
     held = in_base64 + (COPIES_OF_A_FILE + loader.READING_BYTES_PER_FILE_BYTE) * file_bytes
     assert held < Limits().max_queued_bytes

@@ -112,6 +112,8 @@ class Supervisor:
                 "grpc_port": grpc_port,
                 "unix_socket": self._socket_file,
             },
+            # Huge pages make copying a large request, which holds the GIL, five times as fast.
+            GLIBC_TUNABLES="glibc.malloc.hugetlb=1",
         )
 
     def check(self) -> None:

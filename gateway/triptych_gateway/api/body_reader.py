@@ -1,6 +1,7 @@
 """Takes in an HTTP request's body, within the limits."""
 
 import asyncio
+import io
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import TypeVar
@@ -37,23 +38,24 @@ class BodyReader:
         """The deadline is for each MiB, so a slow link succeeds and a trickle does not."""
         self._check_size(int(request.headers.get("content-length", 0)))
         seconds = self._settings.upload_timeout_seconds
-        body = bytearray()
+        body = io.BytesIO()  # which, unlike a bytearray, becomes bytes without a copy
         try:
             async with asyncio.timeout(seconds) as deadline:
                 async for chunk in request.stream():
-                    whole_mibs = len(body) // MIB
-                    body += chunk
-                    self._check_size(len(body))
-                    if len(body) > SMALL_BODY_BYTES:
+                    whole_mibs = body.tell() // MIB
+                    body.write(chunk)
+                    size = body.tell()
+                    self._check_size(size)
+                    if size > SMALL_BODY_BYTES:
                         memory.add(len(chunk))
-                    if len(body) // MIB > whole_mibs:
+                    if size // MIB > whole_mibs:
                         deadline.reschedule(asyncio.get_running_loop().time() + seconds)
         except ClientDisconnect:
             raise InvalidRequest("the body was cut short") from None
         except TimeoutError:
             reason = f"under 1 MiB of the body came in {seconds:g} s (--upload-timeout-seconds)"
             raise HTTPException(408, reason, {"connection": "close"}) from None
-        return bytes(body)
+        return body.getvalue()
 
     def _check_size(self, size: int) -> None:
         limit = self._settings.max_request_bytes

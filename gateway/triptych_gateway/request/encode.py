@@ -98,10 +98,9 @@ class Encoding:
 
     def _request(self, tiles: TilesByImage, holder_id: str, is_spread: bool) -> pb.EncodeRequest:
         attempt = self._attempt
-        return pb.EncodeRequest(
+        request = pb.EncodeRequest(
             request_id=attempt.stats.request_id,
             holder_id=holder_id,
-            images=[attempt.request.prepared.images[index].image for index in tiles],
             layouts=[attempt.prompt.images[index] for index in tiles],
             tiles=[pb.TileSelection(indices=indices) for indices in tiles.values()],
             cache_salt=attempt.prompt.cache_salt,
@@ -109,6 +108,9 @@ class Encoding:
             defer=not attempt.meets_at_rendezvous,
             fail_if_full=is_spread,
         )
+        for index in tiles:  # the constructor would copy each file three times
+            request.images.add().CopyFrom(attempt.request.prepared.images[index].image)
+        return request
 
     async def _wait_for_encoders(self) -> None:
         await all_of(

@@ -46,7 +46,7 @@ def _check_structure(text: str, what: str, limits: Limits) -> None:
         mark = match[0]
         at = match.end()
         if mark == '"':
-            _, at = scanstring(text, at)
+            at = _end_of_string(text, at)
         elif mark in "[{":
             depth += 1
         elif mark in "]}":
@@ -61,3 +61,11 @@ def _check_structure(text: str, what: str, limits: Limits) -> None:
                 f"{what} has more than {limits.max_json_items} strings, brackets and commas "
                 "(--max-json-items)"
             )
+
+
+def _end_of_string(text: str, start: int) -> int:
+    """Where the string ends. The usual long one, a data URL, is passed without making a copy."""
+    quote = text.find('"', start)
+    if quote >= 0 and text[quote - 1] != "\\":
+        return quote + 1
+    return int(scanstring(text, start)[1])

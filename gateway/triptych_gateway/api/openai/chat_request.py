@@ -105,7 +105,9 @@ def read_chat_request(body: bytes, limits: Limits) -> tuple[ChatRequest, Generat
 
 
 def read_image_request(body: bytes, limits: Limits) -> pb.Image:
+    part = pb.Part()
     try:
-        return ImagePart.read(body, limits).to_message().image
+        ImagePart.read(body, limits).write_to(part)
     except UnicodeError:
         raise InvalidRequest(SURROGATE) from None
+    return part.image

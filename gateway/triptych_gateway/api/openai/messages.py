@@ -1,4 +1,8 @@
-"""The messages of an OpenAI chat request."""
+"""The messages of an OpenAI chat request.
+
+Each part writes itself into its place in a protobuf message. A part may be hundreds of megabytes,
+and one that was built apart would be copied twice at each level, with the GIL held.
+"""
 
 from typing import Annotated, Literal
 
@@ -32,8 +36,8 @@ class TextPart(JsonObject):
     type: Literal["text"]
     text: str
 
-    def to_message(self) -> pb.Part:
-        return pb.Part(text=self.text)
+    def write_to(self, part: pb.Part) -> None:
+        part.text = self.text
 
 
 class ImagePart(JsonObject):
@@ -50,9 +54,9 @@ class ImagePart(JsonObject):
     def _bare_url(cls, value: object) -> object:
         return {"url": value} if isinstance(value, str) else value
 
-    def to_message(self) -> pb.Part:
-        detail = DETAILS[self.image_url.detail or self.detail or "auto"]
-        return pb.Part(image=pb.Image(url=self.image_url.url, detail=detail))
+    def write_to(self, part: pb.Part) -> None:
+        part.image.url = self.image_url.url
+        part.image.detail = DETAILS[self.image_url.detail or self.detail or "auto"]
 
 
 class EmbeddingsPart(JsonObject):
@@ -61,11 +65,11 @@ class EmbeddingsPart(JsonObject):
     type: Literal["image_embeds"]
     image_embeds: str
 
-    def to_message(self) -> pb.Part:
+    def write_to(self, part: pb.Part) -> None:
         # In base64: a ZIP or a pickle, unless the zeros of a safetensors header's length follow.
         if self.image_embeds.startswith(("UEsD", "gA")) and self.image_embeds[8:10] != "AA":
             raise InvalidRequest("image_embeds must be safetensors, not what torch.save writes")
-        return pb.Part(image=pb.Image(url=f"data:;base64,{self.image_embeds}"))
+        part.image.url = f"data:;base64,{self.image_embeds}"
 
 
 ContentPart = Annotated[TextPart | ImagePart | EmbeddingsPart, Field(discriminator="type")]
@@ -90,5 +94,7 @@ class ChatMessage(JsonObject):
         return [{"type": "text", "text": each} if isinstance(each, str) else each for each in parts]
 
     def to_message(self) -> pb.Message:
-        role = pb.Role.Value(f"ROLE_{self.role.upper()}")
-        return pb.Message(role=role, parts=[part.to_message() for part in self.content])
+        message = pb.Message(role=pb.Role.Value(f"ROLE_{self.role.upper()}"))
+        for part in self.content:
+            part.write_to(message.parts.add())
+        return message
