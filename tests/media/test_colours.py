@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import skimage
 from PIL import Image, ImageCms, PngImagePlugin
 from playwright.async_api import async_playwright
@@ -119,7 +120,9 @@ async def test_what_the_first_release_stored_of_wrong_colours_is_a_miss(tmp_path
             encoder._store._writer.submit(lambda: None).result()
             await stack.assert_nothing_held()
             load = stack.encoder.describe().load
-            return file, (load.tiles_encoded, load.store_hits)
+            # Not the file, whose metadata is in any order.
+            embeddings = safetensors.numpy.load(file)["embeddings"].tobytes()
+            return embeddings, (load.tiles_encoded, load.store_hits)
 
         assert (await tiles_and_hits("srgb.png"))[1] == (0, 1)
         corrected, counts = await tiles_and_hits("red_for_blue.png")
