@@ -36,11 +36,10 @@ async def ask_in_one_batch(stack, role, requests):
     """Each request's answer or error. The `role` worker runs no step until it can run them all."""
     scheduler = getattr(stack, role).stages[-1]._engine.scheduler
 
-    def choose_once_all_run():
-        if len(scheduler._running()) < len(requests):
-            return []
-        del scheduler._choose_chunks
-        return scheduler._choose_chunks()
+    def choose_once_all_run(plan):
+        if len(scheduler._running()) == len(requests):
+            del scheduler._choose_chunks
+            scheduler._choose_chunks(plan)
 
     scheduler._choose_chunks = choose_once_all_run
     asking = [stack.client.generate(messages, **options) for messages, options in requests]
@@ -68,7 +67,7 @@ async def test_one_sequence_fails_alone(stack, monkeypatch, retries, role, place
         raise_for_the_culprit(packed if place == "forward pass" else [])
         return logits
 
-    def sample(logits, transcripts, original=executor.sample):
+    def draw(logits, transcripts, original=executor.draw):
         tokens = original(logits, transcripts)
         raise_for_the_culprit(transcripts if place == "sampling" else [])
         return tokens
@@ -78,7 +77,7 @@ async def test_one_sequence_fails_alone(stack, monkeypatch, retries, role, place
     packed = []
     monkeypatch.setattr(executor, "pack", pack)
     monkeypatch.setattr(NativeRunner, "__call__", forward)
-    monkeypatch.setattr(executor, "sample", sample)
+    monkeypatch.setattr(executor, "draw", draw)
     requests = [(each, GREEDY) for each in QUESTIONS]
     requests += [("A list?", SAMPLED), ("Break it", {"seed": CULPRIT_SEED, "min_tokens": 8})]
     *greedy, sampled, error = await ask_in_one_batch(stack, role, requests)

@@ -35,8 +35,11 @@ class Run:
         self.most_saved = 0
         self._sequences = []
 
-    async def execute(self, plan):
-        result = await self.executor.execute(plan)
+    def start(self, plan):
+        self.executor.start(plan)
+
+    async def finish(self):
+        result = await self.executor.finish()
         saved = {block.data_ptr() for each in self._sequences for block in each.swapped or ()}
         self.most_saved = max(self.most_saved, len(saved))
         return result
@@ -78,28 +81,28 @@ async def test_a_shared_prompt_is_saved_once_and_shared_again(inputs, undisturbe
     assert PROMPT_BLOCKS < run.most_saved <= PROMPT_BLOCKS + ANSWERS * MOST_OWN_BLOCKS
     # With a copy of the prompt each, the answers would have had to run one after another.
     assert run.engine.steps < 4 * ANSWER_TOKENS
-    assert (len(run.executor._saved_blocks), run.allocator.used) == (0, 0)
+    assert (len(run.executor._swap_space.shared_blocks), run.allocator.used) == (0, 0)
 
 
 async def test_a_prompt_that_has_left_the_cache_comes_back_from_the_host(inputs, undisturbed):
-    async def execute(plan):
+    def start(plan):
         if plan.swap_out:
             run.allocator.forget_all()
-        return await Run.execute(run, plan)
+        Run.start(run, plan)
 
     run = Run(inputs, SMALL_POOL)
-    run.execute = execute
+    run.start = start
     assert await run.answers() == undisturbed
 
 
-@pytest.mark.parametrize("direction", ["_swap_out", "_swap_in"])
+@pytest.mark.parametrize("direction", ["swap_out", "swap_in"])
 async def test_a_swap_that_raises_fails_alone(inputs, undisturbed, direction):
     def fail_once(swap):
-        delattr(run.executor, direction)
+        delattr(run.executor._swap_space, direction)
         raise MemoryError
 
     run = Run(inputs, SMALL_POOL)
-    setattr(run.executor, direction, fail_once)
+    setattr(run.executor._swap_space, direction, fail_once)
     answers = await run.answers()
     [error] = [ours for ours, right in zip(answers, undisturbed, strict=True) if ours != right]
     assert isinstance(error, TriptychError)

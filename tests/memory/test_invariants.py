@@ -59,7 +59,7 @@ class PoolMachine(RuleBasedStateMachine):
         self.agent = SlowAgent()
         self.service = TransferService(self.agent, self.leases, self.pool)
         self.contents = [[None] * BLOCK_SIZE for _ in range(BLOCKS)]
-        self.live, self.promised, self.calls = [], {}, []
+        self.live, self.ever, self.promised, self.calls = [], [], {}, []
         self.saved_by_key = {}
 
     def on_loop(self, function):
@@ -86,35 +86,54 @@ class PoolMachine(RuleBasedStateMachine):
             Sequence(transcript, [list(range(len(prompt)))], BlockKeys(BLOCK_SIZE, "", {}))
         )
         self.scheduler.add(self.live[-1])
+        self.ever.append(self.live[-1])
         return self.live[-1]
 
     @rule(steps=st.integers(1, 6), token_id=st.integers(0, 1))
     def step(self, steps, token_id):
+        """Like the engine, it may end with a step planned and still to run."""
         for _ in range(steps):
-            plan = self.scheduler.schedule()
-            for swap in plan.swap_out:
-                swap.sequence.swapped = [list(self.contents[block]) for block in swap.blocks]
-                for key, saved in zip(swap.keys, swap.sequence.swapped, strict=False):
-                    assert self.saved_by_key.setdefault(key, list(saved)) == saved
-            for swap in plan.swap_in:
-                blocks = list(zip(swap.sequence.block_table, swap.sequence.swapped, strict=False))
-                for block, saved in blocks[swap.cached_blocks :]:
-                    self.contents[block] = saved
-                swap.sequence.swapped = None
-            for chunk in plan.chunks:
-                self.compute(chunk, token_id)
+            is_idle = self.scheduler.schedule().is_empty
+            if len(self.scheduler.in_flight) > (0 if is_idle else 1):
+                self.run_oldest(token_id)
             for sequence in self.live:
                 if sequence.state is SequenceState.LOADING:
                     sequence.state = SequenceState.RUNNING
 
+    def run_oldest(self, token_id):
+        plan = self.scheduler.in_flight[0]
+        for swap in plan.swap_out:
+            swap.sequence.swapped = [list(self.contents[block]) for block in swap.blocks]
+            for key, saved in zip(swap.keys, swap.sequence.swapped, strict=False):
+                assert self.saved_by_key.setdefault(key, list(saved)) == saved
+        for swap in plan.swap_in:
+            blocks = list(zip(swap.sequence.block_table, swap.sequence.swapped, strict=False))
+            for block, saved in blocks[swap.cached_blocks :]:
+                self.contents[block] = saved
+            swap.sequence.swapped = None
+        for chunk in plan.chunks:
+            self.compute(chunk, token_id)
+        self.scheduler.finish()
+        for sequence in self.live:
+            if sequence.transcript.finish:
+                self.leave(sequence)
+
     def compute(self, chunk, token_id):
+        """Even for a sequence that has left, as on a GPU."""
         sequence, values = chunk.sequence, self.expected(chunk.sequence, chunk.end)
         assert chunk.start >= sequence.cached_blocks * BLOCK_SIZE  # which others may be reading
         for at in range(chunk.start, chunk.end):
             self.contents[sequence.block_table[at // BLOCK_SIZE]][at % BLOCK_SIZE] = values[at]
-        self.scheduler.advance(chunk)
-        if chunk.samples and sequence.transcript.append(token_id).finish:
-            self.leave(sequence)
+        if chunk.samples:
+            sequence.transcript.append(token_id)
+
+    def written(self, sequence):
+        """How many of its tokens are in its blocks. `computed` counts those in flight too."""
+        plans = self.scheduler.in_flight
+        if any(swap.sequence is sequence for plan in plans for swap in plan.swap_in):
+            return 0
+        starts = [each.start for plan in plans for each in plan.chunks if each.sequence is sequence]
+        return min(starts, default=sequence.computed)
 
     @rule(sequence=consumes(sequences))
     def leave(self, sequence):
@@ -123,7 +142,7 @@ class PoolMachine(RuleBasedStateMachine):
 
     @rule(target=tickets, sequence=sequences, holder=HOLDERS)
     def lease(self, sequence, holder):
-        if not (sequence.block_table and sequence.computed):
+        if not (sequence.block_table and self.written(sequence)):
             return multiple()
 
         def issue():
@@ -134,7 +153,7 @@ class PoolMachine(RuleBasedStateMachine):
 
         if not (ticket := self.on_loop(issue)):
             return multiple()
-        self.promised[ticket.lease_id] = self.expected(sequence, sequence.computed)
+        self.promised[ticket.lease_id] = self.expected(sequence, self.written(sequence))
         return ticket
 
     @rule(ticket=tickets)
@@ -175,8 +194,8 @@ class PoolMachine(RuleBasedStateMachine):
     @invariant()
     def everyone_reads_their_own_data_and_every_block_is_accounted_for(self):
         holdings = [
-            (each.block_table, self.expected(each, each.computed))
-            for each in self.live
+            (each.block_table, self.expected(each, self.written(each)))
+            for each in self.ever
             if each.block_table
         ]
         holdings += [(rows, self.promised[done]) for rows, done in self.agent.writes]
@@ -192,6 +211,8 @@ class PoolMachine(RuleBasedStateMachine):
         )
 
     def teardown(self):
+        while self.scheduler.in_flight:
+            self.run_oldest(0)
         for sequence in self.live:
             self.scheduler.remove(sequence)
         for key in self.promised:

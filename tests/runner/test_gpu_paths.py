@@ -15,15 +15,21 @@ from tests.support.runners import (
     assert_matches_stock,
     results,
     runner_inputs,
+    sequence,
     steps,
     transcript,
 )
 from triptych.runner import selection
+from triptych.runner.attention import triton_kernel
+from triptych.runner.attention.paged import PagedAttention
+from triptych.runner.batch import DrawnTokens, pack
+from triptych.runner.block_tables import BlockTables
 from triptych.runner.fast_paths import FastPaths
-from triptych.runner.gpu import fused
 from triptych.runner.gpu.fused import FusedRunner
 from triptych.runner.gpu.graphs import GraphRunner, bucket_sizes
+from triptych.runner.plan import Chunk
 from triptych.runner.sampling.sampler import draw
+from triptych.runner.self_test import SelfTest
 from triptych.runner.stock import StockRunner
 
 CUDA = torch.device("cuda", 0)
@@ -36,13 +42,33 @@ def test_the_fused_step_under_tritons_interpreter(tiny, family, block_size):
     assert_matches_stock(FusedRunner, runner_inputs(tiny(family), block_size))
 
 
+@pytest.mark.parametrize("window", [0, 300])
+def test_a_long_context_is_split_and_merged(window, monkeypatch):
+    """The shorter contexts leave some of their splits empty."""
+    torch.manual_seed(0)
+    lengths, tables = [1100, 1, 257], BlockTables(16, torch.device("cpu"))
+    cache, free = torch.full((90, 1, 16, 2, 1, 16), torch.nan), torch.randperm(90).tolist()
+    sequences = [sequence(length) for length in lengths]
+    for each in sequences:
+        each.block_table = [free.pop() for _ in range(-(-len(each) // 16))]
+    slots = pack([Chunk(each, 0, len(each)) for each in sequences], tables).slot_mapping
+    cache[slots // 16, 0, slots % 16] = torch.randn(len(slots), 2, 1, 16)
+    batch = pack([Chunk(each, len(each) - 1, len(each)) for each in sequences], tables)
+    query, key, value = torch.randn(3, 3, 16), torch.randn(3, 1, 16), torch.randn(3, 1, 16)
+    expected = PagedAttention(cache, batch)(0, query, key, value, 0.5, window)
+    monkeypatch.setattr(triton_kernel, "_processors", lambda device: 6)
+    assert triton_kernel._count_splits(3, query.device) == 4
+    found = triton_kernel.paged_attention(query, cache.select(1, 0), batch, 0.5, window)
+    torch.testing.assert_close(found, expected)
+
+
 def test_the_kernel_compiles_for_real_gpus(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     command = [sys.executable, "-m", "tests.runner.triton_offline"]
     result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert result.returncode == 0, result.stderr
     shared_bytes = list(map(int, result.stdout.split()))
-    assert len(shared_bytes) == 4
+    assert len(shared_bytes) == 5  # a decode step has two kernels
     assert max(shared_bytes) <= 99 * 1024  # all that a consumer card has
 
 
@@ -77,11 +103,22 @@ def test_padding_changes_no_logit_and_no_slot(tiny):
 def test_when_graphs_cannot_be_recorded_the_fused_step_stays(tiny, monkeypatch):
     monkeypatch.setattr("triptych.runner.self_test.MAX_PROMPT_TOKENS", 8)  # the interpreter is slow
     with torch.inference_mode():
-        runner = selection._on_gpu(
-            runner_inputs(tiny("llava")), paths := FastPaths(enabled=True), 4
-        )
+        inputs, paths = runner_inputs(tiny("llava")), FastPaths(enabled=True)
+        runner = selection._on_gpu(inputs, SelfTest(inputs), paths, 4)
     assert isinstance(runner, FusedRunner)
     assert [bool(problem) for problem in paths.problems.values()] == [False, True]
+
+
+def test_a_model_that_the_fused_step_cannot_run_keeps_the_kernel_and_graphs(tiny, monkeypatch):
+    monkeypatch.setattr("triptych.runner.self_test.MAX_PROMPT_TOKENS", 8)
+    monkeypatch.setattr(selection, "GraphRecorder", lambda: lambda work: work)
+    inputs, paths = runner_inputs(tiny("qwen3_vl")), FastPaths(enabled=True)
+    inputs.model.get_decoder().config.hidden_act = "another"
+    with torch.inference_mode():
+        runner = selection._on_gpu(inputs, SelfTest(inputs), paths, 4)
+    assert isinstance(runner, GraphRunner)
+    in_use = [name for name, problem in paths.problems.items() if not problem]
+    assert in_use == ["attention kernel", "CUDA graphs"]
 
 
 @pytest.fixture
@@ -93,7 +130,8 @@ def fake_gpu(monkeypatch):
         assert {each.device for each in read} == {CUDA}
         return torch.empty_like(query)
 
-    monkeypatch.setattr(fused, "paged_attention", attention)
+    monkeypatch.setattr(triton_kernel, "paged_attention", attention)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)  # it needs a driver
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
@@ -118,16 +156,28 @@ def test_the_step_stays_on_the_device_and_never_waits_for_it(tiny, family, fake_
             step(replace(batches[0], positions=batches[0].positions.cpu()))
 
 
-def test_sampling_stays_on_the_device_and_never_waits_for_it(fake_gpu, monkeypatch):
-    monkeypatch.setattr(torch, "Generator", lambda device, real=torch.Generator: real())
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_stock_layers_never_wait_for_the_device_in_a_decode_step(tiny, family, fake_gpu):
+    inputs = runner_inputs(tiny(family), dtype=torch.bfloat16)
+    with fake_gpu:
+        inputs = moved(inputs)
+        each = sequence(9, axes=inputs.family.position_axes)
+        each.block_table = [3]
+        drawn = DrawnTokens(torch.zeros(1, dtype=torch.long, device=CUDA), {each: 0})
+        batch = pack([Chunk(each, 9, 10)], BlockTables(16, CUDA), drawn)
+        logits, _ = results(StockRunner(inputs, triton_kernel.TritonAttention), inputs, [batch])
+        assert (logits.device, len(logits)) == (CUDA, 1)
+
+
+def test_sampling_stays_on_the_device_and_never_waits_for_it(fake_gpu):
     options = [
         {"temperature": 0, "logprobs": 2, "min_tokens": 1, "stop_token_ids": frozenset([3])},
         {"top_k": 5, "top_p": 0.5, "min_p": 0.1, "logit_bias": {4: 1.0}},
-        {"repetition_penalty": 1.1, "presence_penalty": 1, "frequency_penalty": 1},
+        {"top_p": 0.5, "repetition_penalty": 1.1, "presence_penalty": 1, "frequency_penalty": 1},
     ]
     with fake_gpu:
         logits = torch.empty(3, 300, dtype=torch.bfloat16, device=CUDA)
         drawn = draw(logits, [transcript(4, **each) for each in options])
-        assert (drawn.token_ids.device, drawn.reported_logprobs.shape) == (CUDA, (1, 3))
+        assert (drawn.token_ids.device, drawn.reported[1].shape) == (CUDA, (1, 3))
         with pytest.raises(RuntimeError):
             drawn.token_ids.tolist()

@@ -1,5 +1,7 @@
 """The runner that a worker would choose, on a CPU or, under `make test-gpu`, on a GPU."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -7,7 +9,9 @@ from tests.support.checkpoints import FAMILIES
 from tests.support.reference import assert_same_tokens, reference_for
 from tests.support.runners import DEVICE, assert_matches_stock, runner_inputs, sequence
 from triptych import message
+from triptych.errors import StartupError
 from triptych.runner.batch import pack
+from triptych.runner.block_tables import BlockTables
 from triptych.runner.fast_paths import FastPaths
 from triptych.runner.plan import Chunk
 from triptych.runner.sampling.sampler import sample
@@ -53,11 +57,21 @@ def test_greedy_tokens_equal_generates_as_the_batch_shrinks(tiny, family):
         each.transcript.token_ids[:], each.block_table = prompt, list(range(8 * at, 8 * at + 8))
         each.prompt_positions *= inputs.family.position_axes
         cases.append((each, reference.generate(encoded, 2 + at, eos_token_id=None)))
+    tables = BlockTables(16, DEVICE)
     while running := [each for each, _ in cases if not each.transcript.finish]:
-        batch = pack([Chunk(each, each.computed, len(each)) for each in running], 16, DEVICE)
+        batch = pack([Chunk(each, each.computed, len(each)) for each in running], tables)
         tokens = sample(runner(batch), [each.transcript for each in running])
         for each, token in zip(running, tokens, strict=True):
             each.computed = len(each)
             each.transcript.append(*token)
     for each, expected in cases:
         assert_same_tokens(each.transcript.token_ids[each.transcript.prompt_length :], *expected)
+
+
+@pytest.mark.parametrize("argument", [{"softcap": 30.0}, {"is_causal": False}], ids=str)
+def test_an_attention_argument_that_is_not_served_is_refused_at_start(tiny, argument):
+    inputs = runner_inputs(tiny("llava"))
+    attention = inputs.model.get_decoder().layers[-1].self_attn
+    attention.forward = partial(attention.forward, **argument)
+    with pytest.raises(StartupError, match=next(iter(argument))):
+        choose_runner(inputs, FastPaths(enabled=False), 8)

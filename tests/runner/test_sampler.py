@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import (
     MinPLogitsWarper,
     TemperatureLogitsWarper,
@@ -13,6 +14,9 @@ from transformers import (
 )
 
 from tests.support.runners import transcript
+from triptych.models.checkpoint import Checkpoint
+from triptych.protocol.grammar import Grammar, GrammarSpec, lark_source
+from triptych.runner.sampling.filters import apply_filters
 from triptych.runner.sampling.sampler import sample
 
 
@@ -57,3 +61,55 @@ def test_a_choice_is_the_same_alone_and_in_a_batch_of_other_options():
         assert sample(logits, transcripts) == alone
         for each, token in zip(transcripts, alone, strict=True):
             each.append(*token)
+
+
+@pytest.mark.parametrize("top_k", [0, 1, 40])
+@pytest.mark.parametrize("top_p", [1e-9, 0.3, 0.95, 0.9999])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])  # the second has many ties
+def test_top_p_keeps_what_a_sort_would(top_k, top_p, dtype):
+    logits = torch.randn(16, 3000, generator=torch.Generator().manual_seed(0)).to(dtype).float()
+    logits *= torch.arange(16)[:, None]  # from flat to peaked
+    warped = TopKLogitsWarper(top_k)(None, logits) if top_k else logits
+    probabilities, order = warped.softmax(1).double().sort(descending=True, stable=True)
+    before = (probabilities.cumsum(1) - probabilities) / probabilities.sum(1, keepdim=True)
+    apply_filters(logits, [transcript(1, top_k=top_k, top_p=top_p).sampling] * 16)
+    is_kept = logits.isfinite().gather(1, order)
+    is_clear = (before - top_p).abs() > 1e-6 * top_p
+    assert torch.equal(is_kept[is_clear], (before < top_p)[is_clear])
+
+
+def test_draws_across_groups_of_tokens_follow_their_probabilities():
+    """Rare tokens together count for as much as they should, and no seed favours any."""
+    logits, draws = torch.zeros(700), 6000
+    logits[[3, 300, 301, 699]] = torch.tensor([6.0, 5.0, 4.0, 5.5])
+    transcripts = [transcript(1, seed=seed - 3000) for seed in range(draws)]
+    token_ids = torch.tensor(
+        [each.token_id for each in sample(logits.repeat(draws, 1), transcripts)]
+    )
+    expected = draws * logits.softmax(0)
+    chi_square = ((token_ids.bincount(minlength=700) - expected) ** 2 / expected).sum()
+    assert 699 - 150 < chi_square < 699 + 150  # four standard deviations
+
+
+def test_a_large_batch_launches_no_more_than_a_small_one_and_sorts_nothing(tiny):
+    class Launches(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            names.append(str(operation))
+            return operation(*args, **kwargs or {})
+
+    vocabulary = Checkpoint(tiny("llava")).vocabulary
+    spec = GrammarSpec(lark_source("start: /[a-z]+/"), 1000, "request")
+    everything = {"top_p": 0.9, "min_p": 0.01, "logprobs": 2, "logit_bias": {70: 1.0}}
+    everything |= {"repetition_penalty": 1.1, "frequency_penalty": 1, "min_tokens": 2}
+    by_size = {}
+    for size in (2, 256):
+        transcripts = [transcript(3, 9, at, top_k=at % 2 * 5, **everything) for at in range(size)]
+        for each in transcripts:
+            each.grammar = Grammar(vocabulary, spec)
+        logits = torch.randn(size, vocabulary.vocab_size)
+        by_size[size] = names = []
+        with Launches():
+            tokens = sample(logits, transcripts)
+        assert all(vocabulary.decode_bytes([each.token_id]).islower() for each in tokens)
+    assert by_size[2] == by_size[256]
+    assert not [name for name in names if "sort" in name]

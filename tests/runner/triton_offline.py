@@ -1,4 +1,4 @@
-"""Compiles the attention kernel to machine code without a GPU, and prints its shared memory."""
+"""Compiles the attention kernels to machine code without a GPU, and prints their shared memory."""
 
 from types import SimpleNamespace
 
@@ -18,16 +18,21 @@ CASES = [
 
 
 class Compiling:
-    def __getitem__(self, grid, real=triton_kernel._attend):
+    def __init__(self, kernel):
+        self._kernel = kernel
+
+    def __getitem__(self, grid):
         def warm_up(*arguments, **constants):
-            compiled = real.warmup(*arguments, grid=grid, **constants)
+            compiled = self._kernel.warmup(*arguments, grid=grid, **constants)
             assert compiled.asm["cubin"]
             print(compiled.metadata.shared)
 
         return warm_up
 
 
-triton_kernel._attend = Compiling()
+triton_kernel._attend = Compiling(triton_kernel._attend)
+triton_kernel._merge = Compiling(triton_kernel._merge)
+triton_kernel._processors = lambda device: 132
 for capability, dtype, heads, kv_heads, size, window, tokens in CASES:
     driver = SimpleNamespace(
         get_current_device=lambda number=capability: number,

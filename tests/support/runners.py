@@ -12,6 +12,7 @@ from triptych.protocol.block_keys import BlockKeys
 from triptych.protocol.sampling_params import SamplingParams
 from triptych.runner.attention.paged import block_shape
 from triptych.runner.batch import pack
+from triptych.runner.block_tables import BlockTables
 from triptych.runner.fast_paths import check_close
 from triptych.runner.interface import RunnerInputs
 from triptych.runner.plan import Chunk
@@ -59,7 +60,7 @@ def steps(inputs, ends):
                 each.transcript.token_ids[:], each.block_table = token_ids[:end], table
                 each.image_positions, each.image_rows = [1, 2, 4], [5, 0, 7]
                 step.append(Chunk(each, start, end))
-    return [pack(step, size, inputs.cache.device) for step in chunks]
+    return [pack(step, BlockTables(size, inputs.cache.device)) for step in chunks]
 
 
 # Chunks of prompts beside answers, a chunk edge inside an image, and then only answers.

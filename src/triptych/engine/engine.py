@@ -1,8 +1,7 @@
 """The step loop.
 
-The event loop owns the scheduler, the allocator and every sequence. One thread does the
-arithmetic of one plan at a time, and while it does, nothing that the plan names is changed or
-freed.
+The event loop owns the scheduler and the allocator. One thread does the arithmetic, and always has
+the next plan waiting, so that it does not idle while the loop delivers tokens and plans.
 """
 
 import asyncio
@@ -13,9 +12,11 @@ from triptych.engine.scheduler import BatchLimits, Scheduler
 from triptych.engine.sequence import ALL_TOKENS, Sequence, SequenceState
 from triptych.errors import TriptychError, Unavailable
 from triptych.memory.allocator import Allocator
-from triptych.runner.plan import Chunk, Plan, StepExecutor, StepResult
+from triptych.runner.plan import Plan, StepExecutor, StepResult
 from triptych.runner.sampling.transcript import Token
 from triptych.telemetry.tracing import span
+
+STEPS_IN_FLIGHT = 2  # one that runs, and one that waits behind it
 
 
 class Engine:
@@ -38,7 +39,7 @@ class Engine:
     async def admit(self, sequence: Sequence) -> AsyncIterator[None]:
         """Wait until the sequence has its KV blocks, and keep them for the `async with`.
 
-        On exit they are freed, once the step in progress has ended.
+        On exit they are freed, once the steps in flight have ended.
         """
         self.scheduler.add(sequence)
         self._has_work.set()
@@ -51,6 +52,7 @@ class Engine:
                     raise output
             yield
         finally:
+            sequence.has_ended = True
             self._leaving.add(sequence)
             self._has_work.set()
 
@@ -83,61 +85,70 @@ class Engine:
         the step spent on them. It may pause the loop.
         """
         while True:
-            while self._leaving:
-                self.scheduler.remove(self._leaving.pop())
+            self._remove_leavers()
             plan = self.scheduler.schedule()
-            if plan.is_empty:
+            if not plan.is_empty:
+                self._executor.start(plan)
+                if len(self.scheduler.in_flight) < STEPS_IN_FLIGHT:
+                    continue
+            if not self.scheduler.in_flight:
                 self._has_work.clear()
                 await self._has_work.wait()
                 continue
             before = self.answer_seconds
-            await self._step(plan)
+            self._finish_step(await self._executor.finish())
             if pause_after_step and self.answer_seconds > before:
                 await pause_after_step(self.answer_seconds - before)
 
-    async def _step(self, plan: Plan[Sequence]) -> None:
-        result = await self._executor.execute(plan)
+    def _remove_leavers(self) -> None:
+        while self._leaving:
+            self.scheduler.remove(self._leaving.pop())
+
+    def _finish_step(self, result: StepResult[Sequence]) -> None:
+        plan = self.scheduler.in_flight[0]
+        # A leaver gave up its embeddings, which may have changed under the step, so its blocks must
+        # not be cached.
+        self._remove_leavers()
         if result.failed:
             self._fail_sequences(plan, result.failed)
-        if chunks := [chunk for chunk in plan.chunks if chunk.sequence not in result.failed]:
-            self.steps += 1
-            self._count_time(chunks, result.seconds)
-        self.preemptions += len(plan.swap_out)
-        self._advance(chunks)
+        self._count_work(plan, result)
+        self.scheduler.finish()
         self._deliver_tokens(result)
 
     def _fail_sequences(self, plan: Plan[Sequence], reasons: dict[Sequence, str]) -> None:
         # When a whole batch fails one by one, the fault is probably this worker's, and another
         # worker is worth a try.
-        is_whole_batch = len(reasons) == len(plan.sequences) > 1
-        error_type = Unavailable if is_whole_batch else TriptychError
+        survivors = (plan.sequences & self.scheduler.admitted.keys()) - reasons.keys()
+        error_type = Unavailable if len(reasons) > 1 and not survivors else TriptychError
         for sequence, reason in reasons.items():
             sequence.fail(error_type(f"the model's step failed: {reason}"))
             self.scheduler.remove(sequence)
 
-    def _advance(self, chunks: list[Chunk[Sequence]]) -> None:
-        for chunk in chunks:
-            self.tokens_computed += chunk.end - chunk.start
-            # A sequence that is leaving gave up its embeddings, which may have changed under the
-            # step, so its blocks must not be cached.
-            if chunk.sequence not in self._leaving:
-                self.scheduler.advance(chunk)
-
     def _deliver_tokens(self, result: StepResult[Sequence]) -> None:
-        for sequence, sampled in result.sampled.items():
-            if isinstance(sampled, TriptychError):
-                sequence.fail(sampled)
-                continue
-            token = sequence.transcript.append(*sampled)
-            sequence.outputs.put_nowait(token)
-            if token.finish or sequence.prefill_only:
-                sequence.state = SequenceState.ENDED
-            if token.finish:  # its blocks are freed at once, however slowly its tokens are read
+        for sequence, token in result.sampled.items():
+            if isinstance(token, TriptychError):
+                sequence.fail(token)
                 self.scheduler.remove(sequence)
+            elif sequence.divert and not token.finish:
+                sequence.divert(token.id)
+            else:
+                sequence.outputs.put_nowait(token)
+                if token.finish or sequence.prefill_only:
+                    sequence.state = SequenceState.ENDED
+                if token.finish:  # its blocks are freed, however slowly its tokens are read
+                    self.scheduler.remove(sequence)
 
-    def _count_time(self, chunks: list[Chunk[Sequence]], seconds: float) -> None:
+    def _count_work(self, plan: Plan[Sequence], result: StepResult[Sequence]) -> None:
         """Divide a step's time between answers and prompts, in proportion to their tokens."""
-        answering = sum(chunk.sequence.is_answering for chunk in chunks)
-        share = answering / sum(chunk.end - chunk.start for chunk in chunks)
-        self.answer_seconds += seconds * share
-        self.prompt_seconds += seconds * (1 - share)
+        self.preemptions += len(plan.swap_out)
+        answer_tokens = sum(each.sequence in result.sampled for each in plan.chunks[: plan.answers])
+        tokens = answer_tokens + sum(
+            chunk.end - chunk.start
+            for chunk in plan.chunks[plan.answers :]
+            if chunk.sequence not in result.failed
+        )
+        if tokens:
+            self.steps += 1
+            self.tokens_computed += tokens
+            self.answer_seconds += result.seconds * answer_tokens / tokens
+            self.prompt_seconds += result.seconds * (tokens - answer_tokens) / tokens

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -29,18 +30,27 @@ class Sequence(SequenceData):
     prefill_only: bool = False  # ends after one token
 
     state: SequenceState = SequenceState.WAITING
+    # These two count what is planned as done: a step in flight may still be making it so.
+    length: int = field(init=False)
     computed: int = 0  # tokens whose keys and values are in the blocks
     cached_blocks: int = 0  # leading blocks that came from the prefix cache or were offered to it
     loaded: int = ALL_TOKENS  # tokens before the first whose embedding has not come yet
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
     outputs: asyncio.Queue[Token | Exception] = field(default_factory=asyncio.Queue)
+    # If set, it is given the id of each token but the last, in place of `outputs`.
+    divert: Callable[[int], None] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.length = len(self)
+        longest = self.transcript.prompt_length + self.transcript.sampling.max_tokens
+        self.final_length = self.length + 1 if self.prefill_only else longest
 
     @property
     def is_answering(self) -> bool:
         """Whether its next step is a decode step, in which only its newest token runs."""
-        return (
-            len(self) - self.computed == 1 and self.loaded == ALL_TOKENS and not self.prefill_only
-        )
+        has_one_left = self.length - self.computed == 1
+        return has_one_left and self.loaded == ALL_TOKENS and not self.prefill_only
 
     def fail(self, error: Exception) -> None:
         """End the sequence, and wake whoever waits for its blocks or for its tokens."""

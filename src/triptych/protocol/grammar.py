@@ -4,11 +4,15 @@ import json
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
+import numpy as np
 from cachetools import cached
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
+from numpy.typing import NDArray
 
 from triptych.errors import InvalidRequest
 
@@ -74,29 +78,40 @@ class Grammar:
         if error := compiled.matcher.get_error():
             raise InvalidRequest(f"the format cannot be compiled: {error[:500]}")
         self.spec = spec
+        self.vocabulary_size = vocabulary.vocab_size
         self._compiled: CompiledGrammar | None = compiled  # held, so that the next answer finds it
         self._matcher: LLMatcher | None = compiled.matcher.deep_copy()
         self._unread: list[int] = []
         self._why_closed = ""
 
     def consume(self, token_ids: Iterable[int]) -> None:
-        """Note new tokens. `allowed` parses them later, so that the event loop never does."""
+        """Note new tokens. They are parsed later, so that the event loop never does."""
         self._unread += token_ids
 
     def allowed(self) -> bytes:
         """Return a byte for each token in the vocabulary: zero where it cannot come next."""
+        [bitmask], [error] = allowed_bitmasks([self])
+        if error:
+            raise error
+        bits = np.unpackbits(bitmask.view(np.uint8), count=self.vocabulary_size, bitorder="little")
+        return bits.tobytes()
+
+    def caught_up_matcher(self) -> LLMatcher | None:
+        """The matcher, once it has read every token, or None if the grammar is closed."""
         if matcher := self._matcher:
             matcher.consume_tokens(self._unread)
             self._unread = []
-            allowed = matcher.compute_logit_bias()
-            if not matcher.is_error():  # or its mask would end the answer as if it were complete
-                return allowed
+        return matcher
+
+    def error(self) -> InvalidRequest | None:
+        """Why the answer cannot go on. A failed matcher's mask would end it as if complete."""
+        matcher = self._matcher
+        if matcher and matcher.is_error():
             self.close(
                 f"the format cannot be followed, within the request's {self.spec.max_states} lexer "
                 f"states (--max-format-states): {matcher.get_error()[:500]}"
             )
-            del matcher  # the error's traceback keeps this frame
-        raise InvalidRequest(self._why_closed)
+        return InvalidRequest(self._why_closed) if self._why_closed else None
 
     def close(self, reason: str = "the answer's call has ended") -> None:
         """Let go of the lexer now.
@@ -106,3 +121,24 @@ class Grammar:
         """
         self._why_closed = reason
         self._compiled = self._matcher = None
+
+
+_mask_threads = cache(LLExecutor)
+
+
+def allowed_bitmasks(
+    grammars: list[Grammar],
+) -> tuple[NDArray[np.int32], list[InvalidRequest | None]]:
+    """Work out, on several threads, a bit for each token that may come next in each grammar.
+
+    Also returns each grammar's error, if it has one. Its bits then mean nothing.
+    """
+    bitmasks = allocate_token_bitmask(len(grammars), grammars[0].vocabulary_size)
+    matchers = [
+        (matcher, index)
+        for index, grammar in enumerate(grammars)
+        if (matcher := grammar.caught_up_matcher())
+    ]
+    if matchers:
+        fill_next_token_bitmask_par(_mask_threads(), matchers, bitmasks)
+    return bitmasks, [grammar.error() for grammar in grammars]

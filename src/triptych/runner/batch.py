@@ -3,14 +3,13 @@
 from bisect import bisect_left
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, chain
+from itertools import accumulate
+from typing import NamedTuple
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from triptych.runner.plan import AnySequence, Chunk
+from triptych.runner.block_tables import BlockTables
+from triptych.runner.plan import AnySequence, Chunk, SequenceData
 from triptych.runner.tensors import indices_on
 
 
@@ -24,7 +23,7 @@ class Batch:
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [axes, tokens]
     slot_mapping: Tensor  # [tokens]: where each token's key and value go
-    block_tables: Tensor  # [sequences, most blocks], padded with 0
+    block_tables: Tensor  # [sequences, most blocks]
     query_lengths: list[int]  # new tokens of each sequence
     context_lengths: list[int]  # all its tokens, the new ones included
     query_starts: Tensor  # [sequences + 1]: the running total of `query_lengths`, for kernels
@@ -39,18 +38,31 @@ class Batch:
         return self.positions[:, None].squeeze(0)
 
 
-def pack(chunks: list[Chunk[AnySequence]], block_size: int, device: torch.device) -> Batch:
+class DrawnTokens(NamedTuple):
+    """The tokens that the step before is drawing, which the host has not seen yet."""
+
+    token_ids: Tensor
+    index_of: dict[SequenceData, int]
+
+
+def pack(
+    chunks: list[Chunk[AnySequence]], tables: BlockTables, drawn: DrawnTokens | None = None
+) -> Batch:
     query_lengths = [chunk.end - chunk.start for chunk in chunks]
     query_starts = [0, *accumulate(query_lengths)]
     context_lengths = [chunk.end for chunk in chunks]
     image_indices, image_rows = _image_tokens(chunks, query_starts)
     logit_indices = [query_starts[at + 1] - 1 for at, chunk in enumerate(chunks) if chunk.samples]
-    tensor = partial(indices_on, device)
+    tensor = partial(indices_on, tables.device)
+    token_ids = tensor(_token_ids(chunks, drawn.index_of if drawn else {}))
+    if drawn and drawn.index_of:
+        from_device = drawn.token_ids.index_select(0, (-1 - token_ids).clamp(min=0))
+        token_ids = token_ids.where(token_ids >= 0, from_device)
     return Batch(
-        token_ids=tensor(_token_ids(chunks)),
+        token_ids=token_ids,
         positions=tensor(_positions(chunks)),
-        slot_mapping=tensor(_slots(chunks, block_size)),
-        block_tables=tensor(_padded_block_tables(chunks)),
+        slot_mapping=tensor(_slots(chunks, tables.block_size)),
+        block_tables=tables.update(chunks),
         query_lengths=query_lengths,
         context_lengths=context_lengths,
         query_starts=tensor(query_starts),
@@ -61,17 +73,29 @@ def pack(chunks: list[Chunk[AnySequence]], block_size: int, device: torch.device
     )
 
 
-def _token_ids(chunks: list[Chunk[AnySequence]]) -> list[int]:
+def _token_ids(chunks: list[Chunk[AnySequence]], drawn_at: dict[SequenceData, int]) -> list[int]:
+    """A token that is still being drawn is given as -1 - its index among those."""
     token_ids: list[int] = []
     for chunk in chunks:
-        token_ids += chunk.sequence.transcript.token_ids[chunk.start : chunk.end]
+        if chunk.sequence in drawn_at:
+            token_ids.append(-1 - drawn_at[chunk.sequence])
+        else:
+            token_ids += chunk.sequence.transcript.token_ids[chunk.start : chunk.end]
     return token_ids
 
 
 def _positions(chunks: list[Chunk[AnySequence]]) -> list[list[int]]:
-    positions: list[list[int]] = [[] for _ in chunks[0].sequence.prompt_positions]
-    for axis, along_axis in enumerate(positions):
-        for chunk in chunks:
+    axes = len(chunks[0].sequence.prompt_positions)
+    # The answers come first, and their positions are the same along every axis.
+    of_answers = []
+    for chunk in chunks:
+        sequence = chunk.sequence
+        if chunk.end - chunk.start > 1 or chunk.start < sequence.transcript.prompt_length:
+            break
+        of_answers.append(chunk.start + sequence.rope_delta)
+    positions = [list(of_answers) for _ in range(axes)]
+    for chunk in chunks[len(of_answers) :]:
+        for axis, along_axis in enumerate(positions):
             along_axis += chunk.sequence.positions(axis, chunk.start, chunk.end)
     return positions
 
@@ -101,12 +125,3 @@ def _image_tokens(
             indices += [position + shift for position in positions[inside]]
             embedding_rows += chunk.sequence.image_rows[inside]
     return indices, embedding_rows
-
-
-def _padded_block_tables(chunks: list[Chunk[AnySequence]]) -> NDArray[np.int64]:
-    tables = [chunk.sequence.block_table for chunk in chunks]
-    widths = np.fromiter(map(len, tables), np.int64)
-    is_used = np.arange(widths.max()) < widths[:, None]
-    padded = np.zeros(is_used.shape, np.int64)
-    padded[is_used] = np.fromiter(chain.from_iterable(tables), np.int64)
-    return padded

@@ -1,23 +1,52 @@
-"""Carries out the engine's plans on the device's thread."""
+"""Carries out the engine's plans on the device's thread.
+
+A GPU is kept busy like this. The thread queues a step's forward pass, which takes its newest tokens
+straight from the step before. Only then does it wait for that earlier step's results. With those it
+works out penalties and formats while the forward pass runs, and queues the sampling.
+"""
 
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
-from concurrent.futures import Executor
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future
 from contextlib import contextmanager
-from itertools import islice, zip_longest
-from weakref import WeakValueDictionary
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
+from triptych.errors import TriptychError
 from triptych.memory.pool import Pool
-from triptych.runner.batch import pack
+from triptych.runner.batch import DrawnTokens, pack
+from triptych.runner.block_tables import BlockTables
 from triptych.runner.interface import Runner
-from triptych.runner.plan import AnySequence, Chunk, Plan, StepResult, SwapIn, SwapOut
-from triptych.runner.sampling.sampler import sample
+from triptych.runner.plan import Chunk, Plan, SequenceData, StepResult
+from triptych.runner.sampling.sampler import SamplesInTransit, draw
+from triptych.runner.swapping import SwapSpace
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Step:
+    """One plan, from when it is started until the engine has its result."""
+
+    plan: Plan[SequenceData]
+    result: StepResult[SequenceData] = field(default_factory=StepResult)
+    started_at: float = 0.0
+    is_launched: bool = False  # all of its work is queued on the device
+    done: Future[None] = field(default_factory=Future)
+
+
+@dataclass(frozen=True)
+class UnreadPass:
+    """A forward pass and its sampling, which the device may still be running."""
+
+    step: Step
+    drawn: DrawnTokens
+    samples: SamplesInTransit
 
 
 class DeviceExecutor:
@@ -27,90 +56,132 @@ class DeviceExecutor:
     """
 
     def __init__(self, runner: Runner, kv: Pool, thread: Executor, block_size: int) -> None:
+        # A CPU has done the work when the call returns, so it gains nothing by reading late.
+        self.reads_late = kv.rows.is_cuda
         self._runner = runner
         self._kv = kv
         self._thread = thread
-        self._block_size = block_size
-        # The swapped blocks by their keys, so that the many answers to a prompt save it only once.
-        self._saved_blocks: WeakValueDictionary[bytes, torch.Tensor] = WeakValueDictionary()
+        self._steps: deque[Step] = deque()  # the event loop's; the rest is the thread's
+        self._tables = BlockTables(block_size, kv.rows.device)
+        self._swap_space = SwapSpace(kv)
+        self._unread: UnreadPass | None = None
+        self._last_done_at = 0.0
 
-    async def execute(self, plan: Plan[AnySequence]) -> StepResult[AnySequence]:
-        return await asyncio.wrap_future(self._thread.submit(self._execute, plan))
+    def start(self, plan: Plan[Any]) -> None:
+        step = Step(plan)
+        step.done.set_running_or_notify_cancel()  # so that a cancelled wait leaves it alone
+        self._steps.append(step)
+        self._thread.submit(self._guarded, self._launch, step)
+
+    async def finish(self) -> StepResult[Any]:
+        step = self._steps.popleft()
+        if not self._steps:  # or the next step reads this one
+            self._thread.submit(self._guarded, self._drain, step)
+        await asyncio.wrap_future(step.done)
+        return step.result
 
     @torch.inference_mode()
-    def _execute(self, plan: Plan[AnySequence]) -> StepResult[AnySequence]:
-        result = StepResult[AnySequence]()
-        for swap_out in plan.swap_out:
-            with self._failing_alone(swap_out.sequence, result):
-                self._swap_out(swap_out)
-        for swap_in in plan.swap_in:
-            with self._failing_alone(swap_in.sequence, result):
-                self._swap_in(swap_in)
-        if chunks := [chunk for chunk in plan.chunks if chunk.sequence not in result.failed]:
-            started = time.perf_counter()
-            self._run_or_split(chunks, result)
-            result.seconds = time.perf_counter() - started
-        self._kv.synchronize()
-        return result
+    def _guarded(self, work: Callable[[Step], None], step: Step) -> None:
+        """An error that comes this far has broken the device, and ends every step."""
+        try:
+            work(step)
+        except Exception as error:
+            for each in {step, self._unread.step if self._unread else step}:
+                if not each.done.done():
+                    each.done.set_exception(error)
 
-    def _swap_out(self, swap: SwapOut[AnySequence]) -> None:
-        saved = []
-        for block, key in zip_longest(swap.blocks, swap.keys):
-            contents = self._saved_blocks.get(key) if key else None
-            if contents is None:
-                contents = self._kv.rows[block].to("cpu", copy=True)
-            if key:
-                self._saved_blocks[key] = contents
-            saved.append(contents)
-        swap.sequence.swapped = saved
+    def _launch(self, step: Step) -> None:
+        self._swap(step)
+        step.started_at = time.perf_counter()
+        self._run_or_split(step.plan.chunks, step)
+        if not (self.reads_late and self._unread and self._unread.step is step):
+            self._read()
+        step.is_launched = True
+        if not self._unread:
+            self._complete(step)
 
-    def _swap_in(self, swap: SwapIn[AnySequence]) -> None:
-        sequence = swap.sequence
-        blocks = zip(sequence.block_table, sequence.swapped or (), strict=False)
-        for block, contents in islice(blocks, swap.cached_blocks, None):
-            self._kv.rows[block].copy_(contents)
-        sequence.swapped = None
+    def _drain(self, step: Step) -> None:
+        self._read()
+        self._tables.forget()  # or the last batch's sequences would stay in memory
 
-    def _run_or_split(
-        self, chunks: list[Chunk[AnySequence]], result: StepResult[AnySequence]
-    ) -> None:
+    def _swap(self, step: Step) -> None:
+        for swap_out in step.plan.swap_out:
+            self._tables.forget()
+            with self._failing_alone(swap_out.sequence, step):
+                self._swap_space.swap_out(swap_out)
+        for swap_in in step.plan.swap_in:
+            with self._failing_alone(swap_in.sequence, step):
+                self._swap_space.swap_in(swap_in)
+
+    def _run_or_split(self, chunks: list[Chunk[SequenceData]], step: Step) -> None:
         """Run the chunks together or, if that raises, in halves, until the cause is alone.
 
         A chunk can run twice: it fills the same slots again, and draws the same token.
         """
-        if len(chunks) == 1:
-            with self._failing_alone(chunks[0].sequence, result):
-                self._run(chunks, result)
+        chunks = [chunk for chunk in chunks if not chunk.sequence.has_ended]
+        if len(chunks) <= 1:
+            for chunk in chunks:
+                with self._failing_alone(chunk.sequence, step):
+                    self._run(chunks, step)
             return
         try:
-            self._run(chunks, result)
+            self._run(chunks, step)
             return
         except Exception as error:
             logger.warning("a step of %d sequences is split after %s", len(chunks), repr(error))
         # Outside the handler, whose traceback would hold the memory that the halves need.
         self._check_device()
         middle = len(chunks) // 2
-        self._run_or_split(chunks[:middle], result)
-        self._run_or_split(chunks[middle:], result)
+        self._run_or_split(chunks[:middle], step)
+        self._run_or_split(chunks[middle:], step)
 
-    def _run(self, chunks: list[Chunk[AnySequence]], result: StepResult[AnySequence]) -> None:
-        batch = pack(chunks, self._block_size, self._kv.rows.device)
+    def _run(self, chunks: list[Chunk[SequenceData]], step: Step) -> None:
+        batch = pack(chunks, self._tables, self._unread.drawn if self._unread else None)
         logits = self._runner(batch)
+        self._read()
         sequences = [chunk.sequence for chunk in chunks if chunk.samples]
-        tokens = sample(logits, [sequence.transcript for sequence in sequences])
-        result.sampled.update(zip(sequences, tokens, strict=True))
+        samples = draw(logits, [sequence.transcript for sequence in sequences])
+        index_of = {sequence: index for index, sequence in enumerate(sequences)}
+        drawn = DrawnTokens(samples.token_ids, index_of)
+        self._unread = UnreadPass(step, drawn, SamplesInTransit(samples))
+
+    def _read(self) -> None:
+        """Wait for the last pass, and add its tokens to their transcripts."""
+        if not (unread := self._unread):
+            return
+        samples = unread.samples.wait()
+        self._unread = None
+        sampled = unread.step.result.sampled
+        for sequence, sample in zip(unread.drawn.index_of, samples, strict=True):
+            if sequence.has_ended:  # the pass was queued before that was known
+                continue
+            if isinstance(sample, TriptychError):
+                sampled[sequence] = sample
+                sequence.has_ended = True
+            else:
+                sampled[sequence] = token = sequence.transcript.append(*sample)
+                sequence.has_ended = token.finish is not None
+        if unread.step.is_launched:
+            self._complete(unread.step)
+
+    def _complete(self, step: Step) -> None:
+        now = time.perf_counter()
+        step.result.seconds = now - max(step.started_at, self._last_done_at)
+        self._last_done_at = now
+        step.done.set_result(None)
 
     @contextmanager
-    def _failing_alone(
-        self, sequence: AnySequence, result: StepResult[AnySequence]
-    ) -> Iterator[None]:
+    def _failing_alone(self, sequence: SequenceData, step: Step) -> Iterator[None]:
         """Record an error in the block as this sequence's, unless it has broken the device."""
         try:
             yield
         except Exception as error:
             logger.exception("a step failed")
             self._check_device()
-            result.failed[sequence] = str(error) or repr(error)
+            self._read()  # its token from the step before still counts, and may have ended it
+            if not sequence.has_ended:
+                step.result.failed[sequence] = str(error) or repr(error)
+                sequence.has_ended = True
 
     def _check_device(self) -> None:
         """After some errors a GPU fails every call. This then raises, which ends the worker."""

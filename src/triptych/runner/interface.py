@@ -16,6 +16,21 @@ class Runner(Protocol):
         """Fill the batch's slots in the KV pool, and return `[logit_indices, vocabulary]`."""
 
 
+class StepAttention(Protocol):
+    """One step's attention over the paged KV pool, which each layer calls in turn."""
+
+    def __call__(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+    ) -> Tensor:
+        """Store the new keys and values, then attend. Tensors are `[tokens, heads, head size]`."""
+
+
 @dataclass(frozen=True)
 class RunnerInputs:
     """The model and the pools that any runner is made from."""

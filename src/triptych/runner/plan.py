@@ -4,12 +4,16 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 from triptych.errors import TriptychError
-from triptych.runner.sampling.transcript import SampledToken, Transcript
+from triptych.runner.sampling.transcript import Token, Transcript
 
 
 @dataclass(eq=False)
 class SequenceData:
-    """What a step reads of one sequence: its tokens, their positions, and where its KV lies."""
+    """What a step reads of one sequence: its tokens, their positions, and where its KV lies.
+
+    While it is in a step, only the executor adds to its transcript, and the engine may only
+    lengthen its block table.
+    """
 
     transcript: Transcript
     prompt_positions: list[list[int]]  # [axes][prompt tokens]
@@ -20,6 +24,7 @@ class SequenceData:
     block_table: list[int] = field(default_factory=list)
     # Each block's contents while preempted, which only the executor reads.
     swapped: list[Any] | None = None
+    has_ended: bool = False  # the executor then skips whatever was planned for it
 
     def __post_init__(self) -> None:
         # Under M-RoPE an image takes fewer positions than tokens, and the answer follows on from
@@ -43,16 +48,15 @@ AnySequence = TypeVar("AnySequence", bound=SequenceData)
 
 @dataclass(slots=True)
 class Chunk(Generic[AnySequence]):
-    """Tokens `start` to `end` of a sequence, which go through the model in one step."""
+    """Tokens `start` to `end` of a sequence, which go through the model in one step.
+
+    An answer's chunk is one token, which the step before may still be drawing.
+    """
 
     sequence: AnySequence
     start: int
     end: int
-
-    @property
-    def samples(self) -> bool:
-        """Whether it reaches the sequence's end, so that the next token is drawn after it."""
-        return self.end == len(self.sequence)
+    samples: bool = True  # it reaches the sequence's end, so the next token is drawn after it
 
 
 @dataclass
@@ -79,6 +83,7 @@ class Plan(Generic[AnySequence]):
     swap_out: list[SwapOut[AnySequence]] = field(default_factory=list)
     swap_in: list[SwapIn[AnySequence]] = field(default_factory=list)
     chunks: list[Chunk[AnySequence]] = field(default_factory=list)
+    answers: int = 0  # how many of the chunks are an answer's newest token
 
     @property
     def is_empty(self) -> bool:
@@ -93,16 +98,22 @@ class Plan(Generic[AnySequence]):
 
 @dataclass
 class StepResult(Generic[AnySequence]):
-    """What a step gives back: each sampled token, or why its sequence has none."""
+    """What a step gives back: each new token, or why its sequence has none."""
 
-    sampled: dict[AnySequence, SampledToken | TriptychError] = field(default_factory=dict)
+    sampled: dict[AnySequence, Token | TriptychError] = field(default_factory=dict)
     # The sequences whose part of the plan raised, each with the error's text. Their KV is spoilt.
     failed: dict[AnySequence, str] = field(default_factory=dict)
     seconds: float = 0.0  # in the forward pass and in sampling
 
 
 class StepExecutor(Protocol):
-    """The engine's whole view of a device: something that carries out plans, one at a time."""
+    """The engine's whole view of a device: something that carries out plans, in order."""
 
-    async def execute(self, plan: Plan[AnySequence]) -> StepResult[AnySequence]:
-        """Raises only if the device can no longer be used, as a GPU after some errors."""
+    def start(self, plan: Plan[Any]) -> None:
+        """Queue a plan behind those that were started before it."""
+
+    async def finish(self) -> StepResult[Any]:
+        """Wait until the device is done with the oldest plan.
+
+        Raises only if the device can no longer be used, as a GPU after some errors.
+        """

@@ -1,30 +1,34 @@
 """Picks the fastest runner that passes the self-test."""
 
-from functools import cache
 from typing import Any
 
 import torch
 
+from triptych.errors import StartupError
 from triptych.runner.cpu.compiler import load_library
 from triptych.runner.cpu.runner import NativeRunner
 from triptych.runner.fast_paths import FastPaths
 from triptych.runner.gpu.graphs import GraphRecorder, GraphRunner
 from triptych.runner.interface import Runner, RunnerInputs
 from triptych.runner.self_test import SelfTest
-from triptych.runner.stock import StockRunner
+from triptych.runner.stock import StockRunner, UnsupportedAttention
 
 
 @torch.inference_mode()
 def choose_runner(inputs: RunnerInputs, paths: FastPaths, most_sequences: int) -> Runner:
+    try:
+        self_test = SelfTest(inputs)
+    except UnsupportedAttention as error:
+        raise StartupError(f"the model's attention needs {error}, which is not served") from None
     if inputs.cache.is_cuda:
-        return _on_gpu(inputs, paths, most_sequences) or StockRunner(inputs)
-    return _on_cpu(inputs, paths) or StockRunner(inputs)
+        return _on_gpu(inputs, self_test, paths, most_sequences) or StockRunner(inputs)
+    return _on_cpu(inputs, self_test, paths) or StockRunner(inputs)
 
 
-def _on_cpu(inputs: RunnerInputs, paths: FastPaths) -> Runner | None:
+def _on_cpu(inputs: RunnerInputs, self_test: SelfTest, paths: FastPaths) -> Runner | None:
     def native() -> Runner:
         runner = NativeRunner(inputs, load_library("step"))
-        return SelfTest(inputs).check(runner)
+        return self_test.check(runner)
 
     if inputs.cache.dtype != torch.float32:
         return None
@@ -46,18 +50,23 @@ def _free_stock_weights(model: Any) -> None:
         table.data = narrow
 
 
-def _on_gpu(inputs: RunnerInputs, paths: FastPaths, most_sequences: int) -> Runner | None:
-    self_test = cache(lambda: SelfTest(inputs))
-
+def _on_gpu(
+    inputs: RunnerInputs, self_test: SelfTest, paths: FastPaths, most_sequences: int
+) -> Runner | None:
     def fused() -> Runner:
         from triptych.runner.gpu.fused import FusedRunner  # Triton comes only with CUDA
 
-        return self_test().check(FusedRunner(inputs))
+        return self_test.check(FusedRunner(inputs))
+
+    def stock_layers() -> Runner:
+        from triptych.runner.attention.triton_kernel import TritonAttention
+
+        return self_test.check(StockRunner(inputs, TritonAttention))
 
     def graphs(step: Runner) -> Runner:
-        return self_test().check(GraphRunner(step, inputs, most_sequences, GraphRecorder()))
+        return self_test.check(GraphRunner(step, inputs, most_sequences, GraphRecorder()))
 
-    step = paths.attempt("fused step", fused)
+    step = paths.attempt("fused step", fused) or paths.attempt("attention kernel", stock_layers)
     if step is None:
         return None
     return paths.attempt("CUDA graphs", lambda: graphs(step)) or step

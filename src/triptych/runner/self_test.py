@@ -9,6 +9,7 @@ from torch import Tensor
 
 from triptych.protocol.sampling_params import SamplingParams
 from triptych.runner.batch import Batch, pack
+from triptych.runner.block_tables import BlockTables
 from triptych.runner.fast_paths import check_close
 from triptych.runner.interface import Runner, RunnerInputs
 from triptych.runner.plan import Chunk, SequenceData
@@ -115,4 +116,4 @@ class SelfTest:
                 block_table=block_table,
             )
             chunks.append(Chunk(sequence, start, end))
-        return pack(chunks, self._block_size, self._cache.device)
+        return pack(chunks, BlockTables(self._block_size, self._cache.device))

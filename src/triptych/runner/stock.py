@@ -1,5 +1,6 @@
 """The plain forward step: transformers' own layers, with paged attention plugged in."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,15 +9,29 @@ from transformers import AttentionInterface
 
 from triptych.runner.attention.paged import PagedAttention
 from triptych.runner.batch import Batch
-from triptych.runner.interface import RunnerInputs
+from triptych.runner.interface import RunnerInputs, StepAttention
 
 ATTENTION = "triptych_paged"  # load the language model with this attention implementation
+# The model's own arguments, which it hands on to attention and which mean nothing there.
+PASSED_THROUGH = {"position_ids", "use_cache"}
+
+
+class UnsupportedAttention(NotImplementedError):
+    """An argument, such as a soft cap, that paged attention lacks. To drop it would be wrong."""
 
 
 class StockRunner:
-    """The reference runner: transformers' own layers, with only their attention replaced."""
+    """The runner of any family: transformers' own layers, with only their attention replaced.
 
-    def __init__(self, inputs: RunnerInputs) -> None:
+    With attention in plain torch, it is the reference for every other runner.
+    """
+
+    def __init__(
+        self,
+        inputs: RunnerInputs,
+        attention: Callable[[Tensor, Batch], StepAttention] = PagedAttention,
+    ) -> None:
+        self._attention = attention
         self._decoder = inputs.model.get_decoder()
         self._head = inputs.model.lm_head
         self._cache = inputs.cache
@@ -27,19 +42,19 @@ class StockRunner:
         inputs = self._decoder.embed_tokens(batch.token_ids)
         arguments = {}
         if self._embeddings is not None and len(batch.image_rows):
-            image_rows = self._embeddings[batch.image_rows]
-            inputs[batch.image_indices] = image_rows[:, : inputs.shape[1]]
+            image_rows = self._embeddings.index_select(0, batch.image_rows)
+            inputs.index_copy_(0, batch.image_indices, image_rows[:, : inputs.shape[1]])
             is_image = torch.zeros_like(batch.token_ids, dtype=torch.bool)
-            is_image[batch.image_indices] = True
+            is_image.index_fill_(0, batch.image_indices, True)
             arguments = self._decoder_arguments(is_image, image_rows)
         hidden = self._decoder(
             inputs_embeds=inputs[None],
             position_ids=batch.position_ids,
             use_cache=False,
-            paged_attention=PagedAttention(self._cache, batch),
+            paged_attention=self._attention(self._cache, batch),
             **arguments,
         ).last_hidden_state
-        logits: Tensor = self._head(hidden[0, batch.logit_indices])
+        logits: Tensor = self._head(hidden[0].index_select(0, batch.logit_indices))
         return logits
 
 
@@ -50,12 +65,19 @@ def _paged_attention(
     value: Tensor,
     attention_mask: None,
     *,
-    paged_attention: PagedAttention,
+    paged_attention: StepAttention,
     scaling: float,
     sliding_window: int | None = None,
-    **unused: Any,
+    dropout: float = 0.0,
+    is_causal: bool = True,
+    **others: Any,
 ) -> tuple[Tensor, None]:
-    """Adapt `PagedAttention` to the signature and layout of transformers' attention functions."""
+    """Adapt a `StepAttention` to the signature and layout of transformers' attention functions."""
+    unknown = {name for name, given in others.items() if given is not None} - PASSED_THROUGH
+    if dropout or not is_causal:
+        unknown.add("dropout" if dropout else "is_causal=False")
+    if unknown:
+        raise UnsupportedAttention(", ".join(sorted(unknown)))
     query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
     output = paged_attention(module.layer_idx, query, key, value, scaling, sliding_window)
     return output[None], None

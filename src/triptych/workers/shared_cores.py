@@ -11,8 +11,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-REST_PER_STEP = 5  # so answers keep a sixth of the time
-LONGEST_REST_SECONDS = 0.1
+# The next step runs during the rest, so answers keep a sixth of the time.
+REST_PER_STEP = 6
+LONGEST_REST_SECONDS = 0.12
 POLL_SECONDS = 0.01
 
 

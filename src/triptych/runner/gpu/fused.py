@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, rms_norm, silu
 
-from triptych.runner.attention.triton_kernel import paged_attention
+from triptych.runner.attention.triton_kernel import TritonAttention
 from triptych.runner.batch import Batch
 from triptych.runner.decoder_weights import DecoderWeights, Embedder, LayerWeights
 from triptych.runner.interface import RunnerInputs
@@ -20,7 +20,7 @@ class FusedRunner:
         self._weights = DecoderWeights(inputs.model)
         self._embed = Embedder(inputs)
         self._cache = inputs.cache
-        _, _, self._block_size, _, self._kv_heads, self._head_size = inputs.cache.shape
+        self._kv_heads, self._head_size = inputs.cache.shape[-2:]
 
     def __call__(self, batch: Batch) -> Tensor:
         weights = self._weights
@@ -29,14 +29,12 @@ class FusedRunner:
         # With the sign in the sines, swapping a head's halves is one roll.
         sin = torch.cat((-sin[:, :half], sin[:, half:]), dim=1)
         cos, sin = cos[:, None], sin[:, None]
-        slots = batch.slot_mapping // self._block_size, batch.slot_mapping % self._block_size
+        attention = TritonAttention(self._cache, batch)
         for index, layer in enumerate(weights.layers):
             query_key, value = self._project(hidden, layer)
             rotated = torch.addcmul(query_key * cos, query_key.roll(half, dims=2), sin)
             query, key = rotated.split([weights.heads, self._kv_heads], dim=1)
-            cache = self._cache.select(1, index)
-            cache.index_put_(slots, torch.stack((key, value), dim=1))
-            attended = paged_attention(query, cache, batch, weights.scale, layer.window)
+            attended = attention(index, query, key, value, weights.scale, layer.window)
             hidden += linear(attended.flatten(1), *layer.output)
             gate_up = linear(self._norm(hidden, layer.mlp_norm), *layer.gate_up)
             gate, up = gate_up.chunk(2, dim=1)

@@ -2,15 +2,15 @@
 
 from array import array
 from collections.abc import Collection
-from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from triptych.errors import InvalidRequest, TriptychError
+from triptych.errors import TriptychError
+from triptych.protocol.grammar import allowed_bitmasks
 from triptych.runner.sampling.transcript import Transcript
-from triptych.runner.tensors import indices_on, values_on
+from triptych.runner.tensors import array_on, indices_on, values_on
 
 # Some of a batch's transcripts, each with its batch index.
 IndexedTranscripts = list[tuple[int, Transcript]]
@@ -39,7 +39,7 @@ def forbid(scores: Tensor, transcripts: list[Transcript]) -> dict[int, TriptychE
     too_short = [
         (index, each)
         for index, each in enumerate(transcripts)
-        if each.generated < each.sampling.min_tokens
+        if each.sampling.min_tokens and each.generated < each.sampling.min_tokens
     ]
     if too_short:
         ends = [array("q", each.eos_token_ids | each.stop_token_ids) for _, each in too_short]
@@ -49,25 +49,27 @@ def forbid(scores: Tensor, transcripts: list[Transcript]) -> dict[int, TriptychE
 
 
 def _apply_grammars(scores: Tensor, transcripts: list[Transcript]) -> dict[int, TriptychError]:
-    errors: dict[int, TriptychError] = {}
-    for index, transcript in enumerate(transcripts):
-        if not transcript.grammar:
-            continue
-        try:
-            mask = bytearray(transcript.grammar.allowed())
-        except InvalidRequest as error:
-            errors[index] = error
-            continue
-        allowed = torch.frombuffer(mask, dtype=torch.uint8)[: scores.shape[1]]
-        allowed = allowed.to(scores.device, non_blocking=True)
-        scores[index].masked_fill_(allowed == 0, -torch.inf)
-    return errors
+    grammars = {
+        index: each.grammar
+        for index, each in enumerate(transcripts)
+        if each.grammar and not each.finish
+    }
+    if not grammars:
+        return {}
+    bitmasks, errors = allowed_bitmasks(list(grammars.values()))
+    device = scores.device
+    bit_values = array_on(device, np.array([1 << bit for bit in range(8)], np.uint8))
+    bits = array_on(device, bitmasks.view(np.uint8)).unsqueeze(2) & bit_values
+    is_forbidden = bits.flatten(1).narrow(1, 0, scores.shape[1]) == 0
+    batch_indices = indices_on(device, list(grammars))
+    selected = scores.index_select(0, batch_indices).masked_fill_(is_forbidden, -torch.inf)
+    scores.index_copy_(0, batch_indices, selected)
+    return {index: error for index, error in zip(grammars, errors, strict=True) if error}
 
 
 def _add_logit_bias(scores: Tensor, selected: IndexedTranscripts) -> None:
-    biases = [each.sampling.logit_bias for _, each in selected]
-    token_ids = [array("q", bias) for bias in biases]
-    amounts = list(chain.from_iterable(bias.values() for bias in biases))
+    token_ids = [each.biased_token_ids for _, each in selected]
+    amounts = np.frombuffer(bytearray().join(each.biases for _, each in selected), np.float32)
     scores[_score_indices(scores, selected, token_ids)] += values_on(scores.device, amounts)
 
 

@@ -51,6 +51,8 @@ class Transcript:
     def __post_init__(self) -> None:
         ends = frozenset() if self.sampling.ignore_eos else self.eos_token_ids
         self.stop_token_ids = self.sampling.stop_token_ids | ends
+        self.biased_token_ids = array("q", self.sampling.logit_bias)
+        self.biases = array("f", self.sampling.logit_bias.values())
         # For penalties. Each catches up when it is asked, so that no step rereads the transcript.
         self._distinct = array("q")
         self._seen: set[int] = set()
@@ -69,7 +71,9 @@ class Transcript:
         self.token_ids.append(token_id)
         if self.grammar:
             self.grammar.consume([token_id])
-        return Token(token_id, self.generated - 1, self.finish, logprobs)
+        index = len(self.token_ids) - self.prompt_length - 1
+        may_end = token_id in self.stop_token_ids or index + 1 >= self.sampling.max_tokens
+        return Token(token_id, index, self.finish if may_end else None, logprobs)
 
     def distinct_token_ids(self) -> "array[int]":
         new = set(self.token_ids[self._seen_length :]) - self._seen
