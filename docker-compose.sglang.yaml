@@ -11,9 +11,11 @@ services:
     <<: *sglang
     environment:
       TRIPTYCH_BACKEND: sglang
+      TRIPTYCH_SGLANG_SAMPLER: ${TRIPTYCH_SGLANG_SAMPLER:-native}
       TRIPTYCH_SGLANG_ARG: ${PREFILL_SGLANG_ARGS:-}
   decode:
     <<: *sglang
     environment:
       TRIPTYCH_BACKEND: sglang
+      TRIPTYCH_SGLANG_SAMPLER: ${TRIPTYCH_SGLANG_SAMPLER:-native}
       TRIPTYCH_SGLANG_ARG: ${DECODE_SGLANG_ARGS:-}

@@ -22,16 +22,23 @@ from triptych_gateway.request.pipeline import Pipeline
 from triptych_gateway.request.queues import RequestQueues
 from triptych_gateway.request.recovery import Recovery
 from triptych_gateway.routing.router import Router
+from triptych_gateway.siblings import Siblings
 
 
 class Gateway:
     """The one object that every API calls, so that all give the same answers and errors."""
 
     def __init__(
-        self, checkpoint: Checkpoint, settings: FrontSettings, fleet: Fleet, tasks: BackgroundTasks
+        self,
+        checkpoint: Checkpoint,
+        settings: FrontSettings,
+        fleet: Fleet,
+        tasks: BackgroundTasks,
+        siblings: Siblings | None = None,
     ) -> None:
+        self._siblings = siblings
         self.fleet = fleet
-        self.queues = RequestQueues(settings, fleet)
+        self.queues = RequestQueues(settings, fleet, siblings)
         self.active_requests = 0
         self.metrics = GatewayMetrics()
         self.metrics.active.labels("gateway").set_function(lambda: self.active_requests)
@@ -65,8 +72,11 @@ class Gateway:
             self.active_requests -= 1
 
     async def prepare(self, request: GenerationRequest) -> PreparedRequest:
+        """Checks a request in full, without calling a worker."""
         with self.queues.memory.reserve() as memory:
-            return await self._prepare(request, memory)
+            prepared = await self._prepare(request, memory)
+            await self._preparer.verify_images(prepared, memory)
+            return prepared
 
     async def embed(self, image: pb.Image) -> bytes:
         """The image's embeddings, as a file that can stand in for it."""
@@ -85,6 +95,9 @@ class Gateway:
         return pb.StatusResponse(
             model=self.model_names[0], ready=not problem, problem=problem, workers=workers
         )
+
+    async def metrics_text(self) -> bytes:
+        return self.metrics.exposition(await self._siblings.reports() if self._siblings else [])
 
     async def _prepare(self, request: GenerationRequest, memory: Reservation) -> PreparedRequest:
         return await self._preparer.prepare(request, self.fleet.context_tokens(), memory)

@@ -1,8 +1,17 @@
 """The gateway's Prometheus metrics."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from collections.abc import Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
+from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
 
 from triptych.telemetry.buckets import SECONDS_BUCKETS
+
+# One process's samples by their metric's name, each as its name, its labels and its value.
+Report = dict[str, list[Any]]
+HEALTHY_WORKERS = "triptych_healthy_workers"
 
 
 class GatewayMetrics:
@@ -30,6 +39,16 @@ class GatewayMetrics:
         if code not in ("OK", "CANCELLED"):
             self._errors.labels(last_stage, code).inc()
 
+    def report(self) -> Report:
+        return {
+            metric.name: [(each.name, each.labels, each.value) for each in metric.samples]
+            for metric in self.registry.collect()
+        }
+
+    def exposition(self, sibling_reports: list[Report]) -> bytes:
+        """Prometheus's text for the whole gateway, given its other processes' reports."""
+        return generate_latest(MetricTotals(self.registry, sibling_reports))
+
     def _seconds(self, name: str, meaning: str, *labels: str) -> Histogram:
         name = f"triptych_{name}_seconds"
         return Histogram(name, meaning, labels, registry=self.registry, buckets=SECONDS_BUCKETS)
@@ -39,3 +58,28 @@ class GatewayMetrics:
 
     def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
         return Gauge(f"triptych_{name}", meaning, labels, registry=self.registry)
+
+
+class MetricTotals(Collector):
+    """One process's metrics, with those of its siblings added."""
+
+    def __init__(self, own: CollectorRegistry, reports: list[Report]) -> None:
+        self._own = own
+        self._reports = reports
+
+    def collect(self) -> Iterator[Metric]:
+        for metric in self._own.collect():
+            if metric.name != HEALTHY_WORKERS:  # every process sees the same ones
+                theirs = [Sample(*each) for report in self._reports for each in report[metric.name]]
+                metric.samples = _add_up([*metric.samples, *theirs])
+            yield metric
+
+
+def _add_up(samples: list[Sample]) -> list[Sample]:
+    values: dict[tuple[str, tuple[tuple[str, str], ...]], list[float]] = {}
+    for sample in samples:
+        values.setdefault((sample.name, tuple(sample.labels.items())), []).append(sample.value)
+    return [
+        Sample(name, dict(labels), min(each) if name.endswith("_created") else sum(each))
+        for (name, labels), each in values.items()
+    ]

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
 
 from triptych.models.checkpoint import Checkpoint
@@ -10,36 +10,46 @@ from triptych.rpc.server import Server
 from triptych.settings import GatewaySettings
 from triptych_gateway.api.grpc_service import GatewayService
 from triptych_gateway.api.http.app import create_app
-from triptych_gateway.api.http.server import serve_http
+from triptych_gateway.api.http.server import listen, serve_http
 from triptych_gateway.fleet.fleet import Fleet
 from triptych_gateway.gateway import Gateway
+from triptych_gateway.siblings import Siblings
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class RunningGateway:
-    """A gateway that listens: its gRPC server, and the URL of its HTTP server."""
+    """A gateway that listens: its gRPC server, the URL of its HTTP server, and its workers."""
 
     server: Server
     url: str
+    fleet: Fleet
 
 
 @asynccontextmanager
-async def serve(settings: GatewaySettings) -> AsyncIterator[RunningGateway]:
+async def serve(
+    settings: GatewaySettings, siblings: Siblings | None = None
+) -> AsyncIterator[RunningGateway]:
     checkpoint = Checkpoint(settings.model)
-    server = Server(settings, settings.api_key, "--api-key")
+    server = Server(settings, settings.api_key, "--api-key", shares_port=bool(siblings))
     fleet = Fleet(settings, checkpoint, server.tasks)
-    gateway = Gateway(checkpoint, settings, fleet, server.tasks)
+    gateway = Gateway(checkpoint, settings, fleet, server.tasks, siblings)
     app = create_app(gateway, settings, is_draining=lambda: server.draining)
     server.add(GatewayService(gateway))
     await server.set_healthy(False)
-    async with serve_http(app, settings) as url:
+    if siblings and siblings.index == 0:
+        for port in (settings.http_port, settings.grpc_port):
+            listen(settings.host, port, is_shared=False).close()  # not with another gateway
+    elif siblings:
+        await fleet.meet()  # the gateway is serving already, so this process must be ready to
+    reporting = siblings.reporting(gateway.metrics.report) if siblings else nullcontext()
+    async with reporting, serve_http(app, settings) as url:
         await server.start(settings.grpc_port)
         server.tasks.spawn(fleet.watch(server.set_healthy))
         logger.info("serving on %s and, for gRPC, %s", url, server.address)
         try:
-            yield RunningGateway(server, url)
+            yield RunningGateway(server, url, fleet)
         finally:
             await server.drain(lambda: gateway.active_requests > 0)
             await server.stop()

@@ -134,6 +134,8 @@ class FrontSettings(MediaSettings, ServiceSettings):
     """How long a request waits for a lost stage or link to come back."""
     upload_timeout_seconds: float = Field(30, gt=0)
     """How long each MiB of an HTTP body may take to arrive."""
+    gateway_workers: int = Field(1, gt=0, le=256)
+    """How many processes share the gateway's ports and limits. Each can use one core."""
     http_port: Port = 8000
     """The port of the OpenAI-compatible API."""
     grpc_port: Port = 50051
@@ -201,6 +203,8 @@ class EngineSettings(Settings):
     """What runs the language model."""
     sglang_arg: Repeated = ()
     """An option of SGLang's engine, such as tp_size=2. May be repeated."""
+    sglang_sampler: Literal["triptych", "native"] = "triptych"
+    """native leaves sampling to SGLang, which can then overlap steps, but promises less."""
     block_size: int = Field(16, gt=0)
     """Tokens in a KV block. Prefill and decode must agree."""
     kv_memory_fraction: float = Field(0.2, gt=0, lt=1)

@@ -144,7 +144,7 @@ async def test_copies_and_pixels_count_as_queued_bytes_and_turn_newcomers_away(t
             assert queue.used - files >= 8 * 500 * 500
             with pytest.raises(Overloaded, match="--max-queued-bytes"):
                 await images.load([image], newcomer)
-            waiting = asyncio.create_task(images.verify([loaded], second, ""))
+            waiting = asyncio.create_task(images.verify([loaded], second))
             await asyncio.sleep(0.05)
             assert not waiting.done()
         await waiting
@@ -158,7 +158,7 @@ async def test_a_cancelled_decode_stays_counted_until_its_thread_is_done(tiny, m
     with queue.reserve() as memory:
         loaded = await images.load([pb.Image(data=header_only((100, 100)))], memory)
         files = queue.used
-        verifying = asyncio.create_task(images.verify(loaded, memory, ""))
+        verifying = asyncio.create_task(images.verify(loaded, memory))
         await eventually(started.is_set)
         verifying.cancel()
         await asyncio.sleep(0.05)
@@ -185,10 +185,11 @@ async def test_large_pictures_wait_as_files_and_are_decoded_in_turn(stack, monke
     async with running_stack(stack.model, running=workers, max_queued_bytes=limit) as small:
         with paused(small.encoder.device.thread):
             asking = asyncio.create_task(small.client.generate("Hi", images=pictures, max_tokens=1))
-            await eventually(lambda: decoded[tiler] == 2)
+            await eventually(lambda: decoded[tiler] == 5)  # the sixth has no room
             await asyncio.sleep(0.2)
-            assert decoded == {loader: 6, tiler: 2}
+            assert decoded == {loader: 0, tiler: 5}
         assert (await asking).usage.prompt_tokens > 600
+        assert decoded == {loader: 0, tiler: 6}  # each once
         await eventually(lambda: small.encoder.stages[0]._queued_bytes.used == 0)
     assert limit / 3 < max(at_once) < limit
 

@@ -19,6 +19,7 @@ from triptych.media.pictures import (
     was_misread_by_first_release,
 )
 from triptych.settings import Limits
+from triptych_encoder import tiler
 
 LIMITS = Limits()
 UPRIGHT = photo(size=(64, 40))
@@ -200,14 +201,15 @@ def test_a_pngs_long_editing_history_is_no_reason_to_refuse_it():
     assert_shows(saved(UPRIGHT, pnginfo=text), UPRIGHT)
 
 
-async def test_the_gateway_decodes_a_picture_once_for_each_tenant(stack, monkeypatch):
+async def test_a_picture_is_decoded_once_and_only_when_it_must_be_encoded(stack, monkeypatch):
     decoded = []
 
     def counting(data, limits):
         decoded.append(data)
         return load_picture(data, limits)
 
-    monkeypatch.setattr(loader, "load_picture", counting)
+    for module in (loader, tiler):
+        monkeypatch.setattr(module, "load_picture", counting)
     wide, tall = photo(size=(171, 59)), photo(size=(59, 171))
     for picture, salt, count in [(wide, "a", 1), (wide, "a", 1), (wide, "b", 2), (tall, "b", 3)]:
         await stack.client.generate("What?", images=[picture], cache_salt=salt, max_tokens=1)

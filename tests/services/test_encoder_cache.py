@@ -1,6 +1,7 @@
 """No image and no tile is encoded twice. Shown by counters, with the parity rule throughout."""
 
 import asyncio
+import io
 
 import pytest
 from PIL import Image
@@ -11,6 +12,7 @@ from tests.support.reference import reference_for
 from tests.support.stack import eventually, fleet, paused, refused, running_stack
 from triptych import message
 from triptych import v1 as pb
+from triptych.errors import InvalidRequest
 from triptych.runner.vision.tower import VisionTower
 
 
@@ -169,3 +171,25 @@ async def test_a_deferred_ticket_carries_its_encodes_error_and_is_not_cached(sta
         request.tiles.add().indices.append(0)
         with refused("INVALID_ARGUMENT", "0 separate ones"):
             await stack.stub("encoder").Encode(request)
+
+
+async def test_a_damaged_image_is_named_by_its_place_in_the_request(tiny):
+    """Each of the two encoders gets only some of the images."""
+    file = io.BytesIO()
+    photo(size=(300, 300)).save(file, "PNG")
+    images = [*(photo(size=(60, 60 + at)) for at in range(3)), file.getvalue()[:5000]]
+    async with fleet(tiny("qwen2_5_vl"), [2, 1, 1]) as ours:
+        with pytest.raises(InvalidRequest, match="image 4: "):
+            await ours.client.generate("What?", images=images)
+        assert (await ours.client.generate("What?", images=images[:3], max_tokens=1)).token_ids
+
+
+@pytest.mark.parametrize(("batch_tokens", "tickets"), [(1, 5), (8192, 1)], ids=["cpu", "gpu"])
+async def test_an_images_tiles_share_a_few_tickets(tiny, batch_tokens, tickets):
+    async with running_stack(tiny("smolvlm"), max_batch_tokens=batch_tokens) as stack:
+        with paused(stack.encoder.device.thread):
+            asking = asyncio.create_task(check(stack, after_text("", photo(size=(96, 96)))))
+            await eventually(lambda: stack.encoder.leases)
+            assert len(stack.encoder.leases) == tickets
+        await asking
+        assert tiles(stack.encoder) == [10]

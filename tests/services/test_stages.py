@@ -146,7 +146,7 @@ async def test_the_encoder_batches_across_requests(stack):
 
 async def test_an_image_that_breaks_the_tower_fails_alone(stack, monkeypatch):
     def fragile(tower, pictures, *rest, original=VisionTower.encode):
-        if any(picture.pixels.width == 57 for picture in pictures):
+        if any(picture.size[0] == 57 for picture in pictures):
             raise RuntimeError("out of memory")
         original(tower, pictures, *rest)
 

@@ -41,6 +41,10 @@ def test_bad_arguments(text, cause):
         parse_arguments([text])
 
 
+def test_the_native_sampler_allows_speculation():
+    assert parse_arguments(["speculative_algorithm=EAGLE"], "native")
+
+
 @pytest.mark.parametrize("family", ["smolvlm", "llava", "llava_next"])
 def test_other_families_are_refused(tiny, family):
     with pytest.raises(StartupError, match="Use --backend hf"):

@@ -3,6 +3,7 @@
 import subprocess
 import time
 
+SUPERVISOR_PID = "TRIPTYCH_SUPERVISOR_PID"  # a service that is given this ends with that process
 FIRST_PAUSE_SECONDS = 0.5
 LONGEST_PAUSE_SECONDS = 30
 SETTLED_SECONDS = 60  # a process that has lived this long starts the back-off afresh

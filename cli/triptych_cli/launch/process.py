@@ -15,8 +15,16 @@ from triptych.workers.backends.registry import backend_spec
 from triptych.workers.lifetime import die_with_parent, exit_now
 from triptych_cli.extras import require
 from triptych_cli.launch.allocators import settle_memory
+from triptych_cli.launch.child import SUPERVISOR_PID
 
-SUPERVISOR_PID = "TRIPTYCH_SUPERVISOR_PID"
+# The module whose `serve` runs each service.
+SERVICE_MODULES = {
+    "gateway": "triptych_cli.launch.gateways",
+    "encoder": "triptych_encoder.service",
+    "prefill": "triptych_prefill.service",
+    "decode": "triptych_decode.service",
+    "worker": "triptych_cli.launch.combined",
+}
 
 
 def run_service(name: str, settings: ServiceSettings) -> None:
@@ -37,8 +45,7 @@ def run_service(name: str, settings: ServiceSettings) -> None:
     from triptych.telemetry.logs import configure_logging
 
     configure_logging(name, settings.log_level)
-    module = "triptych_cli.launch.combined" if name == "worker" else f"triptych_{name}.service"
-    service = importlib.import_module(module)
+    service = importlib.import_module(SERVICE_MODULES[name])
     uvloop.run(_serve(name, service.serve(settings)))
 
 

@@ -26,8 +26,7 @@ from triptych.settings import (
 )
 from triptych.workers.backends.registry import backend_spec
 from triptych_cli.flags import as_text, variable_name
-from triptych_cli.launch.child import Child
-from triptych_cli.launch.process import SUPERVISOR_PID
+from triptych_cli.launch.child import SUPERVISOR_PID, Child
 
 LOOPBACK = "127.0.0.1"
 KILL_AFTER_SECONDS = 5

@@ -95,6 +95,11 @@ class Fleet:
             raise Unavailable(f"not every cache was cleared: {'; '.join(problems)}")
         return len(one_for_each_worker)
 
+    async def meet(self) -> None:
+        """Finds the workers and asks each to describe itself, once."""
+        await self._discover()
+        await self.statuses()
+
     async def watch(self, report_ready: Callable[[bool], Awaitable[None]]) -> None:
         while True:
             await self._discover()

@@ -161,12 +161,20 @@ class Replica:
         self._set_problem(self._find_problem(self) or draining)
 
     async def _watch(self, session: Session) -> None:
-        """Keeps two streams open for as long as the session lasts. A broken one ends it."""
+        """Keeps its streams open for as long as the session lasts. A broken one ends it."""
         with suppress(TriptychError), calling():
             async with session.cancel_if_lost():
-                await first_of([self._hold(session), self._watch_health()])
+                streams = [self._hold(session), self._watch_health()]
+                if self.stage == pb.STAGE_DECODE and self.info.capabilities.has_feed:
+                    streams.append(self._read_feed(session))
+                await first_of(streams)
         if not session.has_ended:
             self._lose("its connection has broken")
+
+    async def _read_feed(self, session: Session) -> None:
+        stub = pb.DecodeServiceStub(self.channel)
+        request = pb.FeedRequest(feed_id=session.feed.id)
+        await session.feed.distribute(stub.Feed(request, metadata=self.dialer.metadata()))
 
     async def _hold(self, session: Session) -> None:
         """Each end learns at once of the other's death, and the worker then frees our leases."""

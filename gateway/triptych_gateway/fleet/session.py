@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from triptych.errors import Unavailable
+from triptych_gateway.fleet.token_feed import TokenFeed
 
 
 class Session:
@@ -19,6 +20,7 @@ class Session:
         self.id = secrets.token_hex(8)  # begins each of its holder ids
         self.end_reason = ""  # empty while it lasts
         self.crashed = False  # it ended without a drain
+        self.feed = TokenFeed()  # only a decode worker fills it
         self._worker_name = worker_name
         self._waits: set[asyncio.Timeout] = set()
 

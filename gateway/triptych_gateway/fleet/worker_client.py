@@ -1,6 +1,6 @@
 """Every call that the gateway makes to a worker on a request's behalf."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Self
@@ -62,13 +62,15 @@ class WorkerClient:
             stub = pb.PrefillServiceStub(self.replica.channel)
             return await stub.Prefill(request, metadata=metadata)
 
-    async def decode(self, request: pb.DecodeRequest) -> AsyncGenerator[pb.DecodeResponse]:
-        """Closing the stream stops the worker."""
+    @asynccontextmanager
+    async def decode(
+        self, request: pb.DecodeRequest
+    ) -> AsyncIterator[AsyncIterator[pb.DecodeResponse]]:
+        """Yields the call's responses. Leaving the block stops the worker."""
         async with self._call() as metadata:
             call = pb.DecodeServiceStub(self.replica.channel).Decode(request, metadata=metadata)
             try:
-                async for response in call:
-                    yield response
+                yield aiter(call)
             finally:
                 call.cancel()
 

@@ -36,10 +36,7 @@ class Preparer:
         self._check(request)
         with span("load images"):
             sources = await asyncio.to_thread(self._prompts.images, request.messages)
-            images = await self._measure_images(sources, memory)
-            # Images that overflow the context are refused below, so they need no decoding.
-            if sum(image.expansion.rows for image in images) < context_tokens:
-                await self._loader.verify(images, memory, request.cache_salt)
+            images = await self.load_images(sources, memory)
         with span("expand prompt"):
             prompt = await asyncio.to_thread(self._prompts.build, request.messages, images)
         prompt.cache_salt = request.cache_salt
@@ -48,14 +45,11 @@ class Preparer:
         )
         return PreparedRequest(prompt, images, samplings)
 
-    async def load_images(self, sources: list[pb.Image], memory: Reservation) -> list[LoadedImage]:
-        images = await self._measure_images(sources, memory)
-        await self._loader.verify(images, memory, salt="")
-        return images
+    async def verify_images(self, prepared: PreparedRequest, memory: Reservation) -> None:
+        await self._loader.verify(prepared.images, memory)
 
-    async def _measure_images(
-        self, sources: list[pb.Image], memory: Reservation
-    ) -> list[LoadedImage]:
+    async def load_images(self, sources: list[pb.Image], memory: Reservation) -> list[LoadedImage]:
+        """Reads only their headers. An encoder decodes each, and finds any damage further in."""
         if self._settings.image_detail == "low":
             for image in sources:
                 if image.detail == pb.IMAGE_DETAIL_UNSPECIFIED:

@@ -50,6 +50,7 @@ class AnswerStream:
         self._choice_index = choice_index
         self._detokenizer = detokenizer
         self._send = send
+        self._min_tokens = sampling.min_tokens
         self._has_ended = False
         self._has_format = sampling.HasField("format")
         self._text = FormattedText(detokenizer) if self._has_format else detokenizer.stream()
@@ -64,6 +65,8 @@ class AnswerStream:
 
     def extend(self, tokens: Sequence[pb.Token]) -> None:
         """Sends those of the tokens that the client has not had yet, with their text."""
+        if self.finish_reason:
+            return
         if tokens and tokens[0].index > len(self.token_ids):
             raise TriptychError(f"a worker skipped token {len(self.token_ids)}")
         text = ""
@@ -76,6 +79,25 @@ class AnswerStream:
             self._sent_pieces.append(text)
         if new:
             self._send(pb.GenerateResponse(choice_index=self._choice_index, text=text, tokens=new))
+
+    def extend_by_ids(self, token_ids: Sequence[int]) -> bool:
+        """As `extend`, for the next tokens when none is the last. Returns whether to go on."""
+        response = pb.GenerateResponse(choice_index=self._choice_index)
+        add_token = response.tokens.add
+        text = ""
+        for token_id in token_ids:
+            index = len(self.token_ids)
+            token = add_token(id=token_id, index=index, choice_index=self._choice_index)
+            self.token_ids.append(token_id)
+            text += self._stops.push(self._text.push(token_id), may_stop=index >= self._min_tokens)
+            if self._stops.stopped:
+                token.finish_reason = self.finish_reason = pb.FINISH_REASON_STOP
+                break
+        if self._schema_check:
+            self._sent_pieces.append(text)
+        response.text = text
+        self._send(response)
+        return not self._stops.stopped
 
     async def end(self) -> None:
         """Sends the last message, once, with the finish reason and any text still held back.
@@ -102,7 +124,7 @@ class AnswerStream:
         piece = "" if self._is_stop_token(token) else self._text.push(token.id)
         if token.finish_reason:
             piece += self._text.flush()
-        text = self._stops.push(piece, may_stop=len(self.token_ids) > self.sampling.min_tokens)
+        text = self._stops.push(piece, may_stop=len(self.token_ids) > self._min_tokens)
         if self._stops.stopped:
             token.finish_reason = pb.FINISH_REASON_STOP
         self.finish_reason = token.finish_reason

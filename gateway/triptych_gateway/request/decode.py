@@ -1,15 +1,16 @@
 """The decode stage: has the rest of an answer generated, and streams it as it comes."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncIterator
 
 from triptych import v1 as pb
+from triptych.rpc.tasks import first_of
+from triptych_gateway.fleet.token_feed import FeedSubscription
 from triptych_gateway.fleet.worker_client import WorkerClient
 from triptych_gateway.outputs.answer import AnswerStream
 from triptych_gateway.request.attempt import Attempt
 from triptych_gateway.request.handoff import Handoff
 
-Responses = AsyncGenerator[pb.DecodeResponse]
+Responses = AsyncIterator[pb.DecodeResponse]
 
 
 async def decode(attempt: Attempt, answer: AnswerStream, handoff: Handoff) -> None:
@@ -31,17 +32,19 @@ async def _decode(
         sampling=answer.sampling,
         generated_token_ids=answer.token_ids,
         handoff=handoff.to_message() if handoff else None,
+        feed_id=worker.session.feed.id,
     )
     try:
-        with attempt.stats.stage("decode"):
-            async with aclosing(worker.decode(request)) as responses:
+        with attempt.stats.stage("decode"), worker.session.feed.subscribe() as fed:
+            request.feed_key = fed.key
+            async with worker.decode(request) as responses:
                 first = await _take_over(responses, handoff)
                 attempt.request.admission.queued_tokens.release(len(attempt.prompt.token_ids))
                 attempt.turns.reached_decode(answer, worker)
                 attempt.on_progress()
                 if first:
                     attempt.stats.record_cached(first.cached_tokens)
-                    await _stream(first, responses, answer)
+                    await _stream(first, responses, fed, answer)
     finally:
         attempt.remember_cached(worker, answer, answer.token_ids)
 
@@ -58,7 +61,20 @@ async def _take_over(responses: Responses, handoff: Handoff | None) -> pb.Decode
     return first
 
 
-async def _stream(first: pb.DecodeResponse, rest: Responses, answer: AnswerStream) -> None:
+async def _stream(
+    first: pb.DecodeResponse, rest: Responses, fed: FeedSubscription, answer: AnswerStream
+) -> None:
+    """The tokens between the call's first and last messages come by the feed, if there is one."""
+
+    async def read_rest() -> None:
+        while not answer.finish_reason and (response := await anext(rest, None)):
+            if response.fed_token_ids:
+                fed.catch_up(response.fed_token_ids)
+            answer.extend(response.tokens)
+        if not answer.met_stop_string:
+            await anext(rest, None)  # the call's end, so that the worker does not see a cancel
+
     answer.extend(first.tokens)
-    while not answer.met_stop_string and (response := await anext(rest, None)):
-        answer.extend(response.tokens)
+    if not answer.met_stop_string:
+        fed.start(answer.extend_by_ids)
+        await first_of([read_rest(), fed.wait_until_unwanted()])

@@ -101,6 +101,7 @@ class Encoding:
         request = pb.EncodeRequest(
             request_id=attempt.stats.request_id,
             holder_id=holder_id,
+            image_indices=list(tiles),
             layouts=[attempt.prompt.images[index] for index in tiles],
             tiles=[pb.TileSelection(indices=indices) for indices in tiles.values()],
             cache_salt=attempt.prompt.cache_salt,

@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from triptych import v1 as pb
-from triptych.rpc.admission import QueueLimit, Reservation
+from triptych.rpc.admission import QueueLimit, Reservation, Tally
 from triptych.settings import Limits
 from triptych_gateway.fleet.fleet import Fleet
 from triptych_gateway.request.generation import PreparedRequest
+from triptych_gateway.siblings import Siblings
 
 
 @dataclass(frozen=True)
@@ -25,14 +26,19 @@ class RequestQueues:
     Text and images have a token queue each, so that a flood of images turns no text away.
     """
 
-    def __init__(self, limits: Limits, fleet: Fleet) -> None:
+    def __init__(self, limits: Limits, fleet: Fleet, siblings: Siblings | None) -> None:
         def most_tokens() -> int:
             return limits.max_queued_tokens * max(1, fleet.count_healthy(pb.STAGE_PREFILL))
 
+        def tally(name: str) -> Tally | None:
+            return siblings.tally(name) if siblings else None
+
         self._tokens_per_request = limits.max_queued_tokens // 2
-        self.memory = QueueLimit("bytes", "--max-queued-bytes", lambda: limits.max_queued_bytes)
-        self._text = QueueLimit("tokens", "--max-queued-tokens", most_tokens)
-        self._images = QueueLimit("tokens", "--max-queued-tokens", most_tokens)
+        self.memory = QueueLimit(
+            "bytes", "--max-queued-bytes", lambda: limits.max_queued_bytes, tally("bytes")
+        )
+        self._text = QueueLimit("tokens", "--max-queued-tokens", most_tokens, tally("text"))
+        self._images = QueueLimit("tokens", "--max-queued-tokens", most_tokens, tally("images"))
 
     @contextmanager
     def admit(self, prepared: PreparedRequest) -> Iterator[Admission]:

@@ -9,6 +9,7 @@ from triptych.settings import DecodeSettings
 from triptych.workers.backends.interface import Backend, GenerationJob
 from triptych.workers.backends.loading import load_backend
 from triptych.workers.worker import Worker
+from triptych_decode.feeds import OpenFeeds
 
 
 class DecodeService(pb.DecodeServiceServicer):
@@ -17,6 +18,7 @@ class DecodeService(pb.DecodeServiceServicer):
     def __init__(self, worker: Worker, backend: Backend) -> None:
         self._worker = worker
         self._backend = backend
+        self._feeds = OpenFeeds()
 
     async def Decode(
         self, request: pb.DecodeRequest, context: Context
@@ -27,12 +29,23 @@ class DecodeService(pb.DecodeServiceServicer):
             job = await GenerationJob.read(
                 request, worker.checkpoint, context_tokens, worker.settings
             )
-            with closing(job):
-                async with aclosing(self._backend.decode(job, request.handoff)) as stream:
+            with closing(job), self._feeds.join(request) as fed:
+                divert = fed.add if fed else None
+                async with aclosing(self._backend.decode(job, request.handoff, divert)) as stream:
                     async for response in stream:
                         # What it found cached is shared with other answers, and takes no more.
                         queued_tokens.release(response.cached_tokens)
+                        if fed:
+                            response.fed_token_ids.extend(fed.token_ids)
                         yield response
+
+    async def Feed(
+        self, request: pb.FeedRequest, context: Context
+    ) -> AsyncIterator[pb.FeedResponse]:
+        with self._feeds.open(request.feed_id) as feed:
+            yield pb.FeedResponse()
+            while True:
+                yield await feed.next_message()
 
 
 @asynccontextmanager

@@ -11,7 +11,7 @@ from itertools import islice
 from triptych.errors import InvalidRequest, TriptychError
 from triptych.memory.allocator import Allocator
 from triptych.runner.vision.inputs import TowerInput
-from triptych.runner.vision.tower import VisionTower, batch_kind
+from triptych.runner.vision.tower import VisionTower
 from triptych.transfer.leases import Outcome
 from triptych.workers.device import Device
 
@@ -105,7 +105,7 @@ class Batcher:
     def _next_batch(self) -> list[EncodeJob]:
         batch = [self.waiting.popleft()]
         budget = self._max_tokens - len(batch[0].rows)
-        while self.waiting and batch_kind(self.waiting[0].input) == batch_kind(batch[0].input):
+        while self.waiting and type(self.waiting[0].input) is type(batch[0].input):
             budget -= len(self.waiting[0].rows)
             if budget < 0:
                 break
@@ -144,7 +144,7 @@ class Batcher:
 
 
 def _explain(error: Exception) -> TriptychError:
-    if isinstance(error, ValueError | InvalidRequest):  # the first is how processors refuse a size
+    if isinstance(error, ValueError | InvalidRequest):  # the first is how towers refuse a size
         return InvalidRequest(f"cannot encode an image: {error}")
     logger.error("an encode failed", exc_info=error)
     return TriptychError(f"cannot encode an image: {error}")

@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
-from typing import Any
+
+from torch import Tensor
 
 from triptych.errors import Overloaded
 from triptych.media.budgets import PixelShare
@@ -58,7 +59,7 @@ class CacheLookup:
                 async def queue(index: int) -> None:
                     """Each image goes at once, since the next may be waiting for its memory."""
                     units = images[index]
-                    inputs, share = await self._cut(index, units, memory)
+                    inputs, share = await self._cut(units, memory)
                     for key, tower_input in inputs:
                         self._batcher.submit(key, tower_input, spare, units.unit_rows)
                         claims[index].append(claim(key))
@@ -74,26 +75,26 @@ class CacheLookup:
         return keys if len(keys) == len(units.indices) else []
 
     async def _cut(
-        self, index: int, units: ImageUnits, memory: Reservation
+        self, units: ImageUnits, memory: Reservation
     ) -> tuple[list[tuple[bytes, TowerInput]], PixelShare]:
         """Each unit's key and input, and the share of memory that those take."""
         share = await self._loader.pixel_memory.take(self._tiler.cutting_bytes(units), memory)
         try:
-            with naming_image_in_errors(index):
+            with naming_image_in_errors(units.prompt_index):
                 inputs = await self._loader.run(self._tiler.cut, units)
         except BaseException:
             share.shrink_to(0)
             raise
         self._tiler.remember_keys(units, [key for key, _ in inputs])
-        if not any(isinstance(tower_input, Picture) for _, tower_input in inputs):
-            share.shrink_to(sum(_tensor_bytes(tower_input) for _, tower_input in inputs))
+        share.shrink_to(sum(_tensor_bytes(tower_input) for _, tower_input in inputs))
         return inputs, share
 
 
-def _tensor_bytes(tower_input: Any) -> int:
-    """The size of a tile or of embeddings, which unlike a picture need no more preprocessing."""
-    tensors = tower_input.values() if isinstance(tower_input, dict) else [tower_input]
-    return sum(tensor.nbytes for tensor in tensors)
+def _tensor_bytes(tower_input: TowerInput) -> int:
+    if isinstance(tower_input, Tensor):
+        return tower_input.nbytes
+    tiles = tower_input.tiles if isinstance(tower_input, Picture) else [tower_input]
+    return sum(tensor.nbytes for tile in tiles for tensor in tile.values())
 
 
 def _keep_until_encoded(share: PixelShare, claims: list[Claim]) -> None:

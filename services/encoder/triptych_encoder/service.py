@@ -17,6 +17,7 @@ from triptych.rpc.interceptor import Context
 from triptych.rpc.tasks import first_of
 from triptych.runner.cpu.tower import speed_up_tower
 from triptych.runner.vision.export import export_file
+from triptych.runner.vision.packed_attention import use_packed_attention
 from triptych.runner.vision.tower import VisionTower
 from triptych.settings import EncoderSettings
 from triptych.telemetry.tracing import span
@@ -54,9 +55,8 @@ class EncoderService(pb.EncoderServiceServicer):
             "bytes", "--max-queued-bytes", lambda: settings.max_queued_bytes
         )
         self._loader = ImageLoader(family, settings, keep_embeddings=True)
-        self._batcher = Batcher(
-            self._tower, pool.allocator, device, device.batch_tokens(CPU_BATCH_TOKENS)
-        )
+        self._batch_rows = device.batch_tokens(CPU_BATCH_TOKENS)
+        self._batcher = Batcher(self._tower, pool.allocator, device, self._batch_rows)
         self._tiler = Tiler(family, settings, worker.model, self._store)
         self._cache_lookup = CacheLookup(self._tiler, self._loader, self._batcher, pool.allocator)
         worker.server.tasks.spawn(self._batcher.run())
@@ -156,7 +156,13 @@ class EncoderService(pb.EncoderServiceServicer):
         images = []
         for units, image_claims, layout in zip(image_units, claims, layouts, strict=True):
             segments = issue_segments(
-                self._worker.leases, self._pool, units, image_claims, layout, request.holder_id
+                self._worker.leases,
+                self._pool,
+                units,
+                image_claims,
+                layout,
+                request.holder_id,
+                self._batch_rows,
             )
             images.append(pb.EncodedImage(segments=segments))
         return images
@@ -184,16 +190,17 @@ async def _wait_until_encoded(claims: list[Claim]) -> None:
 def _requested_units(request: pb.EncodeRequest, images: list[LoadedImage]) -> list[ImageUnits]:
     if not images:
         raise InvalidRequest("images is empty")
-    for name in ("layouts", "tiles"):
+    for name in ("layouts", "tiles", "image_indices"):
         if len(getattr(request, name)) not in (0, len(images)):
             raise InvalidRequest(f"{name} must be empty or have one entry for each image")
     image_units = []
     for index, image in enumerate(images):
-        with naming_image_in_errors(index):
+        prompt_index = request.image_indices[index] if request.image_indices else index
+        with naming_image_in_errors(prompt_index):
             if request.layouts:
                 _check_layout(request.layouts[index], image)
             tiles: Sequence[int] = request.tiles[index].indices if request.tiles else ()
-            image_units.append(select_units(image, list(tiles), request.cache_salt))
+            image_units.append(select_units(image, prompt_index, list(tiles), request.cache_salt))
     return image_units
 
 
@@ -214,6 +221,8 @@ async def add_encoder(worker: Worker, settings: EncoderSettings) -> None:
     pool = await worker.embedding_pool(settings)
     model = await device.run(load_vision_half, worker.checkpoint, device.dtype, device.torch)
     await device.run(speed_up_tower, model, worker.fast_paths)
+    if worker.checkpoint.family.packs_images:
+        await device.run(use_packed_attention, model, worker.fast_paths)
     service = EncoderService(worker, settings, pool, model)
     worker.server.add(service)
     worker.stages.append(service)

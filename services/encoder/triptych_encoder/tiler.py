@@ -12,6 +12,7 @@ from torch import Tensor
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
+from triptych.media.expansion import Tiling
 from triptych.media.loader import LoadedImage
 from triptych.media.pictures import load_picture, was_misread_by_first_release
 from triptych.models.family import Family
@@ -33,6 +34,7 @@ class ImageUnits:
     """The units of one image that a request wants."""
 
     image: LoadedImage
+    prompt_index: int  # the image's place in its prompt, for errors
     indices: list[int]
     salt: str
 
@@ -49,17 +51,18 @@ class ImageUnits:
         return image_key(self.image.key, self.salt)
 
 
-def select_units(image: LoadedImage, tiles: list[int], salt: str) -> ImageUnits:
+def select_units(image: LoadedImage, prompt_index: int, tiles: list[int], salt: str) -> ImageUnits:
     """The units that `tiles` names, or all of the image's if it is empty."""
     if tiles != sorted(set(tiles)) or max(tiles, default=-1) >= image.separate_tiles:
         raise InvalidRequest(f"tiles must ascend, within its {image.separate_tiles} separate ones")
-    return ImageUnits(image, tiles or list(range(image.separate_tiles or 1)), salt)
+    return ImageUnits(image, prompt_index, tiles or list(range(image.separate_tiles or 1)), salt)
 
 
 class Tiler:
     """The encoder's preprocessor, which turns an image into its units' cache keys and inputs.
 
-    A unit that is in the embedding store gets its stored embeddings as its input.
+    It works on the CPU's threads, while the device encodes the batch before. A unit that is in the
+    embedding store gets its stored embeddings as its input.
     """
 
     def __init__(
@@ -98,11 +101,10 @@ class Tiler:
         stored = self._read_store(store_key, units)
         if stored is not None:
             return [(units.key, stored)]
-        pixels = load_picture(image.image.data, self._limits)
-        return [(units.key, Picture(pixels, image.low_detail, units.salt, store_key))]
+        return [(units.key, self._preprocess_whole(units, store_key))]
 
     def cutting_bytes(self, units: ImageUnits) -> int:
-        """The most memory that an image takes, from `cut` until it has been encoded."""
+        """The most memory that an image takes, while it is being cut."""
         image = units.image
         if image.embeddings:
             return 0  # they were counted when they were loaded
@@ -114,6 +116,19 @@ class Tiler:
         if self._store and was_misread_by_first_release(units.image.image.data, self._limits):
             return corrected_image_key(units.key)
         return units.key
+
+    def _preprocess_whole(self, units: ImageUnits, store_key: bytes) -> Picture:
+        pixels = load_picture(units.image.image.data, self._limits)
+        low_detail = units.image.low_detail
+        try:
+            if self._family.tiling is Tiling.INTERLEAVED:
+                tiles = self._family.split_into_tiles(pixels, low_detail)
+                keys = [tile_key(tile, units.salt) for tile in tiles]
+            else:
+                tiles, keys = [dict(self._family.preprocess([pixels], low_detail))], []
+        except ValueError as error:  # how processors refuse a size
+            raise InvalidRequest(f"it cannot be preprocessed: {error}") from None
+        return Picture(tiles, keys, pixels.size, store_key)
 
     def _cut_tiles(self, units: ImageUnits) -> list[tuple[bytes, TowerInput]]:
         image = units.image

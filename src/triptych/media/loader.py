@@ -10,8 +10,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from cachetools import LRUCache
-
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, StartupError
 from triptych.media.budgets import FileBudget, PixelMemory
@@ -26,7 +24,6 @@ from triptych.settings import MediaSettings
 Result = TypeVar("Result")
 
 IMAGES_AT_ONCE = 8  # of one request
-REMEMBERED_PICTURES = 10_000
 # Reading an embedding file copies its values, widens them to float32, and joins its tensors.
 READING_BYTES_PER_FILE_BYTE = 5
 
@@ -66,8 +63,6 @@ class ImageLoader:
         self._keep_embeddings = keep_embeddings
         # Threads of its own, so that text never queues behind images.
         self._threads = ThreadPoolExecutor(min(8, os.cpu_count() or 1), "images")
-        # A conversation sends its pictures again with every turn. Tenants share no timing.
-        self._verified: LRUCache[tuple[str, bytes], bool] = LRUCache(REMEMBERED_PICTURES)
 
     async def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Call a function on the threads that are kept for image work.
@@ -108,9 +103,8 @@ class ImageLoader:
 
         return await all_of(load_one(index, image) for index, image in enumerate(images))
 
-    async def verify(self, images: list[LoadedImage], memory: Reservation, salt: str) -> None:
-        """Decode each picture in full, so that a damaged one never waits in a queue."""
-        tenant = hashlib.sha256(salt.encode()).digest()
+    async def verify(self, images: list[LoadedImage], memory: Reservation) -> None:
+        """Decode each picture in full, for a caller that will not have an encoder do so."""
         concurrency = asyncio.Semaphore(IMAGES_AT_ONCE)
 
         def decode(image: LoadedImage) -> None:
@@ -118,12 +112,11 @@ class ImageLoader:
 
         async def verify_one(index: int, image: LoadedImage) -> None:
             async with concurrency:
-                if not image.decoding_bytes or self._verified.get((image.key, tenant)):
+                if not image.decoding_bytes:
                     return
-                with await self.pixel_memory.take(image.decoding_bytes, memory):
-                    with naming_image_in_errors(index):
-                        await self.run(decode, image)
-                    self._verified[image.key, tenant] = True
+                share = await self.pixel_memory.take(image.decoding_bytes, memory)
+                with share, naming_image_in_errors(index):
+                    await self.run(decode, image)
 
         await all_of(verify_one(index, image) for index, image in enumerate(images))
 

@@ -44,6 +44,8 @@ class Family(ABC):
     tiling: ClassVar[Tiling] = Tiling.NONE
     # The tensor in an embedding file that holds `Expansion.stored_grid`.
     grid_name: ClassVar[str] = ""
+    # Whether its tower lays a batch's images end to end, and marks their boundaries for attention.
+    packs_images: ClassVar[bool] = False
     position_axes: ClassVar[int] = 1
     # Whether SGLang takes this family's embeddings and then matches transformers.
     runs_on_sglang: ClassVar[bool] = False
@@ -137,7 +139,7 @@ class Family(ABC):
         return self.processor.image_processor(pictures, return_tensors="pt")
 
     def embed(self, model: Any, inputs: Any) -> list[Features]:
-        """Run the vision tower and projector on what `preprocess` returned."""
+        """Run the vision tower and projector on what `preprocess` returned, joined end to end."""
         output = model.model.get_image_features(**inputs, return_dict=True)
         return [(embeddings,) for embeddings in output.pooler_output]
 

@@ -6,16 +6,37 @@ from contextlib import contextmanager
 from triptych.errors import Overloaded
 
 
+class Tally:
+    """A total in which this process writes one cell. Other processes may write the others."""
+
+    def __init__(self, cells: memoryview | None = None, own: int = 0) -> None:
+        self._cells = cells or [0]
+        self._own = own
+
+    @property
+    def total(self) -> int:
+        return sum(self._cells)
+
+    def add(self, amount: int) -> None:
+        self._cells[self._own] += amount
+
+
 class QueueLimit:
     """A bound on the tokens or bytes that all requests together may have waiting.
 
     `limit` is a function, because some limits grow with the number of workers.
     """
 
-    def __init__(self, unit: str, flag: str, limit: Callable[[], int]) -> None:
-        self.used = 0
+    def __init__(
+        self, unit: str, flag: str, limit: Callable[[], int], tally: Tally | None = None
+    ) -> None:
+        self.tally = tally or Tally()
         self.limit = limit
         self.refusal = f"too many {unit} are waiting ({flag}); try again soon"
+
+    @property
+    def used(self) -> int:
+        return self.tally.total
 
     @contextmanager
     def reserve(self) -> Iterator["Reservation"]:
@@ -47,9 +68,9 @@ class Reservation:
     def add_regardless(self, size: int) -> None:
         """For what an admitted request needs to go on. Newcomers are refused in its place."""
         self.size += size
-        self._queue.used += size
+        self._queue.tally.add(size)
 
     def release(self, size: int) -> None:
         size = min(size, self.size)
         self.size -= size
-        self._queue.used -= size
+        self._queue.tally.add(-size)

@@ -26,7 +26,13 @@ class Server:
     Health and reflection are open to all. Our own services demand `token`, if there is one.
     """
 
-    def __init__(self, settings: NetworkSettings, token: str | None, token_flag: str) -> None:
+    def __init__(
+        self,
+        settings: NetworkSettings,
+        token: str | None,
+        token_flag: str,
+        shares_port: bool = False,
+    ) -> None:
         bearer(token)  # refuses one that no caller could send
         self._tls = server_credentials(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
         self.tasks = BackgroundTasks()
@@ -39,7 +45,8 @@ class Server:
             interceptors=[CallInterceptor(token, token_flag, settings.max_json_items)],
             options=[
                 ("grpc.max_receive_message_length", settings.max_request_bytes),
-                ("grpc.so_reuseport", 0),  # or a second server would silently share the port
+                # It is on by default, and a second server would then silently share the port.
+                ("grpc.so_reuseport", int(shares_port)),
                 ("grpc.http2.max_ping_strikes", 0),  # callers ping us to find a cut link
                 ("grpc.keepalive_time_ms", KEEPALIVE_SECONDS * 1000),
                 ("grpc.keepalive_timeout_ms", KEEPALIVE_SECONDS * 1000),

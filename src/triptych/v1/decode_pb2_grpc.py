@@ -40,6 +40,11 @@ class DecodeServiceStub:
                 request_serializer=triptych_dot_v1_dot_decode__pb2.DecodeRequest.SerializeToString,
                 response_deserializer=triptych_dot_v1_dot_decode__pb2.DecodeResponse.FromString,
                 _registered_method=True)
+        self.Feed = channel.unary_stream(
+                '/triptych.v1.DecodeService/Feed',
+                request_serializer=triptych_dot_v1_dot_decode__pb2.FeedRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_decode__pb2.FeedResponse.FromString,
+                _registered_method=True)
 
 
 class DecodeServiceServicer:
@@ -54,6 +59,15 @@ class DecodeServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Feed(self, request, context):
+        """Streams the tokens of many Decode calls, with all of a step's in one message. A caller with
+        hundreds of answers opens one feed, and names it in each call. The first message is empty, and
+        says that the feed is open.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DecodeServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -61,6 +75,11 @@ def add_DecodeServiceServicer_to_server(servicer, server):
                     servicer.Decode,
                     request_deserializer=triptych_dot_v1_dot_decode__pb2.DecodeRequest.FromString,
                     response_serializer=triptych_dot_v1_dot_decode__pb2.DecodeResponse.SerializeToString,
+            ),
+            'Feed': grpc.unary_stream_rpc_method_handler(
+                    servicer.Feed,
+                    request_deserializer=triptych_dot_v1_dot_decode__pb2.FeedRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_decode__pb2.FeedResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -91,6 +110,33 @@ class DecodeService:
             '/triptych.v1.DecodeService/Decode',
             triptych_dot_v1_dot_decode__pb2.DecodeRequest.SerializeToString,
             triptych_dot_v1_dot_decode__pb2.DecodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Feed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/triptych.v1.DecodeService/Feed',
+            triptych_dot_v1_dot_decode__pb2.FeedRequest.SerializeToString,
+            triptych_dot_v1_dot_decode__pb2.FeedResponse.FromString,
             options,
             channel_credentials,
             insecure,

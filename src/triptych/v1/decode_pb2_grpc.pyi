@@ -37,6 +37,11 @@ class DecodeServiceStub:
     """Takes over the KV blocks, joins the running batch and streams tokens until one ends the answer.
     Once the first message has come, the hand-off's lease is no longer needed.
     """
+    Feed: _grpc.UnaryStreamMultiCallable[_decode_pb2.FeedRequest, _decode_pb2.FeedResponse]
+    """Streams the tokens of many Decode calls, with all of a step's in one message. A caller with
+    hundreds of answers opens one feed, and names it in each call. The first message is empty, and
+    says that the feed is open.
+    """
 
 @_typing.type_check_only
 class DecodeServiceAsyncStub(DecodeServiceStub):
@@ -46,6 +51,11 @@ class DecodeServiceAsyncStub(DecodeServiceStub):
     Decode: _aio.UnaryStreamMultiCallable[_decode_pb2.DecodeRequest, _decode_pb2.DecodeResponse]  # type: ignore[assignment]
     """Takes over the KV blocks, joins the running batch and streams tokens until one ends the answer.
     Once the first message has come, the hand-off's lease is no longer needed.
+    """
+    Feed: _aio.UnaryStreamMultiCallable[_decode_pb2.FeedRequest, _decode_pb2.FeedResponse]  # type: ignore[assignment]
+    """Streams the tokens of many Decode calls, with all of a step's in one message. A caller with
+    hundreds of answers opens one feed, and names it in each call. The first message is empty, and
+    says that the feed is open.
     """
 
 class DecodeServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -59,6 +69,17 @@ class DecodeServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_decode_pb2.DecodeResponse], _abc.AsyncIterator[_decode_pb2.DecodeResponse]]:
         """Takes over the KV blocks, joins the running batch and streams tokens until one ends the answer.
         Once the first message has come, the hand-off's lease is no longer needed.
+        """
+
+    @_abc_1.abstractmethod
+    def Feed(
+        self,
+        request: _decode_pb2.FeedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_decode_pb2.FeedResponse], _abc.AsyncIterator[_decode_pb2.FeedResponse]]:
+        """Streams the tokens of many Decode calls, with all of a step's in one message. A caller with
+        hundreds of answers opens one feed, and names it in each call. The first message is empty, and
+        says that the feed is open.
         """
 
 def add_DecodeServiceServicer_to_server(servicer: DecodeServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

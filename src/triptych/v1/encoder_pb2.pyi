@@ -34,6 +34,7 @@ class EncodeRequest(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     TILES_FIELD_NUMBER: _builtins.int
     FAIL_IF_FULL_FIELD_NUMBER: _builtins.int
+    IMAGE_INDICES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Names the request in logs."""
     holder_id: _builtins.str
@@ -56,6 +57,10 @@ class EncodeRequest(_message.Message):
     def tiles(self) -> _containers.RepeatedCompositeFieldContainer[Global___TileSelection]:
         """Empty, or one for each image: the tiles that this encoder is to take."""
 
+    @_builtins.property
+    def image_indices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Empty, or one for each image: its place among the prompt's, from 0. An error names it by that."""
+
     def __init__(
         self,
         *,
@@ -67,10 +72,11 @@ class EncodeRequest(_message.Message):
         cache_salt: _builtins.str = ...,
         tiles: _abc.Iterable[Global___TileSelection] | None = ...,
         fail_if_full: _builtins.bool = ...,
+        image_indices: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "defer", b"defer", "fail_if_full", b"fail_if_full", "holder_id", b"holder_id", "images", b"images", "layouts", b"layouts", "request_id", b"request_id", "tiles", b"tiles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "defer", b"defer", "fail_if_full", b"fail_if_full", "holder_id", b"holder_id", "image_indices", b"image_indices", "images", b"images", "layouts", b"layouts", "request_id", b"request_id", "tiles", b"tiles"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

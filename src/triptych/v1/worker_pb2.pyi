@@ -153,6 +153,7 @@ class Capabilities(_message.Message):
     RENDEZVOUS_FIELD_NUMBER: _builtins.int
     POOL_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_TAIL_TOKENS_FIELD_NUMBER: _builtins.int
+    HAS_FEED_FIELD_NUMBER: _builtins.int
     max_context_tokens: _builtins.int
     """The most tokens of one request that it can hold, prompt and answer together. 0 on an encoder."""
     max_image_tokens: _builtins.int
@@ -167,6 +168,8 @@ class Capabilities(_message.Message):
     """The tokens that its KV pool holds. 0 on an encoder."""
     max_tail_tokens: _builtins.int
     """The longest uncached tail that Decode reads without a hand-off."""
+    has_feed: _builtins.bool
+    """Whether it answers DecodeService/Feed."""
     @_builtins.property
     def rendezvous(self) -> _ticket_pb2.Rendezvous:
         """On a prefill worker that hands off by rendezvous: its host and port. The caller chooses the `room`."""
@@ -182,10 +185,11 @@ class Capabilities(_message.Message):
         rendezvous: _ticket_pb2.Rendezvous | None = ...,
         pool_tokens: _builtins.int = ...,
         max_tail_tokens: _builtins.int = ...,
+        has_feed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["rendezvous", b"rendezvous"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size_tokens", b"block_size_tokens", "handoff_kind", b"handoff_kind", "lease_ttl_seconds", b"lease_ttl_seconds", "max_context_tokens", b"max_context_tokens", "max_image_tokens", b"max_image_tokens", "max_tail_tokens", b"max_tail_tokens", "pool_tokens", b"pool_tokens", "rendezvous", b"rendezvous"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size_tokens", b"block_size_tokens", "handoff_kind", b"handoff_kind", "has_feed", b"has_feed", "lease_ttl_seconds", b"lease_ttl_seconds", "max_context_tokens", b"max_context_tokens", "max_image_tokens", b"max_image_tokens", "max_tail_tokens", b"max_tail_tokens", "pool_tokens", b"pool_tokens", "rendezvous", b"rendezvous"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

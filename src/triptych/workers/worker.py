@@ -190,7 +190,9 @@ class Worker(pb.WorkerServiceServicer):
             pid=os.getpid(),
             device=str(self.device.torch),
             model=self.model,
-            capabilities=pb.Capabilities(lease_ttl_seconds=self.leases.ttl_seconds),
+            capabilities=pb.Capabilities(
+                lease_ttl_seconds=self.leases.ttl_seconds, has_feed=pb.STAGE_DECODE in self.roles
+            ),
             load=pb.Load(
                 active_requests=self._active_requests,
                 leases=len(self.leases),

@@ -12,13 +12,14 @@ def python():
     return Path(os.environ["SGLANG_PYTHON"])
 
 
-def environment():
+def environment(overlaps=False):
     models = python().parents[1].glob("lib/*/site-packages/sglang/srt/models/*.py")
     unused = [path.stem for path in models if path.stem not in NEEDED_MODELS]
     return {
         "PYTHONPATH": str(Path(__file__).with_name("cpu_shims")),
         "SGLANG_USE_CPU_ENGINE": "1",
         "SGLANG_DISABLED_MODEL_ARCHS": ",".join(unused),  # importing them all takes a minute
+        "SGLANG_DISAGG_PREFILL_EARLY_SEND_CACHED_PREFIX": "0" if overlaps else "1",  # a CUDA event
         "TRITON_INTERPRET": "0",
         "UCX_TLS": "tcp,self",
         "HOST_IP": "127.0.0.1",

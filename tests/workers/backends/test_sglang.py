@@ -26,7 +26,8 @@ with zmq.Context() as context, context.socket(zmq.PUSH) as socket:
 
 
 def worker(role, model, folder, *flags):
-    options = {"python": sglang_on_cpu.python(), **sglang_on_cpu.environment()}
+    environment = sglang_on_cpu.environment(overlaps="--sglang-sampler=native" in flags)
+    options = {"python": sglang_on_cpu.python(), **environment}
     return WorkerProcess(role, model, folder, *sglang_on_cpu.FLAGS, *flags, **options)
 
 

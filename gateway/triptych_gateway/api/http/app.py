@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import Depends, FastAPI, Request
 from fastapi.responses import HTMLResponse, JSONResponse, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from triptych.errors import (
@@ -75,7 +75,7 @@ def create_app(
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(gateway.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(await gateway.metrics_text(), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/metrics/targets", dependencies=guarded)
     async def metrics_targets() -> list[dict[str, Any]]:

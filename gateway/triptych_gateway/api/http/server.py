@@ -21,16 +21,20 @@ class _Uvicorn(uvicorn.Server):
         return nullcontext()
 
 
+def listen(host: str, port: int, is_shared: bool) -> socket.socket:
+    """The kernel spreads a shared port's connections over the processes that listen on it."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=2048, reuse_port=is_shared)
+    except OSError as error:
+        raise StartupError(f"cannot listen on {join_address(host, port)}: {error}") from None
+
+
 @asynccontextmanager
 async def serve_http(app: Any, settings: FrontSettings) -> AsyncIterator[str]:
     """Yields the server's URL."""
     host = settings.host
-    port = settings.http_port
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        listener = socket.create_server((host, port), family=family, backlog=2048)
-    except OSError as error:
-        raise StartupError(f"cannot listen on {join_address(host, port)}: {error}") from None
+    listener = listen(host, settings.http_port, is_shared=settings.gateway_workers > 1)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # a token is a tiny packet
     config = uvicorn.Config(
         app,

@@ -25,6 +25,7 @@ class Qwen25Vl(Family):
     model_types: ClassVar[tuple[str, ...]] = ("qwen2_5_vl",)
     vision_modules = ("visual",)
     grid_name = "image_grid_thw"
+    packs_images = True
     position_axes = 3
     runs_on_sglang = True
 

@@ -3,7 +3,6 @@
 import hashlib
 from dataclasses import dataclass
 
-from PIL.Image import Image
 from torch import Tensor
 
 from triptych.models.family import Tile
@@ -11,11 +10,11 @@ from triptych.models.family import Tile
 
 @dataclass(frozen=True)
 class Picture:
-    """A decoded image that goes to the vision tower whole, with its detail and cache salt."""
+    """A preprocessed image whose embeddings are made, and cached, as a whole."""
 
-    pixels: Image
-    low_detail: bool
-    salt: str
+    tiles: list[Tile]  # its interleaved tiles, or else the processor's one output for it
+    tile_keys: list[bytes]  # the cache keys of interleaved tiles
+    size: tuple[int, int]
     store_key: bytes  # where the embedding store keeps its embeddings
 
 

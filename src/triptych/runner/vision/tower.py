@@ -12,7 +12,7 @@ from triptych.errors import InvalidRequest, TriptychError
 from triptych.media.expansion import Tiling
 from triptych.memory.pool import Pool
 from triptych.models.family import Family, Tile
-from triptych.runner.vision.inputs import Picture, TowerInput, tile_key
+from triptych.runner.vision.inputs import Picture, TowerInput
 
 # Is called with the cache key of newly encoded embeddings, and a copy of them in host memory.
 SaveEmbeddings = Callable[[bytes, Tensor], None]
@@ -47,7 +47,7 @@ class VisionTower:
     ) -> None:
         """Write each input's embeddings into its destination, a list of embedding rows.
 
-        All the inputs must have the same `batch_kind`.
+        All the inputs must be of one type.
         """
         pool = self._pool.rows
         started = time.perf_counter()
@@ -75,9 +75,9 @@ class VisionTower:
         return self._embed_whole(inputs)
 
     def _embed_whole(self, pictures: list[Picture]) -> list[Tensor]:
-        pool = self._pool.rows
-        batch = self._family.preprocess([each.pixels for each in pictures], pictures[0].low_detail)
-        outputs = self._family.embed(self._model, batch.to(pool.device, pool.dtype))
+        inputs = [picture.tiles[0] for picture in pictures]
+        batch = {name: torch.cat([self._move(each[name]) for each in inputs]) for name in inputs[0]}
+        outputs = self._family.embed(self._model, batch)
         self.tiles_encoded += len(pictures)
         return [torch.cat(features, dim=1) for features in outputs]
 
@@ -93,12 +93,8 @@ class VisionTower:
         """Encode the tiles that are not cached, then put each picture together from its tiles."""
         found: dict[bytes, Tensor] = {}
         missing: dict[bytes, Tile] = {}
-        keys_by_picture = []
         for picture in pictures:
-            tiles = self._family.split_into_tiles(picture.pixels, picture.low_detail)
-            keys = [tile_key(tile, picture.salt) for tile in tiles]
-            keys_by_picture.append(keys)
-            for key, tile in zip(keys, tiles, strict=True):
+            for key, tile in zip(picture.tile_keys, picture.tiles, strict=True):
                 if key in self._tiles:
                     found[key] = self._move(self._tiles[key])
                 else:
@@ -109,9 +105,9 @@ class VisionTower:
                 found[key] = embeddings
                 self._tiles[key] = embeddings.to("cpu", copy=True)
         outputs = []
-        for picture, keys in zip(pictures, keys_by_picture, strict=True):
-            stacked = torch.stack([found[key] for key in keys])
-            outputs.append(self._family.interleave(self._model, stacked, picture.pixels.size))
+        for picture in pictures:
+            stacked = torch.stack([found[key] for key in picture.tile_keys])
+            outputs.append(self._family.interleave(self._model, stacked, picture.size))
         return outputs
 
     def _move_and_check(self, values: Tensor) -> Tensor:
@@ -123,8 +119,3 @@ class VisionTower:
     def _move(self, tensor: Tensor) -> Tensor:
         pool = self._pool.rows
         return tensor.to(pool.device, pool.dtype if tensor.is_floating_point() else None)
-
-
-def batch_kind(tower_input: TowerInput | None) -> object:
-    """Return a value that is equal for inputs that can share a batch."""
-    return tower_input.low_detail if isinstance(tower_input, Picture) else type(tower_input)

@@ -23,7 +23,7 @@ from triptych.settings import LanguageSettings
 from triptych.telemetry.tracing import span
 from triptych.workers.backends.early_starts import EarlyStartBudget
 from triptych.workers.backends.embeddings import EmbeddingInbox, needed_after
-from triptych.workers.backends.interface import GenerationJob, token_message
+from triptych.workers.backends.interface import Divert, GenerationJob, token_message
 from triptych.workers.worker import Worker
 
 CPU_BATCH_TOKENS = 512
@@ -149,7 +149,7 @@ class HfBackend:
         return response
 
     async def decode(
-        self, job: GenerationJob, handoff: pb.KvHandoff
+        self, job: GenerationJob, handoff: pb.KvHandoff, divert: Divert | None = None
     ) -> abc.AsyncGenerator[pb.DecodeResponse]:
         if handoff.HasField("rendezvous"):
             raise InvalidRequest("the HF back end needs handoff.ticket, and takes no rendezvous")
@@ -167,6 +167,7 @@ class HfBackend:
                 self._check_tail(job, sequence)
             with span("run decode", _span_attributes(sequence, cached_tokens)):
                 async for tokens in self._engine.generate(sequence):
+                    sequence.divert = divert
                     messages = map(token_message, tokens)
                     yield pb.DecodeResponse(tokens=messages, cached_tokens=cached_tokens)
                     cached_tokens = 0

@@ -1,7 +1,7 @@
 """The interface that a back end implements."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -15,6 +15,8 @@ from triptych.protocol.prompts import check_token_ids
 from triptych.protocol.sampling import complete_sampling, read_sampling
 from triptych.runner.sampling.transcript import FinishReason, Token, Transcript
 from triptych.settings import Limits
+
+Divert = Callable[[int], None]  # takes a token id
 
 FINISH_REASONS = {
     None: pb.FINISH_REASON_UNSPECIFIED,
@@ -123,6 +125,9 @@ class Backend(Protocol):
         """
 
     def decode(
-        self, job: GenerationJob, handoff: pb.KvHandoff
+        self, job: GenerationJob, handoff: pb.KvHandoff, divert: Divert | None = None
     ) -> AsyncGenerator[pb.DecodeResponse]:
-        """Yield the tokens after `job.generated`, up to one with a finish reason."""
+        """Yield the tokens after `job.generated`, up to one with a finish reason.
+
+        With `divert`, yield only a first and a last message, and give it the tokens between them.
+        """

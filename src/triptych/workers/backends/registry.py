@@ -62,7 +62,7 @@ class SglangSpec(BackendSpec):
     needs_scipy_and_triton = True
 
     def check_settings(self, settings: EngineSettings) -> None:
-        parse_arguments(settings.sglang_arg)
+        parse_arguments(settings.sglang_arg, settings.sglang_sampler)
 
     def check_checkpoint(self, checkpoint: "Checkpoint") -> None:
         from triptych.workers.backends.sglang.support import check_runs_on_sglang

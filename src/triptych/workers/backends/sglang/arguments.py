@@ -8,16 +8,21 @@ from typing import Any
 
 from triptych.errors import StartupError
 
-# Our sampler reads each token before it chooses the next, so steps can neither overlap nor guess.
 FIXED = {
     "disaggregation_transfer_backend": "nixl",
     "disaggregation_decode_enable_radix_cache": False,  # decode's placeholders hold no pixels
-    "enable_custom_logit_processor": True,
-    "disable_overlap_schedule": True,
-    "speculative_algorithm": None,
     "allow_auto_truncate": False,
     "incremental_streaming_output": False,
     "tokenizer_worker_num": 1,
+}
+FIXED_BY_SAMPLER: dict[str, dict[str, Any]] = {
+    # It reads each token before it chooses the next, so steps can neither overlap nor guess.
+    "triptych": {
+        "enable_custom_logit_processor": True,
+        "disable_overlap_schedule": True,
+        "speculative_algorithm": None,
+    },
+    "native": {"grammar_backend": "llguidance"},  # which reads our formats
 }
 # The fingerprint and the gateway's routing depend on these, so they come from our own flags.
 FLAGS = {
@@ -36,6 +41,7 @@ VARIABLES = {
     "SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL": "2",
     # Prefill's sending threads. A frozen decode blocks one, and each decode that is hashed to it.
     "SGLANG_DISAGGREGATION_QUEUE_SIZE": "61",
+    "SGLANG_RETURN_ORIGINAL_LOGPROB": "1",  # its own sampler's, before the temperature
 }
 
 
@@ -51,8 +57,13 @@ def set_variables(own_host: str, loopback_only: bool) -> None:
     os.environ.update(defaults | os.environ)
 
 
-def parse_arguments(texts: Iterable[str]) -> dict[str, Any]:
+def fixed_arguments(sampler: str) -> dict[str, Any]:
+    return FIXED | FIXED_BY_SAMPLER[sampler]
+
+
+def parse_arguments(texts: Iterable[str], sampler: str = "triptych") -> dict[str, Any]:
     """Read each `name=value` of --sglang-arg. A value is JSON where it can be, or else text."""
+    fixed = fixed_arguments(sampler)
     arguments = {}
     for text in texts:
         name, equals, value = text.partition("=")
@@ -62,8 +73,9 @@ def parse_arguments(texts: Iterable[str]) -> dict[str, Any]:
         arguments[name] = _value(value)
         if name in FLAGS:
             raise StartupError(f"--sglang-arg cannot set {name}; {FLAGS[name]} does")
-        if name in FIXED and arguments[name] != FIXED[name]:
-            raise StartupError(f"--sglang-arg cannot set {name}; Triptych needs {FIXED[name]}")
+        if name in fixed and arguments[name] != fixed[name]:
+            needer = "Triptych" if name in FIXED else f"--sglang-sampler {sampler}"
+            raise StartupError(f"--sglang-arg cannot set {name}; {needer} needs {fixed[name]}")
     return arguments
 
 

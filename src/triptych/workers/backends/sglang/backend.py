@@ -20,8 +20,12 @@ from triptych.runner.attention.paged import block_shape
 from triptych.settings import LanguageSettings, PrefillSettings
 from triptych.telemetry.tracing import span
 from triptych.workers.backends.embeddings import EmbeddingInbox, needed_after
-from triptych.workers.backends.interface import GenerationJob, token_message
-from triptych.workers.backends.sglang.arguments import FIXED, parse_arguments, set_variables
+from triptych.workers.backends.interface import Divert, GenerationJob, token_message
+from triptych.workers.backends.sglang.arguments import (
+    fixed_arguments,
+    parse_arguments,
+    set_variables,
+)
 from triptych.workers.backends.sglang.engine import SglangEngine
 from triptych.workers.backends.sglang.images import image_data
 from triptych.workers.backends.sglang.local_rendezvous import LocalRendezvous, Stream
@@ -55,7 +59,8 @@ class SglangBackend:
             self._rendezvous = pb.Rendezvous(host=worker.host, port=port)
             arguments["disaggregation_bootstrap_port"] = port
         set_variables(worker.host, is_loopback(settings.host))
-        self._engine = SglangEngine(arguments | parse_arguments(settings.sglang_arg))
+        arguments |= parse_arguments(settings.sglang_arg, settings.sglang_sampler)
+        self._engine = SglangEngine(arguments, samples_natively=settings.sglang_sampler == "native")
         self.context_tokens = min(worker.checkpoint.context_tokens, self._engine.context_tokens)
         worker.server.tasks.spawn(self._engine.watch())
         worker.server.tasks.spawn(worker.watchdog.watch("SGLang engine", self._engine.activity))
@@ -120,7 +125,7 @@ class SglangBackend:
         )
 
     async def decode(
-        self, job: GenerationJob, handoff: pb.KvHandoff
+        self, job: GenerationJob, handoff: pb.KvHandoff, divert: Divert | None = None
     ) -> AsyncGenerator[pb.DecodeResponse]:
         if not handoff.HasField("rendezvous"):
             raise InvalidRequest(
@@ -130,8 +135,14 @@ class SglangBackend:
         with span("run decode"):
             stream = await self._decode_stream(job, rendezvous)
             async with aclosing(stream):
+                is_first = True
                 async for tokens, _ in stream:
-                    yield pb.DecodeResponse(tokens=map(token_message, tokens))
+                    if divert and not is_first and not tokens[-1].finish:
+                        for token in tokens:
+                            divert(token.id)
+                    else:
+                        yield pb.DecodeResponse(tokens=map(token_message, tokens))
+                    is_first = False
 
     async def _decode_stream(self, job: GenerationJob, rendezvous: pb.Rendezvous) -> Stream:
         """The answer's stream, either from this worker's own prefill or from a remote one's KV."""
@@ -206,7 +217,7 @@ def _engine_arguments(worker: Worker, settings: LanguageSettings) -> dict[str, A
     # Decode admits a request only with this much to spare, which must not cost it any context.
     spare_tokens = min(USUAL_SPARE_TOKENS, pool_tokens - checkpoint.context_tokens)
     spare_blocks = max(1, spare_tokens // settings.block_size)
-    return FIXED | {
+    return fixed_arguments(settings.sglang_sampler) | {
         "model_path": str(checkpoint.weight_files[0].parent),
         "dtype": str(device.dtype).removeprefix("torch."),
         "device": device.torch.type,

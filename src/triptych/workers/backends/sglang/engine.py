@@ -14,10 +14,10 @@ import sglang
 from sglang.srt.entrypoints.engine import Engine as StockEngine
 
 from triptych.errors import InvalidRequest, StartupError, TriptychError, Unavailable
-from triptych.runner.sampling.transcript import Token, Transcript
+from triptych.runner.sampling.transcript import Logprobs, Token, Transcript
 from triptych.workers.backends.interface import GenerationJob
+from triptych.workers.backends.sglang import native_sampling, sampler
 from triptych.workers.backends.sglang.children import run_detokenizer, run_scheduler
-from triptych.workers.backends.sglang.sampler import LOGPROBS, generation_options
 from triptych.workers.watchdog import Activity
 
 CLEAR_SECONDS = 5
@@ -47,7 +47,8 @@ class SglangEngine:
     Create it on the main thread, because its processes end with the thread that started them.
     """
 
-    def __init__(self, arguments: dict[str, Any]) -> None:
+    def __init__(self, arguments: dict[str, Any], samples_natively: bool) -> None:
+        self._samples_natively = samples_natively
         self._died = asyncio.Event()
         try:
             with _keeping_our_logging():
@@ -98,11 +99,17 @@ class SglangEngine:
         rendezvous that a failed hand-off names as its peer. Elsewhere it is empty.
         """
         transcript = job.transcript
+        if self._samples_natively:
+            options = native_sampling.generation_options(job)
+            read_logprobs = native_sampling.read_logprobs
+        else:
+            options = sampler.generation_options(job, self._engine.server_args.model_path)
+            read_logprobs = sampler.read_logprobs
         outputs = await self._engine.async_generate(
             rid=secrets.token_hex(16),  # of one length, because aborts match by prefix
             input_ids=list(transcript.token_ids),
             stream=True,
-            **generation_options(job, self._engine.server_args.model_path),
+            **options,
             **inputs,
         )
         input_length = len(transcript)
@@ -115,7 +122,11 @@ class SglangEngine:
                     # On either side, the first token comes only once the KV has been handed off.
                     in_handoff = self._hands_off and not received
                     raise _abort_error(finish_reason, in_handoff, prefill_address)
-                tokens = _append_new_tokens(transcript, output, received)
+                logprobs = read_logprobs(meta_info, received)
+                tokens = _append_new_tokens(transcript, output["output_ids"], logprobs, received)
+                if self._samples_natively and transcript.grammar and transcript.finish:
+                    # SGLang may end an answer that it cannot continue as if it were complete.
+                    await asyncio.to_thread(transcript.grammar.allowed)
                 if tokens:
                     yield tokens, meta_info.get("cached_tokens", 0)
                 if transcript.finish:
@@ -124,12 +135,9 @@ class SglangEngine:
 
 
 def _append_new_tokens(
-    transcript: Transcript, output: dict[str, Any], received: int
+    transcript: Transcript, token_ids: list[int], logprobs: dict[int, Logprobs], received: int
 ) -> list[Token]:
     """Each output repeats the whole answer. Add what follows its first `received` tokens."""
-    token_ids = output["output_ids"]
-    entries = output["meta_info"].get(LOGPROBS, [])
-    logprobs = dict(filter(None, entries[max(0, received - 1) :]))
     tokens = []
     for index in range(received, len(token_ids)):
         if transcript.finish:

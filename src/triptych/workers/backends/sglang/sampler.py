@@ -19,7 +19,7 @@ from triptych.errors import InvalidRequest, TriptychError
 from triptych.models.checkpoint import Checkpoint
 from triptych.protocol.grammar import GrammarSpec
 from triptych.runner.sampling.sampler import sample
-from triptych.runner.sampling.transcript import SampledToken, Transcript
+from triptych.runner.sampling.transcript import Logprobs, SampledToken, Transcript
 from triptych.workers.backends.interface import GenerationJob
 
 # In an output's `meta_info`: (index, logprobs) for each token sampled here.
@@ -58,6 +58,11 @@ def generation_options(job: GenerationJob, model_folder: str) -> dict[str, Any]:
             },
         },
     }
+
+
+def read_logprobs(meta_info: dict[str, Any], start: int) -> dict[int, Logprobs]:
+    """The log probabilities of an output's tokens from `start` on, by their index."""
+    return dict(filter(None, meta_info.get(LOGPROBS, [])[max(0, start - 1) :]))
 
 
 class Sampler(CustomLogitProcessor):  # type: ignore[misc]
