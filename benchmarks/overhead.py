@@ -1,13 +1,20 @@
 """Triptych's own cost for each token, which a tiny model leaves in plain view.
 
-Run it as `python -m benchmarks.overhead`.
+Run it as `python -m benchmarks.overhead`. With `--beside FOLDER`, another checkout takes turns at
+the same work.
 """
 
+import argparse
 import asyncio
+import os
 import statistics
+import subprocess
+import sys
 import time
+from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -28,11 +35,31 @@ from triptych.runner.executor import DeviceExecutor
 from triptych.runner.sampling.transcript import Transcript
 from triptych_cli.supervisor import Supervisor, UpSettings
 from triptych_cli.up import running_stack
+from triptych_decode.feeds import FedAnswer, Feed
 
-ROUNDS = 3
+ROUNDS = 5
 STREAMS, TOKENS = 256, 200
 LETTERS = range(64, 90)  # in the tiny vocabulary; every token then makes text, and so an event
 PROMPT_TOKENS, BLOCK_SIZE = 500, 16
+BATCH_SIZES = (16, 256, 1024)
+PACKAGE_FOLDERS = (
+    "src",
+    "cli",
+    "gateway",
+    "services/encoder",
+    "services/prefill",
+    "services/decode",
+)
+# Every release's copy of this file has `step_seconds`, written against its own engine.
+TIME_STEPS = """
+import asyncio, sys, torch
+from benchmarks.overhead import step_seconds
+torch.set_num_threads(1)
+for size in sys.argv[1:]:
+    print(asyncio.run(step_seconds(int(size))))
+"""
+
+Figures = dict[str, float]
 
 
 async def stream_over_http(stack: Supervisor, number: int) -> int:
@@ -60,24 +87,27 @@ async def stream_over_grpc(client: AsyncClient, number: int) -> int:
     return sum([bool(response.tokens) async for response in stream])
 
 
-async def measure_gateway(stack: Supervisor) -> None:
-    gateway = psutil.Process(stack.gateway.process.pid)
-    print(
-        "| Front | Tokens for each CPU second of the gateway | Tokens in a message |\n|---|---|---|"
-    )
+async def measure_streams(stack: Supervisor) -> Figures:
+    processes = {each.role: psutil.Process(each.process.pid) for each in stack.children}
+    figures = {}
     async with AsyncClient(stack.gateway.address) as client:
         for front in ("HTTP", "gRPC"):
-            rates, messages = [], 0
-            for _ in range(ROUNDS):
-                before = sum(gateway.cpu_times()[:2])
-                streams = (
-                    stream_over_http(stack, at) if front == "HTTP" else stream_over_grpc(client, at)
-                    for at in range(STREAMS)
-                )
-                messages += sum(await asyncio.gather(*streams))
-                rates.append(STREAMS * TOKENS / (sum(gateway.cpu_times()[:2]) - before))
-            packing = ROUNDS * STREAMS * TOKENS / messages
-            print(f"| {front} | {statistics.median(rates):,.0f} | {packing:.2f} |")
+            before = {role: cpu_seconds(processes[role]) for role in ("gateway", "decode")}
+            streams = (
+                stream_over_http(stack, at) if front == "HTTP" else stream_over_grpc(client, at)
+                for at in range(STREAMS)
+            )
+            messages = sum(await asyncio.gather(*streams))
+            for role, seconds in before.items():
+                per_token = (cpu_seconds(processes[role]) - seconds) / (STREAMS * TOKENS)
+                figures[f"{front}: {role}'s CPU for a token, µs"] = per_token * 1e6
+            figures[f"{front}: tokens in a message to the client"] = STREAMS * TOKENS / messages
+    return figures
+
+
+def cpu_seconds(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return float(times.user + times.system)
 
 
 def no_model(batch: Batch) -> Tensor:
@@ -92,9 +122,17 @@ async def step_seconds(size: int) -> float:
     engine = Engine(executor, kv.allocator, BLOCK_SIZE, BatchLimits(size, size, size))
     running = asyncio.create_task(engine.run())
 
+    feed = Feed()
+
+    async def read_feed() -> None:
+        while True:
+            (await feed.next_message()).SerializeToString()
+
+    reading = asyncio.create_task(read_feed())
+
     async def answer(sequence: Sequence) -> None:
         async for _ in engine.generate(sequence):
-            pass
+            sequence.divert = FedAnswer(feed, id(sequence)).add
 
     async with AsyncExitStack() as held:
         sequences = []
@@ -111,26 +149,61 @@ async def step_seconds(size: int) -> float:
         await asyncio.gather(*map(answer, sequences))
         seconds = time.perf_counter() - started
     running.cancel()
+    reading.cancel()
     return seconds / engine.steps
 
 
-async def measure_bookkeeping() -> None:
-    print("\n| Batch | A step's bookkeeping, ms | For each sequence, µs |\n|---|---|---|")
-    for size in (16, 64, 256, 1024):
-        seconds = statistics.median([await step_seconds(size) for _ in range(ROUNDS)])
-        print(f"| {size} | {seconds * 1e3:.2f} | {seconds / size * 1e6:.1f} |")
+def measure_bookkeeping(checkout: Path) -> Figures:
+    command = [sys.executable, "-c", TIME_STEPS, *map(str, BATCH_SIZES)]
+    with importing_from(checkout):
+        times = subprocess.check_output(command, cwd=checkout).split()
+    return {
+        f"A step's bookkeeping at batch {size:,}, ms": float(seconds) * 1e3
+        for size, seconds in zip(BATCH_SIZES, times, strict=True)
+    }
+
+
+@contextmanager
+def importing_from(checkout: Path) -> Iterator[None]:
+    """Processes that start in this block run that checkout's code."""
+    before = os.environ.get("PYTHONPATH", "")
+    os.environ["PYTHONPATH"] = os.pathsep.join(str(checkout / each) for each in PACKAGE_FOLDERS)
+    try:
+        yield
+    finally:
+        os.environ["PYTHONPATH"] = before
+
+
+def print_table(rounds: dict[str, list[list[float]]], checkouts: list[Path]) -> None:
+    headings = ["Figure", *(each.name for each in checkouts), *["Ratio"] * (len(checkouts) - 1)]
+    print(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
+    for name, by_checkout in rounds.items():
+        ours, *others = map(statistics.median, by_checkout)
+        cells = [ours, *others, *(ours / other for other in others)]
+        print(f"| {name} | {' | '.join(f'{cell:.3g}' for cell in cells)} |")
 
 
 def main() -> None:
-    with TemporaryDirectory() as folder:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--beside", type=Path, metavar="FOLDER")
+    other = parser.parse_args().beside
+    checkouts = [Path(__file__).parents[1], *([other.resolve()] if other else [])]
+    rounds: dict[str, list[list[float]]] = defaultdict(lambda: [[] for _ in checkouts])
+    with TemporaryDirectory() as folder, ExitStack() as running:
         model = build("llava", Path(folder))
         settings = UpSettings(
             model=model, http_port=0, grpc_port=0, threads=1, kv_pool_tokens=STREAMS * 256
         )
-        with running_stack(settings) as stack:
-            asyncio.run(measure_gateway(stack))
-    torch.set_num_threads(1)
-    asyncio.run(measure_bookkeeping())
+        stacks = []
+        for checkout in checkouts:
+            with importing_from(checkout):
+                stacks.append(running.enter_context(running_stack(settings)))
+        for _ in range(ROUNDS):
+            for index, (checkout, stack) in enumerate(zip(checkouts, stacks, strict=True)):
+                figures = asyncio.run(measure_streams(stack)) | measure_bookkeeping(checkout)
+                for name, value in figures.items():
+                    rounds[name][index].append(value)
+    print_table(rounds, checkouts)
 
 
 if __name__ == "__main__":
