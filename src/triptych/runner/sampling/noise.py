@@ -33,7 +33,8 @@ def draw_tokens(scores: Tensor, seeds: list[int], token_indices: list[int]) -> T
     members = groups.gather(1, group[:, None, None].expand(-1, 1, GROUP_TOKENS)).squeeze(1)
     member = (_below_largest(members) + token_noise).argmax(dim=1)
     # Logits that are not finite could point at the padding. They are refused later.
-    return (group * GROUP_TOKENS + member).clamp(max=scores.shape[1] - 1)
+    token_ids: Tensor = group * GROUP_TOKENS + member
+    return token_ids.clamp(max=scores.shape[1] - 1)
 
 
 def _below_largest(scores: Tensor) -> Tensor:
