@@ -149,7 +149,9 @@ def test_the_step_stays_on_the_device_and_never_waits_for_it(tiny, family, fake_
     inputs = runner_inputs(tiny(family), dtype=torch.bfloat16)
     with fake_gpu:
         inputs = moved(inputs)
-        step, batches = FusedRunner(inputs), steps(inputs, MIXED)
+        step, batches = StockRunner(inputs, triton_kernel.TritonAttention), steps(inputs, MIXED)
+        if inputs.family.has_llama_layers:
+            step = FusedRunner(inputs)
         logits, _ = results(GraphRunner(step, inputs, 8, lambda work: work), inputs, batches)
         assert (logits.device, len(logits)) == (CUDA, 17)
         with pytest.raises(RuntimeError, match="device"):

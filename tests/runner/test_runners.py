@@ -19,12 +19,14 @@ from triptych.runner.selection import choose_runner
 
 ON_GPU = DEVICE.type == "cuda"
 PATHS = ["fused step", "CUDA graphs"] if ON_GPU else ["native step"]
+PATHS_OF_OTHER_LAYERS = ["attention kernel", "CUDA graphs"] if ON_GPU else []
 DTYPES = [torch.float32, torch.bfloat16, torch.float16] if ON_GPU else [torch.float32]
 
 
 def chosen(inputs):
     runner = choose_runner(inputs, paths := FastPaths(enabled=True), most_sequences=20)
-    assert paths.problems == dict.fromkeys(PATHS, "")
+    expected = PATHS if inputs.family.has_llama_layers else PATHS_OF_OTHER_LAYERS
+    assert paths.problems == dict.fromkeys(expected, "")
     return runner
 
 

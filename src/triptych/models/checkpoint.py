@@ -34,6 +34,9 @@ class Checkpoint:
         family_class = family_for(self._model_type())
         self.config = AutoConfig.from_pretrained(self.folder)
         check_servable(self.config)
+        configs = self.config, self.config.text_config
+        if any(getattr(each, "quantization_config", None) for each in configs):
+            raise StartupError("quantised checkpoints are not supported")
         self.family = family_class(self.folder, self.config)
         self.context_tokens: int = self.config.text_config.max_position_embeddings
         self.vocabulary_size: int = self.config.text_config.vocab_size

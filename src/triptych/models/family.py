@@ -47,6 +47,8 @@ class Family(ABC):
     # Whether its tower lays a batch's images end to end, and marks their boundaries for attention.
     packs_images: ClassVar[bool] = False
     position_axes: ClassVar[int] = 1
+    # Whether its decoder layers are built like Llama's, the one shape that the fused steps run.
+    has_llama_layers: ClassVar[bool] = True
     # Whether SGLang takes this family's embeddings and then matches transformers.
     runs_on_sglang: ClassVar[bool] = False
 

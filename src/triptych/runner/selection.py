@@ -30,7 +30,7 @@ def _on_cpu(inputs: RunnerInputs, self_test: SelfTest, paths: FastPaths) -> Runn
         runner = NativeRunner(inputs, load_library("step"))
         return self_test.check(runner)
 
-    if inputs.cache.dtype != torch.float32:
+    if inputs.cache.dtype != torch.float32 or not inputs.family.has_llama_layers:
         return None
     if runner := paths.attempt("native step", native):
         _free_stock_weights(inputs.model)
@@ -66,7 +66,8 @@ def _on_gpu(
     def graphs(step: Runner) -> Runner:
         return self_test.check(GraphRunner(step, inputs, most_sequences, GraphRecorder()))
 
-    step = paths.attempt("fused step", fused) or paths.attempt("attention kernel", stock_layers)
+    step = paths.attempt("fused step", fused) if inputs.family.has_llama_layers else None
+    step = step or paths.attempt("attention kernel", stock_layers)
     if step is None:
         return None
     return paths.attempt("CUDA graphs", lambda: graphs(step)) or step

@@ -44,5 +44,3 @@ def check_servable(config: Any) -> None:
         raise StartupError("the Pixtral vision tower is not supported")
     if (rope := text.rope_parameters.get("rope_type")) in BATCH_DEPENDENT_ROPE:
         raise StartupError(f"RoPE scaling {rope!r} is not supported")
-    if any(getattr(each, "quantization_config", None) for each in (config, text)):
-        raise StartupError("quantised checkpoints are not supported")
