@@ -27,6 +27,7 @@ from triptych import AsyncClient
 from triptych.engine.engine import Engine
 from triptych.engine.scheduler import BatchLimits
 from triptych.engine.sequence import Sequence
+from triptych.memory.layout import CacheLayout, FullKv
 from triptych.memory.pool import Pool
 from triptych.protocol.block_keys import BlockKeys
 from triptych.protocol.sampling_params import SamplingParams
@@ -118,8 +119,9 @@ async def step_seconds(size: int) -> float:
     """Scheduling, packing, sampling and delivery, with the forward pass left out."""
     blocks = size * ((PROMPT_TOKENS + TOKENS) // BLOCK_SIZE + 1)
     kv = Pool("kv", blocks, {"kv": (1,)}, torch.float32, torch.device("cpu"))
-    executor = DeviceExecutor(no_model, kv, ThreadPoolExecutor(1), BLOCK_SIZE)
-    engine = Engine(executor, kv.allocator, BLOCK_SIZE, BatchLimits(size, size, size))
+    layout = CacheLayout([FullKv(1, 1)], BLOCK_SIZE, item_bytes=4)
+    executor = DeviceExecutor(no_model, kv, ThreadPoolExecutor(1), layout)
+    engine = Engine(executor, kv.allocator, layout, BatchLimits(size, size, size))
     running = asyncio.create_task(engine.run())
 
     feed = Feed()

@@ -53,7 +53,7 @@ def expected(inputs):
     for each in map(question, range(len(OPTIONS))):
         each.block_table = list(range(10))
         while not each.transcript.finish:
-            batch = pack([Chunk(each, 0, len(each))], BlockTables(BLOCK_SIZE, CPU))
+            batch = pack([Chunk(each, 0, len(each))], BlockTables(inputs.layout, CPU))
             [token] = sample(StockRunner(inputs)(batch), [each.transcript])
             each.transcript.append(*token)
         answers.append(each.transcript.token_ids[-TOKENS:])
@@ -71,9 +71,11 @@ class Rig:
         self.after_forward = lambda batch, logits: None
         self.at_event = lambda: None
         self._runner = StockRunner(RunnerInputs(inputs.model, inputs.family, cache, None))
-        self._executor = DeviceExecutor(self.forward, self.pool, ThreadPoolExecutor(1), BLOCK_SIZE)
+        self._executor = DeviceExecutor(
+            self.forward, self.pool, ThreadPoolExecutor(1), inputs.layout
+        )
         self._executor.reads_late = reads_late
-        self.engine = Engine(self, self.pool.allocator, BLOCK_SIZE, BatchLimits(3, 8, 4))
+        self.engine = Engine(self, self.pool.allocator, inputs.layout, BatchLimits(3, 8, 4))
 
     def forward(self, batch):
         self.events.append("forward")

@@ -29,8 +29,8 @@ class Run:
         pool = Pool("kv", blocks, {"kv": shape}, torch.float32, torch.device("cpu"))
         cache = pool.rows.view(-1, *shape)
         runner = StockRunner(RunnerInputs(inputs.model, inputs.family, cache, None))
-        self.executor = DeviceExecutor(runner, pool, ThreadPoolExecutor(1), BLOCK_SIZE)
-        self.engine = Engine(self, pool.allocator, BLOCK_SIZE, BatchLimits(ANSWERS, 512, 512))
+        self.executor = DeviceExecutor(runner, pool, ThreadPoolExecutor(1), inputs.layout)
+        self.engine = Engine(self, pool.allocator, inputs.layout, BatchLimits(ANSWERS, 512, 512))
         self.allocator = pool.allocator
         self.most_saved = 0
         self._sequences = []

@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.runners import sequence
+from tests.support.runners import plain_layout, sequence
 from triptych.engine.scheduler import BatchLimits, Scheduler
 from triptych.engine.sequence import SequenceState
 from triptych.memory.allocator import Allocator
@@ -16,7 +16,7 @@ SHAPES = st.tuples(st.integers(1, 16), st.integers(1, 16), st.integers(1, 20))
 @given(st.lists(SHAPES, min_size=1), st.integers(1, 20))
 def test_every_sequence_ends_and_no_block_has_two_owners(shapes, budget):
     blocks = Allocator(8)
-    scheduler = Scheduler(blocks, 4, BatchLimits(5, budget, budget))
+    scheduler = Scheduler(blocks, plain_layout(4), BatchLimits(5, budget, budget))
     stops = {}
     for number, (length, max_tokens, stop) in enumerate(shapes):
         each = sequence(length, max_tokens)

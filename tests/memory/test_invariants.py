@@ -15,6 +15,7 @@ from hypothesis.stateful import (
     rule,
 )
 
+from tests.support.runners import plain_layout
 from triptych import v1 as pb
 from triptych.engine.scheduler import BatchLimits, Scheduler
 from triptych.engine.sequence import Sequence, SequenceState
@@ -54,7 +55,9 @@ class PoolMachine(RuleBasedStateMachine):
         super().__init__()
         self.loop = asyncio.new_event_loop()
         self.pool = Pool("kv", BLOCKS, {"kv": (1,)}, torch.float32, torch.device("cpu"))
-        self.scheduler = Scheduler(self.pool.allocator, BLOCK_SIZE, BatchLimits(4, 7, 3))
+        self.scheduler = Scheduler(
+            self.pool.allocator, plain_layout(BLOCK_SIZE), BatchLimits(4, 7, 3)
+        )
         self.leases = Leases(pb.Owner(), "model", ttl_seconds=1000)
         self.agent = SlowAgent()
         self.service = TransferService(self.agent, self.leases, self.pool)
@@ -107,7 +110,7 @@ class PoolMachine(RuleBasedStateMachine):
             for key, saved in zip(swap.keys, swap.sequence.swapped, strict=False):
                 assert self.saved_by_key.setdefault(key, list(saved)) == saved
         for swap in plan.swap_in:
-            blocks = list(zip(swap.sequence.block_table, swap.sequence.swapped, strict=False))
+            blocks = list(zip(swap.blocks, swap.sequence.swapped, strict=True))
             for block, saved in blocks[swap.cached_blocks :]:
                 self.contents[block] = saved
             swap.sequence.swapped = None

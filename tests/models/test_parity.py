@@ -49,7 +49,8 @@ async def test_two_images_with_a_chunk_edge_inside_one(family_stack, monkeypatch
 
     monkeypatch.setattr(executor, "pack", recording_pack)
     await check(family_stack, TWO_IMAGES, tokens=64)
-    assert any(edges)
+    # Where an image's tokens see each other, it must run in one chunk.
+    assert any(edges) != ("gemma4_moe" in family_stack.model)
 
 
 async def test_the_answer_depends_on_the_pixels(family_stack):
@@ -119,6 +120,7 @@ async def test_low_detail_is_one_tile(tiny, family):
         return
     qwen = {"size": {"shortest_edge": 56 * 56, "longest_edge": 512 * 512}}
     options = {"smol": {"do_image_splitting": False}, "llav": {}, "qwen": qwen}
+    options["gemm"] = {"max_soft_tokens": 70}
     options["idef"] = options["smol"]
     reference.assert_parity(answer, messages, TOKENS, options[family[:4]])
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.runners import sequence
+from tests.support.runners import plain_layout, sequence
 from triptych.runner.attention.paged import PagedAttention
 from triptych.runner.batch import pack
 from triptych.runner.block_tables import BlockTables
@@ -23,7 +23,7 @@ def test_attention_reads_only_a_sequences_own_slots(window):
     def step(spans):
         chunks = [Chunk(each, *span) for each, span in zip(sequences, spans, strict=True)]
         parts = [[t[slice(*span)] for t in qkv] for qkv, span in zip(tensors, spans, strict=True)]
-        attention = PagedAttention(cache, pack(chunks, BlockTables(4, cache.device)))
+        attention = PagedAttention(cache, pack(chunks, BlockTables(plain_layout(4), cache.device)))
         return attention(1, *map(torch.cat, zip(*parts, strict=True)), 0.3, window)
 
     def plain(query, key, value):

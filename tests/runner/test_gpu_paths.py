@@ -3,6 +3,8 @@
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
+from itertools import count
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from tests.support.processes import ROOT
 from tests.support.runners import (
     MIXED,
     assert_matches_stock,
+    plain_layout,
     results,
     runner_inputs,
     sequence,
@@ -29,7 +32,7 @@ from triptych.runner.gpu.fused import FusedRunner
 from triptych.runner.gpu.graphs import GraphRunner, bucket_sizes
 from triptych.runner.plan import Chunk
 from triptych.runner.sampling.sampler import draw
-from triptych.runner.self_test import SelfTest
+from triptych.runner.self_test import SelfTest, trial_sequence
 from triptych.runner.stock import StockRunner
 
 CUDA = torch.device("cuda", 0)
@@ -42,11 +45,18 @@ def test_the_fused_step_under_tritons_interpreter(tiny, family, block_size):
     assert_matches_stock(FusedRunner, runner_inputs(tiny(family), block_size))
 
 
+@pytest.mark.parametrize("family", ["gemma4", "gemma4_moe"])
+def test_the_kernel_with_windows_shared_layers_and_images_that_look_ahead(tiny, family):
+    ends = [(6, 70, 71), (50, 51, 52)]
+    with_kernel = partial(StockRunner, attention=triton_kernel.TritonAttention)
+    assert_matches_stock(with_kernel, runner_inputs(tiny(family)), ends)
+
+
 @pytest.mark.parametrize("window", [0, 300])
 def test_a_long_context_is_split_and_merged(window, monkeypatch):
     """The shorter contexts leave some of their splits empty."""
     torch.manual_seed(0)
-    lengths, tables = [1100, 1, 257], BlockTables(16, torch.device("cpu"))
+    lengths, tables = [1100, 1, 257], BlockTables(plain_layout(16), torch.device("cpu"))
     cache, free = torch.full((90, 1, 16, 2, 1, 16), torch.nan), torch.randperm(90).tolist()
     sequences = [sequence(length) for length in lengths]
     for each in sequences:
@@ -68,7 +78,7 @@ def test_the_kernel_compiles_for_real_gpus(monkeypatch):
     result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert result.returncode == 0, result.stderr
     shared_bytes = list(map(int, result.stdout.split()))
-    assert len(shared_bytes) == 5  # a decode step has two kernels
+    assert len(shared_bytes) == 7  # a decode step has two kernels
     assert max(shared_bytes) <= 99 * 1024  # all that a consumer card has
 
 
@@ -80,9 +90,10 @@ def test_buckets(most, expected):
     assert bucket_sizes(10_000)[-2:] == [496, 512]
 
 
-def test_padding_changes_no_logit_and_no_slot(tiny):
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_5", "gemma4"])
+def test_padding_changes_no_logit_and_no_slot(tiny, family):
     """A graph sees only its fixed tensors, and so does the step that stands in for one here."""
-    inputs, sizes = runner_inputs(tiny("qwen2_5_vl")), []
+    inputs, sizes = runner_inputs(tiny(family)), []
     stock = StockRunner(inputs)
 
     def step(batch):
@@ -163,10 +174,9 @@ def test_the_stock_layers_never_wait_for_the_device_in_a_decode_step(tiny, famil
     inputs = runner_inputs(tiny(family), dtype=torch.bfloat16)
     with fake_gpu:
         inputs = moved(inputs)
-        each = sequence(9, axes=inputs.family.position_axes)
-        each.block_table = [3]
+        each = trial_sequence([1] * 9, inputs.family.position_axes, inputs.layout, count())
         drawn = DrawnTokens(torch.zeros(1, dtype=torch.long, device=CUDA), {each: 0})
-        batch = pack([Chunk(each, 9, 10)], BlockTables(16, CUDA), drawn)
+        batch = pack([Chunk(each, 9, 10)], BlockTables(inputs.layout, CUDA), drawn)
         logits, _ = results(StockRunner(inputs, triton_kernel.TritonAttention), inputs, [batch])
         assert (logits.device, len(logits)) == (CUDA, 1)
 

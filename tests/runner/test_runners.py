@@ -7,7 +7,13 @@ import torch
 
 from tests.support.checkpoints import FAMILIES
 from tests.support.reference import assert_same_tokens, reference_for
-from tests.support.runners import DEVICE, assert_matches_stock, runner_inputs, sequence
+from tests.support.runners import (
+    DEVICE,
+    assert_matches_stock,
+    plain_layout,
+    runner_inputs,
+    sequence,
+)
 from triptych import message
 from triptych.errors import StartupError
 from triptych.runner.batch import pack
@@ -59,7 +65,7 @@ def test_greedy_tokens_equal_generates_as_the_batch_shrinks(tiny, family):
         each.transcript.token_ids[:], each.block_table = prompt, list(range(8 * at, 8 * at + 8))
         each.prompt_positions *= inputs.family.position_axes
         cases.append((each, reference.generate(encoded, 2 + at, eos_token_id=None)))
-    tables = BlockTables(16, DEVICE)
+    tables = BlockTables(plain_layout(16), DEVICE)
     while running := [each for each, _ in cases if not each.transcript.finish]:
         batch = pack([Chunk(each, each.computed, len(each)) for each in running], tables)
         tokens = sample(runner(batch), [each.transcript for each in running])

@@ -14,6 +14,8 @@ CASES = [
     (90, torch.bfloat16, 28, 4, 128, 0, 100),
     (86, torch.float16, 32, 8, 128, 4096, 100),
     (80, torch.float32, 9, 3, 80, 0, 100),
+    (90, torch.bfloat16, 32, 16, 256, 1024, 100),
+    (86, torch.bfloat16, 32, 4, 512, 0, 100),
 ]
 
 
@@ -42,7 +44,11 @@ for capability, dtype, heads, kv_heads, size, window, tokens in CASES:
     triton.runtime.driver.set_active(driver)
     indices = torch.zeros(2, 8, dtype=torch.long)
     batch = SimpleNamespace(
-        query_lengths=[tokens], block_tables=indices, query_starts=indices, context_ends=indices
+        query_lengths=[tokens],
+        horizons=indices if window == 1024 else None,
+        block_tables=indices,
+        query_starts=indices,
+        context_ends=indices,
     )
     cache = torch.empty(8, 2, 16, 2, kv_heads, size, dtype=dtype).select(1, 1)
     triton_kernel.paged_attention(

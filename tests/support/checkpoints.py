@@ -7,7 +7,6 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-FAMILIES = ["smolvlm", "idefics3", "llava", "llava_next", "qwen2_5_vl", "qwen3_vl"]
 CONTEXT_TOKENS = 1024
 PINPOINTS = [[28, 56], [56, 28], [56, 56], [84, 28], [28, 84]]
 TOWER = {
@@ -16,6 +15,21 @@ TOWER = {
     "num_hidden_layers": 2,
     "num_attention_heads": 2,
     "initializer_range": 0.2,
+}
+QWEN_EXPERTS = {
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 48,
+    "shared_expert_intermediate_size": 48,
+}
+QWEN_HYBRID_LAYERS = {
+    "num_hidden_layers": 5,
+    "layer_types": [f"{kind}_attention" for kind in ("linear", "linear", "full", "linear", "full")],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
 }
 
 
@@ -26,6 +40,8 @@ def build(family, folder, seed=0):
     for name, weight in model.named_parameters():
         if name.endswith("proj.bias"):
             weight.data.normal_(std=0.2)
+        if name.endswith("A_log"):  # as initialised, a recurrent state forgets within a few tokens
+            weight.data.uniform_(-6, -1)
     model.generation_config = hf.GenerationConfig(eos_token_id=processor.tokenizer.eos_token_id)
     if family == "qwen2_5_vl":  # as published
         model.generation_config.repetition_penalty = 1.05
@@ -162,23 +178,81 @@ def _qwen(family):
         vision |= {"window_size": 56, "fullatt_block_indexes": [1]}
     else:
         prefix, video = "Qwen3VL", hf.Qwen3VLVideoProcessor()
-        text = _text(tokenizer, rope_parameters=rope | {"mrope_interleaved": True}, head_dim=16)
-        vision |= {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 64}
+        rope["mrope_interleaved"] = True
+        layers = {"head_dim": 16} | (QWEN_EXPERTS if family.endswith("moe") else {})
+        vision["num_position_embeddings"] = 64
+        if family.startswith("qwen3_5"):
+            rope |= {"partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]}
+            layers |= QWEN_HYBRID_LAYERS
+        else:
+            vision["deepstack_visual_indexes"] = [0, 1]
+        text = _text(tokenizer, rope_parameters=rope, **layers)
     processor = getattr(hf, f"{prefix}Processor")(
         image_processor=hf.Qwen2VLImageProcessor(min_pixels=56 * 56, max_pixels=28 * 28 * 400),
         tokenizer=tokenizer,
         video_processor=video,
         chat_template=_template(f"{start}<|image_pad|>{end}"),
     )
-    return processor, getattr(hf, f"{prefix}Config")(
+    return processor, hf.CONFIG_MAPPING[family](
         text_config=text,
         vision_config=vision,
         image_token_id=tokenizer.image_token_id,
         video_token_id=tokenizer.video_token_id,
         vision_start_token_id=tokenizer.convert_tokens_to_ids(start),
         vision_end_token_id=tokenizer.convert_tokens_to_ids(end),
-        tie_word_embeddings=family == "qwen3_vl",
+        tie_word_embeddings=family in ("qwen3_vl", "qwen3_5"),
     )
 
 
-BUILDERS = dict(zip(FAMILIES, [_smolvlm, _smolvlm, _llava, _llava, _qwen, _qwen], strict=True))
+def _gemma4(family):
+    """gemma4 is built like the published E2B, and gemma4_moe like the 26B-A4B."""
+    names = ["image", "boi", "eoi", "audio", "boa", "eoa"]
+    markup = ["<|image|>", "<|image>", "<image|>", "<|audio|>", "<|audio>", "<audio|>"]
+    named = {f"{name}_token": token for name, token in zip(names, markup, strict=True)}
+    tokenizer = byte_tokenizer(["<|video|>"], **named)
+    processor = hf.Gemma4Processor(
+        feature_extractor=hf.Gemma4AudioFeatureExtractor(),
+        image_processor=hf.Gemma4ImageProcessor(patch_size=4, max_soft_tokens=140),
+        tokenizer=tokenizer,
+        video_processor=hf.Gemma4VideoProcessor(),
+        chat_template="<s>" + _template("<|image|>"),
+    )
+    sliding, full = "sliding_attention", "full_attention"
+    text = _text(tokenizer, head_dim=16, global_head_dim=32, sliding_window=40)
+    text |= {"final_logit_softcapping": 3.0, "tie_word_embeddings": False}
+    if family == "gemma4":
+        text |= {"layer_types": [sliding, sliding, sliding, full, sliding, full]}
+        text |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        text |= {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": len(tokenizer)}
+        audio = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    else:
+        text |= {"layer_types": [sliding, sliding, full], "hidden_size_per_layer_input": 0}
+        text |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        text |= {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2}
+        text |= {"moe_intermediate_size": 32, "use_bidirectional_attention": "vision"}
+        audio = None
+    vision = TOWER | {"num_key_value_heads": 2, "head_dim": 16, "patch_size": 4}
+    return processor, hf.Gemma4Config(
+        text_config=text | {"num_hidden_layers": len(text["layer_types"])},
+        vision_config=vision | {"position_embedding_size": 512},
+        audio_config=audio,
+        video_token_id=processor.video_token_id,
+        tie_word_embeddings=False,
+        **{f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in names[:5]},
+    )
+
+
+BUILDERS = {
+    "smolvlm": _smolvlm,
+    "idefics3": _smolvlm,
+    "llava": _llava,
+    "llava_next": _llava,
+    "qwen2_5_vl": _qwen,
+    "qwen3_vl": _qwen,
+    "qwen3_vl_moe": _qwen,
+    "qwen3_5": _qwen,
+    "qwen3_5_moe": _qwen,
+    "gemma4": _gemma4,
+    "gemma4_moe": _gemma4,
+}
+FAMILIES = list(BUILDERS)

@@ -6,17 +6,18 @@ import random
 import torch
 
 from triptych.engine.sequence import Sequence
+from triptych.memory.layout import CacheLayout, FullKv
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.halves import load_language_half
 from triptych.protocol.block_keys import BlockKeys
 from triptych.protocol.sampling_params import SamplingParams
-from triptych.runner.attention.paged import block_shape
 from triptych.runner.batch import pack
 from triptych.runner.block_tables import BlockTables
 from triptych.runner.fast_paths import check_close
 from triptych.runner.interface import RunnerInputs
 from triptych.runner.plan import Chunk
 from triptych.runner.sampling.transcript import Transcript
+from triptych.runner.self_test import trial_sequence
 from triptych.runner.stock import ATTENTION, StockRunner
 
 DEVICE = torch.device(os.environ.get("TEST_DEVICE", "cpu"))  # `make test-gpu` sets it
@@ -26,11 +27,16 @@ IMAGE_ROWS = 8
 def runner_inputs(folder, block_size=16, dtype=torch.float32, device=DEVICE, tokens=2048):
     checkpoint = Checkpoint(folder)
     model = load_language_half(checkpoint, dtype, device, ATTENTION)
-    shape = block_shape(checkpoint.config.text_config, block_size)
-    cache = torch.empty(-(-tokens // block_size), *shape, dtype=dtype, device=device)
+    layout = checkpoint.family.cache_layout(block_size, dtype.itemsize)
+    rows = layout.unslid_rows(tokens) + 20 * layout.state_rows
+    cache = torch.empty(rows, *layout.block_shape, dtype=dtype, device=device)
     width = sum(torch.Size(each).numel() for each in checkpoint.family.embedding_shapes.values())
     embeddings = torch.randn(IMAGE_ROWS, width, generator=torch.Generator().manual_seed(0))
     return RunnerInputs(model, checkpoint.family, cache, embeddings.to(device, dtype))
+
+
+def plain_layout(block_size):
+    return CacheLayout([FullKv(1, 1)], block_size, 4)
 
 
 def transcript(length, max_tokens=1, seed=0, **sampling):
@@ -49,18 +55,17 @@ def sequence(length, max_tokens=1, seed=0, axes=1, **sampling):
 
 def steps(inputs, ends):
     """`ends` has, for each sequence, how far it has come after each step. Blocks are shuffled."""
-    rng, (capacity, _, size) = random.Random(0), inputs.cache.shape[:3]
-    free, chunks = rng.sample(range(capacity), capacity), [[] for _ in ends[0]]
+    rng, capacity = random.Random(0), len(inputs.cache)
+    free, chunks = iter(rng.sample(range(capacity), capacity)), [[] for _ in ends[0]]
     for own_ends in ends:
         token_ids = rng.choices(range(256), k=own_ends[-1])
-        table = [free.pop() for _ in range(-(-own_ends[-1] // size))]
+        each = trial_sequence(token_ids, inputs.family.position_axes, inputs.layout, free)
+        each.image_positions, each.image_rows = [1, 2, 4], [5, 0, 7]
+        each.image_spans = [range(1, 3), range(4, 5)]
         for step, start, end in zip(chunks, (0, *own_ends), own_ends, strict=False):
             if start < end:
-                each = sequence(end, axes=inputs.family.position_axes)
-                each.transcript.token_ids[:], each.block_table = token_ids[:end], table
-                each.image_positions, each.image_rows = [1, 2, 4], [5, 0, 7]
                 step.append(Chunk(each, start, end))
-    return [pack(step, BlockTables(size, inputs.cache.device)) for step in chunks]
+    return [pack(step, BlockTables(inputs.layout, inputs.cache.device)) for step in chunks]
 
 
 # Chunks of prompts beside answers, a chunk edge inside an image, and then only answers.
@@ -80,6 +85,7 @@ def assert_matches_stock(make_runner, inputs, ends=MIXED):
     expected_logits, expected_slots = results(StockRunner(inputs), inputs, batches)
     logits, slots = results(make_runner(inputs), inputs, batches)
     assert torch.equal(slots.isnan(), expected_slots.isnan())
-    is_used = ~expected_slots.isnan().flatten(1).any(dim=1)
-    check_close("keys and values", slots[is_used], expected_slots[is_used])
+    is_used = expected_slots.nan_to_num().flatten(1).any(dim=1)
+    found, expected = (each[is_used].nan_to_num() for each in (slots, expected_slots))
+    check_close("keys and values", found, expected)
     check_close("logits", logits, expected_logits)

@@ -12,6 +12,7 @@ from triptych.engine.scheduler import BatchLimits, Scheduler
 from triptych.engine.sequence import ALL_TOKENS, Sequence, SequenceState
 from triptych.errors import TriptychError, Unavailable
 from triptych.memory.allocator import Allocator
+from triptych.memory.layout import CacheLayout
 from triptych.runner.plan import Plan, StepExecutor, StepResult
 from triptych.runner.sampling.transcript import Token
 from triptych.telemetry.tracing import span
@@ -23,9 +24,9 @@ class Engine:
     """The continuous-batching loop: it schedules a step, has it run, and delivers the tokens."""
 
     def __init__(
-        self, executor: StepExecutor, blocks: Allocator, block_size: int, limits: BatchLimits
+        self, executor: StepExecutor, blocks: Allocator, layout: CacheLayout, limits: BatchLimits
     ) -> None:
-        self.scheduler = Scheduler(blocks, block_size, limits)
+        self.scheduler = Scheduler(blocks, layout, limits)
         self.steps = 0
         self.preemptions = 0
         self.tokens_computed = 0
@@ -111,6 +112,9 @@ class Engine:
         self._remove_leavers()
         if result.failed:
             self._fail_sequences(plan, result.failed)
+        for sequence in result.interrupted:
+            sequence.fail(Unavailable("a step failed part-way, and spoilt this answer's state"))
+            self.scheduler.remove(sequence)
         self._count_work(plan, result)
         self.scheduler.finish()
         self._deliver_tokens(result)

@@ -3,10 +3,11 @@
 from collections import deque
 from dataclasses import dataclass
 
-from triptych.engine.prefix_cache import find_prefix
+from triptych.engine.kv_cache import KvCacheManager
 from triptych.engine.sequence import Sequence, SequenceState
 from triptych.errors import Unavailable
 from triptych.memory.allocator import Allocator
+from triptych.memory.layout import CacheLayout
 from triptych.runner.plan import Chunk, Plan, SwapIn, SwapOut
 
 
@@ -29,9 +30,9 @@ class Scheduler:
     recomputed: decode has no embeddings to recompute it from.
     """
 
-    def __init__(self, blocks: Allocator, block_size: int, limits: BatchLimits) -> None:
-        self._blocks = blocks
-        self._block_size = block_size
+    def __init__(self, blocks: Allocator, layout: CacheLayout, limits: BatchLimits) -> None:
+        self.cache = KvCacheManager(blocks, layout, limits.tokens)
+        self._block_size = layout.block_size
         self._limits = limits
         self.waiting: deque[Sequence] = deque()
         self._handed_over: deque[Sequence] = deque()
@@ -55,7 +56,7 @@ class Scheduler:
         if self.in_flight:
             self._removed.append((self.in_flight[-1], sequence))
         else:
-            self._free_blocks(sequence)
+            self.cache.free(sequence)
 
     def schedule(self) -> Plan[Sequence]:
         """Plan the next step. Unless the plan is empty, it is in flight until `finish`."""
@@ -70,6 +71,7 @@ class Scheduler:
         if not plan.swap_out:
             self._admit_waiting(plan)
         self._choose_chunks(plan)
+        self.cache.plan_snapshots(plan.chunks)
         for chunk in plan.chunks:
             chunk.sequence.computed = chunk.end
             chunk.sequence.length += chunk.samples
@@ -84,24 +86,11 @@ class Scheduler:
         """
         plan = self.in_flight.popleft()
         for chunk in plan.chunks:
-            sequence = chunk.sequence
-            has_filled_block = chunk.end // self._block_size > sequence.cached_blocks
-            if has_filled_block and sequence in self.admitted:
-                self._cache_blocks(sequence, chunk.end)
+            self.cache.commit(chunk, is_sound=chunk.sequence in self.admitted)
         for last_plan, sequence in self._removed:
             if last_plan is plan:
-                self._free_blocks(sequence)
+                self.cache.free(sequence)
         self._removed = [each for each in self._removed if each[0] is not plan]
-
-    def _cache_blocks(self, sequence: Sequence, end: int) -> None:
-        token_ids = sequence.transcript.token_ids
-        for key in sequence.keys.of(token_ids, end, sequence.cached_blocks):
-            self._blocks.remember(key, [sequence.block_table[sequence.cached_blocks]])
-            sequence.cached_blocks += 1
-
-    def _free_blocks(self, sequence: Sequence) -> None:
-        self._blocks.release(sequence.block_table)
-        sequence.block_table = []
 
     def _admit_handed_over(self) -> None:
         while self._handed_over and len(self.admitted) < self._limits.sequences:
@@ -129,10 +118,10 @@ class Scheduler:
             # While embeddings are on their way, a few tokens are not worth a step of their own.
             if sequence.loaded < sequence.length and ready < self._block_size:
                 continue
-            if count := min(ready, budget):
-                end = sequence.computed + count
-                plan.chunks.append(Chunk(sequence, sequence.computed, end, end == sequence.length))
-                budget -= count
+            start = sequence.computed
+            if budget > 0 and (end := self.cache.chunk_end(sequence, budget)) > start:
+                plan.chunks.append(Chunk(sequence, start, end, end == sequence.length))
+                budget -= end - start
 
     def _grow_block_tables(self, plan: Plan[Sequence]) -> bool:
         """Give each running sequence the blocks for its next token, preempting newest first.
@@ -141,11 +130,8 @@ class Scheduler:
         """
         running = deque(self._running())
         while running:
-            missing = self._missing_blocks(running[0])
-            if not missing:
+            if self.cache.try_grow(running[0]):
                 running.popleft()
-            elif missing <= self._blocks.free:
-                running.popleft().block_table += self._blocks.allocate(missing)
             elif self.in_flight:
                 return False
             else:
@@ -154,7 +140,8 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence, plan: Plan[Sequence]) -> None:
         keys = list(sequence.keys.of(sequence.transcript.token_ids, sequence.computed))
-        plan.swap_out.append(SwapOut(sequence, sequence.block_table, keys))
+        plan.swap_out.append(SwapOut(sequence, self.cache.stored_rows(sequence), keys))
+        sequence.stored_tokens = sequence.computed
         self.remove(sequence)
         sequence.state = SequenceState.WAITING
         self.waiting.appendleft(sequence)
@@ -162,41 +149,21 @@ class Scheduler:
     def _admit_waiting(self, plan: Plan[Sequence]) -> None:
         """Admit sequences from the head of the queue, until one has to wait for its blocks."""
         while self.waiting and len(self.admitted) < self._limits.sequences:
-            sequence = self.waiting[0]
-            prefix = self._cached_prefix(sequence)
-            missing = self._missing_blocks(sequence) - len(prefix)
-            if missing + self._blocks.count_idle(prefix) <= self._blocks.free:
-                self._admit_head(prefix, missing, plan)
-                continue
             try:
-                self._blocks.check_within_reach(missing + len(prefix))
+                if not self.cache.try_admit(self.waiting[0]):
+                    return
             except Unavailable as error:
                 self.waiting.popleft().fail(error)
+                continue
+            sequence = self.waiting.popleft()
+            self.admitted[sequence] = None
+            if sequence.swapped is None:
+                sequence.state = SequenceState.LOADING
+                sequence.admitted.set()
             else:
-                return
-
-    def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        prefix = find_prefix(self._blocks, sequence.keys, sequence.transcript.token_ids)
-        if sequence.swapped is None:
-            return prefix
-        # It carries on from where it was preempted, and must not write into a shared block.
-        return prefix[: sequence.computed // self._block_size]
-
-    def _admit_head(self, prefix: list[int], missing: int, plan: Plan[Sequence]) -> None:
-        """Give the first waiting sequence its cached `prefix` and `missing` new blocks."""
-        sequence = self.waiting[0]
-        self._blocks.retain(prefix)
-        sequence.block_table = prefix + self._blocks.allocate(missing)
-        self.waiting.popleft()
-        self.admitted[sequence] = None
-        sequence.cached_blocks = len(prefix)
-        if sequence.swapped is None:
-            sequence.state = SequenceState.LOADING
-            sequence.computed = len(prefix) * self._block_size
-            sequence.admitted.set()
-        else:
-            sequence.state = SequenceState.RUNNING
-            plan.swap_in.append(SwapIn(sequence, len(prefix)))
+                sequence.state = SequenceState.RUNNING
+                rows = self.cache.stored_rows(sequence)
+                plan.swap_in.append(SwapIn(sequence, rows, sequence.cached_blocks))
 
     def _running(self) -> list[Sequence]:
         """Those with tokens left to plan."""
@@ -206,7 +173,3 @@ class Scheduler:
             for each in self.admitted
             if each.state is running and each.length < each.final_length
         ]
-
-    def _missing_blocks(self, sequence: Sequence) -> int:
-        needed = (sequence.length + self._block_size - 1) // self._block_size
-        return needed - len(sequence.block_table)

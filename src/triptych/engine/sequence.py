@@ -33,12 +33,25 @@ class Sequence(SequenceData):
     # These two count what is planned as done: a step in flight may still be making it so.
     length: int = field(init=False)
     computed: int = 0  # tokens whose keys and values are in the blocks
+    # If its rows come ready-made, from prefill or from host memory, how many tokens they hold.
+    stored_tokens: int | None = None
     cached_blocks: int = 0  # leading blocks that came from the prefix cache or were offered to it
     loaded: int = ALL_TOKENS  # tokens before the first whose embedding has not come yet
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
     outputs: asyncio.Queue[Token | Exception] = field(default_factory=asyncio.Queue)
     # If set, it is given the id of each token but the last, in place of `outputs`.
     divert: Callable[[int], None] | None = None
+
+    # For windowed layers, as numbers of window blocks.
+    window_start: int = 0  # the first that it holds
+    first_own_window_block: int = 0  # those before came from the prefix cache
+    cached_window_end: int = 0  # those before came from the prefix cache or were offered to it
+
+    # For recurrent layers.
+    snapshot: list[int] = field(default_factory=list)  # the rows that its next chunk starts from
+    snapshot_points: list[int] = field(default_factory=list)  # in its prompt
+    answer_snapshot_at: int = 0
+    answer_snapshot_key: bytes = b""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -51,6 +64,10 @@ class Sequence(SequenceData):
         """Whether its next step is a decode step, in which only its newest token runs."""
         has_one_left = self.length - self.computed == 1
         return has_one_left and self.loaded == ALL_TOKENS and not self.prefill_only
+
+    @property
+    def window_end(self) -> int:
+        return self.window_start + len(self.window_table)
 
     def fail(self, error: Exception) -> None:
         """End the sequence, and wake whoever waits for its blocks or for its tokens."""

@@ -53,7 +53,7 @@ class Allocator:
             raise RuntimeError(f"{count} rows wanted, but {self.free} are free")
         while len(self._blank) < count:
             least_recent = next(iter(self._idle))
-            self._forget(self._key_by_row[least_recent])
+            self.forget(self._key_by_row[least_recent])
         rows = [heapq.heappop(self._blank) for _ in range(count)]
         for row in rows:
             self._references[row] = 1
@@ -116,9 +116,17 @@ class Allocator:
         """Count those of `rows` that nobody holds, which are free until they are retained."""
         return sum(row in self._idle for row in rows)
 
+    def forget(self, key: bytes) -> None:
+        """Take whatever is cached under a key out of the cache."""
+        for row in self._rows_by_key.pop(key, ()):
+            del self._key_by_row[row]
+            if row in self._idle:
+                del self._idle[row]
+                heapq.heappush(self._blank, row)
+
     def forget_all(self) -> None:
         for key in list(self._rows_by_key):
-            self._forget(key)
+            self.forget(key)
 
     def strand(self, change: int) -> None:
         """Change the count of stranded rows, which a silent peer may yet write to."""
@@ -132,13 +140,6 @@ class Allocator:
         """
         if count > self.capacity - self.stranded:
             raise Unavailable(f"{self.stranded} of the pool's rows wait on a silent worker")
-
-    def _forget(self, key: bytes) -> None:
-        for row in self._rows_by_key.pop(key):
-            del self._key_by_row[row]
-            if row in self._idle:
-                del self._idle[row]
-                heapq.heappush(self._blank, row)
 
     def _wake(self) -> None:
         self._freed.set()

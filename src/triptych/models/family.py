@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from triptych import v1 as pb
-from triptych.errors import InvalidRequest
+from triptych.errors import InvalidRequest, StartupError
 from triptych.media.expansion import Expansion, Tiling
+from triptych.memory.layout import CacheLayout, FullKv, LayerCache
 from triptych.models.processor import load_processor
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class Family(ABC):
     # Attributes of the stock model's `.model`.
     vision_modules: ClassVar[tuple[str, ...]]
     language_module: ClassVar[str] = "language_model"
+    unused_modules: ClassVar[tuple[str, ...]] = ()  # which neither half loads
     tiling: ClassVar[Tiling] = Tiling.NONE
     # The tensor in an embedding file that holds `Expansion.stored_grid`.
     grid_name: ClassVar[str] = ""
@@ -158,6 +160,27 @@ class Family(ABC):
         raise NotImplementedError
 
     # The language half
+
+    @property
+    def layer_caches(self) -> list[LayerCache]:
+        """What each decoder layer stores. The pool, the caches and the hand-off follow from it."""
+        text = self.config.text_config
+        head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        return [FullKv(text.num_key_value_heads, head_size)] * int(text.num_hidden_layers)
+
+    def cache_layout(self, block_size: int, item_bytes: int) -> CacheLayout:
+        try:
+            return CacheLayout(self.layer_caches, block_size, item_bytes)
+        except ValueError as error:
+            raise StartupError(f"this {self.title} model is not supported: {error}") from None
+
+    def embed_tokens(self, decoder: Any, token_ids: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        """The tokens' embeddings, and any other arguments that the decoder needs of their ids."""
+        return decoder.embed_tokens(token_ids), {}
+
+    def cap_logits(self, logits: Tensor) -> Tensor:
+        """Whatever the stock model does to the output of its head."""
+        return logits
 
     def positions(self, model: Any, prompt: pb.Prompt) -> list[list[int]]:
         """The rotary position of each prompt token, along each of the model's axes."""

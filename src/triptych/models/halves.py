@@ -33,7 +33,7 @@ def load_skeleton(checkpoint: Checkpoint) -> Any:
 def _load_without(dropped: Iterable[str], checkpoint: Checkpoint, **options: Any) -> Any:
     """Load the stock model without the `dropped` submodules, which are never allocated."""
     stock = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(checkpoint.config)]
-    prefixes = tuple(dropped)
+    prefixes = (*dropped, *(f"model.{name}" for name in checkpoint.family.unused_modules))
 
     def build(model: Any, config: Any) -> None:
         stock.__init__(model, config)  # on the meta device, so nothing is allocated yet

@@ -31,6 +31,11 @@ class Batch:
     image_indices: Tensor  # the tokens that stand for images
     image_rows: Tensor  # their embedding rows
     logit_indices: Tensor  # the tokens to compute logits after
+    window_tables: Tensor | None = None  # [lanes, sequences, most blocks]
+    # [tokens]: the index of the last token that each sees in a windowed layer, if not itself.
+    horizons: Tensor | None = None
+    state_rows: Tensor | None = None  # [sequences, rows of a state]
+    blank_state_rows: Tensor | None = None  # those of the sequences that begin in this step
 
     @property
     def position_ids(self) -> Tensor:
@@ -58,11 +63,16 @@ def pack(
     if drawn and drawn.index_of:
         from_device = drawn.token_ids.index_select(0, (-1 - token_ids).clamp(min=0))
         token_ids = token_ids.where(token_ids >= 0, from_device)
+    layout = tables.layout
+    block_tables, window_tables = tables.update(chunks)
+    horizons = _horizons(chunks) if layout.bidirectional_tokens and image_indices else None
+    blank_rows = [row for chunk in chunks if not chunk.start for row in chunk.sequence.state_rows]
+    state_rows = [chunk.sequence.state_rows for chunk in chunks] if layout.state_rows else None
     return Batch(
         token_ids=token_ids,
         positions=tensor(_positions(chunks)),
-        slot_mapping=tensor(_slots(chunks, tables.block_size)),
-        block_tables=tables.update(chunks),
+        slot_mapping=tensor(_slots(chunks, layout.block_size)),
+        block_tables=block_tables,
         query_lengths=query_lengths,
         context_lengths=context_lengths,
         query_starts=tensor(query_starts),
@@ -70,6 +80,10 @@ def pack(
         image_indices=tensor(image_indices),
         image_rows=tensor(image_rows),
         logit_indices=tensor(logit_indices),
+        window_tables=window_tables,
+        horizons=tensor(horizons) if horizons else None,
+        state_rows=tensor(state_rows) if state_rows else None,
+        blank_state_rows=tensor(blank_rows) if blank_rows else None,
     )
 
 
@@ -106,6 +120,19 @@ def _slots(chunks: list[Chunk[AnySequence]], block_size: int) -> list[int]:
         for chunk in chunks
         for at in range(chunk.start, chunk.end)
     ]
+
+
+def _horizons(chunks: list[Chunk[AnySequence]]) -> list[int]:
+    """A token of an image sees to the image's end, and any other token sees up to itself."""
+    horizons: list[int] = []
+    for chunk in chunks:
+        own = list(range(chunk.start, chunk.end))
+        for image in chunk.sequence.image_spans:
+            inside = range(max(image.start, chunk.start), min(image.stop, chunk.end))
+            for at in inside:
+                own[at - chunk.start] = inside[-1]
+        horizons += own
+    return horizons
 
 
 def _image_tokens(

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from triptych.memory.layout import CacheLayout
 from triptych.runner.plan import AnySequence, Chunk, SequenceData
 from triptych.runner.tensors import indices_on
 
@@ -14,10 +15,11 @@ class BlockTables:
     Only new blocks are sent, so a step costs the host no more when its contexts are long.
     """
 
-    def __init__(self, block_size: int, device: torch.device) -> None:
-        self.block_size = block_size
+    def __init__(self, layout: CacheLayout, device: torch.device) -> None:
+        self.layout = layout
         self.device = device
-        self._tables = torch.zeros(1, 1, dtype=torch.long, device=device)
+        # [tables, sequences, blocks]: the table of blocks, and then one for each lane of a window.
+        self._tables = torch.zeros(1 + layout.lanes, 1, 1, dtype=torch.long, device=device)
         # Each sequence's index in the last batch, and how many of its blocks the device has.
         self._sent: dict[SequenceData, tuple[int, int]] = {}
 
@@ -25,34 +27,40 @@ class BlockTables:
         """Call this when a sequence's blocks have changed other than by growing."""
         self._sent = {}
 
-    def update(self, chunks: list[Chunk[AnySequence]]) -> Tensor:
-        """Return `[chunks, most blocks]`, which the next call may overwrite.
+    def update(self, chunks: list[Chunk[AnySequence]]) -> tuple[Tensor, Tensor | None]:
+        """Return the block tables and any window tables, which the next call may overwrite.
 
-        Past its own blocks, a table holds arbitrary ones.
+        Outside its own blocks, a table holds arbitrary ones.
         """
+        layout = self.layout
         sent: dict[SequenceData, tuple[int, int]] = {}
         earlier_indices: list[int] = []
-        batch_indices: list[int] = []
-        columns: list[int] = []
-        blocks: list[int] = []
+        changes: list[tuple[int, int, int, int]] = []  # a table, a sequence, a column and its row
         for index, chunk in enumerate(chunks):
-            earlier_index, known = self._sent.get(chunk.sequence, (0, 0))
-            needed = (chunk.end - 1) // self.block_size + 1
+            sequence = chunk.sequence
+            earlier_index, known = self._sent.get(sequence, (0, 0))
+            needed = (chunk.end - 1) // layout.block_size + 1
             if needed > known:
-                batch_indices += [index] * (needed - known)
-                columns += range(known, needed)
-                blocks += chunk.sequence.block_table[known:needed]
+                changes += [(0, index, at, sequence.block_table[at]) for at in range(known, needed)]
+                if layout.lanes:
+                    first = max(known, layout.window_blocks(chunk.start).start)
+                    changes += [
+                        (1 + lane, index, at, row)
+                        for at in range(first, needed)
+                        for lane, row in enumerate(sequence.window_table[at])
+                    ]
             earlier_indices.append(earlier_index)
-            sent[chunk.sequence] = index, needed
+            sent[sequence] = index, needed
 
         width = max(needed for _, needed in sent.values())
         tables, self._sent = self._tables, {}  # an error below must leave no stale entry
-        if earlier_indices != list(range(len(tables))):
-            tables = tables.index_select(0, indices_on(self.device, earlier_indices))
-        if width != tables.shape[1]:
-            tables = pad(tables, (0, width - tables.shape[1])).contiguous()
-        if blocks:
-            changes = indices_on(self.device, [batch_indices, columns, blocks]).unbind()
-            tables.index_put_(changes[:2], changes[2])
+        if earlier_indices != list(range(tables.shape[1])):
+            tables = tables.index_select(1, indices_on(self.device, earlier_indices))
+        if width != tables.shape[2]:
+            tables = pad(tables, (0, width - tables.shape[2])).contiguous()
+        if changes:
+            *places, rows = indices_on(self.device, changes).unbind(dim=1)
+            tables.index_put_(tuple(places), rows)
         self._tables, self._sent = tables, sent
-        return tables
+        window_tables = tables.narrow(0, 1, layout.lanes) if layout.lanes else None
+        return tables.select(0, 0), window_tables

@@ -9,7 +9,7 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from triptych.errors import TriptychError
+from triptych.memory.layout import CacheLayout
 from triptych.memory.pool import Pool
 from triptych.runner.batch import DrawnTokens, pack
 from triptych.runner.block_tables import BlockTables
@@ -25,6 +26,7 @@ from triptych.runner.interface import Runner
 from triptych.runner.plan import Chunk, Plan, SequenceData, StepResult
 from triptych.runner.sampling.sampler import SamplesInTransit, draw
 from triptych.runner.swapping import SwapSpace
+from triptych.runner.tensors import indices_on
 
 logger = logging.getLogger(__name__)
 
@@ -55,14 +57,14 @@ class DeviceExecutor:
     An error is traced to the sequence that causes it, so that the rest of its batch goes on.
     """
 
-    def __init__(self, runner: Runner, kv: Pool, thread: Executor, block_size: int) -> None:
+    def __init__(self, runner: Runner, kv: Pool, thread: Executor, layout: CacheLayout) -> None:
         # A CPU has done the work when the call returns, so it gains nothing by reading late.
         self.reads_late = kv.rows.is_cuda
         self._runner = runner
         self._kv = kv
         self._thread = thread
         self._steps: deque[Step] = deque()  # the event loop's; the rest is the thread's
-        self._tables = BlockTables(block_size, kv.rows.device)
+        self._tables = BlockTables(layout, kv.rows.device)
         self._swap_space = SwapSpace(kv)
         self._unread: UnreadPass | None = None
         self._last_done_at = 0.0
@@ -116,7 +118,7 @@ class DeviceExecutor:
     def _run_or_split(self, chunks: list[Chunk[SequenceData]], step: Step) -> None:
         """Run the chunks together or, if that raises, in halves, until the cause is alone.
 
-        A chunk can run twice: it fills the same slots again, and draws the same token.
+        A chunk that runs twice fills the same slots again, and draws the same token.
         """
         chunks = [chunk for chunk in chunks if not chunk.sequence.has_ended]
         if len(chunks) <= 1:
@@ -131,19 +133,39 @@ class DeviceExecutor:
             logger.warning("a step of %d sequences is split after %s", len(chunks), repr(error))
         # Outside the handler, whose traceback would hold the memory that the halves need.
         self._check_device()
+        self._interrupt([chunk.sequence for chunk in chunks if not chunk.can_run_twice], step)
         middle = len(chunks) // 2
         self._run_or_split(chunks[:middle], step)
         self._run_or_split(chunks[middle:], step)
 
+    def _interrupt(self, sequences: list[SequenceData], step: Step) -> None:
+        for sequence in sequences:
+            self._read()  # its token from the step before still counts, and may have ended it
+            if not sequence.has_ended:
+                step.result.interrupted.append(sequence)
+                sequence.has_ended = True
+
     def _run(self, chunks: list[Chunk[SequenceData]], step: Step) -> None:
         batch = pack(chunks, self._tables, self._unread.drawn if self._unread else None)
+        for chunk in chunks:
+            if chunk.restore_from:
+                self._copy_rows(chunk.restore_from, chunk.sequence.state_rows)
         logits = self._runner(batch)
+        # Before the sampling, whose event tells the engine that the step is done with these rows.
+        for chunk in chunks:
+            if chunk.save_to:
+                self._copy_rows(chunk.sequence.state_rows, chunk.save_to)
         self._read()
         sequences = [chunk.sequence for chunk in chunks if chunk.samples]
         samples = draw(logits, [sequence.transcript for sequence in sequences])
         index_of = {sequence: index for index, sequence in enumerate(sequences)}
         drawn = DrawnTokens(samples.token_ids, index_of)
         self._unread = UnreadPass(step, drawn, SamplesInTransit(samples))
+
+    def _copy_rows(self, source: Sequence[int], destination: Sequence[int]) -> None:
+        rows = self._kv.rows
+        from_rows, to_rows = indices_on(rows.device, [source, destination]).unbind()
+        rows.index_copy_(0, to_rows, rows.index_select(0, from_rows))
 
     def _read(self) -> None:
         """Wait for the last pass, and add its tokens to their transcripts."""

@@ -1,10 +1,13 @@
 """The forward step: flat tensors in, logits out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 from torch import Tensor
 
+from triptych.memory.layout import CacheLayout
 from triptych.models.family import Family
 from triptych.runner.batch import Batch
 
@@ -17,18 +20,25 @@ class Runner(Protocol):
 
 
 class StepAttention(Protocol):
-    """One step's attention over the paged KV pool, which each layer calls in turn."""
+    """One step's attention over one table of blocks, which each of its layers calls in turn."""
 
     def __call__(
         self,
         layer: int,
         query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
         scale: float,
         window: int | None,
     ) -> Tensor:
-        """Store the new keys and values, then attend. Tensors are `[tokens, heads, head size]`."""
+        """Store the new keys and values, if any, and attend.
+
+        `layer` counts within a block. Tensors are `[tokens, heads, head size]`.
+        """
+
+
+# Makes it from blocks of `[layers, block size, key and value, KV heads, head size]`.
+AttentionFactory = Callable[[Tensor, Batch], StepAttention]
 
 
 @dataclass(frozen=True)
@@ -39,3 +49,7 @@ class RunnerInputs:
     family: Family
     cache: Tensor  # the KV pool, as `[blocks, *block_shape]`
     embeddings: Tensor | None  # the embedding pool's rows
+
+    @cached_property
+    def layout(self) -> CacheLayout:
+        return self.family.cache_layout(self.cache.shape[2], self.cache.itemsize)

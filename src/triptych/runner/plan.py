@@ -1,5 +1,7 @@
 """The plain data that the engine hands over for one step. It imports no torch."""
 
+from array import array
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -12,7 +14,7 @@ class SequenceData:
     """What a step reads of one sequence: its tokens, their positions, and where its KV lies.
 
     While it is in a step, only the executor adds to its transcript, and the engine may only
-    lengthen its block table.
+    lengthen its tables, and drop window blocks that the step does not read.
     """
 
     transcript: Transcript
@@ -21,7 +23,12 @@ class SequenceData:
     # Prompt positions that hold images, ascending, and the embedding row of each.
     image_positions: list[int] = field(default_factory=list)
     image_rows: list[int] = field(default_factory=list)
+    image_spans: list[range] = field(default_factory=list)  # each run of those, cached or not
     block_table: list[int] = field(default_factory=list)
+    # The row of each lane of each window block that it holds, by the block's number.
+    window_table: dict[int, list[int]] = field(default_factory=dict)
+    # An array, since every step sends a hundred of these for each sequence.
+    state_rows: "array[int]" = field(default_factory=lambda: array("q"))
     # Each block's contents while preempted, which only the executor reads.
     swapped: list[Any] | None = None
     has_ended: bool = False  # the executor then skips whatever was planned for it
@@ -57,6 +64,14 @@ class Chunk(Generic[AnySequence]):
     start: int
     end: int
     samples: bool = True  # it reaches the sequence's end, so the next token is drawn after it
+    # The rows of a snapshot to copy its recurrent state from first, and to copy it to afterwards.
+    restore_from: Sequence[int] = ()
+    save_to: Sequence[int] = ()
+
+    @property
+    def can_run_twice(self) -> bool:
+        """Keys and values would be stored twice alike, but a recurrent state would move on."""
+        return not self.sequence.state_rows or self.start == 0 or bool(self.restore_from)
 
 
 @dataclass
@@ -73,6 +88,7 @@ class SwapIn(Generic[AnySequence]):
     """A preempted sequence that has blocks again, to be filled from host memory."""
 
     sequence: AnySequence
+    blocks: list[int]
     cached_blocks: int  # the first of them came from the prefix cache, and must not be written
 
 
@@ -103,6 +119,8 @@ class StepResult(Generic[AnySequence]):
     sampled: dict[AnySequence, Token | TriptychError] = field(default_factory=dict)
     # The sequences whose part of the plan raised, each with the error's text. Their KV is spoilt.
     failed: dict[AnySequence, str] = field(default_factory=dict)
+    # Those that shared a pass that raised, and could not run again. Another worker can resume them.
+    interrupted: list[AnySequence] = field(default_factory=list)
     seconds: float = 0.0  # in the forward pass and in sampling
 
 

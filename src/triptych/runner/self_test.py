@@ -1,12 +1,13 @@
 """A few small steps, run by the stock runner and then by each fast one."""
 
-import math
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 
 import torch
 from torch import Tensor
 
+from triptych.memory.layout import CacheLayout
 from triptych.protocol.sampling_params import SamplingParams
 from triptych.runner.batch import Batch, pack
 from triptych.runner.block_tables import BlockTables
@@ -26,14 +27,7 @@ PROMPTS = (
     "What is in this picture?",
 )
 MAX_PROMPT_TOKENS = 75
-IMAGE_POSITIONS = (2, 3)
-
-
-class SelfTestPrompt(NamedTuple):
-    """One of the self-test's prompts, and the KV blocks that it is given."""
-
-    token_ids: list[int]
-    block_table: list[int]
+IMAGE_POSITIONS = range(2, 4)
 
 
 class SelfTest:
@@ -44,11 +38,12 @@ class SelfTest:
 
     def __init__(self, inputs: RunnerInputs) -> None:
         self._cache = inputs.cache
-        self._block_size = inputs.cache.shape[2]
+        self._layout = inputs.layout
         self._axes = inputs.family.position_axes
         tokenizer = inputs.family.processor.tokenizer
-        self._prompts = self._assign_blocks(map(tokenizer.encode, PROMPTS))
-        self._image_positions = self._write_image(inputs)
+        self._rows_used = 0
+        self._prompts = self._assign_rows(map(tokenizer.encode, PROMPTS))
+        self._write_image(inputs)
         # Prompts from their start, prompts after a prefix, and then answers.
         self._steps = [
             self._batch(lambda length: (0, length // 2)),
@@ -69,51 +64,55 @@ class SelfTest:
 
     def _run(self, runner: Runner) -> tuple[Tensor, Tensor]:
         """Return the logits of all the steps, and the keys and values that they stored."""
-        last_block = max(prompt.block_table[0] for prompt in self._prompts)
-        self._cache[: last_block + 1] = torch.nan
+        self._cache[: self._rows_used] = torch.nan
         logits = torch.cat([runner(batch) for batch in self._steps])
         slots = torch.cat([batch.slot_mapping for batch in self._steps])
-        return logits, self._cache[slots // self._block_size, :, slots % self._block_size]
+        size, layers = self._layout.block_size, len(self._layout.full_layers)
+        return logits, self._cache[slots // size, :layers, slots % size]
 
-    def _assign_blocks(self, encoded: Iterable[list[int]]) -> list[SelfTestPrompt]:
-        """Give each prompt its blocks, and cut it down to what a very small pool can hold."""
-        prompts = []
-        used = 0
+    def _assign_rows(self, encoded: Iterable[list[int]]) -> list[SequenceData]:
+        """Give each prompt its rows, and cut it down to what a very small pool can hold."""
+        layout, prompts = self._layout, []
         for token_ids in encoded:
-            space_left = (len(self._cache) - used) * self._block_size
+            rows_left = len(self._cache) - self._rows_used - layout.state_rows
+            space_left = rows_left // (1 + layout.lanes) * layout.block_size
             length = min(len(token_ids), MAX_PROMPT_TOKENS, space_left)
             if length < 3:  # each of the three steps needs a token
                 continue
-            blocks = range(used, used + math.ceil(length / self._block_size))
-            prompts.append(SelfTestPrompt(token_ids[:length], list(reversed(blocks))))
-            used += len(blocks)
+            rows = range(self._rows_used, self._rows_used + layout.unslid_rows(length))
+            prompts.append(trial_sequence(token_ids[:length], self._axes, layout, reversed(rows)))
+            self._rows_used = rows.stop
         return prompts
 
-    def _write_image(self, inputs: RunnerInputs) -> list[int]:
-        """Fill the first embedding rows with words that stand in for an image.
-
-        Returns the positions in each prompt that read those rows.
-        """
+    def _write_image(self, inputs: RunnerInputs) -> None:
+        """Put an image in each prompt, and fill its embedding rows with words."""
         pool = inputs.embeddings
         if pool is None:
-            return []
-        positions = list(IMAGE_POSITIONS[: len(pool)])
-        token_ids = torch.tensor(self._prompts[0].token_ids[-len(positions) :])
+            return
+        positions = IMAGE_POSITIONS[: len(pool)]
+        token_ids = torch.tensor(self._prompts[0].transcript.token_ids[-len(positions) :])
         words = inputs.model.get_decoder().embed_tokens(token_ids.to(pool.device))
         pool[: len(words)] = words.repeat(1, pool.shape[1] // words.shape[1])
-        return positions
+        for prompt in self._prompts:
+            prompt.image_spans, prompt.image_positions = [positions], list(positions)
+            prompt.image_rows = list(range(len(positions)))
 
     def _batch(self, span_of: Callable[[int], tuple[int, int]]) -> Batch:
         """Pack one chunk of each prompt. `span_of` gives its start and end from the length."""
-        chunks = []
-        for token_ids, block_table in self._prompts:
-            start, end = span_of(len(token_ids))
-            sequence = SequenceData(
-                Transcript(token_ids[:end], end, SamplingParams(max_tokens=1, seed=0), frozenset()),
-                prompt_positions=[list(range(axis, axis + end)) for axis in range(self._axes)],
-                image_positions=self._image_positions,
-                image_rows=list(range(len(self._image_positions))),
-                block_table=block_table,
-            )
-            chunks.append(Chunk(sequence, start, end))
-        return pack(chunks, BlockTables(self._block_size, self._cache.device))
+        chunks = [Chunk(prompt, *span_of(len(prompt))) for prompt in self._prompts]
+        return pack(chunks, BlockTables(self._layout, self._cache.device))
+
+
+def trial_sequence(
+    token_ids: list[int], axes: int, layout: CacheLayout, rows: Iterator[int]
+) -> SequenceData:
+    """A prompt that runs with no scheduler, and takes `layout.unslid_rows` of `rows`."""
+    length = len(token_ids)
+    blocks = range(layout.blocks(length))
+    return SequenceData(
+        Transcript(token_ids, length, SamplingParams(max_tokens=1, seed=0), frozenset()),
+        prompt_positions=[list(range(axis, axis + length)) for axis in range(axes)],
+        block_table=[next(rows) for _ in blocks],
+        window_table={at: list(islice(rows, layout.lanes)) for at in blocks},
+        state_rows=array("q", islice(rows, layout.state_rows)),
+    )

@@ -1,19 +1,20 @@
 """The plain forward step: transformers' own layers, with paged attention plugged in."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from triptych.runner.attention.layers import LayerAttention
 from triptych.runner.attention.paged import PagedAttention
 from triptych.runner.batch import Batch
-from triptych.runner.interface import RunnerInputs, StepAttention
+from triptych.runner.interface import AttentionFactory, RunnerInputs
+from triptych.runner.recurrent import PagedStates, use_paged_states
 
 ATTENTION = "triptych_paged"  # load the language model with this attention implementation
 # The model's own arguments, which it hands on to attention and which mean nothing there.
-PASSED_THROUGH = {"position_ids", "use_cache"}
+PASSED_THROUGH = {"position_ids", "use_cache", "paged_states"}
 
 
 class UnsupportedAttention(NotImplementedError):
@@ -21,41 +22,36 @@ class UnsupportedAttention(NotImplementedError):
 
 
 class StockRunner:
-    """The runner of any family: transformers' own layers, with only their attention replaced.
+    """The runner of any family: transformers' own layers, reading and writing the paged pool.
 
     With attention in plain torch, it is the reference for every other runner.
     """
 
-    def __init__(
-        self,
-        inputs: RunnerInputs,
-        attention: Callable[[Tensor, Batch], StepAttention] = PagedAttention,
-    ) -> None:
+    def __init__(self, inputs: RunnerInputs, attention: AttentionFactory = PagedAttention) -> None:
+        self._inputs = inputs
         self._attention = attention
         self._decoder = inputs.model.get_decoder()
         self._head = inputs.model.lm_head
-        self._cache = inputs.cache
-        self._embeddings = inputs.embeddings
-        self._decoder_arguments = inputs.family.decoder_arguments
+        use_paged_states(self._decoder, inputs.layout)
 
     def __call__(self, batch: Batch) -> Tensor:
-        inputs = self._decoder.embed_tokens(batch.token_ids)
-        arguments = {}
-        if self._embeddings is not None and len(batch.image_rows):
-            image_rows = self._embeddings.index_select(0, batch.image_rows)
+        family, embeddings = self._inputs.family, self._inputs.embeddings
+        inputs, arguments = family.embed_tokens(self._decoder, batch.token_ids)
+        if embeddings is not None and len(batch.image_rows):
+            image_rows = embeddings.index_select(0, batch.image_rows)
             inputs.index_copy_(0, batch.image_indices, image_rows[:, : inputs.shape[1]])
             is_image = torch.zeros_like(batch.token_ids, dtype=torch.bool)
             is_image.index_fill_(0, batch.image_indices, True)
-            arguments = self._decoder_arguments(is_image, image_rows)
+            arguments |= family.decoder_arguments(is_image, image_rows)
         hidden = self._decoder(
             inputs_embeds=inputs[None],
             position_ids=batch.position_ids,
             use_cache=False,
-            paged_attention=self._attention(self._cache, batch),
+            paged_attention=LayerAttention(self._inputs, batch, self._attention),
+            paged_states=PagedStates(self._inputs, batch) if batch.state_rows is not None else None,
             **arguments,
         ).last_hidden_state
-        logits: Tensor = self._head(hidden[0].index_select(0, batch.logit_indices))
-        return logits
+        return family.cap_logits(self._head(hidden[0].index_select(0, batch.logit_indices)))
 
 
 def _paged_attention(
@@ -65,14 +61,14 @@ def _paged_attention(
     value: Tensor,
     attention_mask: None,
     *,
-    paged_attention: StepAttention,
+    paged_attention: LayerAttention,
     scaling: float,
     sliding_window: int | None = None,
     dropout: float = 0.0,
     is_causal: bool = True,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """Adapt a `StepAttention` to the signature and layout of transformers' attention functions."""
+    """Adapt a `LayerAttention` to the signature and layout of transformers' attention functions."""
     unknown = {name for name, given in others.items() if given is not None} - PASSED_THROUGH
     if dropout or not is_causal:
         unknown.add("dropout" if dropout else "is_causal=False")

@@ -30,7 +30,7 @@ class SwapSpace:
 
     def swap_in(self, swap: SwapIn[AnySequence]) -> None:
         sequence = swap.sequence
-        blocks = zip(sequence.block_table, sequence.swapped or (), strict=False)
+        blocks = zip(swap.blocks, sequence.swapped or (), strict=True)
         for block, contents in islice(blocks, swap.cached_blocks, None):
             self._kv.rows[block].copy_(contents)
         sequence.swapped = None

@@ -58,6 +58,10 @@ class _KvLayoutEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_KvLayout.Val
     """Not set."""
     KV_LAYOUT_LAYER_TOKEN_KV_HEAD: _KvLayout.ValueType  # 1
     """Layer, token, key or value, head, channel."""
+    KV_LAYOUT_HYBRID: _KvLayout.ValueType  # 2
+    """Such blocks for the layers with full attention, then rows with the windowed layers' last tokens,
+    then rows with the recurrent layers' state. All rows have one size.
+    """
 
 class KvLayout(_KvLayout, metaclass=_KvLayoutEnumTypeWrapper):
     """The order of the axes inside a KV block."""
@@ -66,6 +70,10 @@ KV_LAYOUT_UNSPECIFIED: KvLayout.ValueType  # 0
 """Not set."""
 KV_LAYOUT_LAYER_TOKEN_KV_HEAD: KvLayout.ValueType  # 1
 """Layer, token, key or value, head, channel."""
+KV_LAYOUT_HYBRID: KvLayout.ValueType  # 2
+"""Such blocks for the layers with full attention, then rows with the windowed layers' last tokens,
+then rows with the recurrent layers' state. All rows have one size.
+"""
 Global___KvLayout: _TypeAlias = KvLayout  # noqa: Y015
 
 @_typing.final

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from triptych.errors import StartupError
+from triptych.memory.layout import CacheLayout
 from triptych.memory.pool import Pool, RowShapes, row_bytes
 from triptych.settings import MIB, EmbeddingPoolSettings, EngineSettings, WorkerSettings
 from triptych.workers.device_claims import claim_device
@@ -67,16 +68,19 @@ class Device:
         )
         return Pool("embeddings", rows, shapes, self.dtype, self.torch)
 
-    def kv_pool(self, settings: EngineSettings, block_shape: tuple[int, ...]) -> Pool:
-        blocks = self.kv_blocks(settings, block_shape)
-        return Pool("kv", blocks, {"kv": block_shape}, self.dtype, self.torch)
+    def kv_pool(self, settings: EngineSettings, layout: CacheLayout, step_tokens: int) -> Pool:
+        tokens = self.kv_tokens(settings, layout)
+        is_a_share = self.is_gpu and not settings.kv_pool_tokens
+        rows = layout.blocks(tokens) if is_a_share else layout.most_rows(tokens, step_tokens)
+        return Pool("kv", rows, {"kv": layout.block_shape}, self.dtype, self.torch)
 
-    def kv_blocks(self, settings: EngineSettings, block_shape: tuple[int, ...]) -> int:
-        token_bytes = row_bytes({"kv": block_shape}, self.dtype) // settings.block_size
+    def kv_tokens(self, settings: EngineSettings, layout: CacheLayout) -> int:
+        """The tokens that the KV pool's blocks are to hold, in whole blocks."""
+        token_bytes = layout.row_bytes // layout.block_size
         tokens = settings.kv_pool_tokens or self._default_tokens(
             token_bytes, settings.kv_memory_fraction, CPU_KV_POOL
         )
-        return -(-tokens // settings.block_size)
+        return layout.blocks(tokens) * layout.block_size
 
     def _default_tokens(self, token_bytes: int, gpu_fraction: float, on_cpu: CpuPoolSize) -> int:
         if not self.is_gpu:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from triptych.models.families.qwen2_5_vl import Qwen25Vl
 from triptych.models.family import Features
@@ -15,7 +15,7 @@ class Qwen3Vl(Qwen25Vl):
     """The Qwen3-VL family, whose embedding rows also hold the deepstack features."""
 
     title = "Qwen3-VL"
-    model_types = ("qwen3_vl",)
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3_vl",)
 
     @property
     def embedding_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -30,3 +30,12 @@ class Qwen3Vl(Qwen25Vl):
     def decoder_arguments(self, is_image: Tensor, image_rows: Tensor) -> dict[str, Any]:
         _, *deepstack = image_rows.split(self.config.text_config.hidden_size, dim=1)
         return {"visual_pos_masks": is_image[None], "deepstack_visual_embeds": deepstack}
+
+
+class Qwen3VlMoe(Qwen3Vl):
+    """Qwen3-VL with a mixture of experts in place of each MLP."""
+
+    title = "Qwen3-VL-MoE"
+    model_types = ("qwen3_vl_moe",)
+    has_llama_layers = False
+    runs_on_sglang = False

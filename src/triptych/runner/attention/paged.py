@@ -1,9 +1,8 @@
 """Attention over the paged KV pool, in plain torch."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,33 +14,22 @@ SHORT_CONTEXT = 256  # contexts up to this long are padded together whatever the
 MAX_GROUP_TOKENS = 65536  # bounds the copy of keys and values that one call makes
 
 
-def block_shape(text_config: Any, block_size: int) -> tuple[int, ...]:
-    """Return a KV block's shape: `[layers, block size, key and value, KV heads, head size]`.
-
-    All layers of a block lie together, so that a block moves as one run of bytes.
-    """
-    head_size = getattr(text_config, "head_dim", None) or (
-        text_config.hidden_size // text_config.num_attention_heads
-    )
-    return text_config.num_hidden_layers, block_size, 2, text_config.num_key_value_heads, head_size
-
-
 @dataclass
 class AttentionGroup:
     """Sequences with equally many new tokens, which attend in one call."""
 
     queries: Tensor  # [sequences * new tokens]: indices into the batch
     entries: Tensor  # [sequences * context]: indices into the first layer's entries
-    distances: Tensor  # [sequences, 1, new tokens, context]: how far back each key lies
-    masks: dict[int | None, Tensor] = field(default_factory=dict)  # by sliding window
+    # `is_causal` would align a later chunk with the first keys.
+    mask: Tensor  # [sequences, 1, new tokens, context]
 
-    def attend(self, query: Tensor, entries: Tensor, scale: float, window: int | None) -> Tensor:
-        sequences, _, new, context = self.distances.shape
+    def attend(self, query: Tensor, entries: Tensor, scale: float) -> Tensor:
+        sequences, _, new, context = self.mask.shape
         _, heads, size = query.shape
         gathered = entries.index_select(0, self.entries).view(sequences, context, 2, -1, size)
         keys, values = gathered.permute(2, 0, 3, 1, 4).unbind()
         kv_heads = keys.shape[1]
-        mask = self._mask(window, query.dtype)
+        mask = self.mask
         if new == 1:
             # The heads that share a key become that key's queries, so nothing is repeated.
             folded = query.reshape(sequences, kv_heads, -1, size)
@@ -52,73 +40,95 @@ class AttentionGroup:
         output = scaled_dot_product_attention(by_head, keys, values, mask, scale=scale)
         return output.transpose(1, 2).reshape(query.shape)
 
-    def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        """Build the causal mask. `is_causal` would align a later chunk with the first keys."""
-        if window not in self.masks:
-            is_masked = self.distances < 0
-            if window:
-                is_masked |= self.distances >= window
-            self.masks[window] = torch.where(is_masked, -torch.inf, 0.0).to(dtype)
-        return self.masks[window]
-
 
 class PagedAttention:
     """One step's view of the pool. The indices are worked out once, for all layers."""
 
     def __init__(self, cache: Tensor, batch: Batch) -> None:
-        _, self._layers, self._block_size = cache.shape[:3]
-        self._entries = cache.flatten(0, 2)  # an entry is one token's key and value in one layer
+        self._batch = batch
+        self._block_size = cache.shape[2]
+        # An entry is one token's key and value in one layer. A block may end in padding.
+        entry_shape, entry_stride = cache.shape[3:], cache.stride(2)
+        self._entries_per_block = cache.stride(0) // entry_stride
+        entry_count = len(cache) * self._entries_per_block
+        self._entries = cache.as_strided((entry_count, *entry_shape), cache.stride()[2:])
         slots = batch.slot_mapping
         self._new_entries = self._entry(slots // self._block_size, slots % self._block_size)
-        starts = [0, *accumulate(batch.query_lengths)]
-        self._groups = [self._group(batch, members, starts) for members in _group_by_length(batch)]
+        self._query_starts = [0, *accumulate(batch.query_lengths)]
+        self._groups: dict[int | None, list[AttentionGroup]] = {}  # by sliding window
 
     def __call__(
         self,
         layer: int,
         query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
         scale: float,
         window: int | None,
     ) -> Tensor:
-        """Store the new keys and values, then attend. Tensors are `[tokens, heads, head size]`."""
         entries = self._entries[layer * self._block_size :]
-        entries.index_copy_(0, self._new_entries, torch.stack((key, value), dim=1))
-        if len(self._groups) == 1:  # the usual case, where the queries are in order already
-            return self._groups[0].attend(query, entries, scale, window)
+        if key is not None and value is not None:
+            entries.index_copy_(0, self._new_entries, torch.stack((key, value), dim=1))
+        if window not in self._groups:
+            self._groups[window] = self._make_groups(window)
+        groups = self._groups[window]
+        if len(groups) == 1:  # the usual case, where the queries are in order already
+            return groups[0].attend(query, entries, scale)
         output = torch.empty_like(query)
-        for group in self._groups:
-            output[group.queries] = group.attend(query[group.queries], entries, scale, window)
+        for group in groups:
+            output[group.queries] = group.attend(query[group.queries], entries, scale)
         return output
 
     def _entry(self, blocks: Tensor, offsets: Tensor) -> Tensor:
-        return blocks * (self._layers * self._block_size) + offsets
+        return blocks * self._entries_per_block + offsets
 
-    def _group(self, batch: Batch, members: list[int], starts: list[int]) -> AttentionGroup:
+    def _make_groups(self, window: int | None) -> list[AttentionGroup]:
+        batch = self._batch
+        # What lies before the window is never read: its blocks may belong to others by now.
+        seen_lengths = [
+            min(context, window + new - 1) if window else context
+            for new, context in zip(batch.query_lengths, batch.context_lengths, strict=True)
+        ]
+        return [
+            self._group(members, [seen_lengths[member] for member in members], window)
+            for members in _group_by_length(batch.query_lengths, seen_lengths)
+        ]
+
+    def _group(
+        self, members: list[int], seen_lengths: list[int], window: int | None
+    ) -> AttentionGroup:
+        batch = self._batch
         device = batch.token_ids.device
-        lengths = [batch.context_lengths[member] for member in members]
-        ends = torch.tensor(lengths, device=device)[:, None]
+
+        def column(values: list[int]) -> Tensor:
+            return torch.tensor(values, device=device)[:, None]
+
+        ends = column([batch.context_lengths[member] for member in members])
         new = torch.arange(batch.query_lengths[members[0]], device=device)
-        context = torch.arange(max(lengths), device=device)
+        queries = column([self._query_starts[member] for member in members]) + new
+        query_at = ends - len(new) + new
+        key_at = ends - column(seen_lengths) + torch.arange(max(seen_lengths), device=device)
+        horizons = query_at if batch.horizons is None else batch.horizons[queries]
+        is_masked = key_at[:, None, :] > horizons[:, :, None]
+        if window:
+            is_masked |= key_at[:, None, :] <= (query_at - window)[:, :, None]
         # Padding repeats the sequence's own last token. Any other slot might hold NaN, which
         # gets through a mask.
-        padded = torch.minimum(context, ends - 1)
+        padded = torch.minimum(key_at, ends - 1)
         blocks = batch.block_tables[members].gather(1, padded // self._block_size)
-        first = torch.tensor([starts[member] for member in members], device=device)[:, None]
         return AttentionGroup(
-            queries=(first + new).flatten(),
+            queries=queries.flatten(),
             entries=self._entry(blocks, padded % self._block_size).flatten(),
-            distances=(ends - len(new) + new).int()[:, None, :, None] - context.int(),
+            mask=torch.where(is_masked, -torch.inf, 0.0).to(self._entries.dtype)[:, None],
         )
 
 
-def _group_by_length(batch: Batch) -> list[list[int]]:
-    """AttentionGroup the sequences so that padding at most doubles a long context."""
+def _group_by_length(query_lengths: list[int], context_lengths: list[int]) -> list[list[int]]:
+    """Group the sequences so that padding at most doubles a long context."""
     buckets: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
-    for member, context in enumerate(batch.context_lengths):
+    for member, context in enumerate(context_lengths):
         padded = max(SHORT_CONTEXT, 1 << (context - 1).bit_length())
-        buckets[batch.query_lengths[member], padded].append(member)
+        buckets[query_lengths[member], padded].append(member)
     groups = []
     for (_, padded), members in buckets.items():
         size = max(1, MAX_GROUP_TOKENS // padded)

@@ -14,6 +14,8 @@ from torch import Tensor
 from triptych.runner.batch import Batch
 
 DECODE_QUERIES, PROMPT_QUERIES = 16, 64  # queries in one program
+USUAL_HEAD_SIZE = 128  # with larger heads, a program takes fewer queries and keys at a time
+SMALLEST_TILE = 16  # that `tl.dot` takes
 PROGRAMS_PER_PROCESSOR = 2
 MOST_SPLITS = 64
 SHORTEST_SPLIT = 256  # keys
@@ -32,13 +34,14 @@ class TritonAttention:
         self,
         layer: int,
         query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
         scale: float,
         window: int | None,
     ) -> Tensor:
         cache = self._cache.select(1, layer)
-        cache.index_put_(self._slots, torch.stack((key, value), dim=1))
+        if key is not None and value is not None:
+            cache.index_put_(self._slots, torch.stack((key, value), dim=1))
         return paged_attention(query, cache, self._batch, scale, window or 0)
 
 
@@ -55,10 +58,12 @@ def paged_attention(
     _, block_size, _, kv_heads, head_size = cache.shape
     group = query.shape[1] // kv_heads
     most_queries = max(batch.query_lengths) * group
+    padded_size = max(SMALLEST_TILE, triton.next_power_of_2(head_size))
+    shrink = triton.cdiv(padded_size, USUAL_HEAD_SIZE)
     query_count = DECODE_QUERIES if most_queries <= DECODE_QUERIES else PROMPT_QUERIES
+    query_count = max(SMALLEST_TILE, query_count // shrink)
     sequences = len(batch.query_lengths)
     splits = _count_splits(sequences * kv_heads, query.device) if most_queries == group else 1
-    padded_size = max(16, triton.next_power_of_2(head_size))
     # Each split's own output, and the logarithm of its total weight.
     parts, log_totals = output, output
     if splits > 1:
@@ -72,6 +77,7 @@ def paged_attention(
         batch.block_tables,
         batch.query_starts,
         batch.context_ends,
+        batch.horizons,
         batch.block_tables.stride(0),
         scale,
         window=window,
@@ -82,7 +88,7 @@ def paged_attention(
         head_size=head_size,
         padded_size=padded_size,
         query_count=query_count,
-        key_count=128 // query.itemsize,  # what fits in shared memory
+        key_count=max(SMALLEST_TILE, 128 // query.itemsize // shrink),  # what fits in shared memory
         splits=splits,
         shortest_split=SHORTEST_SPLIT,
     )
@@ -118,6 +124,7 @@ def _attend(
     block_tables: tl.tensor,
     query_starts: tl.tensor,
     context_ends: tl.tensor,
+    horizons: tl.tensor,
     table_stride: tl.tensor,
     scale: tl.tensor,
     window: tl.constexpr,
@@ -148,8 +155,12 @@ def _attend(
     is_real = (numbers < tokens * group)[:, None] & (columns < head_size)
     queries = tl.load(query + heads[:, None] * head_size + columns, is_real, 0.0)
     positions = before + numbers // group
+    last_seen = positions
+    if horizons is not None:
+        is_query = numbers < tokens * group
+        last_seen = tl.load(horizons + start + numbers // group, is_query, 0).to(tl.int32)
 
-    end = before + tl.minimum(tokens, (first + query_count - 1) // group + 1)
+    end = tl.minimum(before + tokens, tl.max(last_seen, 0) + 1)
     begin = 0
     if window:
         begin = tl.maximum(before + first // group - window + 1, 0)
@@ -170,10 +181,9 @@ def _attend(
         keys = tl.load(cache + entries[:, None] + columns, is_stored, 0.0)
         values = tl.load(cache + entries[:, None] + kv_heads * head_size + columns, is_stored, 0.0)
 
-        back = positions[:, None] - at[None, :]
-        is_seen = (back >= 0) & (at < end)[None, :]
+        is_seen = (at[None, :] <= last_seen[:, None]) & (at < end)[None, :]
         if window:
-            is_seen &= back < window
+            is_seen &= positions[:, None] - at[None, :] < window
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
         scores = tl.where(is_seen, scores, -1e30)
         raised = tl.maximum(largest, tl.max(scores, 1))

@@ -19,6 +19,7 @@ class NativeLinear(nn.Module):
         super().__init__()
         self._multiply = library.apply_linear
         self._layer = pack_linear(library, plain.weight, plain.bias)
+        self.weight = plain.weight.new_empty(0)  # some towers cast their inputs to its dtype
 
     def forward(self, inputs: Tensor) -> Tensor:
         inputs = inputs.contiguous()

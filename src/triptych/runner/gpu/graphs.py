@@ -42,7 +42,7 @@ class GraphRecorder:
 class GraphRunner:
     """A runner that replays decode steps from graphs of `step`, and passes it all other batches.
 
-    Recording overwrites the first slot of the KV pool, so make it before any request runs.
+    Recording overwrites the first row of the KV pool, so make it before any request runs.
     """
 
     def __init__(
@@ -65,6 +65,9 @@ class GraphRunner:
         self._columns[2] = 1
         most_blocks = min(blocks, math.ceil(context / block_size))
         self._tables = zeros(largest, most_blocks)
+        lanes, state_rows = inputs.layout.lanes, inputs.layout.state_rows
+        self._window_tables = zeros(lanes, largest, most_blocks) if lanes else None
+        self._state_rows = zeros(largest, state_rows) if state_rows else None
         self._arange = torch.arange(largest + 1, device=device)
         self._logits = step(self._fixed_batch(largest))
         # Largest first, so that the others fit in its memory.
@@ -72,7 +75,12 @@ class GraphRunner:
 
     def __call__(self, batch: Batch) -> Tensor:
         count = len(batch.query_lengths)
-        if len(batch.token_ids) > count or len(batch.image_rows) or count > self._sizes[-1]:
+        reads_a_prompt = (
+            len(batch.token_ids) > count
+            or len(batch.image_rows)
+            or batch.blank_state_rows is not None
+        )
+        if reads_a_prompt or count > self._sizes[-1]:
             return self._step(batch)
         size = self._sizes[bisect_left(self._sizes, count)]
         self._copy_inputs(batch, count, size)
@@ -83,13 +91,19 @@ class GraphRunner:
         """Write `count` sequences into the tensors that the graphs read, padded to `size`."""
         fields = torch.stack((batch.token_ids, batch.slot_mapping, batch.context_ends))
         columns = torch.cat((fields, batch.positions))
-        tables = self._tables[:, : batch.block_tables.shape[1]]
-        self._columns[:, :count] = columns
-        tables[:count] = batch.block_tables
-        # Padding repeats the shortest sequence: it stores the same keys in the same slot.
+        width = batch.block_tables.shape[1]
+        # Each pair has the sequences along its first axis.
+        copies = [(self._columns.T, columns.T), (self._tables[:, :width], batch.block_tables)]
+        if self._window_tables is not None and batch.window_tables is not None:
+            fixed = self._window_tables[:, :, :width]
+            copies.append((fixed.transpose(0, 1), batch.window_tables.transpose(0, 1)))
+        if self._state_rows is not None and batch.state_rows is not None:
+            copies.append((self._state_rows, batch.state_rows))
+        # Padding repeats the shortest sequence: it stores the same values in the same places.
         shortest = batch.context_lengths.index(min(batch.context_lengths))
-        self._columns[:, count:size] = columns[:, shortest, None]
-        tables[count:size] = batch.block_tables[shortest]
+        for fixed, given in copies:
+            fixed[:count] = given
+            fixed[count:size] = given[shortest]
 
     def _run(self, size: int) -> None:
         self._logits[:size] = self._step(self._fixed_batch(size))
@@ -110,4 +124,6 @@ class GraphRunner:
             image_indices=empty,
             image_rows=empty,
             logit_indices=self._arange[:size],
+            window_tables=None if self._window_tables is None else self._window_tables[:, :size],
+            state_rows=None if self._state_rows is None else self._state_rows[:size],
         )

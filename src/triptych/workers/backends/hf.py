@@ -9,12 +9,12 @@ from triptych.engine.engine import Engine
 from triptych.engine.prefix_cache import find_prefix
 from triptych.engine.scheduler import BatchLimits
 from triptych.engine.sequence import Sequence
-from triptych.errors import CacheMiss, InvalidRequest, Mismatch
+from triptych.errors import CacheMiss, InvalidRequest, Mismatch, StartupError
+from triptych.memory.layout import CacheLayout
 from triptych.memory.pool import Pool
 from triptych.models.halves import load_language_half
 from triptych.protocol.prompts import block_keys, prompt_digest
 from triptych.protocol.ranges import positions_of
-from triptych.runner.attention.paged import block_shape
 from triptych.runner.executor import DeviceExecutor
 from triptych.runner.interface import Runner, RunnerInputs
 from triptych.runner.selection import choose_runner
@@ -43,15 +43,17 @@ class HfBackend:
         cls, worker: Worker, settings: LanguageSettings, inbox: EmbeddingInbox | None = None
     ) -> "HfBackend":
         device, checkpoint = worker.device, worker.checkpoint
-        shape = block_shape(checkpoint.config.text_config, settings.block_size)
-        kv = await worker.register(device.kv_pool(settings, shape))
+        layout = checkpoint.family.cache_layout(settings.block_size, device.dtype.itemsize)
+        step_tokens = device.batch_tokens(on_cpu=CPU_BATCH_TOKENS)
+        kv = await worker.register(device.kv_pool(settings, layout, step_tokens))
         model = await device.run(
             load_language_half, checkpoint, device.dtype, device.torch, ATTENTION
         )
         embeddings = inbox.pool.rows if inbox else None
-        inputs = RunnerInputs(model, checkpoint.family, kv.rows.view(-1, *shape), embeddings)
+        cache = kv.rows.view(-1, *layout.block_shape)
+        inputs = RunnerInputs(model, checkpoint.family, cache, embeddings)
         runner = await device.run(choose_runner, inputs, worker.fast_paths, settings.max_batch_size)
-        backend = cls(worker, settings, model, runner, kv, inbox)
+        backend = cls(worker, settings, model, runner, kv, layout, inbox)
         worker.server.tasks.spawn(backend._engine.run(device.cores.pause_after_step))
         return backend
 
@@ -62,6 +64,7 @@ class HfBackend:
         model: object,
         runner: Runner,
         kv: Pool,
+        layout: CacheLayout,
         inbox: EmbeddingInbox | None,
     ) -> None:
         self._worker = worker
@@ -70,9 +73,7 @@ class HfBackend:
         self._kv = kv
         self._inbox = inbox
         self._block_size = settings.block_size
-        kv_tokens = kv.allocator.capacity * settings.block_size
-        # So any request that is accepted fits in the pool by itself.
-        self.context_tokens = min(self._checkpoint.context_tokens, kv_tokens)
+        self._layout = layout
         device = worker.device
         beside = GPU_TOKENS_BESIDE_ANSWERS if device.is_gpu else CPU_TOKENS_BESIDE_ANSWERS
         limits = BatchLimits(
@@ -80,12 +81,20 @@ class HfBackend:
             tokens=device.batch_tokens(on_cpu=CPU_BATCH_TOKENS),
             prompt_tokens_beside_answers=settings.prompt_tokens_beside_answers or beside,
         )
-        executor = DeviceExecutor(runner, kv, device.thread, settings.block_size)
-        self._engine = Engine(executor, kv.allocator, settings.block_size, limits)
+        self._pool_tokens = layout.longest_sequence(kv.allocator.capacity, limits.tokens)
+        if not self._pool_tokens:
+            raise StartupError("the KV pool cannot hold one sequence; raise --kv-memory-fraction")
+        # So any request that is accepted fits in the pool by itself.
+        self.context_tokens = min(self._checkpoint.context_tokens, self._pool_tokens)
+        executor = DeviceExecutor(runner, kv, device.thread, layout)
+        self._engine = Engine(executor, kv.allocator, layout, limits)
+        self._kv_cache = self._engine.scheduler.cache
         self._max_tail_tokens = settings.max_tail_tokens
-        embedding_tokens = inbox.pool.allocator.capacity if inbox else 0
         self._early_starts = EarlyStartBudget(
-            settings.max_batch_size, min(kv_tokens, embedding_tokens), settings.block_size
+            batch_size=settings.max_batch_size,
+            embedding_rows=inbox.pool.allocator.capacity if inbox else 0,
+            kv_rows=kv.allocator.capacity,
+            kv_rows_for=partial(layout.most_rows, step_tokens=limits.tokens),
         )
 
     def describe(self) -> pb.WorkerInfo:
@@ -94,7 +103,7 @@ class HfBackend:
             capabilities=pb.Capabilities(
                 max_context_tokens=self.context_tokens,
                 max_image_tokens=self._inbox.pool.allocator.capacity if self._inbox else 0,
-                pool_tokens=self._kv.allocator.capacity * self._block_size,
+                pool_tokens=self._pool_tokens,
                 block_size_tokens=self._block_size,
                 max_tail_tokens=self._max_tail_tokens,
                 handoff_kind=pb.HANDOFF_KIND_TICKET,
@@ -113,7 +122,7 @@ class HfBackend:
 
     def match_prefix(self, prompt: pb.Prompt) -> int:
         keys = block_keys(prompt, self._block_size)
-        return len(find_prefix(self._kv.allocator, keys, prompt.token_ids)) * self._block_size
+        return find_prefix(self._kv.allocator, self._layout, keys, prompt.token_ids).tokens
 
     async def clear_cache(self) -> None:
         self._kv.allocator.forget_all()
@@ -157,14 +166,18 @@ class HfBackend:
         if has_ticket:
             self._check_ticket(job, handoff.ticket)
         sequence = self._new_sequence(job, prefill_only=False)
-        if has_ticket and self._worker.leases.issued(handoff.ticket):
-            self._adopt_blocks(sequence, handoff.ticket)
+        is_adopted = has_ticket and self._worker.leases.issued(handoff.ticket)
+        if is_adopted:
+            self._adopt_rows(sequence, handoff.ticket)
+        elif has_ticket:
+            sequence.stored_tokens = handoff.ticket.kv.token_count
         async with self._engine.admit(sequence):
             cached_tokens = sequence.computed
-            if has_ticket:
-                await self._fetch_blocks(sequence, handoff.ticket)
-            else:
+            if not has_ticket:
                 self._check_tail(job, sequence)
+            elif not is_adopted:
+                cached_tokens = sequence.cached_blocks * self._block_size
+                await self._fetch_rows(sequence, handoff.ticket)
             with span("run decode", _span_attributes(sequence, cached_tokens)):
                 async for tokens in self._engine.generate(sequence):
                     sequence.divert = divert
@@ -186,7 +199,8 @@ class HfBackend:
 
     def _issue_ticket(self, job: GenerationJob, sequence: Sequence, holder_id: str) -> pb.Ticket:
         content = self._kv_content(job.prompt, job.generated)
-        return self._worker.leases.issue(self._kv, sequence.block_table, content, holder_id)
+        rows = self._kv_cache.stored_rows(sequence)
+        return self._worker.leases.issue(self._kv, rows, content, holder_id)
 
     def _check_tail(self, job: GenerationJob, sequence: Sequence) -> None:
         """Without a hand-off, whatever is not cached must be a short run of text."""
@@ -202,39 +216,36 @@ class HfBackend:
         if not job.generated:
             raise InvalidRequest("generated_token_ids must end with the token from Prefill")
         _check_kv(ticket, self._kv_content(job.prompt, job.generated[:-1]))
-        blocks = pb.Range(count=-(-ticket.kv.token_count // self._block_size))
-        self._worker.redeemer.check(ticket, blocks, self._kv)
+        rows = pb.Range(count=self._layout.stored_rows(ticket.kv.token_count))
+        self._worker.redeemer.check(ticket, rows, self._kv)
 
-    def _adopt_blocks(self, sequence: Sequence, ticket: pb.Ticket) -> None:
-        """Take over the blocks of a ticket that this very worker issued, with no copy.
+    def _adopt_rows(self, sequence: Sequence, ticket: pb.Ticket) -> None:
+        """Take over the rows of a ticket that this very worker issued, with no copy.
 
         The lease ends, because the answer goes on in its last block, which two could not share.
         """
         leases = self._worker.leases
-        sequence.block_table = list(leases.verified(ticket).rows)
-        sequence.computed = ticket.kv.token_count
-        self._kv.allocator.retain(sequence.block_table)
+        self._kv_cache.adopt(sequence, leases.verified(ticket).rows, ticket.kv.token_count)
         leases.release(ticket.lease_id)
 
-    async def _fetch_blocks(self, sequence: Sequence, ticket: pb.Ticket) -> None:
-        """Fetch the blocks that the cache lacks."""
-        start = sequence.computed // self._block_size
-        end = -(-ticket.kv.token_count // self._block_size)
-        if sequence.computed < ticket.kv.token_count:
-            destination_blocks = sequence.block_table[start:end]
-            blocks = pb.Range(start=start, count=len(destination_blocks))
-            await self._worker.redeemer.redeem(ticket, blocks, self._kv, destination_blocks)
-        sequence.computed = ticket.kv.token_count
+    async def _fetch_rows(self, sequence: Sequence, ticket: pb.Ticket) -> None:
+        """Fetch the blocks that the cache lacks, and any window and state."""
+        if destination_rows := self._kv_cache.stored_rows(sequence)[sequence.cached_blocks :]:
+            rows = pb.Range(start=sequence.cached_blocks, count=len(destination_rows))
+            await self._worker.redeemer.redeem(ticket, rows, self._kv, destination_rows)
 
     def _new_sequence(self, job: GenerationJob, prefill_only: bool) -> Sequence:
         positions = self._checkpoint.family.positions(self._model, job.prompt)
         keys = block_keys(job.prompt, self._block_size)
-        return Sequence(job.transcript, positions, keys, prefill_only)
+        spans = [span for image in job.prompt.images for span in image.spans]
+        image_spans = [range(span.start, span.start + span.count) for span in spans]
+        return Sequence(job.transcript, positions, keys, prefill_only, image_spans=image_spans)
 
     def _kv_content(self, prompt: pb.Prompt, generated: list[int]) -> pb.KvContent:
+        has_only_blocks = self._layout.has_only_blocks
         return pb.KvContent(
             block_size_tokens=self._block_size,
-            layout=pb.KV_LAYOUT_LAYER_TOKEN_KV_HEAD,
+            layout=pb.KV_LAYOUT_LAYER_TOKEN_KV_HEAD if has_only_blocks else pb.KV_LAYOUT_HYBRID,
             token_count=len(prompt.token_ids) + len(generated),
             prompt_digest=prompt_digest(prompt, generated),
         )

@@ -16,7 +16,6 @@ from triptych.protocol.names import stage_name
 from triptych.protocol.prompts import prompt_digest
 from triptych.protocol.ranges import total_count
 from triptych.rpc.addresses import check_allowed, free_port, is_loopback, join_address
-from triptych.runner.attention.paged import block_shape
 from triptych.settings import LanguageSettings, PrefillSettings
 from triptych.telemetry.tracing import span
 from triptych.workers.backends.embeddings import EmbeddingInbox, needed_after
@@ -212,8 +211,8 @@ async def _check_reachable(rendezvous: pb.Rendezvous) -> None:
 
 def _engine_arguments(worker: Worker, settings: LanguageSettings) -> dict[str, Any]:
     device, checkpoint = worker.device, worker.checkpoint
-    block = block_shape(checkpoint.config.text_config, settings.block_size)
-    pool_tokens = device.kv_blocks(settings, block) * settings.block_size
+    layout = checkpoint.family.cache_layout(settings.block_size, device.dtype.itemsize)
+    pool_tokens = device.kv_tokens(settings, layout)
     # Decode admits a request only with this much to spare, which must not cost it any context.
     spare_tokens = min(USUAL_SPARE_TOKENS, pool_tokens - checkpoint.context_tokens)
     spare_blocks = max(1, spare_tokens // settings.block_size)
