@@ -151,6 +151,16 @@ async def eventually(condition, seconds=20):
             await asyncio.sleep(0.01)
 
 
+async def busy_one(workers):
+    await eventually(lambda: any(each.describe().load.active_requests for each in workers))
+    return next(each for each in workers if each.describe().load.active_requests)
+
+
+def crash(worker):
+    """Its connections close with no warning."""
+    return worker.server._grpc.stop(grace=None)
+
+
 @contextmanager
 def paused(thread, stuck=False):
     """Keeps a worker's thread from starting anything new. Unless stuck, it still looks busy."""

@@ -7,7 +7,16 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support.pictures import photo
-from tests.support.stack import WORKERS, eventually, fleet, paused, running_stack, serve
+from tests.support.stack import (
+    WORKERS,
+    busy_one,
+    crash,
+    eventually,
+    fleet,
+    paused,
+    running_stack,
+    serve,
+)
 from triptych import AsyncClient, TriptychError, message
 from triptych.client import Answer
 from triptych.rpc.calls import open_channel
@@ -18,16 +27,6 @@ from triptych_gateway.fleet.replica import Replica
 CAT = [message("user", "What is this?", [photo("chelsea")])]
 LONG = {"max_tokens": 120, "min_tokens": 120}
 SCHEMA = {"type": "array", "items": {"enum": ["猫", "a", 7]}, "minItems": 30, "maxItems": 30}
-
-
-async def busy_one(workers):
-    await eventually(lambda: any(each.describe().load.active_requests for each in workers))
-    return next(each for each in workers if each.describe().load.active_requests)
-
-
-def crash(worker):
-    """Its connections close with no warning."""
-    return worker.server._grpc.stop(grace=None)
 
 
 @pytest.mark.parametrize("role", ["encoder", "prefill"])
