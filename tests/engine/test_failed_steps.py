@@ -67,8 +67,8 @@ async def test_one_sequence_fails_alone(stack, monkeypatch, retries, role, place
         raise_for_the_culprit(packed if place == "forward pass" else [])
         return logits
 
-    def draw(logits, transcripts, original=executor.draw):
-        tokens = original(logits, transcripts)
+    def draw(logits, transcripts, counts, original=executor.draw):
+        tokens = original(logits, transcripts, counts)
         raise_for_the_culprit(transcripts if place == "sampling" else [])
         return tokens
 

@@ -1,5 +1,6 @@
 """The sampler, against transformers' own warpers."""
 
+import random
 from collections import Counter
 from dataclasses import replace
 
@@ -17,7 +18,9 @@ from tests.support.runners import transcript
 from triptych.models.checkpoint import Checkpoint
 from triptych.protocol.grammar import Grammar, GrammarSpec, lark_source
 from triptych.runner.sampling.filters import apply_filters
+from triptych.runner.sampling.penalties import penalise
 from triptych.runner.sampling.sampler import sample
+from triptych.runner.sampling.token_counts import TokenCounts
 
 
 @pytest.mark.parametrize(
@@ -113,3 +116,26 @@ def test_a_large_batch_launches_no_more_than_a_small_one_and_sorts_nothing(tiny)
         assert all(vocabulary.decode_bytes([each.token_id]).islower() for each in tokens)
     assert by_size[2] == by_size[256]
     assert not [name for name in names if "sort" in name]
+
+
+def test_counts_kept_between_steps_equal_those_read_afresh():
+    """Transcripts come and go, and a newcomer takes the slot of one that has ended."""
+    rng, counts, running = random.Random(0), TokenCounts(), []
+    options = {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.2}
+    for _ in range(200):
+        running = [each for each in running if rng.random() > 0.05]
+        if len(running) < 6:
+            running.append(each := transcript(rng.randrange(1, 30), 1000, **options))
+            each.token_ids[:] = rng.choices(range(50), k=len(each))
+        batch = rng.sample(running, rng.randint(1, len(running)))
+        logits = torch.randn(len(batch), 50)
+        expected = logits.clone()
+        for scores, each in zip(expected, batch, strict=True):
+            seen = list(set(each.token_ids))
+            scores[seen] *= torch.where(scores[seen] < 0, 1.3, 1 / 1.3)
+            for token_id, times in Counter(each.token_ids[each.prompt_length :]).items():
+                scores[token_id] -= 0.5 + 0.2 * times
+        penalise(logits, batch, counts)
+        torch.testing.assert_close(logits, expected)
+        for each in batch:
+            each.append(rng.randrange(50))

@@ -25,6 +25,7 @@ from triptych.runner.block_tables import BlockTables
 from triptych.runner.interface import Runner
 from triptych.runner.plan import Chunk, Plan, SequenceData, StepResult
 from triptych.runner.sampling.sampler import SamplesInTransit, draw
+from triptych.runner.sampling.token_counts import TokenCounts
 from triptych.runner.swapping import SwapSpace
 from triptych.runner.tensors import indices_on
 
@@ -65,6 +66,7 @@ class DeviceExecutor:
         self._thread = thread
         self._steps: deque[Step] = deque()  # the event loop's; the rest is the thread's
         self._tables = BlockTables(layout, kv.rows.device)
+        self._counts = TokenCounts()
         self._swap_space = SwapSpace(kv)
         self._unread: UnreadPass | None = None
         self._last_done_at = 0.0
@@ -157,7 +159,7 @@ class DeviceExecutor:
                 self._copy_rows(chunk.sequence.state_rows, chunk.save_to)
         self._read()
         sequences = [chunk.sequence for chunk in chunks if chunk.samples]
-        samples = draw(logits, [sequence.transcript for sequence in sequences])
+        samples = draw(logits, [sequence.transcript for sequence in sequences], self._counts)
         index_of = {sequence: index for index, sequence in enumerate(sequences)}
         drawn = DrawnTokens(samples.token_ids, index_of)
         self._unread = UnreadPass(step, drawn, SamplesInTransit(samples))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from triptych.errors import TriptychError
 from triptych.protocol.grammar import allowed_bitmasks
+from triptych.runner.sampling.token_counts import TokenCounts
 from triptych.runner.sampling.transcript import Transcript
 from triptych.runner.tensors import array_on, indices_on, values_on
 
@@ -16,18 +17,15 @@ from triptych.runner.tensors import array_on, indices_on, values_on
 IndexedTranscripts = list[tuple[int, Transcript]]
 
 
-def penalise(scores: Tensor, transcripts: list[Transcript]) -> None:
+def penalise(scores: Tensor, transcripts: list[Transcript], counts: TokenCounts) -> None:
     """Apply the logit biases and the repetition, presence and frequency penalties, in place."""
     indexed = list(enumerate(transcripts))
     biased = [(index, each) for index, each in indexed if each.sampling.logit_bias]
     if biased:
         _add_logit_bias(scores, biased)
-    penalised = [(index, each) for index, each in indexed if each.sampling.repetition_penalty != 1]
+    penalised = [(index, each) for index, each in indexed if _has_penalty(each)]
     if penalised:
-        _penalise_repetition(scores, penalised)
-    counted = [(index, each) for index, each in indexed if _has_count_penalty(each)]
-    if counted:
-        _penalise_counts(scores, counted)
+        _apply_penalties(scores, penalised, counts)
 
 
 def forbid(scores: Tensor, transcripts: list[Transcript]) -> dict[int, TriptychError]:
@@ -73,29 +71,28 @@ def _add_logit_bias(scores: Tensor, selected: IndexedTranscripts) -> None:
     scores[_score_indices(scores, selected, token_ids)] += values_on(scores.device, amounts)
 
 
-def _penalise_repetition(scores: Tensor, selected: IndexedTranscripts) -> None:
-    seen = [each.distinct_token_ids() for _, each in selected]
-    penalties = np.repeat([each.sampling.repetition_penalty for _, each in selected], _sizes(seen))
-    indices = _score_indices(scores, selected, seen)
-    penalty = values_on(scores.device, penalties)
-    before = scores[indices]
-    scores[indices] = torch.where(before < 0, before * penalty, before / penalty)
+def _has_penalty(transcript: Transcript) -> bool:
+    sampling = transcript.sampling
+    has_count_penalty = sampling.presence_penalty or sampling.frequency_penalty
+    return bool(has_count_penalty or sampling.repetition_penalty != 1)
 
 
-def _has_count_penalty(transcript: Transcript) -> bool:
-    return bool(transcript.sampling.presence_penalty or transcript.sampling.frequency_penalty)
-
-
-def _penalise_counts(scores: Tensor, selected: IndexedTranscripts) -> None:
-    token_ids, amounts = [], []
-    for _, transcript in selected:
-        counts = transcript.answer_counts()
-        sampling = transcript.sampling
-        token_ids.append(array("q", counts))
-        times = np.fromiter(counts.values(), np.float32, len(counts))
-        amounts.append(sampling.presence_penalty + sampling.frequency_penalty * times)
-    indices = _score_indices(scores, selected, token_ids)
-    scores[indices] -= values_on(scores.device, np.concatenate(amounts))
+def _apply_penalties(scores: Tensor, selected: IndexedTranscripts, counts: TokenCounts) -> None:
+    device = scores.device
+    token_ids, times = counts.update([each for _, each in selected], device)
+    options = [
+        (
+            each.sampling.repetition_penalty,
+            each.sampling.presence_penalty,
+            each.sampling.frequency_penalty,
+        )
+        for _, each in selected
+    ]
+    repetition, presence, frequency = values_on(device, options).split(1, dim=1)
+    batch_indices = indices_on(device, [index for index, _ in selected]).unsqueeze(1)
+    before = scores[batch_indices, token_ids]
+    scaled = torch.where(before < 0, before * repetition, before / repetition)
+    scores[batch_indices, token_ids] = scaled - (presence * (times > 0) + frequency * times)
 
 
 def _score_indices(

@@ -14,6 +14,7 @@ from triptych.errors import TriptychError
 from triptych.runner.sampling.filters import apply_filters
 from triptych.runner.sampling.noise import draw_tokens
 from triptych.runner.sampling.penalties import forbid, penalise
+from triptych.runner.sampling.token_counts import TokenCounts
 from triptych.runner.sampling.transcript import Logprobs, SampledToken, Transcript
 from triptych.runner.tensors import HostCopy, indices_on
 
@@ -59,13 +60,20 @@ class SamplesInTransit:
         return results
 
 
-def sample(logits: Tensor, transcripts: list[Transcript]) -> list[SampledToken | TriptychError]:
+def sample(
+    logits: Tensor, transcripts: list[Transcript], counts: TokenCounts | None = None
+) -> list[SampledToken | TriptychError]:
     """Return each transcript's next token, or the reason that it has none. Overwrites `logits`."""
-    return SamplesInTransit(draw(logits, transcripts)).wait()
+    return SamplesInTransit(draw(logits, transcripts, counts)).wait()
 
 
-def draw(logits: Tensor, transcripts: list[Transcript]) -> DeviceSamples:
-    """Queue all of sampling on the device, without ever waiting for it."""
+def draw(
+    logits: Tensor, transcripts: list[Transcript], counts: TokenCounts | None = None
+) -> DeviceSamples:
+    """Queue all of sampling on the device, without ever waiting for it.
+
+    Give the same `counts` at every step, or penalties must read each transcript from its start.
+    """
     scores = logits.float()
     is_finite = scores.sum(dim=1).isfinite()
 
@@ -80,7 +88,7 @@ def draw(logits: Tensor, transcripts: list[Transcript]) -> DeviceSamples:
         asking = indices_on(scores.device, list(alternatives))
         logprobs = scores.index_select(0, asking).log_softmax(dim=1)
 
-    penalise(scores, transcripts)
+    penalise(scores, transcripts, counts or TokenCounts())
     errors = forbid(scores, transcripts)
     token_ids = _choose(scores, transcripts)
 

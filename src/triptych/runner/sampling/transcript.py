@@ -1,7 +1,6 @@
 """A prompt and its answer so far: all that the next token may depend on."""
 
 from array import array
-from collections import Counter
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -53,12 +52,6 @@ class Transcript:
         self.stop_token_ids = self.sampling.stop_token_ids | ends
         self.biased_token_ids = array("q", self.sampling.logit_bias)
         self.biases = array("f", self.sampling.logit_bias.values())
-        # For penalties. Each catches up when it is asked, so that no step rereads the transcript.
-        self._distinct = array("q")
-        self._seen: set[int] = set()
-        self._seen_length = 0
-        self._counts: Counter[int] = Counter()
-        self._counted_length = self.prompt_length
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -74,18 +67,6 @@ class Transcript:
         index = len(self.token_ids) - self.prompt_length - 1
         may_end = token_id in self.stop_token_ids or index + 1 >= self.sampling.max_tokens
         return Token(token_id, index, self.finish if may_end else None, logprobs)
-
-    def distinct_token_ids(self) -> "array[int]":
-        new = set(self.token_ids[self._seen_length :]) - self._seen
-        self._seen |= new
-        self._distinct.extend(new)
-        self._seen_length = len(self)
-        return self._distinct
-
-    def answer_counts(self) -> Counter[int]:
-        self._counts.update(self.token_ids[self._counted_length :])
-        self._counted_length = len(self)
-        return self._counts
 
     @property
     def finish(self) -> FinishReason | None:

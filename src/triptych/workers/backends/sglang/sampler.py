@@ -19,6 +19,7 @@ from triptych.errors import InvalidRequest, TriptychError
 from triptych.models.checkpoint import Checkpoint
 from triptych.protocol.grammar import GrammarSpec
 from triptych.runner.sampling.sampler import sample
+from triptych.runner.sampling.token_counts import TokenCounts
 from triptych.runner.sampling.transcript import Logprobs, SampledToken, Transcript
 from triptych.workers.backends.interface import GenerationJob
 
@@ -28,6 +29,8 @@ LOGPROBS = "triptych_logprobs"
 SAMPLER_ERROR = "TriptychSamplerError"
 
 _checkpoint = cache(Checkpoint)
+# One for each of SGLang's scheduler processes, which may make a new `Sampler` at any step.
+_TOKEN_COUNTS = TokenCounts()
 
 
 def prepare_sampler(model_folder: str) -> None:
@@ -70,7 +73,7 @@ class Sampler(CustomLogitProcessor):  # type: ignore[misc]
 
     def __call__(self, logits: Tensor, custom_param_list: list[dict[str, Any]]) -> Tensor:
         transcripts = [_transcript(params) for params in custom_param_list]
-        choices = sample(logits, transcripts)
+        choices = sample(logits, transcripts, _TOKEN_COUNTS)
         token_ids = [
             0 if transcript.finish else _apply(choice, params["__req__"])
             for choice, transcript, params in zip(
