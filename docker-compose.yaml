@@ -94,7 +94,7 @@ services:
     environment:
       <<: *worker-environment
       TRIPTYCH_DEVICE: ${PREFILL_DEVICE:-cuda:1}
-      TRIPTYCH_KV_MEMORY_FRACTION: ${PREFILL_KV_FRACTION:-0.2}
+      TRIPTYCH_KV_MEMORY_FRACTION: ${PREFILL_KV_FRACTION:-}
     ports: ["127.0.0.1:50110-50119:50062"]
     healthcheck:
       <<: *healthcheck
@@ -106,7 +106,7 @@ services:
     environment:
       <<: *worker-environment
       TRIPTYCH_DEVICE: ${DECODE_DEVICE:-cuda:2}
-      TRIPTYCH_KV_MEMORY_FRACTION: ${DECODE_KV_FRACTION:-0.45}
+      TRIPTYCH_KV_MEMORY_FRACTION: ${DECODE_KV_FRACTION:-}
     ports: ["127.0.0.1:50120-50129:50063"]
     healthcheck:
       <<: *healthcheck

@@ -18,6 +18,8 @@ PICTURE = RELEASED / "picture.png"
 QUESTION = {"prompt": "What is this?", "temperature": 0, "max_tokens": 12}
 STORED_UNITS = {"smolvlm": 10, "qwen2_5_vl": 1}  # tiles, or the whole image
 RAISED_LIMITS = ("--max-request-bytes", "--max-queued-bytes", "--max-redirects")
+# Unless they are set, these follow the GPU's free memory, and the pool that it gives.
+SELF_SIZED = ("--kv-memory-fraction default=0.2", "--max-queued-tokens default=65536")
 
 
 def released(kind):
@@ -36,9 +38,8 @@ def is_raised_limit(line, present):
 @pytest.mark.parametrize("kind", ["flags", "variables", "python_names"])
 def test_no_name_has_gone_or_changed(kind):
     present = set(getattr(surface, kind)())
-    assert {
-        line for line in released(kind) - present if not is_raised_limit(line, present)
-    } == set()
+    changed = {line for line in released(kind) - present if not line.endswith(SELF_SIZED)}
+    assert {line for line in changed if not is_raised_limit(line, present)} == set()
 
 
 def test_repeated_flags_keep_their_variables(monkeypatch):

@@ -12,7 +12,7 @@ spec:
     spec:
       containers:
         - name: triptych
-          args: [decode, --port=50060, --kv-memory-fraction=0.45]
+          args: [decode, --port=50060]
 ---
 apiVersion: v1
 kind: Service

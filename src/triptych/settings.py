@@ -9,6 +9,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MIB = 2**20
+LEAST_QUEUED_TOKENS = 65536
 
 
 def _split_commas(value: object) -> object:
@@ -66,10 +67,14 @@ class Limits(Settings):
     """The largest n."""
     max_response_tokens: int = Field(10_000_000, gt=0)
     """The most tokens in all of a request's answers, counting each alternative in logprobs."""
-    max_queued_tokens: int = Field(65536, gt=0)
-    """The prompt tokens that may wait, for each prefill worker. More get RESOURCE_EXHAUSTED."""
+    max_queued_tokens: int | None = Field(None, gt=0)
+    """The prompt tokens that may wait for each prefill worker. By default its pool, or 65536."""
     max_queued_bytes: int = Field(4096 * MIB, gt=0)
     """The memory that a service's images and their pixels take. More get RESOURCE_EXHAUSTED."""
+
+    def queued_tokens(self, pool_tokens: int) -> int:
+        """The limit on the prompt tokens that wait for a worker with a KV pool of this size."""
+        return self.max_queued_tokens or max(pool_tokens, LEAST_QUEUED_TOKENS)
 
 
 class MediaSettings(Limits):
@@ -207,8 +212,8 @@ class EngineSettings(Settings):
     """native leaves sampling to SGLang, which can then overlap steps, but promises less."""
     block_size: int = Field(16, gt=0)
     """Tokens in a KV block. Prefill and decode must agree."""
-    kv_memory_fraction: float = Field(0.2, gt=0, lt=1)
-    """The share of a GPU's memory for one worker's KV pool."""
+    kv_memory_fraction: float | None = Field(None, gt=0, lt=1)
+    """The KV pool's share of a GPU's memory. By default what is free, or 0.2 on SGLang."""
     kv_pool_tokens: int | None = Field(None, gt=0)
     """The KV pool's size, in place of the share. On a CPU, at most 20480 by default."""
     max_batch_size: int = Field(256, gt=0)
@@ -230,7 +235,7 @@ class WorkerSettings(ComputeSettings, NetworkSettings):
     metrics_port: Port = 0
     """The port of Prometheus's /metrics; 0 takes a free one."""
     claims_folder: Path = Path("~/.cache/triptych/claims")
-    """Where replicas that share a list of devices lock the one that each takes."""
+    """Where workers on one host agree on who takes which GPU, and how much of its memory."""
     nice: int = Field(0, ge=0, le=19)
     """Lowers this process's CPU priority."""
     cores_file: Path | None = None

@@ -18,7 +18,10 @@ WEIGHTS_GB = {"encoder": 1.4, "prefill": 15.3, "decode": 15.3}  # Qwen2.5-VL-7B 
 def settings_of(role, environment):
     """Fails on a variable that the service does not have, or a value that it refuses."""
     ours = {name: value for name, value in environment.items() if name.startswith("TRIPTYCH_")}
-    return SERVICES[role][1](**{name[9:].lower(): value for name, value in ours.items()})
+    # An empty variable counts as not set, but the service must still have it.
+    kind, options = SERVICES[role][1], {name[9:].lower(): value for name, value in ours.items()}
+    assert options.keys() <= kind.model_fields.keys()
+    return kind(**{name: value for name, value in options.items() if value != ""})
 
 
 def test_the_gpu_stack():
@@ -76,8 +79,11 @@ def test_the_sglang_override_switches_prefill_and_decode():
 @pytest.mark.parametrize(
     ("file", "gpus", "gigabytes"), [("one-gpu", 1, 80), ("two-gpus", 2, 40), (None, 3, 40)]
 )
-def test_memory_fractions_add_up(file, gpus, gigabytes):
-    services = compose(arguments=[f"--env-file=deploy/compose/{file}.env"] if file else [])
+def test_pools_size_themselves_and_sglangs_fractions_add_up(file, gpus, gigabytes):
+    arguments = [f"--env-file=deploy/compose/{file}.env"] if file else []
+    decode = compose(arguments=arguments)["decode"]
+    assert settings_of("decode", decode["environment"]).kv_memory_fraction is None
+    services = compose("sglang", arguments=arguments)
     used = Counter()
     for role in WORKERS:
         settings = settings_of(role, services[role]["environment"]).model_dump()

@@ -49,6 +49,11 @@ class Fleet:
     def count_healthy(self, stage: "pb.Stage.ValueType") -> int:
         return sum(replica.stage == stage and not replica.problem for replica in self.replicas())
 
+    def pool_tokens(self, stage: "pb.Stage.ValueType") -> list[int]:
+        """The size of each healthy worker's KV pool."""
+        healthy = [each for each in self.replicas() if each.stage == stage and not each.problem]
+        return [replica.info.capabilities.pool_tokens for replica in healthy]
+
     def context_tokens(self) -> int:
         """The longest request that the fleet can serve. During an outage it is as it last was."""
         with suppress(Unavailable):

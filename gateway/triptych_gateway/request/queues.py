@@ -27,26 +27,35 @@ class RequestQueues:
     """
 
     def __init__(self, limits: Limits, fleet: Fleet, siblings: Siblings | None) -> None:
-        def most_tokens() -> int:
-            return limits.max_queued_tokens * max(1, fleet.count_healthy(pb.STAGE_PREFILL))
+        self._limits = limits
+        self._fleet = fleet
 
         def tally(name: str) -> Tally | None:
             return siblings.tally(name) if siblings else None
 
-        self._tokens_per_request = limits.max_queued_tokens // 2
         self.memory = QueueLimit(
             "bytes", "--max-queued-bytes", lambda: limits.max_queued_bytes, tally("bytes")
         )
-        self._text = QueueLimit("tokens", "--max-queued-tokens", most_tokens, tally("text"))
-        self._images = QueueLimit("tokens", "--max-queued-tokens", most_tokens, tally("images"))
+        self._text = QueueLimit("tokens", "--max-queued-tokens", self._most_tokens, tally("text"))
+        self._images = QueueLimit(
+            "tokens", "--max-queued-tokens", self._most_tokens, tally("images")
+        )
 
     @contextmanager
     def admit(self, prepared: PreparedRequest) -> Iterator[Admission]:
         """Reserves the prompt's tokens for each answer that starts, or raises `Overloaded`."""
         prompt_tokens = len(prepared.prompt.token_ids)
-        answers_that_fit = max(1, self._tokens_per_request // prompt_tokens)
+        answers_that_fit = max(1, min(self._tokens_by_worker()) // 2 // prompt_tokens)
         most_starting = min(len(prepared.samplings), answers_that_fit)
         queue = self._images if prepared.images else self._text
         with queue.reserve() as tokens:
             tokens.add(prompt_tokens * most_starting)
             yield Admission(tokens, most_starting)
+
+    def _most_tokens(self) -> int:
+        return sum(self._tokens_by_worker())
+
+    def _tokens_by_worker(self) -> list[int]:
+        """The tokens that may wait for each prefill worker, or for the first that will come."""
+        pools = self._fleet.pool_tokens(pb.STAGE_PREFILL) or [0]
+        return [self._limits.queued_tokens(pool_tokens) for pool_tokens in pools]

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from triptych import v1 as pb
 from triptych.errors import StartupError
 from triptych.memory.layout import CacheLayout
 from triptych.memory.pool import Pool, RowShapes, row_bytes
 from triptych.settings import MIB, EmbeddingPoolSettings, EngineSettings, WorkerSettings
 from triptych.workers.device_claims import claim_device
+from triptych.workers.gpu_share import GpuShare, MemoryClaim
 from triptych.workers.shared_cores import SharedCores
 from triptych.workers.watchdog import WatchedThread, WorkContext
 
@@ -33,12 +35,19 @@ class CpuPoolSize(NamedTuple):
 CPU_EMBEDDING_POOL = CpuPoolSize(32 * MIB, 32768)
 CPU_KV_POOL = CpuPoolSize(256 * MIB, 20480)  # Qwen-VL's largest image takes 16,384
 GPU_BATCH_TOKENS = 8192
+SGLANG_KV_FRACTION = 0.2
+# What a KV pool that sizes itself leaves free: a share for fragmentation and for the transports,
+# and room for the activations of each vision tower, which runs no trial.
+GPU_MARGIN = 0.05
+TOWER_BYTES = 4096 * MIB
 
 
 class Device:
     """The CPU or GPU that a worker computes on, with its dtype and its one model thread."""
 
-    def __init__(self, settings: WorkerSettings, context_tokens: int, decodes: bool) -> None:
+    def __init__(
+        self, settings: WorkerSettings, context_tokens: int, roles: list["pb.Stage.ValueType"]
+    ) -> None:
         self._settings = settings
         self._context_tokens = context_tokens
         self.torch = _torch_device(_device_name(settings))
@@ -47,6 +56,9 @@ class Device:
         # cuDNN's default would round a float32 patch convolution to 10 bits.
         torch.backends.cudnn.allow_tf32 = False
         self.cores = SharedCores(None if self.is_gpu else settings.cores_file)
+        self.sizes_kv_pool = _sizes_kv_pool(settings)
+        self.share = self._join_gpu(roles) if self.is_gpu else None
+        decodes = pb.STAGE_DECODE in roles
         # All arithmetic is on one thread, since each thread that computes gets an OpenMP team.
         work_context: WorkContext = nullcontext if decodes else self.cores.wanted
         self.thread = self.new_thread("model", work_context)
@@ -68,19 +80,23 @@ class Device:
         )
         return Pool("embeddings", rows, shapes, self.dtype, self.torch)
 
-    def kv_pool(self, settings: EngineSettings, layout: CacheLayout, step_tokens: int) -> Pool:
+    def kv_rows(self, settings: EngineSettings, layout: CacheLayout, step_tokens: int) -> int:
+        """The size of a KV pool that does not size itself."""
         tokens = self.kv_tokens(settings, layout)
         is_a_share = self.is_gpu and not settings.kv_pool_tokens
-        rows = layout.blocks(tokens) if is_a_share else layout.most_rows(tokens, step_tokens)
-        return Pool("kv", rows, {"kv": layout.block_shape}, self.dtype, self.torch)
+        return layout.blocks(tokens) if is_a_share else layout.most_rows(tokens, step_tokens)
 
     def kv_tokens(self, settings: EngineSettings, layout: CacheLayout) -> int:
-        """The tokens that the KV pool's blocks are to hold, in whole blocks."""
+        """The tokens that such a pool's blocks are to hold, in whole blocks."""
         token_bytes = layout.row_bytes // layout.block_size
-        tokens = settings.kv_pool_tokens or self._default_tokens(
-            token_bytes, settings.kv_memory_fraction, CPU_KV_POOL
-        )
+        fraction = settings.kv_memory_fraction or SGLANG_KV_FRACTION
+        tokens = settings.kv_pool_tokens or self._default_tokens(token_bytes, fraction, CPU_KV_POOL)
         return layout.blocks(tokens) * layout.block_size
+
+    def spare_bytes(self) -> int:
+        """The GPU's free memory, less a margin."""
+        free, total = torch.cuda.mem_get_info(self.torch)
+        return int(free - GPU_MARGIN * total)
 
     def _default_tokens(self, token_bytes: int, gpu_fraction: float, on_cpu: CpuPoolSize) -> int:
         if not self.is_gpu:
@@ -89,11 +105,29 @@ class Device:
         budget = gpu_fraction * torch.cuda.get_device_properties(self.torch).total_memory
         return max(1, int(budget // token_bytes))
 
+    def _join_gpu(self, roles: list["pb.Stage.ValueType"]) -> GpuShare:
+        gpu = torch.cuda.get_device_properties(self.torch)
+        # Decode keeps a sequence for the whole of its answer, and prefill only for its prompt.
+        pool_weight = 2 if pb.STAGE_DECODE in roles else 1
+        claim = MemoryClaim(
+            pool_weight=pool_weight if self.sizes_kv_pool else 0,
+            reserved_bytes=TOWER_BYTES if pb.STAGE_ENCODER in roles else 0,
+        )
+        # By its UUID, since containers may number the GPUs differently.
+        return GpuShare(self._settings.claims_folder.expanduser() / str(gpu.uuid), claim)
+
     def _enter_thread(self) -> None:
         if self._settings.threads:
             torch.set_num_threads(self._settings.threads)
         if self.is_gpu:
             torch.cuda.set_device(self.torch)
+
+
+def _sizes_kv_pool(settings: WorkerSettings) -> bool:
+    """Whether the worker would have a KV pool that takes a GPU's free memory."""
+    if not isinstance(settings, EngineSettings) or settings.backend != "hf":
+        return False
+    return not (settings.kv_pool_tokens or settings.kv_memory_fraction)
 
 
 def _device_name(settings: WorkerSettings) -> str:

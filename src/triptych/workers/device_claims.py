@@ -13,17 +13,17 @@ def claim_device(devices: list[str], folder: Path) -> str:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         claims = ((device, folder / f"{device}.{nth}") for nth in count() for device in devices)
-        return next(device for device, path in claims if _lock(path))
+        return next(device for device, path in claims if try_lock(path) is not None)
     except OSError as error:
         raise StartupError(f"cannot claim a device in --claims-folder: {error}") from None
 
 
-def _lock(path: Path) -> bool:
-    """Try to lock the file. On success it stays open, and so locked, until this process ends."""
+def try_lock(path: Path) -> int | None:
+    """Lock the file and return its descriptor, if nobody else has. Closing that ends the lock."""
     file = os.open(path, os.O_CREAT | os.O_RDWR, 0o666)
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         os.close(file)
-        return False
-    return True
+        return None
+    return file

@@ -67,7 +67,7 @@ class Worker(pb.WorkerServiceServicer):
         self.checkpoint = Checkpoint(settings.model)
         # Reading these loads the processor, so a bad one fails now and no request waits for it.
         logger.debug("answers end at the tokens %s", sorted(self.checkpoint.eos_token_ids))
-        self.device = Device(settings, self.checkpoint.context_tokens, pb.STAGE_DECODE in roles)
+        self.device = Device(settings, self.checkpoint.context_tokens, roles)
         self.model = _identify(self.checkpoint, self.device)
         self.server = Server(settings, settings.worker_token, "--worker-token")
         self.watchdog = Watchdog(settings.step_timeout_seconds, self.server.set_healthy)
@@ -124,6 +124,8 @@ class Worker(pb.WorkerServiceServicer):
         self.server.tasks.spawn(self._agent.forget_departed_peers())
         for name, thread in [("model", self.device.thread), ("NIXL agent", self._nixl_thread)]:
             self.server.tasks.spawn(self.watchdog.watch(name, thread.activity))
+        if self.device.share:
+            self.device.share.finish_loading()
         settings = self.settings
         with self._metrics.serve(settings.host, settings.metrics_port) as metrics_port:
             self._metrics_address = join_address(self.host, metrics_port)
@@ -136,6 +138,8 @@ class Worker(pb.WorkerServiceServicer):
                 await self.server.drain(self._is_busy, QUIET_SECONDS)
                 await self.server.stop()
                 await self.redeemer.close()
+                if self.device.share:
+                    self.device.share.close()
 
     @contextmanager
     def handling(self, request_id: str, tokens: int = 0) -> Iterator[Reservation]:
@@ -219,7 +223,8 @@ class Worker(pb.WorkerServiceServicer):
         """The queue's limit: the tokens that can run at once, plus both of a gateway's queues."""
         info = self.stages[-1].describe().capabilities
         running_tokens = max(info.pool_tokens, info.max_image_tokens)
-        return (running_tokens + 2 * self.settings.max_queued_tokens) * len(self.roles)
+        queued_tokens = self.settings.queued_tokens(info.pool_tokens)
+        return (running_tokens + 2 * queued_tokens) * len(self.roles)
 
     def _is_busy(self) -> bool:
         return bool(self._active_requests or len(self.leases) or self.transfers.writes)

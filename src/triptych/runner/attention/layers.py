@@ -1,5 +1,6 @@
 """Sends each layer's attention to the rows that hold its keys and values."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -50,7 +51,7 @@ class LayerAttention:
     def _as_window_blocks(self, cache: Tensor, windowed: WindowKv) -> Tensor:
         layout = self._layout
         shape = layout.layers_per_lane, layout.block_size, 2, windowed.kv_heads, windowed.head_size
-        return cache.flatten(1).narrow(1, 0, torch.Size(shape).numel()).unflatten(1, shape)
+        return cache.flatten(1).narrow(1, 0, math.prod(shape)).view(-1, *shape)
 
 
 def _window_slots(batch: Batch, tables: Tensor, block_size: int) -> Tensor:

@@ -9,7 +9,7 @@ from triptych.engine.engine import Engine
 from triptych.engine.prefix_cache import find_prefix
 from triptych.engine.scheduler import BatchLimits
 from triptych.engine.sequence import Sequence
-from triptych.errors import CacheMiss, InvalidRequest, Mismatch, StartupError
+from triptych.errors import CacheMiss, InvalidRequest, Mismatch
 from triptych.memory.layout import CacheLayout
 from triptych.memory.pool import Pool
 from triptych.models.halves import load_language_half
@@ -17,13 +17,13 @@ from triptych.protocol.prompts import block_keys, prompt_digest
 from triptych.protocol.ranges import positions_of
 from triptych.runner.executor import DeviceExecutor
 from triptych.runner.interface import Runner, RunnerInputs
-from triptych.runner.selection import choose_runner
 from triptych.runner.stock import ATTENTION
 from triptych.settings import LanguageSettings
 from triptych.telemetry.tracing import span
 from triptych.workers.backends.early_starts import EarlyStartBudget
 from triptych.workers.backends.embeddings import EmbeddingInbox, needed_after
 from triptych.workers.backends.interface import Divert, GenerationJob, token_message
+from triptych.workers.backends.kv_pool import KvPoolBuilder
 from triptych.workers.worker import Worker
 
 CPU_BATCH_TOKENS = 512
@@ -45,14 +45,12 @@ class HfBackend:
         device, checkpoint = worker.device, worker.checkpoint
         layout = checkpoint.family.cache_layout(settings.block_size, device.dtype.itemsize)
         step_tokens = device.batch_tokens(on_cpu=CPU_BATCH_TOKENS)
-        kv = await worker.register(device.kv_pool(settings, layout, step_tokens))
         model = await device.run(
             load_language_half, checkpoint, device.dtype, device.torch, ATTENTION
         )
         embeddings = inbox.pool.rows if inbox else None
-        cache = kv.rows.view(-1, *layout.block_shape)
-        inputs = RunnerInputs(model, checkpoint.family, cache, embeddings)
-        runner = await device.run(choose_runner, inputs, worker.fast_paths, settings.max_batch_size)
+        inputs_for = partial(RunnerInputs, model, checkpoint.family, embeddings=embeddings)
+        kv, runner = await KvPoolBuilder(worker, settings, layout, step_tokens, inputs_for).build()
         backend = cls(worker, settings, model, runner, kv, layout, inbox)
         worker.server.tasks.spawn(backend._engine.run(device.cores.pause_after_step))
         return backend
@@ -82,8 +80,6 @@ class HfBackend:
             prompt_tokens_beside_answers=settings.prompt_tokens_beside_answers or beside,
         )
         self._pool_tokens = layout.longest_sequence(kv.allocator.capacity, limits.tokens)
-        if not self._pool_tokens:
-            raise StartupError("the KV pool cannot hold one sequence; raise --kv-memory-fraction")
         # So any request that is accepted fits in the pool by itself.
         self.context_tokens = min(self._checkpoint.context_tokens, self._pool_tokens)
         executor = DeviceExecutor(runner, kv, device.thread, layout)
