@@ -84,6 +84,8 @@ async def test_other_ways_in_which_a_processor_enlarges_a_thin_image(tiny, tmp_p
         (padded, (2000, 20), "to 2000 x 2000"),
         (tiny("llava_next"), (1, 40_000), "to 28 x 40000"),
         (tiny("qwen3_vl"), (4000, 1), "aspect ratio"),
+        (tiny("internvl"), (1, 40_000), "to 32 x 40000"),
+        (tiny("mistral3"), (4000, 1), "shrink to nothing"),
     ]:
         image = pb.Image(data=header_only(size))
         with pytest.raises(InvalidRequest, match=cause):

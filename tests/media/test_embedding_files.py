@@ -104,7 +104,13 @@ async def test_a_bad_file_is_refused_by_gateway_and_encoder(stack, data, cause):
 
 
 @pytest.mark.parametrize(
-    ("family", "more"), [("llava", {}), ("smolvlm", {"tile_grid": torch.tensor([2**31, 2**31])})]
+    ("family", "more"),
+    [
+        ("llava", {}),
+        ("smolvlm", {"tile_grid": torch.tensor([2**31, 2**31])}),
+        ("mistral3", {"token_grid": torch.tensor([-2, -4])}),
+        ("mistral3", {"token_grid": torch.tensor([3, 3])}),
+    ],
 )
 def test_rows_that_no_image_gives_are_refused(tiny, family, more):
     data = save({"embeddings": torch.ones(8, 64), **more})

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.by_hand import ByHand
-from tests.support.checkpoints import FAMILIES
+from tests.support.checkpoints import FAMILIES, VARIANTS
 from tests.support.pictures import photo
 from tests.support.reference import assert_same_tokens, reference_for
 from tests.support.stack import eventually, paused, running_stack
@@ -18,9 +18,24 @@ TOKENS = 32
 CHUNK = 11
 WIDE, TALL = photo("chelsea", (200, 90)), photo("rocket", (70, 180))
 TWO_IMAGES = [message("user", "What differs?", [WIDE, TALL])]
+# The block size is the engine's affair, so only some families try a second one.
+STACKS = [(family, 16) for family in FAMILIES] + [
+    (family, 256) for family in ("smolvlm", "llava_next", "qwen3_vl")
+]
+# The options under which the stock processor gives low detail, by the start of a family's name.
+LOW_DETAIL = {
+    "smolvlm": {"do_image_splitting": False},
+    "idefics3": {"do_image_splitting": False},
+    "llava": {},
+    "qwen": {"size": {"shortest_edge": 56 * 56, "longest_edge": 512 * 512}},
+    "paddleocr_vl": {"size": {"shortest_edge": 56 * 56, "longest_edge": 512 * 512}},
+    "glm_ocr": {"size": {"shortest_edge": 2 * 56 * 56, "longest_edge": 2 * 512 * 512}},
+    "internvl": {"crop_to_patches": False},
+    "mistral3": {"size": {"longest_edge": 512}},
+}
 
 
-@pytest.fixture(scope="module", params=[(f, size) for f in FAMILIES for size in (16, 256)], ids=str)
+@pytest.fixture(scope="module", params=STACKS, ids=str)
 async def family_stack(request, tiny):
     family, block_size = request.param
     options = {"block_size": block_size, "prefill": {"max_batch_tokens": CHUNK}}
@@ -92,6 +107,12 @@ async def test_eight_requests_at_once_share_batches(family_stack):
         reference_for(stack.model).assert_parity(answer, messages, TOKENS, min_new_tokens=TOKENS)
 
 
+@pytest.mark.parametrize("variant", VARIANTS)
+async def test_a_familys_other_language_models(tiny, variant):
+    async with running_stack(tiny(variant), prefill={"max_batch_tokens": CHUNK}) as stack:
+        await asyncio.gather(check(stack, TWO_IMAGES), check(stack, [message("user", "Hello")]))
+
+
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
 async def test_dropping_the_mrope_delta_breaks_parity(tiny, family, monkeypatch):
     def without_delta(sequence, original=Sequence.__post_init__):
@@ -117,10 +138,8 @@ async def test_low_detail_is_one_tile(tiny, family):
     if family == "llava_next":
         assert_same_tokens(answer.token_ids, *overview_only(reference, messages))
         return
-    qwen = {"size": {"shortest_edge": 56 * 56, "longest_edge": 512 * 512}}
-    options = {"smol": {"do_image_splitting": False}, "llav": {}, "qwen": qwen}
-    options["idef"] = options["smol"]
-    reference.assert_parity(answer, messages, TOKENS, options[family[:4]])
+    [options] = (LOW_DETAIL[name] for name in LOW_DETAIL if family.startswith(name))
+    reference.assert_parity(answer, messages, TOKENS, options)
 
 
 @torch.inference_mode()

@@ -10,7 +10,9 @@ from triptych.runner.fast_paths import FastPaths
 from triptych.runner.vision import packed_attention
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize(
+    "family", ["qwen2_5_vl", "qwen3_vl", "paddleocr_vl", "glm_ocr", "mistral3"]
+)
 @pytest.mark.parametrize("sizes", [[(64, 64)], [(420, 310)], [(200, 90), (64, 150), (200, 90)]])
 @torch.inference_mode()
 def test_one_call_a_layer_gives_the_same_embeddings(tiny, monkeypatch, family, sizes):
@@ -25,7 +27,8 @@ def test_one_call_a_layer_gives_the_same_embeddings(tiny, monkeypatch, family, s
     packed_attention.use_packed_attention(model, paths)
     monkeypatch.setattr(packed_attention, "scaled_dot_product_attention", attend)
     torch.testing.assert_close(checkpoint.family.embed(model, inputs), expected, atol=1e-4, rtol=0)
-    assert len(calls) == checkpoint.config.vision_config.depth
+    passes = len(sizes) if family == "mistral3" else 1  # its images go through one by one
+    assert len(calls) == passes * checkpoint.config.vision_config.num_hidden_layers
 
 
 def test_a_large_image_is_not_padded_beside_small_ones():

@@ -96,7 +96,9 @@ async def test_a_shared_encode_outlives_the_request_that_began_it(stack):
     assert tiles(stack.encoder) == [start + 2]
 
 
-@pytest.mark.parametrize(("family", "size", "count"), [("smolvlm", 96, 10), ("llava_next", 56, 5)])
+@pytest.mark.parametrize(
+    ("family", "size", "count"), [("smolvlm", 96, 10), ("llava_next", 56, 5), ("internvl", 96, 10)]
+)
 async def test_only_changed_tiles_and_the_overview_are_encoded_again(tiny, family, size, count):
     screenshot = photo(size=(size, size))
     async with running_stack(tiny(family)) as stack:

@@ -69,7 +69,7 @@ async def writes_finished(stack):
     await eventually(done.done)
 
 
-@pytest.mark.parametrize(("family", "units"), [("smolvlm", 10), ("qwen3_vl", 1)])
+@pytest.mark.parametrize(("family", "units"), [("smolvlm", 10), ("qwen3_vl", 1), ("mistral3", 1)])
 async def test_a_hit_after_a_restart_and_a_miss_for_damage_or_other_weights(
     tiny, tmp_path, family, units
 ):

@@ -2,26 +2,22 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import torch
 import transformers as hf
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-FAMILIES = ["smolvlm", "idefics3", "llava", "llava_next", "qwen2_5_vl", "qwen3_vl"]
-CONTEXT_TOKENS = 1024
+from tests.support.builders import internvl, mistral3, ocr
+from tests.support.builders.parts import TOWER, byte_tokenizer
+from tests.support.builders.parts import chat_template as _template
+from tests.support.builders.parts import text_config as _text
+
 PINPOINTS = [[28, 56], [56, 28], [56, 56], [84, 28], [28, 84]]
-TOWER = {
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "initializer_range": 0.2,
-}
 
 
 def build(family, folder, seed=0):
     torch.manual_seed(seed)
-    processor, config = BUILDERS[family](family)
+    processor, config = (BUILDERS | VARIANTS)[family](family)
     model = hf.AutoModelForImageTextToText.from_config(config)
     for name, weight in model.named_parameters():
         if name.endswith("proj.bias"):
@@ -32,6 +28,8 @@ def build(family, folder, seed=0):
         model.to(torch.bfloat16)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
+    if family in PUBLISHED_LAYOUTS:
+        PUBLISHED_LAYOUTS[family](Path(folder))
     return str(folder)
 
 
@@ -53,49 +51,6 @@ def twin_of(model, folder):
 def edit_json(path, without=(), **changes):
     content = json.loads(path.read_text()) | changes
     path.write_text(json.dumps({key: content[key] for key in content if key not in without}))
-
-
-def byte_tokenizer(specials, adds_bos=False, **named):
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({byte: at for at, byte in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<s>", "</s>", "<pad>", *specials, *named.values()])
-    if adds_bos:
-        bos = ("<s>", tokenizer.token_to_id("<s>"))
-        tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[bos])
-    return hf.TokenizersBackend(
-        tokenizer_object=tokenizer,
-        bos_token="<s>",
-        eos_token="</s>",
-        pad_token="<pad>",
-        extra_special_tokens=named,
-    )
-
-
-def _template(image):
-    return (
-        "{% for message in messages %}{{ message.role }}: {% for part in message.content %}"
-        "{% if part.type == 'image' %}" + image + "{% else %}{{ part.text }}{% endif %}"
-        "{% endfor %}</s>\n{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
-    )
-
-
-def _text(tokenizer, **extra):
-    return {
-        "vocab_size": len(tokenizer),
-        "hidden_size": 64,
-        "intermediate_size": 96,
-        "num_hidden_layers": 3,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": CONTEXT_TOKENS,
-        "initializer_range": 0.2,
-        "bos_token_id": tokenizer.bos_token_id,
-        "eos_token_id": tokenizer.eos_token_id,
-        "pad_token_id": tokenizer.pad_token_id,
-        **extra,
-    }
 
 
 def _smolvlm(family):
@@ -181,4 +136,27 @@ def _qwen(family):
     )
 
 
-BUILDERS = dict(zip(FAMILIES, [_smolvlm, _smolvlm, _llava, _llava, _qwen, _qwen], strict=True))
+BUILDERS = {
+    "smolvlm": _smolvlm,
+    "idefics3": _smolvlm,
+    "llava": _llava,
+    "llava_next": _llava,
+    "qwen2_5_vl": _qwen,
+    "qwen3_vl": _qwen,
+    "paddleocr_vl": ocr.paddleocr_vl,
+    "glm_ocr": ocr.glm_ocr,
+    "internvl": internvl.internvl,
+    "mistral3": mistral3.mistral3,
+}
+FAMILIES = list(BUILDERS)
+# A family with another of its language models. Each gets one parity test, and not the whole suite.
+VARIANTS = {
+    "internvl_qwen2": internvl.internvl,
+    "internvl_llama": internvl.internvl,
+    "mistral3_mistral": mistral3.mistral3,
+}
+# What turns the folder that transformers saves into the one that the makers publish.
+PUBLISHED_LAYOUTS = {
+    "paddleocr_vl": ocr.flatten_paddleocr_vl,
+    "glm_ocr": ocr.add_glm_ocr_draft_layer,
+}

@@ -1,7 +1,5 @@
 """Checks each worker's pools against the largest image that the limits allow."""
 
-import math
-
 from triptych import v1 as pb
 from triptych.models.checkpoint import Checkpoint
 from triptych.settings import Limits
@@ -11,8 +9,8 @@ class CapacityCheck:
     """A test of a joining worker's pools, so that a small one shows before a request meets it."""
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
-        side = math.isqrt(limits.max_image_pixels)  # no family makes more of another shape
-        self._largest = checkpoint.family.expand(side, side, low_detail=False)
+        size = checkpoint.family.largest_size(limits.max_image_pixels)
+        self._largest = checkpoint.family.expand(*size, low_detail=False)
         self._model_context = checkpoint.context_tokens
 
     def shortfall(self, capabilities: pb.Capabilities) -> str:

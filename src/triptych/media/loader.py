@@ -155,8 +155,8 @@ class ImageLoader:
         if width * height <= limit:
             return
         # A limit below the size that the model enlarges every image to must not refuse them all.
-        side = math.isqrt(limit)
-        if width * height > math.prod(self._family.resized_size(side, side, low_detail)):
+        largest = self._family.largest_size(limit)
+        if width * height > math.prod(self._family.resized_size(*largest, low_detail)):
             raise InvalidRequest(
                 f"{self._family.title} would resize its {size[0]} x {size[1]} pixels to "
                 f"{width} x {height}, over the limit of {limit} (--max-image-pixels)"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -22,6 +23,9 @@ Features = tuple["Tensor", ...]
 # The vision tower's inputs for one tile.
 Tile = dict[str, "Tensor"]
 
+# At low detail, a family without tiles fits an image to a square of this side, or to its area.
+LOW_DETAIL_SIDE = 512
+
 # What transformers' image processors hold at their peak, rounded up from measurements.
 BYTES_PER_PICTURE_PIXEL = 20  # the picture, and their copies of it at that size
 BYTES_PER_EDGE_PIXEL = 128  # the resampling weights, which matter for a very thin picture
@@ -38,6 +42,13 @@ class Family(ABC):
 
     title: ClassVar[str]
     model_types: ClassVar[tuple[str, ...]]
+    # The types of language model that it serves, if not the registry's `LANGUAGE_MODELS`.
+    language_models: ClassVar[tuple[str, ...]] = ()
+    # Options of `text_config` that are refused at start if they are set.
+    refused_options: ClassVar[tuple[str, ...]] = ()
+    # Whether it takes dynamic RoPE scaling. transformers scales nothing within the model's context,
+    # but SGLang does.
+    serves_dynamic_rope: ClassVar[bool] = False
     # Attributes of the stock model's `.model`.
     vision_modules: ClassVar[tuple[str, ...]]
     language_module: ClassVar[str] = "language_model"
@@ -48,7 +59,7 @@ class Family(ABC):
     packs_images: ClassVar[bool] = False
     position_axes: ClassVar[int] = 1
     # Whether its decoder layers are built like Llama's, the one shape that the fused steps run.
-    has_llama_layers: ClassVar[bool] = True
+    has_llama_layers: bool = True
     # Whether SGLang takes this family's embeddings and then matches transformers.
     runs_on_sglang: ClassVar[bool] = False
 
@@ -94,6 +105,11 @@ class Family(ABC):
         if size.longest_edge:
             scale = min(scale, size.longest_edge / max(width, height))
         return round(width * scale), round(height * scale)
+
+    def largest_size(self, max_pixels: int) -> tuple[int, int]:
+        """The width and height of an image within `max_pixels` that takes the most tokens."""
+        side = math.isqrt(max_pixels)
+        return side, side
 
     def expand_embeddings(self, rows: int, stored_grid: tuple[int, ...]) -> Expansion | None:
         """Work out an embedding file's tokens, or return None if no image could have given it."""
@@ -162,6 +178,13 @@ class Family(ABC):
     def positions(self, model: Any, prompt: pb.Prompt) -> list[list[int]]:
         """The rotary position of each prompt token, along each of the model's axes."""
         return [list(range(len(prompt.token_ids)))]
+
+    def prepare_decoder(self, decoder: Any) -> None:
+        """Adjust the loaded language model, before it runs any step."""
+        # Dynamic scaling begins past the context, where no request goes. Left on, it would read
+        # the positions back from the device in every step, which a CUDA graph cannot do.
+        if self.serves_dynamic_rope and decoder.rotary_emb.rope_type == "dynamic":
+            decoder.rotary_emb.rope_type = "default"
 
     def decoder_arguments(self, is_image: Tensor, image_rows: Tensor) -> dict[str, Any]:
         """What the language model needs from embedding rows beyond `inputs_embeds`."""

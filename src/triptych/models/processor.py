@@ -29,10 +29,15 @@ class WithoutVideo:
         """Accept any component. The stock check would refuse `False`."""
 
 
-def load_processor(folder: Path, config: Any) -> Any:
-    """Load the processor that `AutoProcessor` would, less its video processor."""
+def load_processor(folder: Path, config: Any, stand_in: type | None = None) -> Any:
+    """Load the processor that `AutoProcessor` would, less its video processor.
+
+    A `stand_in` takes the place of the stock class of the same name, and of no other.
+    """
     try:
-        stock = _processor_class(folder, config)
+        if stand_in and (name := _named_class(folder)) not in (None, stand_in.__name__):
+            raise ValueError(f"{name} is not supported with this model, only {stand_in.__name__}")
+        stock = stand_in or _processor_class(folder, config)
         # transformers reads the class's name, so the subclass keeps it.
         without_video: Any = type(stock.__name__, (WithoutVideo, stock), {})
         processor = without_video.from_pretrained(folder, video_processor=False)
@@ -89,6 +94,8 @@ def _processor_class(folder: Path, config: Any) -> Any:
     """
     name = _named_class(folder)
     named = processor_class_from_name(name) if name else None
+    if not named and type(config) not in PROCESSOR_MAPPING:
+        raise ValueError("none of its files gives a processor_class that transformers knows")
     return named or PROCESSOR_MAPPING[type(config)]
 
 

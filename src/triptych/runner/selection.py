@@ -16,6 +16,7 @@ from triptych.runner.stock import StockRunner, UnsupportedAttention
 
 @torch.inference_mode()
 def choose_runner(inputs: RunnerInputs, paths: FastPaths, most_sequences: int) -> Runner:
+    inputs.family.prepare_decoder(inputs.model.get_decoder())
     try:
         self_test = SelfTest(inputs)
     except UnsupportedAttention as error:

@@ -10,7 +10,7 @@ import pytest
 from google.protobuf import json_format
 from PIL import Image
 
-from tests.support.checkpoints import CONTEXT_TOKENS
+from tests.support.builders.parts import CONTEXT_TOKENS
 from tests.support.pictures import data_url, photo, saved
 from tests.support.reference import reference_for
 from tests.support.stack import WORKERS, refused, running_stack, serve, wait_for_workers

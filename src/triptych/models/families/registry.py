@@ -3,14 +3,28 @@
 from typing import Any
 
 from triptych.errors import StartupError
+from triptych.models.families.glm_ocr import GlmOcr
+from triptych.models.families.internvl import InternVl
 from triptych.models.families.llava import Llava
 from triptych.models.families.llava_next import LlavaNext
+from triptych.models.families.mistral3 import Mistral3
+from triptych.models.families.paddleocr_vl import PaddleOcrVl
 from triptych.models.families.qwen2_5_vl import Qwen25Vl
 from triptych.models.families.qwen3_vl import Qwen3Vl
 from triptych.models.families.smolvlm import SmolVlm
 from triptych.models.family import Family
 
-FAMILIES: tuple[type[Family], ...] = (SmolVlm, Llava, LlavaNext, Qwen25Vl, Qwen3Vl)
+FAMILIES: tuple[type[Family], ...] = (
+    SmolVlm,
+    Llava,
+    LlavaNext,
+    Qwen25Vl,
+    Qwen3Vl,
+    PaddleOcrVl,
+    GlmOcr,
+    InternVl,
+    Mistral3,
+)
 
 # LLaVA and Idefics3 can wrap any language model, but paged attention covers only these.
 LANGUAGE_MODELS = ("llama", "mistral", "qwen2", "qwen2_5_vl_text", "qwen3_vl_text")
@@ -34,13 +48,18 @@ def sliding_window(attention: Any) -> int:
 
 
 def check_servable(config: Any) -> None:
-    text = config.text_config
-    if text.model_type not in LANGUAGE_MODELS:
+    family, text = family_for(config.model_type), config.text_config
+    language_models = family.language_models or LANGUAGE_MODELS
+    if text.model_type not in language_models:
         raise StartupError(
             f"language model {text.model_type!r} is not supported, only "
-            + ", ".join(LANGUAGE_MODELS)
+            + ", ".join(language_models)
         )
-    if config.vision_config.model_type == "pixtral":
-        raise StartupError("the Pixtral vision tower is not supported")
-    if (rope := text.rope_parameters.get("rope_type")) in BATCH_DEPENDENT_ROPE:
+    for option in family.refused_options:
+        if getattr(text, option, None):
+            raise StartupError(f"{option} is not supported with {family.title}")
+    if ((tower := config.vision_config.model_type) == "pixtral") != (family is Mistral3):
+        raise StartupError(f"the {tower} vision tower is not supported with {family.title}")
+    rope = text.rope_parameters.get("rope_type")
+    if rope in BATCH_DEPENDENT_ROPE and not (rope == "dynamic" and family.serves_dynamic_rope):
         raise StartupError(f"RoPE scaling {rope!r} is not supported")

@@ -23,7 +23,8 @@ CHECKED_LENGTHS = (64, 16, 64, 4, 36)
 def use_packed_attention(model: Any, paths: FastPaths) -> None:
     def check_and_switch() -> None:
         config = model.config.vision_config
-        _check(next(model.parameters()), config.num_heads, config.hidden_size // config.num_heads)
+        heads = config.num_attention_heads
+        _check(next(model.parameters()), heads, config.hidden_size // heads)
         config._attn_implementation = ATTENTION
 
     paths.attempt("packed vision attention", check_and_switch)
@@ -88,6 +89,7 @@ def _for_transformers(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    attention_mask: None,
     *,
     scaling: float,
     cu_seq_lens_q: Tensor,
