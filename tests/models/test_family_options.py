@@ -53,6 +53,7 @@ CLIP = {"model_type": "clip_vision_model"}
         ("llava", TEXT, {"model_type": "ministral3"}, "language model 'ministral3'"),
         ("llava", "config", {"vision_config": {"model_type": "pixtral"}}, "pixtral vision tower"),
         ("glm_ocr", TEXT, {"sliding_window": 8}, "sliding_window is not supported"),
+        ("internvl", "config", {"model_type": "internvl_chat"}, "name ends in -hf"),
         ("internvl", TEXT, {"model_type": "qwen3_moe"}, "only qwen2, qwen3, llama"),
         ("internvl", TEXT, {"rope_parameters": LONGROPE}, "RoPE scaling 'longrope'"),
         ("mistral3", TEXT, {"model_type": "qwen3"}, "only mistral, ministral3"),
@@ -76,7 +77,7 @@ def test_a_language_model_that_is_not_causal_is_refused_at_start(edited, family)
 
 
 def test_a_grid_is_not_resized_if_the_processor_says_so(edited):
-    family = Checkpoint(edited("paddleocr_vl", IMAGES, {"do_resize": False})).family
+    family = Checkpoint(edited("paddleocr_vl", "preprocessor_config", {"do_resize": False})).family
     [grid] = family.preprocess([photo(size=(28, 56))], low_detail=False)["image_grid_thw"].tolist()
     assert family.expand(28, 56, low_detail=False).stored_grid == tuple(grid) == (1, 4, 2)
     with pytest.raises(InvalidRequest, match="a multiple of 28"):

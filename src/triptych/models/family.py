@@ -46,8 +46,8 @@ class Family(ABC):
     language_models: ClassVar[tuple[str, ...]] = ()
     # Options of `text_config` that are refused at start if they are set.
     refused_options: ClassVar[tuple[str, ...]] = ()
-    # Whether it takes dynamic RoPE scaling. transformers scales nothing within the model's context,
-    # but SGLang does.
+    # Whether it takes dynamic RoPE scaling, which in transformers begins only past the context.
+    # Other engines may begin sooner, so leave it off in a family that runs on SGLang.
     serves_dynamic_rope: ClassVar[bool] = False
     # Attributes of the stock model's `.model`.
     vision_modules: ClassVar[tuple[str, ...]]

@@ -34,7 +34,7 @@ def paddleocr_vl(family):
 
 
 def flatten_paddleocr_vl(folder):
-    """As published, the config has no `text_config`, and names code of the makers' own."""
+    """As published, each config is flat, and names code of the makers' own that we never run."""
     config = json.loads((folder / "config.json").read_text())
     text = config.pop("text_config")
     rope = text.pop("rope_parameters")
@@ -43,6 +43,16 @@ def flatten_paddleocr_vl(folder):
     config["sliding_window"] = None
     config["auto_map"] = {"AutoConfig": "configuration_paddleocr_vl.PaddleOCRVLConfig"}
     (folder / "config.json").write_text(json.dumps(config))
+
+    processor = json.loads((folder / "processor_config.json").read_text())
+    processor["auto_map"] = {
+        "AutoImageProcessor": "image_processing_paddleocr_vl.PaddleOCRVLImageProcessor",
+        "AutoProcessor": "processing_paddleocr_vl.PaddleOCRVLProcessor",
+    }
+    images = processor.pop("image_processor") | {"min_pixels": MIN_PIXELS, "max_pixels": MAX_PIXELS}
+    del images["size"]
+    (folder / "processor_config.json").write_text(json.dumps(processor))
+    (folder / "preprocessor_config.json").write_text(json.dumps(images | processor))
 
 
 def glm_ocr(family):

@@ -20,7 +20,7 @@ class InternVl(Family):
     title = "InternVL"
     model_types = ("internvl",)
     language_models = ("qwen2", "qwen3", "llama")
-    serves_dynamic_rope = True
+    serves_dynamic_rope = True  # InternVL3 is published with it
     vision_modules = ("vision_tower", "multi_modal_projector")
     tiling = Tiling.SEPARATE
 

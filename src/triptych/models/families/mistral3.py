@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from transformers import ProcessorMixin
+from transformers import BatchFeature, ProcessorMixin
 
 from triptych.errors import StartupError
 from triptych.media.expansion import Expansion
@@ -105,16 +105,13 @@ class Mistral3(Family):
 
     def preprocess(self, pictures: list[Image], low_detail: bool) -> Any:
         """The pixels are flat, so that images of any sizes can lie end to end in a batch."""
-        import torch
-
         size = {"longest_edge": self._longest_edge(low_detail)}
         inputs = self.processor.image_processor(
             pictures, size=size, patch_size=self._token_side, do_pad=False
         )
-        return {
-            "pixel_values": torch.cat([pixels.flatten() for pixels in inputs["pixel_values"]]),
-            "image_sizes": torch.tensor(inputs["image_sizes"]),
-        }
+        flat = np.concatenate([pixels.numpy() for pixels in inputs["pixel_values"]], axis=None)
+        sizes = np.array(inputs["image_sizes"])
+        return BatchFeature({"pixel_values": flat, "image_sizes": sizes}, tensor_type="pt")
 
     def embed(self, model: Any, inputs: Any) -> list[Features]:
         """Encode the images one by one, since the tower would pad them all to the largest."""

@@ -36,6 +36,11 @@ def family_for(model_type: str | None) -> type[Family]:
     for family in FAMILIES:
         if model_type in family.model_types:
             return family
+    if model_type == "internvl_chat":
+        raise StartupError(
+            "this InternVL checkpoint needs its makers' own code. Serve its copy in transformers' "
+            "format, whose name ends in -hf or -HF"
+        )
     titles = ", ".join(family.title for family in FAMILIES)
     raise StartupError(f"model type {model_type!r} is not supported. The families are: {titles}")
 
