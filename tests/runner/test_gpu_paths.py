@@ -167,7 +167,7 @@ def test_the_step_stays_on_the_device_and_never_waits_for_it(tiny, family, fake_
         if family == "qwen3_vl_moe":  # transformers adds deepstack features by a mask, which waits
             inputs = replace(inputs, embeddings=None)
         step, batches = StockRunner(inputs, triton_kernel.TritonAttention), steps(inputs, MIXED)
-        if inputs.family.has_llama_layers:
+        if inputs.family.fits_fused_steps:
             step = FusedRunner(inputs)
         logits, _ = results(GraphRunner(step, inputs, 8, lambda work: work), inputs, batches)
         assert (logits.device, len(logits)) == (CUDA, 17)

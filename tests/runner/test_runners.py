@@ -31,7 +31,7 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16] if ON_GPU else [torch.fl
 
 def chosen(inputs):
     runner = choose_runner(inputs, paths := FastPaths(enabled=True), most_sequences=20)
-    expected = PATHS if inputs.family.has_llama_layers else PATHS_OF_OTHER_LAYERS
+    expected = PATHS if inputs.family.fits_fused_steps else PATHS_OF_OTHER_LAYERS
     assert paths.problems == dict.fromkeys(expected, "")
     return runner
 

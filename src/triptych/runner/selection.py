@@ -16,6 +16,7 @@ from triptych.runner.stock import StockRunner, UnsupportedAttention
 
 @torch.inference_mode()
 def choose_runner(inputs: RunnerInputs, paths: FastPaths, most_sequences: int) -> Runner:
+    inputs.family.prepare_decoder(inputs.model.get_decoder())
     try:
         self_test = SelfTest(inputs)
     except UnsupportedAttention as error:
@@ -30,7 +31,7 @@ def _on_cpu(inputs: RunnerInputs, self_test: SelfTest, paths: FastPaths) -> Runn
         runner = NativeRunner(inputs, load_library("step"))
         return self_test.check(runner)
 
-    if inputs.cache.dtype != torch.float32 or not inputs.family.has_llama_layers:
+    if inputs.cache.dtype != torch.float32 or not inputs.family.fits_fused_steps:
         return None
     if runner := paths.attempt("native step", native):
         _free_stock_weights(inputs.model)
@@ -66,7 +67,7 @@ def _on_gpu(
     def graphs(step: Runner) -> Runner:
         return self_test.check(GraphRunner(step, inputs, most_sequences, GraphRecorder()))
 
-    step = paths.attempt("fused step", fused) if inputs.family.has_llama_layers else None
+    step = paths.attempt("fused step", fused) if inputs.family.fits_fused_steps else None
     step = step or paths.attempt("attention kernel", stock_layers)
     if step is None:
         return None

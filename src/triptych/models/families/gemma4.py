@@ -9,7 +9,7 @@ from triptych import v1 as pb
 from triptych.errors import StartupError
 from triptych.media.expansion import Expansion
 from triptych.memory.layout import FullKv, LayerCache, SharedKv, WindowKv
-from triptych.models.family import Family
+from triptych.models.family import Family, Features
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -24,9 +24,10 @@ class Gemma4(Family):
 
     title = "Gemma 4"
     model_types = ("gemma4",)
+    language_models = ("gemma4_text",)
     vision_modules = ("vision_tower", "embed_vision")
     unused_modules = ("audio_tower", "embed_audio")
-    has_llama_layers = False
+    fits_fused_steps = False
 
     def _expand(self, width: int, height: int, low_detail: bool) -> Expansion:
         wide, tall = self.resized_size(width, height, low_detail)
@@ -75,10 +76,28 @@ class Gemma4(Family):
         return self._budget(low_detail) * token_side**2
 
     def preprocess(self, pictures: list[Image], low_detail: bool) -> Any:
+        """The patches are flat, so that images with any budgets can lie end to end in a batch."""
         inputs = self.processor.image_processor(
             pictures, max_soft_tokens=self._budget(low_detail), return_tensors="pt"
         )
-        return {name: inputs[name] for name in ("pixel_values", "image_position_ids")}
+        positions = inputs["image_position_ids"]
+        return {
+            "patches": inputs["pixel_values"].flatten(0, 1),
+            "positions": positions.flatten(0, 1),
+            "lengths": positions.new_full((len(pictures),), positions.shape[1]),
+        }
+
+    def embed(self, model: Any, inputs: Any) -> list[Features]:
+        from torch.nn.utils.rnn import pad_sequence
+
+        lengths = inputs["lengths"].tolist()
+        batch = {
+            "pixel_values": pad_sequence(inputs["patches"].split(lengths), batch_first=True),
+            "image_position_ids": pad_sequence(
+                inputs["positions"].split(lengths), batch_first=True, padding_value=-1
+            ),
+        }
+        return super().embed(model, batch)
 
     @property
     def layer_caches(self) -> list[LayerCache]:

@@ -37,5 +37,6 @@ class Qwen3VlMoe(Qwen3Vl):
 
     title = "Qwen3-VL-MoE"
     model_types = ("qwen3_vl_moe",)
-    has_llama_layers = False
+    language_models = ("qwen3_vl_moe_text",)
+    fits_fused_steps = False
     runs_on_sglang = False

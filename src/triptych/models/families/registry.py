@@ -4,8 +4,12 @@ from typing import Any
 
 from triptych.errors import StartupError
 from triptych.models.families.gemma4 import Gemma4
+from triptych.models.families.glm_ocr import GlmOcr
+from triptych.models.families.internvl import InternVl
 from triptych.models.families.llava import Llava
 from triptych.models.families.llava_next import LlavaNext
+from triptych.models.families.mistral3 import Mistral3
+from triptych.models.families.paddleocr_vl import PaddleOcrVl
 from triptych.models.families.qwen2_5_vl import Qwen25Vl
 from triptych.models.families.qwen3_5 import Qwen35
 from triptych.models.families.qwen3_vl import Qwen3Vl, Qwen3VlMoe
@@ -21,20 +25,14 @@ FAMILIES: tuple[type[Family], ...] = (
     Qwen3VlMoe,
     Qwen35,
     Gemma4,
+    PaddleOcrVl,
+    GlmOcr,
+    InternVl,
+    Mistral3,
 )
 
 # LLaVA and Idefics3 can wrap any language model, but paged attention covers only these.
-LANGUAGE_MODELS = (
-    "llama",
-    "mistral",
-    "qwen2",
-    "qwen2_5_vl_text",
-    "qwen3_vl_text",
-    "qwen3_vl_moe_text",
-    "qwen3_5_text",
-    "qwen3_5_moe_text",
-    "gemma4_text",
-)
+LANGUAGE_MODELS = ("llama", "mistral", "qwen2", "qwen2_5_vl_text", "qwen3_vl_text")
 # These scale by the longest sequence in the batch, so one request would change another's answer.
 BATCH_DEPENDENT_ROPE = ("dynamic", "longrope")
 
@@ -43,6 +41,11 @@ def family_for(model_type: str | None) -> type[Family]:
     for family in FAMILIES:
         if model_type in family.model_types:
             return family
+    if model_type == "internvl_chat":
+        raise StartupError(
+            "this InternVL checkpoint needs its makers' own code. Serve its copy in transformers' "
+            "format, whose name ends in -hf or -HF"
+        )
     titles = ", ".join(family.title for family in FAMILIES)
     raise StartupError(f"model type {model_type!r} is not supported. The families are: {titles}")
 
@@ -55,18 +58,23 @@ def sliding_window(attention: Any) -> int:
 
 
 def check_servable(config: Any) -> None:
-    text = config.text_config
-    if text.model_type not in LANGUAGE_MODELS:
+    family, text = family_for(config.model_type), config.text_config
+    language_models = family.language_models or LANGUAGE_MODELS
+    if text.model_type not in language_models:
         raise StartupError(
             f"language model {text.model_type!r} is not supported, only "
-            + ", ".join(LANGUAGE_MODELS)
+            + ", ".join(language_models)
         )
+    for option in family.refused_options:
+        if getattr(text, option, None):
+            raise StartupError(f"{option} is not supported with {family.title}")
     if config.vision_config is None:
         raise StartupError("the model has no vision_config, and so cannot read images")
-    if config.vision_config.model_type == "pixtral":
-        raise StartupError("the Pixtral vision tower is not supported")
+    if ((tower := config.vision_config.model_type) == "pixtral") != (family is Mistral3):
+        raise StartupError(f"the {tower} vision tower is not supported with {family.title}")
     # Gemma has a set of parameters for each type of layer.
     by_layer_type = [each for each in text.rope_parameters.values() if isinstance(each, dict)]
     for parameters in by_layer_type or [text.rope_parameters]:
-        if (rope := parameters.get("rope_type")) in BATCH_DEPENDENT_ROPE:
+        rope = parameters.get("rope_type")
+        if rope in BATCH_DEPENDENT_ROPE and not (rope == "dynamic" and family.serves_dynamic_rope):
             raise StartupError(f"RoPE scaling {rope!r} is not supported")
