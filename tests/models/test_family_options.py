@@ -69,6 +69,19 @@ def test_what_is_not_implemented_is_refused_at_start(edited, family, part, chang
         _ = Checkpoint(edited(family, part, changes)).family.processor
 
 
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("gemma4_moe", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("qwen3_5", {"layer_types": ["linear_attention"] * 5}, "no layer has full attention"),
+        ("qwen3_5", {"layer_types": ["sliding_attention"] * 5}, "sliding_attention"),
+    ],
+)
+def test_layers_that_the_pool_cannot_hold_are_refused_at_start(edited, family, changes, cause):
+    with pytest.raises(StartupError, match=cause):
+        Checkpoint(edited(family, TEXT, changes)).family.cache_layout(16, 4)
+
+
 @pytest.mark.parametrize("family", ["glm_ocr", "internvl", "mistral3"])
 def test_a_language_model_that_is_not_causal_is_refused_at_start(edited, family):
     inputs = runner_inputs(edited(family, TEXT, {"is_causal": False}))

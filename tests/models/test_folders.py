@@ -14,7 +14,8 @@ from transformers import (
     SiglipVisionConfig,
 )
 
-from tests.support.checkpoints import TOWER, edit_json
+from tests.support.builders.parts import TOWER
+from tests.support.checkpoints import edit_json
 from tests.support.pictures import photo
 from tests.support.reference import reference_for
 from tests.support.stack import running_stack

@@ -94,3 +94,21 @@ def test_the_largest_image_of_a_family_with_a_budget_of_tiles_is_not_square(tiny
     assert width * height <= max_pixels
     assert family.expand(width, height, low_detail=False).tiles == 12 + 1
     assert family.expand(1000, 1000, low_detail=False).tiles == 9 + 1
+
+
+async def test_images_with_different_budgets_share_an_encoder_batch(tiny):
+    details = [("high", 140), ("low", 70), ("high", 140), ("low", 70)]
+    requests = [
+        [message("user", "What?", [photo(size=(90 + at, 60))], detail=detail)]
+        for at, (detail, _) in enumerate(details)
+    ]
+    async with running_stack(tiny("gemma4"), encoder={"max_batch_tokens": 1024}) as stack:
+        with paused(stack.encoder.device.thread):
+            answering = asyncio.gather(
+                *(stack.client.generate(each, temperature=0, max_tokens=12) for each in requests)
+            )
+            await eventually(lambda: len(stack.encoder.leases) >= len(requests))
+        answers = await answering
+        assert stack.encoder.describe().load.batches <= 2
+    for answer, messages, (_, budget) in zip(answers, requests, details, strict=True):
+        reference_for(stack.model).assert_parity(answer, messages, 12, {"max_soft_tokens": budget})

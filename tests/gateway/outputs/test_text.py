@@ -4,7 +4,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from tests.support.checkpoints import byte_tokenizer
+from tests.support.builders.parts import byte_tokenizer
 from triptych_gateway.outputs.detokenizer import TextStream
 from triptych_gateway.outputs.stop_strings import StopFilter
 

@@ -88,14 +88,10 @@ class Gemma4(Family):
         }
 
     def embed(self, model: Any, inputs: Any) -> list[Features]:
-        from torch.nn.utils.rnn import pad_sequence
-
         lengths = inputs["lengths"].tolist()
         batch = {
-            "pixel_values": pad_sequence(inputs["patches"].split(lengths), batch_first=True),
-            "image_position_ids": pad_sequence(
-                inputs["positions"].split(lengths), batch_first=True, padding_value=-1
-            ),
+            "pixel_values": _pad_and_stack(inputs["patches"], lengths, padding=0),
+            "image_position_ids": _pad_and_stack(inputs["positions"], lengths, padding=-1),
         }
         return super().embed(model, batch)
 
@@ -137,3 +133,11 @@ class Gemma4(Family):
     def cap_logits(self, logits: Tensor) -> Tensor:
         cap: float | None = self.config.text_config.final_logit_softcapping
         return logits if cap is None else (logits / cap).tanh() * cap
+
+
+def _pad_and_stack(flat: Tensor, lengths: list[int], padding: int) -> Tensor:
+    """Turn images that lie end to end into `[images, most patches, width]`."""
+    stacked = flat.new_full((len(lengths), max(lengths), flat.shape[1]), padding)
+    for padded, image in zip(stacked, flat.split(lengths), strict=True):
+        padded[: len(image)] = image
+    return stacked

@@ -1,33 +1,24 @@
-"""Experts, windows and recurrent states, through every topology, cache and failure."""
+"""Families through every topology, cache and failure, above all those with windows or states."""
 
 import asyncio
-import json
-import shutil
 
 import pytest
 
 from tests.models.test_parity import TALL, TWO_IMAGES, WIDE, check
 from tests.support.by_hand import ByHand
-from tests.support.checkpoints import edit_json
 from tests.support.pictures import photo
 from tests.support.reference import reference_for
-from tests.support.stack import busy_one, crash, eventually, fleet, paused, running_stack, serve
+from tests.support.stack import busy_one, crash, eventually, fleet, paused, running_stack
 from triptych import message
 from triptych.client import Answer
-from triptych.errors import StartupError
 from triptych.runner.stock import StockRunner
 
 HYBRIDS = ["qwen3_5", "gemma4", "gemma4_moe"]
-
-
-def with_text_config(model, folder, **changes):
-    config = shutil.copytree(model, folder / "model") / "config.json"
-    edit_json(config, text_config=json.loads(config.read_text())["text_config"] | changes)
-    return str(config.parent)
+OTHERS = ["qwen3_5_moe", "qwen3_vl_moe", "paddleocr_vl", "glm_ocr", "internvl", "mistral3"]
 
 
 @pytest.mark.parametrize("topology", ["e+pd", "ep+d", "epd"])
-@pytest.mark.parametrize("family", HYBRIDS)
+@pytest.mark.parametrize("family", [*HYBRIDS, *OTHERS])
 async def test_every_topology(tiny, family, topology):
     async with running_stack(tiny(family), topology=topology) as stack:
         for _ in range(2):
@@ -46,7 +37,7 @@ async def test_a_second_question_about_an_image_starts_near_its_end(tiny, family
         assert usage.prompt_tokens - usage.cached_tokens < len(question + "</s>\nassistant:") + 16
 
 
-@pytest.mark.parametrize("family", [*HYBRIDS, "qwen3_5_moe", "qwen3_vl_moe"])
+@pytest.mark.parametrize("family", [*HYBRIDS, *OTHERS])
 async def test_preempted_answers_stay_exact_and_outlive_their_worker(tiny, family):
     requests = [[message("user", f"Number {at}?", [WIDE])] for at in range(4)]
     options = {"temperature": 0, "max_tokens": 80, "min_tokens": 80}
@@ -119,17 +110,3 @@ async def test_states_that_a_failed_step_has_moved_on_are_computed_again(tiny, m
         await answering
         await stack.assert_nothing_held()
     assert failures
-
-
-@pytest.mark.parametrize(
-    ("family", "changes", "cause"),
-    [
-        ("gemma4_moe", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
-        ("qwen3_5", {"layer_types": ["linear_attention"] * 5}, "no layer has full attention"),
-        ("qwen3_5", {"layer_types": ["sliding_attention"] * 5}, "sliding_attention"),
-    ],
-)
-async def test_an_option_that_is_not_served_is_refused(tiny, tmp_path, family, changes, cause):
-    with pytest.raises(StartupError, match=cause):
-        async with serve("decode", with_text_config(tiny(family), tmp_path, **changes)):
-            pass
