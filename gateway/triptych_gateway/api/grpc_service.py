@@ -54,4 +54,16 @@ def _translate(request: pb.GenerateRequest | pb.PrepareRequest) -> GenerationReq
         stop_strings=request.stop,
         n=request.n if request.HasField("n") else 1,
         cache_salt=request.cache_salt,
+        tools=request.tools,
+        tool_choice=request.tool_choice,
+        parallel_tool_calls=request.parallel_tool_calls
+        or not request.HasField("parallel_tool_calls"),
+        separate_reasoning=request.separate_reasoning,
+        chat_template_kwargs=request.chat_template_kwargs,
+        continue_final_message=request.continue_final_message,
+        add_generation_prompt=(
+            request.add_generation_prompt if request.HasField("add_generation_prompt") else None
+        ),
+        skip_special_tokens=request.skip_special_tokens
+        or not request.HasField("skip_special_tokens"),
     )

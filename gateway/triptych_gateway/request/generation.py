@@ -1,7 +1,7 @@
 """The one internal request, as every API hands it over and as the stages need it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from triptych import v1 as pb
 from triptych.media.loader import LoadedImage
@@ -17,6 +17,15 @@ class GenerationRequest:
     stop_strings: Sequence[str] = ()
     n: int = 1
     cache_salt: str = ""
+    # The rest are as in the `GenerateRequest` message.
+    tools: Sequence[pb.Tool] = ()
+    tool_choice: pb.ToolChoice = field(default_factory=pb.ToolChoice)
+    parallel_tool_calls: bool = True
+    separate_reasoning: bool = False
+    chat_template_kwargs: str = ""  # a JSON object
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    skip_special_tokens: bool = True
 
 
 @dataclass(frozen=True)

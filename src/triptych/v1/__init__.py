@@ -12,6 +12,7 @@ from triptych.v1.prefill_pb2_grpc import *
 from triptych.v1.prompt_pb2 import *
 from triptych.v1.sampling_pb2 import *
 from triptych.v1.ticket_pb2 import *
+from triptych.v1.tools_pb2 import *
 from triptych.v1.transfer_pb2 import *
 from triptych.v1.transfer_pb2_grpc import *
 from triptych.v1.worker_pb2 import *

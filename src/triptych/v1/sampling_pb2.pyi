@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from triptych.v1 import tools_pb2 as _tools_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -31,6 +32,8 @@ class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishRe
     """End-of-text, a stop token or a stop string ended it."""
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 2
     """It reached max_tokens."""
+    FINISH_REASON_TOOL_CALLS: _FinishReason.ValueType  # 3
+    """It ended by itself, having called tools. Only the gateway gives this."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
     """Why an answer ended."""
@@ -41,6 +44,8 @@ FINISH_REASON_STOP: FinishReason.ValueType  # 1
 """End-of-text, a stop token or a stop string ended it."""
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
 """It reached max_tokens."""
+FINISH_REASON_TOOL_CALLS: FinishReason.ValueType  # 3
+"""It ended by itself, having called tools. Only the gateway gives this."""
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
 @_typing.final
@@ -230,6 +235,7 @@ class OutputFormat(_message.Message):
     JSON_SCHEMA_FIELD_NUMBER: _builtins.int
     REGEX_FIELD_NUMBER: _builtins.int
     CHOICES_FIELD_NUMBER: _builtins.int
+    STRUCTURE_FIELD_NUMBER: _builtins.int
     json_object: _builtins.bool
     """Any JSON object. Must be true."""
     json_schema: _builtins.str
@@ -242,6 +248,10 @@ class OutputFormat(_message.Message):
     def choices(self) -> Global___Choices:
         """Exactly one of these."""
 
+    @_builtins.property
+    def structure(self) -> Global___AnswerStructure:
+        """Reasoning and tool calls around any other format. Prepare writes this for the workers."""
+
     def __init__(
         self,
         *,
@@ -249,16 +259,107 @@ class OutputFormat(_message.Message):
         json_schema: _builtins.str = ...,
         regex: _builtins.str = ...,
         choices: Global___Choices | None = ...,
+        structure: Global___AnswerStructure | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "json_object", b"json_object", "json_schema", b"json_schema", "kind", b"kind", "regex", b"regex"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "json_object", b"json_object", "json_schema", b"json_schema", "kind", b"kind", "regex", b"regex", "structure", b"structure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "json_object", b"json_object", "json_schema", b"json_schema", "kind", b"kind", "regex", b"regex"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "json_object", b"json_object", "json_schema", b"json_schema", "kind", b"kind", "regex", b"regex", "structure", b"structure"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["json_object", "json_schema", "regex", "choices"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["json_object", "json_schema", "regex", "choices", "structure"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___OutputFormat: _TypeAlias = OutputFormat  # noqa: Y015
+
+@_typing.final
+class Marker(_message.Message):
+    """What a model writes to begin or end a part of its answer."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_ID_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    token_id: _builtins.int
+    """As one control token."""
+    text: _builtins.str
+    """As ordinary text."""
+    def __init__(
+        self,
+        *,
+        token_id: _builtins.int = ...,
+        text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "text", b"text", "token_id", b"token_id"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "text", b"text", "token_id", b"token_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["token_id", "text"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___Marker: _TypeAlias = Marker  # noqa: Y015
+
+@_typing.final
+class AnswerStructure(_message.Message):
+    """An answer of optional reasoning, and then text or tool calls."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REASONING_START_FIELD_NUMBER: _builtins.int
+    REASONING_END_FIELD_NUMBER: _builtins.int
+    TEXT_FORMAT_FIELD_NUMBER: _builtins.int
+    TOOLS_FIELD_NUMBER: _builtins.int
+    CALL_START_FIELD_NUMBER: _builtins.int
+    CALL_END_FIELD_NUMBER: _builtins.int
+    REQUIRES_CALL_FIELD_NUMBER: _builtins.int
+    PARALLEL_CALLS_FIELD_NUMBER: _builtins.int
+    requires_call: _builtins.bool
+    """Whether there must be a call, and no text."""
+    parallel_calls: _builtins.bool
+    """Whether there may be several."""
+    @_builtins.property
+    def reasoning_start(self) -> Global___Marker:
+        """If set, the answer may begin with this, and then reasons."""
+
+    @_builtins.property
+    def reasoning_end(self) -> Global___Marker:
+        """What ends the reasoning. If only this is set, the prompt has begun the reasoning already."""
+
+    @_builtins.property
+    def text_format(self) -> Global___OutputFormat:
+        """The form of the text, which then cannot go with calls. Unset, any text may come before them."""
+
+    @_builtins.property
+    def tools(self) -> _containers.RepeatedCompositeFieldContainer[_tools_pb2.Tool]:
+        """The tools that may be called. The arguments of a strict one follow its schema."""
+
+    @_builtins.property
+    def call_start(self) -> Global___Marker:
+        """What comes before a call, which is a JSON object of a name and arguments on a line of its own."""
+
+    @_builtins.property
+    def call_end(self) -> Global___Marker:
+        """What comes after it."""
+
+    def __init__(
+        self,
+        *,
+        reasoning_start: Global___Marker | None = ...,
+        reasoning_end: Global___Marker | None = ...,
+        text_format: Global___OutputFormat | None = ...,
+        tools: _abc.Iterable[_tools_pb2.Tool] | None = ...,
+        call_start: Global___Marker | None = ...,
+        call_end: Global___Marker | None = ...,
+        requires_call: _builtins.bool = ...,
+        parallel_calls: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["call_end", b"call_end", "call_start", b"call_start", "reasoning_end", b"reasoning_end", "reasoning_start", b"reasoning_start", "text_format", b"text_format"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_end", b"call_end", "call_start", b"call_start", "parallel_calls", b"parallel_calls", "reasoning_end", b"reasoning_end", "reasoning_start", b"reasoning_start", "requires_call", b"requires_call", "text_format", b"text_format", "tools", b"tools"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AnswerStructure: _TypeAlias = AnswerStructure  # noqa: Y015
 
 @_typing.final
 class Logprob(_message.Message):
