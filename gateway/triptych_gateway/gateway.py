@@ -15,6 +15,7 @@ from triptych.settings import FrontSettings
 from triptych_gateway.fleet.fleet import Fleet
 from triptych_gateway.fleet.replica import STAGES
 from triptych_gateway.inputs.preparer import Preparer
+from triptych_gateway.inputs.raw_text import RawTokenizer
 from triptych_gateway.metrics import GatewayMetrics
 from triptych_gateway.outputs.detokenizer import Detokenizer
 from triptych_gateway.request.generation import GenerationRequest, PreparedRequest
@@ -23,6 +24,8 @@ from triptych_gateway.request.queues import RequestQueues
 from triptych_gateway.request.recovery import Recovery
 from triptych_gateway.routing.router import Router
 from triptych_gateway.siblings import Siblings
+
+ENDLESS_CONTEXT = 2**31 - 1
 
 
 class Gateway:
@@ -49,6 +52,7 @@ class Gateway:
         self._vocabulary_size = checkpoint.vocabulary_size
         self._preparer = Preparer(checkpoint, settings)
         self._detokenizer = Detokenizer(checkpoint)
+        self.raw_tokenizer = RawTokenizer(checkpoint)
         self._router = Router(fleet, settings.recovery_seconds)
         self.model_names = self._preparer.model_names
         self._pipeline = Pipeline(
@@ -77,6 +81,15 @@ class Gateway:
             prepared = await self._prepare(request, memory)
             await self._preparer.verify_images(prepared, memory)
             return prepared
+
+    async def tokenize(self, request: GenerationRequest) -> Sequence[int]:
+        """The tokens of a request's prompt, with its images expanded.
+
+        It may be past the context, since clients count tokens to learn how much to trim.
+        """
+        with self.queues.memory.reserve() as memory:
+            prepared = await self._preparer.prepare(request, ENDLESS_CONTEXT, memory)
+            return prepared.prompt.token_ids
 
     async def embed(self, image: pb.Image) -> bytes:
         """The image's embeddings, as a file that can stand in for it."""

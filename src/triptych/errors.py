@@ -31,6 +31,25 @@ class InvalidRequest(TriptychError):
     code = "INVALID_ARGUMENT"
 
 
+class ContextLengthExceeded(InvalidRequest):
+    """The prompt, or the prompt with its longest answer, does not fit in the context.
+
+    Agents trim their history on this error, so each API reports it in the words that they know.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        context_tokens: int,
+        prompt_tokens: int | None = None,  # unknown if it was too long to be worth counting
+        max_tokens: int | None = None,  # given only if the prompt alone would fit
+    ) -> None:
+        super().__init__(message)
+        self.context_tokens = context_tokens
+        self.prompt_tokens = prompt_tokens
+        self.max_tokens = max_tokens
+
+
 class NotFound(TriptychError):
     """A model or a lease that is not there."""
 

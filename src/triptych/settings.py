@@ -1,10 +1,11 @@
 """Every setting. Each is a flag, and a `TRIPTYCH_*` variable of the same name."""
 
+import re
 import shlex
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -18,6 +19,14 @@ def _split_commas(value: object) -> object:
 
 def _split_words(value: object) -> object:
     return shlex.split(value) if isinstance(value, str) else value
+
+
+def _check_origins(origins: list[str]) -> list[str]:
+    """Origins are compared as text, so one in another form would silently never match."""
+    for origin in origins:
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*A-Z]+", origin):
+            raise ValueError(f"{origin!r} is neither * nor like https://example.com:3000")
+    return origins
 
 
 CommaList = Annotated[list[str], NoDecode, BeforeValidator(_split_commas)]
@@ -133,6 +142,8 @@ class FrontSettings(MediaSettings, ServiceSettings):
     """low reads an image as one tile, unless its request asks for high detail."""
     api_key: str | None = None
     """The bearer token that both fronts demand."""
+    allowed_origins: Annotated[CommaList, AfterValidator(_check_origins)] = []
+    """The origins whose web pages may call the HTTP API, with commas between, or * for all."""
     max_retries: int = Field(2, ge=0)
     """How many of one stage's workers may crash under a request before it is given up."""
     recovery_seconds: float = Field(120, ge=0)

@@ -10,9 +10,10 @@ from fastapi import Request
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from triptych.errors import InvalidRequest
+from triptych.errors import InvalidRequest, TriptychError
 from triptych.rpc.admission import QueueLimit, Reservation
 from triptych.settings import MIB, FrontSettings, Limits
+from triptych_gateway.metrics import GatewayMetrics
 
 Parsed = TypeVar("Parsed")
 
@@ -22,7 +23,10 @@ SMALL_BODY_BYTES = MIB  # always read, so that a flood of images turns no text a
 class BodyReader:
     """A reader that counts each body against the gateway's memory, and parses it off the loop."""
 
-    def __init__(self, settings: FrontSettings, memory: QueueLimit) -> None:
+    def __init__(
+        self, settings: FrontSettings, memory: QueueLimit, metrics: GatewayMetrics
+    ) -> None:
+        self._metrics = metrics
         self._settings = settings
         self._memory = memory
         # Parsing takes several times a body's size, and holds the GIL, so two at once gain nothing.
@@ -32,7 +36,20 @@ class BodyReader:
         with self._memory.reserve() as memory:
             body = await self._receive(request, memory)
             async with self._parsing_large if len(body) > SMALL_BODY_BYTES else nullcontext():
-                return await asyncio.to_thread(parse, body, self._settings)
+                try:
+                    return await asyncio.to_thread(parse, body, self._settings)
+                except UnicodeError:  # JSON can hold such text, but protobuf cannot
+                    raise InvalidRequest("the text holds half of a surrogate pair") from None
+
+    async def read_generation(
+        self, request: Request, parse: Callable[[bytes, Limits], Parsed]
+    ) -> Parsed:
+        """As `read`, but counts a refusal in the metrics, since the pipeline never sees it."""
+        try:
+            return await self.read(request, parse)
+        except TriptychError as error:
+            self._metrics.count_request("gateway", error.code)
+            raise
 
     async def _receive(self, request: Request, memory: Reservation) -> bytes:
         """The deadline is for each MiB, so a slow link succeeds and a trickle does not."""

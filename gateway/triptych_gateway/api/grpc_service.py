@@ -27,6 +27,13 @@ class GatewayService(pb.GatewayServiceServicer):
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
         return pb.EmbedResponse(safetensors=await self._gateway.embed(request.image))
 
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        add_special = request.add_special_tokens or not request.HasField("add_special_tokens")
+        return pb.TokenizeResponse(
+            token_ids=await self._gateway.raw_tokenizer.encode(request.text, add_special),
+            max_model_len=self._gateway.fleet.context_tokens(),
+        )
+
     async def Detokenize(
         self, request: pb.DetokenizeRequest, context: Context
     ) -> pb.DetokenizeResponse:

@@ -3,7 +3,7 @@
 from difflib import get_close_matches
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
 from triptych.errors import InvalidRequest
@@ -30,7 +30,8 @@ class JsonObject(BaseModel):
         if not isinstance(given, dict):
             return given
         for name, harmless in cls.unsupported.items():
-            if given.get(name) is not None and given[name] not in harmless:
+            matters = given.get(name) is not None and given[name] not in harmless
+            if matters and name not in cls.model_fields:
                 raise _refusal(f"`{name}` is not supported")
         for name in cls.wrappers:
             if given.get(name):
@@ -53,6 +54,30 @@ class JsonObject(BaseModel):
             place = ".".join(map(str, first["loc"]))[:200]
             reason = first["msg"][:300]
             raise InvalidRequest(f"{place}: {reason}" if place else reason) from None
+
+
+def only_types(*supported: str, default: str | None = None) -> BeforeValidator:
+    """Refuses, by name, an object of any other `type`. One that has none is given `default`."""
+
+    def check(given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        kind = given.get("type") or default
+        if kind is None:
+            raise _refusal("`type` is missing")
+        if kind not in supported:
+            named = ascii(kind)[:50]
+            raise _refusal(f"the type {named} is not supported here, only {', '.join(supported)}")
+        return given | {"type": kind}
+
+    return BeforeValidator(check)
+
+
+def text_as_list(kind: str) -> BeforeValidator:
+    """Lets a bare string stand for a list that holds one piece of text, of this `type`."""
+    return BeforeValidator(
+        lambda given: [{"type": kind, "text": given}] if isinstance(given, str) else given
+    )
 
 
 def _refusal(reason: str) -> PydanticCustomError:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from triptych import v1 as pb
-from triptych.errors import InvalidRequest
+from triptych.errors import ContextLengthExceeded, InvalidRequest
 from triptych.media.loader import LoadedImage
 from triptych.models.checkpoint import Checkpoint
 from triptych.protocol.ranges import ranges_of
@@ -36,7 +36,9 @@ class PromptBuilder:
             raise InvalidRequest("messages is empty")
         context = self._context_tokens
         if len(messages) > context or sum(len(each.parts) for each in messages) > context:
-            raise InvalidRequest(f"so many parts cannot fit in the context of {context} tokens")
+            raise ContextLengthExceeded(
+                f"so many parts cannot fit in the context of {context} tokens", context
+            )
         parts = [part for message in messages for part in message.parts]
         self._check_length([part.text for part in parts])
         return [part.image for part in parts if part.HasField("image")]
@@ -74,8 +76,8 @@ class PromptBuilder:
             return
         # Twice the context, since the template may trim the text, and slices split some tokens.
         if characters > context * self._longest_token or self._has_over(2 * context, texts):
-            raise InvalidRequest(
-                f"{characters} characters cannot fit in the context of {context} tokens"
+            raise ContextLengthExceeded(
+                f"{characters} characters cannot fit in the context of {context} tokens", context
             )
 
     def _has_over(self, most_tokens: int, texts: list[str]) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from triptych.errors import InvalidRequest
+from triptych.errors import ContextLengthExceeded, InvalidRequest
 
 
 @dataclass(frozen=True)
@@ -56,15 +56,20 @@ class SamplingParams:
         """Complete the chosen values for a prompt, and check that the answer fits beside it."""
         space_left = context_tokens - prompt_tokens
         if space_left < 1:
-            raise InvalidRequest(
+            raise ContextLengthExceeded(
                 f"the prompt has {prompt_tokens} tokens with its images expanded, which leaves no "
-                f"room for an answer in the context of {context_tokens}"
+                f"room for an answer in the context of {context_tokens}",
+                context_tokens,
+                prompt_tokens,
             )
         defaults = {"max_tokens": space_left, "seed": secrets.randbits(63)}
         sampling = cls(**{**defaults, **chosen})
         if sampling.max_tokens > space_left:
-            raise InvalidRequest(
+            raise ContextLengthExceeded(
                 f"max_tokens is {sampling.max_tokens}, but the prompt's {prompt_tokens} tokens "
-                f"leave only {space_left} of the context of {context_tokens}"
+                f"leave only {space_left} of the context of {context_tokens}",
+                context_tokens,
+                prompt_tokens,
+                sampling.max_tokens,
             )
         return sampling

@@ -50,6 +50,11 @@ class GatewayServiceStub:
                 request_serializer=triptych_dot_v1_dot_gateway__pb2.EmbedRequest.SerializeToString,
                 response_deserializer=triptych_dot_v1_dot_gateway__pb2.EmbedResponse.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/triptych.v1.GatewayService/Tokenize',
+                request_serializer=triptych_dot_v1_dot_gateway__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_gateway__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
         self.Detokenize = channel.unary_unary(
                 '/triptych.v1.GatewayService/Detokenize',
                 request_serializer=triptych_dot_v1_dot_gateway__pb2.DetokenizeRequest.SerializeToString,
@@ -92,6 +97,13 @@ class GatewayServiceServicer:
 
     def Embed(self, request, context):
         """Encodes one image, and answers with a file that can stand in for it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tokenize(self, request, context):
+        """Turns text into token ids, with no chat template. Prepare gives a conversation's.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -142,6 +154,11 @@ def add_GatewayServiceServicer_to_server(servicer, server):
                     servicer.Embed,
                     request_deserializer=triptych_dot_v1_dot_gateway__pb2.EmbedRequest.FromString,
                     response_serializer=triptych_dot_v1_dot_gateway__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=triptych_dot_v1_dot_gateway__pb2.TokenizeRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_gateway__pb2.TokenizeResponse.SerializeToString,
             ),
             'Detokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Detokenize,
@@ -246,6 +263,33 @@ class GatewayService:
             '/triptych.v1.GatewayService/Embed',
             triptych_dot_v1_dot_gateway__pb2.EmbedRequest.SerializeToString,
             triptych_dot_v1_dot_gateway__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.GatewayService/Tokenize',
+            triptych_dot_v1_dot_gateway__pb2.TokenizeRequest.SerializeToString,
+            triptych_dot_v1_dot_gateway__pb2.TokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fastapi import Depends, FastAPI, Request
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse, JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
@@ -19,11 +20,14 @@ from triptych.errors import (
 from triptych.protocol.status import status_document
 from triptych.rpc.security import is_authorised
 from triptych.settings import FrontSettings
+from triptych_gateway.api.anthropic import errors as anthropic_errors
+from triptych_gateway.api.anthropic.routes import COUNT_TOKENS, MESSAGES, anthropic_routes
 from triptych_gateway.api.body_reader import BodyReader
 from triptych_gateway.api.http.tracing import TracingMiddleware
+from triptych_gateway.api.openai import errors as openai_errors
 from triptych_gateway.api.openai.chat_request import read_image_request
-from triptych_gateway.api.openai.errors import error_response
-from triptych_gateway.api.openai.routes import CHAT_COMPLETIONS, openai_routes
+from triptych_gateway.api.openai.routes import CHAT_COMPLETIONS, RESPONSES, openai_routes
+from triptych_gateway.api.vllm.routes import DETOKENIZE, TOKENIZE, vllm_routes
 from triptych_gateway.gateway import Gateway
 
 PAGE = Path(__file__).with_name("page.html")
@@ -32,22 +36,38 @@ PAGE_POLICY = (
     "connect-src 'self'; frame-ancestors 'none'"
 )
 ERRORS_BY_STATUS = {404: NotFound, 408: DeadlineExceeded}
+TRACED_PATHS = {CHAT_COMPLETIONS, RESPONSES, MESSAGES, COUNT_TOKENS, TOKENIZE, DETOKENIZE}
 
 
 def create_app(
     gateway: Gateway, settings: FrontSettings, is_draining: Callable[[], bool]
 ) -> FastAPI:
     async def check_key(request: Request) -> None:
-        if not is_authorised(request.headers.get("authorization"), settings.api_key):
-            raise Unauthenticated("send the server's --api-key as `Authorization: Bearer ...`")
+        # Anthropic's clients may send both headers, with a placeholder in one.
+        bearer = request.headers.get("authorization")
+        x_api_key = f"Bearer {request.headers.get('x-api-key', '')}"
+        if not any(is_authorised(each, settings.api_key) for each in (bearer, x_api_key)):
+            raise Unauthenticated(
+                "send the server's --api-key as `Authorization: Bearer ...` or `x-api-key: ...`"
+            )
 
     guarded = [Depends(check_key)]
-    bodies = BodyReader(settings, gateway.queues.memory)
+    bodies = BodyReader(settings, gateway.queues.memory, gateway.metrics)
     page = PAGE.read_bytes()
 
     app = FastAPI(openapi_url=None)
-    app.add_middleware(TracingMiddleware, path=CHAT_COMPLETIONS)
-    app.include_router(openai_routes(gateway, bodies), dependencies=guarded)
+    app.add_middleware(TracingMiddleware, paths=TRACED_PATHS)
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],  # each SDK adds its own
+            allow_private_network=True,
+            expose_headers=["retry-after", "x-should-retry"],
+        )
+    for routes in (openai_routes, anthropic_routes, vllm_routes):
+        app.include_router(routes(gateway, bodies), dependencies=guarded)
 
     @app.post("/embed", dependencies=guarded)
     async def embed(request: Request) -> Response:
@@ -85,13 +105,19 @@ def create_app(
 
     @app.exception_handler(TriptychError)
     async def our_error(request: Request, error: TriptychError) -> Response:
-        return error_response(error)
+        return _error_response(request, error)
 
     @app.exception_handler(HTTPException)
     async def http_error(request: Request, error: HTTPException) -> Response:
         kind = ERRORS_BY_STATUS.get(error.status_code, InvalidRequest)
-        response = error_response(kind(error.detail), error.status_code)
+        response = _error_response(request, kind(error.detail), error.status_code)
         response.headers.update(error.headers or {})
         return response
 
     return app
+
+
+def _error_response(request: Request, error: Exception, status: int | None = None) -> Response:
+    if request.scope["path"].startswith(MESSAGES):
+        return anthropic_errors.error_response(error, status)
+    return openai_errors.error_response(error, status)

@@ -1,91 +1,58 @@
 """Sends an answer as an OpenAI chat completion, whole or as server-sent events."""
 
-import asyncio
 import json
 import time
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
 from typing import Any
 
-from fastapi.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from triptych import v1 as pb
+from triptych_gateway.api.answer_response import AnswerResponse
 from triptych_gateway.api.openai import chat_json
 from triptych_gateway.api.openai.chat_request import ChatRequest
 from triptych_gateway.api.openai.errors import error_body, error_response
 from triptych_gateway.api.openai.whole_completion import WholeCompletion
 
-EVENT_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
 TEXT_EVENT = (
     '"choices": [{"index": %d, "logprobs": null, "finish_reason": null, '
     '"delta": {"content": %s}}]}\n\n'
 )
 
 
-class ChatResponse(Response):
-    """The HTTP response to a chat request. A client that leaves stops the work at any point."""
+class ChatResponse(AnswerResponse):
+    """The HTTP response to a chat request."""
+
+    last_event = "data: [DONE]\n\n"
 
     def __init__(
         self, chat: ChatRequest, model: str, answer: AsyncGenerator[pb.GenerateResponse]
     ) -> None:
-        super().__init__()
+        super().__init__(answer, bool(chat.stream), error_response)
         self._chat = chat
-        self._answer = answer
         self._heading: dict[str, Any] = {"model": model, "created": int(time.time())}
+        self._opening = ""
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with asyncio.TaskGroup() as group:
-            responding = group.create_task(self._respond(scope, receive, send))
-            # The body has been read, so the only message left is the disconnect.
-            leaving = group.create_task(_wait_for(receive))
-            responding.add_done_callback(lambda _: leaving.cancel())
-            leaving.add_done_callback(lambda _: responding.cancel())
-
-    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._answer):
-            try:
-                # The status waits for the first token, so that most failures get their own.
-                first = await anext(self._answer)
-                self._heading["id"] = f"chatcmpl-{first.request_id}"
-                whole = None if self._chat.stream else await self._gather(first)
-            except Exception as error:
-                await error_response(error)(scope, receive, send)
-                return
-            if whole:
-                await whole.send(send)
-            else:
-                await self._stream(first, send)
-
-    async def _gather(self, first: pb.GenerateResponse) -> WholeCompletion:
+    async def _gather(self, first: pb.GenerateResponse) -> ASGIApp:
+        self._heading["id"] = f"chatcmpl-{first.request_id}"
         whole = WholeCompletion(self._heading, bool(self._chat.logprobs))
         whole.add(first)
         async for response in self._answer:
             whole.add(response)
-        return whole
+        return lambda scope, receive, send: whole.send(send)
 
-    async def _stream(self, first: pb.GenerateResponse, send: Send) -> None:
-        def message(events: str) -> Message:
-            return {"type": "http.response.body", "body": events.encode(), "more_body": True}
-
-        self._heading["object"] = "chat.completion.chunk"
+    def _opening_events(self, request_id: str) -> str:
+        self._heading |= {"id": f"chatcmpl-{request_id}", "object": "chat.completion.chunk"}
         # Every event begins with the same fields, so their JSON is made once and left open.
-        opening = f"data: {json.dumps(self._heading)[:-1]}, "
-        await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
-        roles = _as_events(opening, self._role_chunks())
-        await send(message(roles + self._events(opening, first)))
-        try:
-            async for response in self._answer:
-                if events := self._events(opening, response):
-                    await send(message(events))
-        except Exception as error:
-            _, body = error_body(error)
-            await send(message(f"data: {json.dumps(body)}\n\n"))
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        self._opening = f"data: {json.dumps(self._heading)[:-1]}, "
+        return _as_events(self._opening, self._role_chunks())
+
+    def _answer_events(self, response: pb.GenerateResponse) -> str:
+        return self._events(self._opening, response)
+
+    def _error_events(self, error: Exception) -> str:
+        _, body = error_body(error)
+        return f"data: {json.dumps(body)}\n\n"
 
     def _events(self, opening: str, response: pb.GenerateResponse) -> str:
         """Nearly all events differ only in their text, so those are filled into a template."""
@@ -112,7 +79,3 @@ class ChatResponse(Response):
 
 def _as_events(opening: str, chunks: Iterator[dict[str, Any]]) -> str:
     return "".join(f"{opening}{json.dumps(each)[1:]}\n\n" for each in chunks)
-
-
-async def _wait_for(receive: Receive) -> None:
-    await receive()

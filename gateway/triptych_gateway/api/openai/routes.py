@@ -6,13 +6,16 @@ from typing import Any
 from fastapi import APIRouter, Request
 from fastapi.responses import Response
 
-from triptych.errors import NotFound, TriptychError
+from triptych.errors import NotFound
 from triptych_gateway.api.body_reader import BodyReader
 from triptych_gateway.api.openai.chat_request import read_chat_request
 from triptych_gateway.api.openai.chat_response import ChatResponse
+from triptych_gateway.api.openai.responses.reply import ResponsesReply
+from triptych_gateway.api.openai.responses.request import read_responses_request
 from triptych_gateway.gateway import Gateway
 
 CHAT_COMPLETIONS = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
 
 
 def openai_routes(gateway: Gateway, bodies: BodyReader) -> APIRouter:
@@ -21,13 +24,15 @@ def openai_routes(gateway: Gateway, bodies: BodyReader) -> APIRouter:
 
     @routes.post(CHAT_COMPLETIONS)
     async def chat_completions(request: Request) -> Response:
-        try:
-            chat, generation = await bodies.read(request, read_chat_request)
-        except TriptychError as error:
-            gateway.metrics.count_request("gateway", error.code)
-            raise
+        chat, generation = await bodies.read_generation(request, read_chat_request)
         model_name = chat.model or gateway.model_names[0]
         return ChatResponse(chat, model_name, gateway.generate(generation))
+
+    @routes.post(RESPONSES)
+    async def responses(request: Request) -> Response:
+        options, generation = await bodies.read_generation(request, read_responses_request)
+        model_name = options.model or gateway.model_names[0]
+        return ResponsesReply(options, model_name, gateway.generate(generation))
 
     @routes.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -37,6 +42,12 @@ def openai_routes(gateway: Gateway, bodies: BodyReader) -> APIRouter:
     async def model(name: str) -> dict[str, Any]:
         if name not in gateway.model_names:
             raise NotFound(f"model {name[:200]!r} is not served")
-        return {"id": name, "object": "model", "created": started, "owned_by": "triptych"}
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "triptych",
+            "max_model_len": gateway.fleet.context_tokens(),
+        }
 
     return routes

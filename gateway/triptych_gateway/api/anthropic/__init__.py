@@ -1,0 +1,1 @@
+"""Anthropic's dialect: its Messages API and its errors."""

@@ -1,0 +1,44 @@
+"""Our errors in Anthropic's shape."""
+
+from typing import Any
+
+from fastapi.responses import JSONResponse
+
+from triptych.errors import ContextLengthExceeded, Overloaded
+from triptych_gateway.api.failures import headers_for, reportable, status_for
+
+OVERLOADED = 529  # in this API a 429 means that the caller is over its own quota
+ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    504: "timeout_error",
+    OVERLOADED: "overloaded_error",
+}
+
+
+def error_body(error: Exception, status: int | None = None) -> tuple[int, dict[str, Any]]:
+    error = reportable(error)
+    status = status or (OVERLOADED if isinstance(error, Overloaded) else status_for(error))
+    kind = ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    message = _too_long(error) if isinstance(error, ContextLengthExceeded) else str(error)
+    return status, {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def error_response(error: Exception, status: int | None = None) -> JSONResponse:
+    status, body = error_body(error, status)
+    return JSONResponse(body, status, headers_for(error))
+
+
+def _too_long(error: ContextLengthExceeded) -> str:
+    """Agents read the numbers out of these sentences, to trim their history or lower max_tokens."""
+    prompt, context = error.prompt_tokens, error.context_tokens
+    if prompt is None:
+        return f"prompt is too long: {error}"
+    if error.max_tokens is None:
+        return f"prompt is too long: {prompt} tokens > {context - 1} maximum"  # one is the answer's
+    return (
+        f"input length and `max_tokens` exceed context limit: {prompt} + {error.max_tokens} > "
+        f"{context}, decrease input length or `max_tokens` and try again"
+    )

@@ -1,0 +1,50 @@
+"""What the HTTP errors of every dialect share: their statuses and headers."""
+
+import logging
+
+from triptych.errors import (
+    RETRY_AFTER_SECONDS,
+    Abandoned,
+    DeadlineExceeded,
+    InvalidRequest,
+    NotFound,
+    Overloaded,
+    TriptychError,
+    Unauthenticated,
+    Unavailable,
+    drop_traceback,
+    error_code,
+)
+
+logger = logging.getLogger(__name__)
+
+# Any other code is the stack's own fault, however a worker put it to the gateway.
+HTTP_STATUSES = {
+    InvalidRequest.code: 400,
+    Unauthenticated.code: 401,
+    NotFound.code: 404,
+    Overloaded.code: 429,
+    Unavailable.code: 503,
+    DeadlineExceeded.code: 504,
+}
+HEADERS = {
+    Unauthenticated.code: {"www-authenticate": "Bearer"},
+    Overloaded.code: {"retry-after": str(RETRY_AFTER_SECONDS)},
+    Abandoned.code: {"x-should-retry": "false"},  # the SDKs retry a 500 unless told not to
+}
+
+
+def reportable(error: Exception) -> TriptychError:
+    """The error to tell the client of. One that we did not foresee is logged first."""
+    if not isinstance(error, TriptychError):
+        logger.error("a request failed", exc_info=error)
+    drop_traceback(error)
+    return error if isinstance(error, TriptychError) else TriptychError(repr(error))
+
+
+def status_for(error: TriptychError) -> int:
+    return HTTP_STATUSES.get(error.code, 500)
+
+
+def headers_for(error: Exception) -> dict[str, str]:
+    return HEADERS.get(error_code(error), {})

@@ -1,0 +1,144 @@
+"""Reads a Responses request. An option that we cannot honour is refused, never ignored."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, field_validator
+
+from triptych import v1 as pb
+from triptych.errors import InvalidRequest
+from triptych.settings import Limits
+from triptych_gateway.api.json_body import JsonObject
+from triptych_gateway.api.openai.chat_request import Int32
+from triptych_gateway.api.openai.common_options import CHAT_OPTIONS, CommonOptions
+from triptych_gateway.api.openai.output_format import as_written
+from triptych_gateway.api.openai.responses.items import InputItem
+from triptych_gateway.api.openai.responses.tools import (
+    ModeChoice,
+    ResponsesChoice,
+    ResponsesTool,
+    choose_tools,
+)
+from triptych_gateway.request.generation import GenerationRequest
+
+LOGPROBS = "message.output_text.logprobs"
+
+
+class TextFormat(JsonObject):
+    """The form that the answer's text must have."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    body: dict[str, Any] | None = Field(None, alias="schema")
+
+    def to_format(self) -> pb.OutputFormat | None:
+        if self.type == "text":
+            return None
+        if self.type == "json_object":
+            return pb.OutputFormat(json_object=True)
+        if self.body is None:
+            raise InvalidRequest("text.format needs a schema")
+        return pb.OutputFormat(json_schema=as_written(self.body))
+
+
+class TextOptions(JsonObject):
+    """A request's `text`."""
+
+    unsupported: ClassVar[dict[str, list[Any]]] = {"verbosity": ["medium"]}
+
+    format: TextFormat | None = None
+
+
+class ReasoningOptions(JsonObject):
+    """A request's `reasoning`. Chat templates know only on and off, so all efforts are alike."""
+
+    unsupported: ClassVar[dict[str, list[Any]]] = {
+        "context": ["auto"],
+        "experimental": [{}],
+        "mode": ["standard"],
+    }
+
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class ResponsesRequest(CommonOptions):
+    """The body of a request to `/v1/responses`."""
+
+    unsupported = CHAT_OPTIONS | {
+        "background": [False],
+        "context_management": [[]],
+        "conversation": [],
+        "moderation": [],
+        "previous_response_id": [],
+        "prompt": [],
+        "truncation": ["disabled"],
+    }
+    easily_mistyped = (*CommonOptions.easily_mistyped, "max_output_tokens", "instructions")
+
+    input: list[InputItem] = Field(fail_fast=True)
+    instructions: str | None = None
+    max_output_tokens: Int32 | None = None
+    tools: Annotated[list[ResponsesTool], Field(fail_fast=True)] | None = None
+    tool_choice: ResponsesChoice | None = None
+    parallel_tool_calls: bool | None = None
+    text: TextOptions | None = None
+    reasoning: ReasoningOptions | None = None
+    include: list[str] | None = Field(None, fail_fast=True)
+    metadata: dict[str, str] | None = None
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _bare_text(cls, value: object) -> object:
+        if isinstance(value, str):
+            return [{"role": "user", "content": value}]
+        return list(map(_name_reference, value)) if isinstance(value, list) else value
+
+    def to_request(self) -> GenerationRequest:
+        if LOGPROBS in (self.include or ()):
+            raise InvalidRequest(f"include: `{LOGPROBS}` is not supported; use chat completions")
+        messages = []
+        if self.instructions:
+            parts = [pb.Part(text=self.instructions)]
+            messages.append(pb.Message(role=pb.ROLE_SYSTEM, parts=parts))
+        for item in self.input:
+            item.write_to(messages)
+        tools, tool_choice = choose_tools(self.tools or [], self.tool_choice)
+        form = self.text.format.to_format() if self.text and self.text.format else None
+        effort = self.reasoning.effort if self.reasoning else None
+        return GenerationRequest(
+            messages=messages,
+            sampling=self.sampling(self.max_output_tokens, form),
+            model=self.model or "",
+            cache_salt=self.cache_salt or "",
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls is not False,
+            separate_reasoning=True,
+            chat_template_kwargs=self.template_options(effort != "none" if effort else None),
+        )
+
+    def echo(self) -> dict[str, Any]:
+        """The options that a response repeats."""
+        plain = {"instructions", "max_output_tokens", "metadata", "temperature", "top_p"}
+        choice = self.tool_choice or ModeChoice(type="auto")
+        text = self.text.model_dump(by_alias=True, exclude_none=True) if self.text else {}
+        return {name: getattr(self, name) for name in sorted(plain)} | {
+            "parallel_tool_calls": self.parallel_tool_calls is not False,
+            "reasoning": self.reasoning.model_dump() if self.reasoning else None,
+            "text": {"format": {"type": "text"}} | text,
+            "tool_choice": choice.type if isinstance(choice, ModeChoice) else choice.model_dump(),
+            "tools": [dict(tool) for tool in self.tools or ()],
+        }
+
+
+def _name_reference(item: object) -> object:
+    """A reference may leave out its `type`, and would then be refused as a faulty message."""
+    is_reference = isinstance(item, dict) and "id" in item and not item.keys() & {"type", "role"}
+    return {"type": "item_reference"} if is_reference else item
+
+
+def read_responses_request(
+    body: bytes, limits: Limits
+) -> tuple[ResponsesRequest, GenerationRequest]:
+    options = ResponsesRequest.read(body, limits)
+    # The response needs only the options, and the images would stay in memory with it.
+    return options.model_copy(update={"input": []}), options.to_request()
