@@ -24,6 +24,7 @@ from triptych_gateway.api.openai.chat_request import read_chat_request
 from triptych_gateway.inputs.preparer import Preparer
 from triptych_gateway.outputs.answer import AnswerStream
 from triptych_gateway.outputs.detokenizer import Detokenizer
+from triptych_gateway.outputs.schema_check import AnswerChecks
 
 ROUNDS = 7
 SENTENCE = "The cat sat on the mat and looked outside. "
@@ -80,9 +81,9 @@ async def main() -> None:
         # With a new salt, or its pictures' sizes would be remembered.
         request = replace(request, cache_salt=str(started))
         prepared = await preparer.prepare(request, checkpoint.context_tokens, Reservation(memory))
-        answer = AnswerStream(
-            0, prepared.samplings[0], request.stop_strings, detokenizer, lambda response: None
-        )
+        sampling, stops, text = prepared.samplings[0], request.stop_strings, detokenizer.stream()
+        checks = AnswerChecks("", {}, settings)
+        answer = AnswerStream(0, sampling, stops, detokenizer, text, lambda response: None, checks)
         for index in range(request.sampling.max_tokens):
             answer.extend([pb.Token(id=words[index % len(words)], index=index)])
         return time.process_time() - started

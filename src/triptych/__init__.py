@@ -5,9 +5,18 @@ from typing import TYPE_CHECKING, Any
 from triptych.errors import TriptychError
 
 if TYPE_CHECKING:
-    from triptych.client import Answer, AsyncClient, Client, Tls, message
+    from triptych.client import Answer, AsyncClient, Client, Tls, message, tool, tool_result
 
-__all__ = ["Answer", "AsyncClient", "Client", "Tls", "TriptychError", "message"]
+__all__ = [
+    "Answer",
+    "AsyncClient",
+    "Client",
+    "Tls",
+    "TriptychError",
+    "message",
+    "tool",
+    "tool_result",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -129,6 +129,8 @@ class FrontSettings(MediaSettings, ServiceSettings):
     """What clients call the model, in place of --model. May be repeated."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the model's chat template."""
+    separate_reasoning: bool = False
+    """Give a model's reasoning apart from its answer, even to requests that do not ask for that."""
     image_detail: Literal["auto", "low"] = "auto"
     """low reads an image as one tile, unless its request asks for high detail."""
     api_key: str | None = None

@@ -10,8 +10,10 @@ from tokenizers import Tokenizer, decoders, models
 from tests.protocol.random_answers import BYTES, spec_of
 from triptych import v1 as pb
 from triptych.protocol import grammar
+from triptych.settings import Limits
 from triptych_gateway.outputs.answer import AnswerStream
 from triptych_gateway.outputs.detokenizer import Detokenizer
+from triptych_gateway.outputs.schema_check import AnswerChecks
 
 
 def test_a_format_is_compiled_once_for_each_request(monkeypatch):
@@ -46,7 +48,10 @@ async def test_the_text_keeps_a_leading_space_that_the_tokenizer_would_drop():
 
     async def text_with(sampling):
         sent = []
-        answer = AnswerStream(0, sampling, [], Detokenizer(checkpoint), sent.append)
+        detokenizer, checks = Detokenizer(checkpoint), AnswerChecks("", {}, Limits())
+        answer = AnswerStream(
+            0, sampling, [], detokenizer, detokenizer.exact_stream(), sent.append, checks
+        )
         tokens = [pb.Token(id=token_id, index=at) for at, token_id in enumerate([1, 2, 3, 0])]
         tokens[-1].finish_reason = pb.FINISH_REASON_STOP
         answer.extend(tokens)

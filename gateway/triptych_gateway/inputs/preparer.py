@@ -1,6 +1,7 @@
 """The prepare stage: checks a request and makes what the workers need, without calling any."""
 
 import asyncio
+from dataclasses import replace
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, NotFound
@@ -9,8 +10,12 @@ from triptych.models.checkpoint import Checkpoint
 from triptych.rpc.admission import Reservation
 from triptych.settings import FrontSettings
 from triptych.telemetry.tracing import span
+from triptych_gateway.inputs.answer_plan import plan_answers
 from triptych_gateway.inputs.prompt import PromptBuilder
 from triptych_gateway.inputs.sampling import samplings_for
+from triptych_gateway.inputs.template import TemplateOptions
+from triptych_gateway.inputs.tools import Toolbox, load_object
+from triptych_gateway.outputs.answer_parser import Section
 from triptych_gateway.outputs.stop_strings import check_stop_strings
 from triptych_gateway.request.generation import GenerationRequest, PreparedRequest
 
@@ -28,22 +33,26 @@ class Preparer:
         self._loader = ImageLoader(checkpoint.family, settings, keep_embeddings=False)
         self._checkpoint = checkpoint
         self._settings = settings
-        self._prompts = PromptBuilder(checkpoint, settings.chat_template)
+        self._prompts = PromptBuilder(checkpoint, settings.chat_template, settings)
 
     async def prepare(
         self, request: GenerationRequest, context_tokens: int, memory: Reservation
     ) -> PreparedRequest:
         self._check(request)
         with span("load images"):
-            sources = await asyncio.to_thread(self._prompts.images, request.messages)
+            sources = await asyncio.to_thread(self._find_images, request)
             images = await self.load_images(sources, memory)
         with span("expand prompt"):
-            prompt = await asyncio.to_thread(self._prompts.build, request.messages, images)
-        prompt.cache_salt = request.cache_salt
+            prompt, toolbox = await asyncio.to_thread(self._build_prompt, request, images)
+        parsing = None
+        if self._is_parsed(request):
+            first_section = self._first_section(request, toolbox, prompt)
+            sampling, parsing = plan_answers(request, toolbox, self._prompts.markup, first_section)
+            request = replace(request, sampling=sampling)
         samplings = await asyncio.to_thread(
             samplings_for, request, prompt, context_tokens, self._checkpoint, self._settings
         )
-        return PreparedRequest(prompt, images, samplings)
+        return PreparedRequest(prompt, images, samplings, parsing)
 
     async def verify_images(self, prepared: PreparedRequest, memory: Reservation) -> None:
         await self._loader.verify(prepared.images, memory)
@@ -56,6 +65,48 @@ class Preparer:
                     image.detail = pb.IMAGE_DETAIL_LOW
         return await self._loader.load(sources, memory)
 
+    def _find_images(self, request: GenerationRequest) -> list[pb.Image]:
+        tool_texts = [tool.name + tool.description + tool.parameters for tool in request.tools]
+        return self._prompts.images(request.messages, [*tool_texts, request.chat_template_kwargs])
+
+    def _build_prompt(
+        self, request: GenerationRequest, images: list[LoadedImage]
+    ) -> tuple[pb.Prompt, Toolbox]:
+        toolbox = Toolbox.read(request, self._settings)
+        variables = load_object(
+            request.chat_template_kwargs, "chat_template_kwargs", self._settings
+        )
+        if request.sampling.HasField("format") and not self._is_parsed(request):
+            # The format then holds from the first token, which must not lie inside the reasoning.
+            variables.setdefault("enable_thinking", False)
+        add_generation_prompt = request.add_generation_prompt
+        if add_generation_prompt is None:
+            add_generation_prompt = not request.continue_final_message
+        options = TemplateOptions(
+            tools=[tool.for_template() for tool in toolbox.tools],
+            variables=variables,
+            continue_final_message=request.continue_final_message,
+            add_generation_prompt=add_generation_prompt,
+        )
+        prompt = self._prompts.build(request.messages, images, options)
+        prompt.cache_salt = request.cache_salt
+        return prompt, toolbox
+
+    def _is_parsed(self, request: GenerationRequest) -> bool:
+        separates = request.separate_reasoning or self._settings.separate_reasoning
+        return bool(request.tools) or (separates and self._prompts.markup.reasoning is not None)
+
+    def _first_section(
+        self, request: GenerationRequest, toolbox: Toolbox, prompt: pb.Prompt
+    ) -> Section:
+        section = self._prompts.first_section(prompt)
+        # A grammar offers reasoning only to a model that reasons, or others would escape by it.
+        is_enforced = request.sampling.HasField("format") or toolbox.constrains_calls
+        may_reason = self._prompts.knows_reasoning or not is_enforced
+        if section is Section.OPENING and (request.continue_final_message or not may_reason):
+            return Section.TEXT
+        return section
+
     def _check(self, request: GenerationRequest) -> None:
         if request.model and request.model not in self.model_names:
             served = ", ".join(map(repr, self.model_names))
@@ -66,4 +117,8 @@ class Preparer:
             )
         if len(request.cache_salt) > MAX_SALT_CHARACTERS:
             raise InvalidRequest(f"cache_salt is over {MAX_SALT_CHARACTERS} characters")
+        if request.continue_final_message and request.add_generation_prompt:
+            raise InvalidRequest("continue_final_message cannot go with add_generation_prompt")
+        if request.sampling.format.HasField("structure"):
+            raise InvalidRequest("format.structure is for the workers; give the gateway tools")
         check_stop_strings(request.stop_strings, self._settings)

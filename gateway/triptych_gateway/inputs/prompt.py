@@ -8,26 +8,34 @@ from triptych.errors import InvalidRequest
 from triptych.media.loader import LoadedImage
 from triptych.models.checkpoint import Checkpoint
 from triptych.protocol.ranges import ranges_of
-from triptych_gateway.inputs.template import ChatTemplate
+from triptych.settings import Limits
+from triptych_gateway.inputs.template import ChatTemplate, TemplateOptions
+from triptych_gateway.outputs.answer_parser import Section
 
 USUAL_TOKEN_CHARACTERS = 4
 SLICE_CHARACTERS = 2**15
+ENDING_TOKENS = 32  # enough for the reasoning's delimiters, however they are spelt
 
 
 class PromptBuilder:
     """The step from messages to token ids. Its methods block, so call them off the event loop."""
 
-    def __init__(self, checkpoint: Checkpoint, template: Path | None = None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, template: Path | None = None, limits: Limits | None = None
+    ) -> None:
         tokenizer = checkpoint.family.processor.tokenizer
         self._tokenizer = tokenizer
-        self._template = ChatTemplate(checkpoint, template)
+        self._template = ChatTemplate(checkpoint, template, limits)
+        self.markup = self._template.markup
         self._placeholder = checkpoint.family.image_token_id
         self._context_tokens = checkpoint.context_tokens
         self._longest_token = max(map(len, tokenizer.get_vocab()))
         bos = tokenizer.bos_token_id
         self._opening = [bos] if tokenizer.encode("")[:1] == [bos] else []
 
-    def images(self, messages: Sequence[pb.Message]) -> list[pb.Image]:
+    def images(
+        self, messages: Sequence[pb.Message], other_texts: Sequence[str] = ()
+    ) -> list[pb.Image]:
         """The messages' images, in order.
 
         Call this before `build`. Tokenising megabytes takes seconds, so it refuses what cannot fit.
@@ -38,11 +46,18 @@ class PromptBuilder:
         if len(messages) > context or sum(len(each.parts) for each in messages) > context:
             raise InvalidRequest(f"so many parts cannot fit in the context of {context} tokens")
         parts = [part for message in messages for part in message.parts]
-        self._check_length([part.text for part in parts])
+        calls = [call for message in messages for call in message.tool_calls]
+        texts = [*(part.text for part in parts), *(call.name + call.arguments for call in calls)]
+        self._check_length([*texts, *(message.reasoning for message in messages), *other_texts])
         return [part.image for part in parts if part.HasField("image")]
 
-    def build(self, messages: Sequence[pb.Message], images: Sequence[LoadedImage]) -> pb.Prompt:
-        template_ids = self._template.token_ids(messages)
+    def build(
+        self,
+        messages: Sequence[pb.Message],
+        images: Sequence[LoadedImage],
+        options: TemplateOptions | None = None,
+    ) -> pb.Prompt:
+        template_ids = self._template.token_ids(messages, options)
         # The processor adds a BOS that the template did not write; the tokenizer alone does not.
         if template_ids[:1] != self._opening:
             template_ids = self._opening + template_ids
@@ -61,6 +76,21 @@ class PromptBuilder:
             layouts.append(self._layout(image, start=len(token_ids)))
             token_ids += image.expansion.token_ids
         return pb.Prompt(token_ids=token_ids, images=layouts)
+
+    def first_section(self, prompt: pb.Prompt) -> Section:
+        """The part of its answer that the model begins in. A template may open its reasoning."""
+        if not (reasoning := self.markup.reasoning):
+            return Section.TEXT
+        last_tokens = list(prompt.token_ids[-ENDING_TOKENS:])
+        ending = self._tokenizer.decode(last_tokens).rstrip()
+        is_spelt_out = reasoning.start.token_id not in (None, *last_tokens)
+        if ending.endswith((reasoning.start.text + reasoning.label).rstrip()) and not is_spelt_out:
+            return Section.REASONING
+        return Section.TEXT if ending.endswith(reasoning.end.text) else Section.OPENING
+
+    @property
+    def knows_reasoning(self) -> bool:
+        return self._template.knows_reasoning
 
     def _layout(self, image: LoadedImage, start: int) -> pb.ImageLayout:
         numbered = enumerate(image.expansion.token_ids, start)

@@ -1,32 +1,14 @@
 """Turns one answer's tokens into the messages that its client gets."""
 
-import codecs
 from collections.abc import Sequence
 
 from triptych import v1 as pb
 from triptych.errors import TriptychError
-from triptych_gateway.outputs.detokenizer import Detokenizer
+from triptych_gateway.outputs.answer_parser import AnswerParser
+from triptych_gateway.outputs.detokenizer import Detokenizer, TextDecoder, TextStream
 from triptych_gateway.outputs.outbox import Send
-from triptych_gateway.outputs.schema_check import SchemaCheck
+from triptych_gateway.outputs.schema_check import AnswerChecks
 from triptych_gateway.outputs.stop_strings import StopFilter
-
-
-class FormattedText:
-    """The text of an answer that has a format: its tokens' own bytes, piece by piece.
-
-    Those are what the format was enforced on. A tokenizer may decode otherwise, as by dropping a
-    leading space.
-    """
-
-    def __init__(self, detokenizer: Detokenizer) -> None:
-        self._detokenizer = detokenizer
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-
-    def push(self, token_id: int) -> str:
-        return self._decoder.decode(self._detokenizer.bytes_of(token_id))
-
-    def flush(self) -> str:
-        return self._decoder.decode(b"", final=True)
 
 
 class AnswerStream:
@@ -41,27 +23,26 @@ class AnswerStream:
         sampling: pb.Sampling,
         stop_strings: Sequence[str],
         detokenizer: Detokenizer,
+        text: TextDecoder,
         send: Send,
-        schema_check: SchemaCheck | None = None,
+        checks: AnswerChecks,
     ) -> None:
         self.sampling = sampling
         self.token_ids: list[int] = []
         self.finish_reason = pb.FINISH_REASON_UNSPECIFIED
+        # Decode knows nothing of stop strings or of a last call, so its caller must end the call.
+        self.has_stopped_early = False
         self._choice_index = choice_index
         self._detokenizer = detokenizer
         self._send = send
         self._min_tokens = sampling.min_tokens
         self._has_ended = False
-        self._has_format = sampling.HasField("format")
-        self._text = FormattedText(detokenizer) if self._has_format else detokenizer.stream()
-        self._schema_check = schema_check
+        self._text = text
+        self._parser = text if isinstance(text, AnswerParser) else None
+        self._calls_sent = 0
+        self._checks = checks
         self._sent_pieces: list[str] = []  # kept only for the schema's check
         self._stops = StopFilter(stop_strings)
-
-    @property
-    def met_stop_string(self) -> bool:
-        """Decode knows nothing of stop strings, so its caller must then end the call."""
-        return self._stops.stopped
 
     def extend(self, tokens: Sequence[pb.Token]) -> None:
         """Sends those of the tokens that the client has not had yet, with their text."""
@@ -75,10 +56,8 @@ class AnswerStream:
             if token.index == len(self.token_ids) and not self.finish_reason:
                 text += self._add(token)
                 new.append(token)
-        if self._schema_check:
-            self._sent_pieces.append(text)
         if new:
-            self._send(pb.GenerateResponse(choice_index=self._choice_index, text=text, tokens=new))
+            self._emit(pb.GenerateResponse(choice_index=self._choice_index, text=text, tokens=new))
 
     def extend_by_ids(self, token_ids: Sequence[int]) -> bool:
         """As `extend`, for the next tokens when none is the last. Returns whether to go on."""
@@ -90,14 +69,13 @@ class AnswerStream:
             token = add_token(id=token_id, index=index, choice_index=self._choice_index)
             self.token_ids.append(token_id)
             text += self._stops.push(self._text.push(token_id), may_stop=index >= self._min_tokens)
-            if self._stops.stopped:
+            if self._stops.stopped or (self._parser and self._parser.is_complete):
                 token.finish_reason = self.finish_reason = pb.FINISH_REASON_STOP
+                self.has_stopped_early = True
                 break
-        if self._schema_check:
-            self._sent_pieces.append(text)
         response.text = text
-        self._send(response)
-        return not self._stops.stopped
+        self._emit(response)
+        return not self.has_stopped_early
 
     async def end(self) -> None:
         """Sends the last message, once, with the finish reason and any text still held back.
@@ -108,15 +86,37 @@ class AnswerStream:
             raise TriptychError("decode's stream ended before the answer did")
         if self._has_ended:
             return
-        if self._schema_check and self.finish_reason == pb.FINISH_REASON_STOP:
-            text = "".join(self._sent_pieces) + self._stops.held
-            met_stop_token = self.token_ids[-1] in self.sampling.stop_token_ids
-            await self._schema_check.check(text, may_be_cut=self.met_stop_string or met_stop_token)
+        calls = self._parser.calls if self._parser else []
+        await self._check(calls)
         self._has_ended = True
+        has_called = calls and self.finish_reason == pb.FINISH_REASON_STOP
         last = pb.GenerateResponse(
-            choice_index=self._choice_index, text=self._stops.held, finish_reason=self.finish_reason
+            choice_index=self._choice_index,
+            text=self._stops.held,
+            tool_calls=calls[self._calls_sent :],
+            finish_reason=pb.FINISH_REASON_TOOL_CALLS if has_called else self.finish_reason,
+            stop_string=self._stops.found,
         )
         self._send(last)
+
+    def _emit(self, response: pb.GenerateResponse) -> None:
+        if self._checks.text:
+            self._sent_pieces.append(response.text)
+        if parser := self._parser:
+            response.reasoning = parser.reasoning.take()
+            if not self._checks.calls:  # or they wait for the end, where they are checked
+                response.tool_calls.extend(parser.calls[self._calls_sent :])
+                self._calls_sent = len(parser.calls)
+        self._send(response)
+
+    async def _check(self, calls: list[pb.ToolCall]) -> None:
+        for call in calls:
+            if check := self._checks.calls.get(call.name):
+                await check.check(call.arguments, may_be_cut=False)
+        if self._checks.text and not calls and self.finish_reason == pb.FINISH_REASON_STOP:
+            text = "".join(self._sent_pieces) + self._stops.held
+            met_stop_token = self.token_ids[-1] in self.sampling.stop_token_ids
+            await self._checks.text.check(text, may_be_cut=self._stops.stopped or met_stop_token)
 
     def _add(self, token: pb.Token) -> str:
         """Completes the token for the client, and returns the text that is now safe to send."""
@@ -125,8 +125,9 @@ class AnswerStream:
         if token.finish_reason:
             piece += self._text.flush()
         text = self._stops.push(piece, may_stop=len(self.token_ids) > self._min_tokens)
-        if self._stops.stopped:
+        if self._stops.stopped or (self._parser and self._parser.is_complete):
             token.finish_reason = pb.FINISH_REASON_STOP
+            self.has_stopped_early = True
         self.finish_reason = token.finish_reason
         token.choice_index = self._choice_index
         if token.HasField("logprob"):
@@ -135,6 +136,8 @@ class AnswerStream:
         return text
 
     def _is_stop_token(self, token: pb.Token) -> bool:
-        stops = token.finish_reason == pb.FINISH_REASON_STOP
-        # `FormattedText` would spell out end-of-text, which the tokenizer's decoder skips.
-        return stops and (self._has_format or token.id in self.sampling.stop_token_ids)
+        if token.finish_reason != pb.FINISH_REASON_STOP:
+            return False
+        # The usual decoder skips end-of-text by itself, unless that is not a special token.
+        skips_special = isinstance(self._text, TextStream) and self._text.skips_special
+        return not skips_special or token.id in self.sampling.stop_token_ids

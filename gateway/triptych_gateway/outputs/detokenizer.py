@@ -1,11 +1,22 @@
 """Turns tokens into text."""
 
+import codecs
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from tokenizers.decoders import DecodeStream
 
 from triptych.models.checkpoint import Checkpoint
+
+
+class TextDecoder(Protocol):
+    """Something that turns one answer's tokens into text as they come."""
+
+    def push(self, token_id: int) -> str:
+        """The text that this token completes."""
+
+    def flush(self) -> str:
+        """Whatever was held back, now that the answer has ended."""
 
 
 class Detokenizer:
@@ -15,8 +26,11 @@ class Detokenizer:
         self._tokenizer = checkpoint.family.processor.tokenizer.backend_tokenizer
         self._vocabulary = checkpoint.vocabulary
 
-    def stream(self) -> "TextStream":
-        return TextStream(self._tokenizer)
+    def stream(self, skip_special_tokens: bool = True) -> "TextStream":
+        return TextStream(self._tokenizer, skip_special_tokens)
+
+    def exact_stream(self) -> "ExactTextStream":
+        return ExactTextStream(self)
 
     def text_of(self, token_ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(token_ids)))
@@ -31,12 +45,13 @@ class TextStream:
     A character that is split over several tokens is held back until it is whole.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, skip_special_tokens: bool = True) -> None:
         self._tokenizer = tokenizer
+        self.skips_special = skip_special_tokens
         self._restart()
 
     def _restart(self) -> None:
-        self._stream = DecodeStream(skip_special_tokens=True)
+        self._stream = DecodeStream(skip_special_tokens=self.skips_special)
         self._token_ids: list[int] = []
         self._held = 0  # tokens since the last piece
         self._sent = 0  # characters
@@ -47,9 +62,9 @@ class TextStream:
         except Exception:  # tokenizers raises nothing narrower
             # With byte fallback, a stray byte turns characters already sent into U+FFFD in a
             # one-shot decode. They cannot be taken back, so carry on from here.
-            held = self._tokenizer.decode(self._token_ids[len(self._token_ids) - self._held :])
+            held = self._decode(self._token_ids[len(self._token_ids) - self._held :])
             self._restart()
-            return str(held) + self.push(token_id)
+            return held + self.push(token_id)
         self._token_ids.append(token_id)
         self._held = 0 if piece else self._held + 1
         self._sent += len(piece)
@@ -59,5 +74,25 @@ class TextStream:
         """What was held back for a character that never came."""
         if not self._held:
             return ""
-        whole: str = self._tokenizer.decode(self._token_ids)
-        return whole[self._sent :]
+        return self._decode(self._token_ids)[self._sent :]
+
+    def _decode(self, token_ids: list[int]) -> str:
+        return str(self._tokenizer.decode(token_ids, skip_special_tokens=self.skips_special))
+
+
+class ExactTextStream:
+    """One answer's text as its tokens' own bytes, piece by piece, control tokens included.
+
+    Those are what a format is enforced on. A tokenizer may decode otherwise, as by dropping a
+    leading space.
+    """
+
+    def __init__(self, detokenizer: Detokenizer) -> None:
+        self._detokenizer = detokenizer
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def push(self, token_id: int) -> str:
+        return self._decoder.decode(self._detokenizer.bytes_of(token_id))
+
+    def flush(self) -> str:
+        return self._decoder.decode(b"", final=True)

@@ -1,20 +1,26 @@
 """Checks each whole answer against its JSON schema, for what sampling could not enforce."""
 
 import asyncio
+from collections.abc import Mapping
 from functools import cached_property
 from json import JSONDecodeError
 from typing import Any
 
-from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.protocol.schemas.reading import read_schema
 from triptych.protocol.schemas.validation import AnswerValidator, load_answer
 from triptych.settings import Limits
 
 
-def schema_check_for(sampling: pb.Sampling, limits: Limits) -> "SchemaCheck | None":
-    schema_text = sampling.format.json_schema
-    return SchemaCheck(schema_text, limits) if schema_text else None
+class AnswerChecks:
+    """The schemas that a request's text and its strict calls must pass."""
+
+    def __init__(self, text_schema: str, call_schemas: Mapping[str, str], limits: Limits) -> None:
+        self.text = SchemaCheck(text_schema, limits, "answer") if text_schema else None
+        self.calls = {
+            name: SchemaCheck(schema, limits, f"call to {name}")
+            for name, schema in call_schemas.items()
+        }
 
 
 class SchemaCheck:
@@ -23,7 +29,8 @@ class SchemaCheck:
     It takes one answer at a time, so that a request never has more than one of the threads.
     """
 
-    def __init__(self, schema_text: str, limits: Limits) -> None:
+    def __init__(self, schema_text: str, limits: Limits, subject: str) -> None:
+        self._subject = subject
         self._schema_text = schema_text
         self._limits = limits
         self._one_at_a_time = asyncio.Lock()
@@ -33,7 +40,7 @@ class SchemaCheck:
         async with self._one_at_a_time:
             fault = await asyncio.to_thread(self._find_fault, text, may_be_cut)
         if fault:
-            raise InvalidRequest(f"the model's answer {fault}")
+            raise InvalidRequest(f"the model's {self._subject} {fault}")
 
     @cached_property
     def _schema(self) -> dict[str, Any]:

@@ -27,6 +27,7 @@ class StopFilter:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.stopped = False
+        self.found = ""  # the stop string that it stopped at
         self.held = ""
         self._stops = [stop for stop in stops if stop]
 
@@ -36,9 +37,10 @@ class StopFilter:
             return piece
         text = self.held + piece
         self.held = ""
-        if may_stop and (stop_start := self._find_stop(text)) is not None:
-            self.stopped = True
-            return text[:stop_start]
+        if may_stop and (match := self._find_stop(text)):
+            end, start = match
+            self.stopped, self.found = True, text[start:end]
+            return text[:start]
         for start in range(len(text)):
             tail = text[start:]
             if any(len(stop) > len(tail) and stop.startswith(tail) for stop in self._stops):
@@ -46,11 +48,11 @@ class StopFilter:
                 return text[:start]
         return text
 
-    def _find_stop(self, text: str) -> int | None:
-        """Where the match that ends first begins. How the text was split cannot change that."""
+    def _find_stop(self, text: str) -> tuple[int, int] | None:
+        """The end and start of the match that ends first, however the text was split."""
         matches = []
         for stop in self._stops:
             start = text.find(stop)
             if start >= 0:
                 matches.append((start + len(stop), start))
-        return min(matches)[1] if matches else None
+        return min(matches, default=None)

@@ -71,10 +71,10 @@ async def _stream(
             if response.fed_token_ids:
                 fed.catch_up(response.fed_token_ids)
             answer.extend(response.tokens)
-        if not answer.met_stop_string:
+        if not answer.has_stopped_early:
             await anext(rest, None)  # the call's end, so that the worker does not see a cancel
 
     answer.extend(first.tokens)
-    if not answer.met_stop_string:
+    if not answer.has_stopped_early:
         fed.start(answer.extend_by_ids)
         await first_of([read_rest(), fed.wait_until_unwanted()])

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from triptych import v1 as pb
 from triptych.media.loader import LoadedImage
+from triptych_gateway.outputs.answer_parser import ParsingPlan
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class PreparedRequest:
     prompt: pb.Prompt
     images: list[LoadedImage]
     samplings: list[pb.Sampling]  # one for each answer, with every default filled in
+    parsing: ParsingPlan | None = None  # if its answers may hold reasoning or calls
 
     @property
     def context_tokens(self) -> int:

@@ -14,9 +14,10 @@ from triptych.settings import Limits
 from triptych_gateway.fleet.worker_client import WorkerClient
 from triptych_gateway.metrics import GatewayMetrics
 from triptych_gateway.outputs.answer import AnswerStream
-from triptych_gateway.outputs.detokenizer import Detokenizer
+from triptych_gateway.outputs.answer_parser import AnswerParser
+from triptych_gateway.outputs.detokenizer import Detokenizer, TextDecoder
 from triptych_gateway.outputs.outbox import Outbox, Send
-from triptych_gateway.outputs.schema_check import schema_check_for
+from triptych_gateway.outputs.schema_check import AnswerChecks
 from triptych_gateway.request.attempt import ActiveRequest, Attempt
 from triptych_gateway.request.decode import decode, decode_from_cache
 from triptych_gateway.request.encode import Encoding
@@ -56,14 +57,33 @@ class Pipeline:
             with stats.stage("prepare"):
                 prepared = await self.prepare(request, memory)
             stats.record_prepared(prepared)
-            stops, check = request.stop_strings, schema_check_for(request.sampling, self.limits)
-            answers = [
-                AnswerStream(index, sampling, stops, self.detokenizer, stats.send, check)
-                for index, sampling in enumerate(prepared.samplings)
-            ]
+            answers = self._open_answers(request, prepared, stats)
             with self.queues.admit(prepared) as admission:
                 active = ActiveRequest(prepared, answers, stats, admission, self.tasks)
                 await self.recovery.run(active, _run_stages)
+
+    def _open_answers(
+        self, request: GenerationRequest, prepared: PreparedRequest, stats: RequestStats
+    ) -> list[AnswerStream]:
+        plan, detokenizer = prepared.parsing, self.detokenizer
+        call_schemas = plan.strict_schemas if plan else None
+        checks = AnswerChecks(request.sampling.format.json_schema, call_schemas or {}, self.limits)
+
+        def plain_text() -> TextDecoder:
+            if prepared.samplings[0].HasField("format"):
+                return detokenizer.exact_stream()
+            return detokenizer.stream(request.skip_special_tokens)
+
+        def text() -> TextDecoder:
+            if plan:
+                return AnswerParser(plan, detokenizer, plain_text, stats.count_reasoning_token)
+            return plain_text()
+
+        stops = request.stop_strings
+        return [
+            AnswerStream(index, sampling, stops, detokenizer, text(), stats.send, checks)
+            for index, sampling in enumerate(prepared.samplings)
+        ]
 
 
 async def _run_stages(attempt: Attempt) -> None:

@@ -89,6 +89,9 @@ class RequestStats:
             self._metrics.tokens.labels("cached").inc(tokens)
             self._span.set_attribute("gen_ai.usage.cache_read.input_tokens", tokens)
 
+    def count_reasoning_token(self) -> None:
+        self._usage.reasoning_tokens += 1
+
     def record_retry(self) -> None:
         self._metrics.retries.labels(self._failed_stage).inc()
         self._failed_stage = "gateway"

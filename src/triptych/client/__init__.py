@@ -5,7 +5,16 @@ with Client() as client:
 """
 
 from triptych.client.clients import DEFAULT_ADDRESS, AsyncClient, Client
-from triptych.client.conversation import Answer, message
+from triptych.client.conversation import Answer, message, tool, tool_result
 from triptych.rpc.security import Tls
 
-__all__ = ["DEFAULT_ADDRESS", "Answer", "AsyncClient", "Client", "Tls", "message"]
+__all__ = [
+    "DEFAULT_ADDRESS",
+    "Answer",
+    "AsyncClient",
+    "Client",
+    "Tls",
+    "message",
+    "tool",
+    "tool_result",
+]

@@ -24,6 +24,17 @@ DETAILS = {
     "high": pb.IMAGE_DETAIL_HIGH,
 }
 FORMATS = ("json_object", "json_schema", "regex", "choices")
+# The options that are fields of the request itself, as they are given.
+REQUEST_FIELDS = (
+    "n",
+    "cache_salt",
+    "tools",
+    "parallel_tool_calls",
+    "separate_reasoning",
+    "continue_final_message",
+    "add_generation_prompt",
+    "skip_special_tokens",
+)
 
 
 class Options(TypedDict, total=False):
@@ -56,6 +67,14 @@ class Options(TypedDict, total=False):
     json_schema: str | Mapping[str, Any] | None
     regex: str | None
     choices: Sequence[str] | None
+    tools: Sequence[pb.Tool] | None
+    tool_choice: Literal["auto", "none", "required"] | pb.Tool | None
+    parallel_tool_calls: bool | None
+    separate_reasoning: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
+    add_generation_prompt: bool | None
+    skip_special_tokens: bool | None
 
 
 @dataclass(frozen=True)
@@ -64,11 +83,13 @@ class Answer:
 
     text: str
     token_ids: list[int]
-    finish_reason: str  # "stop" or "length"
+    finish_reason: str  # "stop", "length" or "tool_calls"
     usage: pb.Usage  # of the whole request
     timings: pb.Timings
     tokens: list[pb.Token] = field(default_factory=list, repr=False)  # with any logprobs
     others: list["Answer"] = field(default_factory=list)  # with `n`, the answers after this one
+    reasoning: str = ""
+    tool_calls: list[pb.ToolCall] = field(default_factory=list)
 
     @classmethod
     def join(cls, responses: Sequence[pb.GenerateResponse]) -> Self:
@@ -92,6 +113,17 @@ class Answer:
             usage=last.usage,
             timings=last.timings,
             tokens=tokens,
+            reasoning="".join(response.reasoning for response in responses),
+            tool_calls=[call for response in responses for call in response.tool_calls],
+        )
+
+    def to_message(self) -> pb.Message:
+        """The answer as the assistant's turn, for a conversation that goes on."""
+        return pb.Message(
+            role=pb.ROLE_ASSISTANT,
+            parts=[pb.Part(text=self.text)],
+            reasoning=self.reasoning,
+            tool_calls=self.tool_calls,
         )
 
 
@@ -102,12 +134,33 @@ def message(
     detail: Detail = "auto",
 ) -> pb.Message:
     """One turn of a conversation, with its images before its text."""
+    return pb.Message(
+        role=pb.Role.Value(f"ROLE_{role.upper()}"), parts=_parts(text, images, detail)
+    )
+
+
+def tool(
+    name: str,
+    description: str = "",
+    parameters: Mapping[str, Any] | None = None,
+    strict: bool = False,
+) -> pb.Tool:
+    """A function that the model may call. `parameters` is the JSON schema of its arguments."""
+    schema = json.dumps(parameters) if parameters else ""
+    return pb.Tool(name=name, description=description, parameters=schema, strict=strict)
+
+
+def tool_result(
+    call: pb.ToolCall, text: str, images: Iterable[ImageInput] = (), detail: Detail = "auto"
+) -> pb.Message:
+    """The message that answers one of the model's calls."""
+    return pb.Message(role=pb.ROLE_TOOL, tool_call_id=call.id, parts=_parts(text, images, detail))
+
+
+def _parts(text: str, images: Iterable[ImageInput], detail: Detail) -> list[pb.Part]:
     if isinstance(images, str | bytes | os.PathLike):
         raise TypeError("images must be a list")
-    parts = [pb.Part(image=image_message(image, detail)) for image in images]
-    return pb.Message(
-        role=pb.Role.Value(f"ROLE_{role.upper()}"), parts=[*parts, pb.Part(text=text)]
-    )
+    return [*(pb.Part(image=image_message(image, detail)) for image in images), pb.Part(text=text)]
 
 
 def image_message(image: ImageInput, detail: Detail) -> pb.Image:
@@ -126,17 +179,27 @@ def generate_request(prompt: Conversation, options: Options) -> pb.GenerateReque
         prompt = [message("user", prompt, images, detail)]
     elif "images" in rest or "detail" in rest:
         raise TypeError("in a conversation, give images and detail to message()")
-    n = rest.pop("n", None)
+    fields = {name: rest.pop(name) for name in REQUEST_FIELDS if name in rest}
+    if choice := rest.pop("tool_choice", None):
+        fields["tool_choice"] = _tool_choice(choice)
+    if variables := rest.pop("chat_template_kwargs", None):
+        fields["chat_template_kwargs"] = json.dumps(variables)
     stop = rest.pop("stop", ())
-    salt = rest.pop("cache_salt", "")
     output = _output_format({name: rest.pop(name) for name in FORMATS if name in rest})
     return pb.GenerateRequest(
         messages=prompt,
         sampling=pb.Sampling(format=output, **rest),
         stop=[stop] if isinstance(stop, str) else stop,
-        n=n,
-        cache_salt=salt,
+        **fields,
     )
+
+
+def _tool_choice(choice: str | pb.Tool) -> pb.ToolChoice:
+    if isinstance(choice, pb.Tool):
+        return pb.ToolChoice(function=choice.name)
+    if choice not in ("auto", "none", "required"):
+        raise ValueError(f"tool_choice must be auto, none, required or a tool, not {choice!r}")
+    return pb.ToolChoice(mode=pb.ToolMode.Value(f"TOOL_MODE_{choice.upper()}"))
 
 
 def _output_format(given: dict[str, Any]) -> pb.OutputFormat | None:

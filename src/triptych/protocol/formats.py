@@ -5,13 +5,15 @@ import json
 import secrets
 import threading
 from collections.abc import Hashable
+from typing import Any
 
 from cachetools import LRUCache, cached
 from llguidance import regex_to_lark
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
-from triptych.protocol.grammar import GrammarSpec, json_source, lark_source
+from triptych.protocol.answer_structure import structure_rules
+from triptych.protocol.grammar import GrammarSpec, lark_source
 from triptych.protocol.json_text import load_json
 from triptych.protocol.schemas.reading import read_schema
 from triptych.protocol.schemas.sampling_schema import SamplingSchemaWriter
@@ -60,19 +62,13 @@ def _cache_key(output: pb.OutputFormat, limits: Limits) -> Hashable:
 
 @cached(LRUCache(CACHED_CHARACTERS, getsizeof=len), _cache_key, condition=threading.Condition())
 def _source(output: pb.OutputFormat, limits: Limits) -> str:
-    if output.json_object:
-        return json_source({"type": "object", "x-guidance": JSON_LAYOUT})
-    if texts := output.choices.texts:
-        # One lexeme: as rules, a few thousand choices would pass the parser's limits.
-        options = " | ".join(json.dumps(text, ensure_ascii=False) for text in texts)
-        return lark_source(f"start: CHOICE\nCHOICE: {options}")
-    if output.HasField("regex"):
-        source = lark_source(f"start: /{regex_to_lark(output.regex, '')}/")
-    elif output.json_schema:
-        source = _schema_source(output.json_schema, limits)
+    writer = FormatWriter(limits)
+    if output.HasField("structure"):
+        rules = structure_rules(output.structure, writer.expression)
     else:
-        raise InvalidRequest("the format needs json_object, a JSON schema, a regex or some choices")
-    if not compiles_within(source, limits.max_format_seconds):
+        rules = [f"start: {writer.expression(output)}"]
+    source = lark_source("\n".join([*rules, *writer.lexemes]), writer.schemas)
+    if writer.may_be_costly and not compiles_within(source, limits.max_format_seconds):
         raise InvalidRequest(
             f"the format is too complex to compile in {limits.max_format_seconds:g} s "
             f"(--max-format-seconds) and {MEMORY_MIB} MiB, or its references nest too deeply"
@@ -80,9 +76,40 @@ def _source(output: pb.OutputFormat, limits: Limits) -> str:
     return source
 
 
-def _schema_source(text: str, limits: Limits) -> str:
-    load_json(text, "the JSON schema", limits)
-    plain = read_schema(text)
-    schema = SamplingSchemaWriter(plain, len(text) + MOST_GROWTH).write_document()
-    options = JSON_LAYOUT | plain["x-guidance"] | FIXED_OPTIONS
-    return json_source(schema | {"x-guidance": options})
+class FormatWriter:
+    """A writer of formats as expressions of one grammar, which gathers what they refer to."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.lexemes: list[str] = []
+        self.schemas: dict[str, dict[str, Any]] = {}
+        self.may_be_costly = False
+        self._limits = limits
+        self._growth_left = MOST_GROWTH
+
+    def expression(self, output: pb.OutputFormat) -> str:
+        if output.json_object:
+            return self._refer_to({"type": "object", "x-guidance": JSON_LAYOUT})
+        if texts := output.choices.texts:
+            # One lexeme: as rules, a few thousand choices would pass the parser's limits.
+            options = " | ".join(json.dumps(text, ensure_ascii=False) for text in texts)
+            self.lexemes.append(f"CHOICE: {options}")
+            return "CHOICE"
+        self.may_be_costly = True
+        if output.HasField("regex"):
+            return f"/{regex_to_lark(output.regex, '')}/"
+        if output.json_schema:
+            return self._refer_to(self._sampling_schema(output.json_schema))
+        raise InvalidRequest("the format needs json_object, a JSON schema, a regex or some choices")
+
+    def _sampling_schema(self, text: str) -> dict[str, Any]:
+        load_json(text, "the JSON schema", self._limits)
+        plain = read_schema(text)
+        writer = SamplingSchemaWriter(plain, len(text) + self._growth_left)
+        schema = writer.write_document()
+        self._growth_left -= max(0, writer.characters - len(text))
+        return schema | {"x-guidance": JSON_LAYOUT | plain["x-guidance"] | FIXED_OPTIONS}
+
+    def _refer_to(self, schema: dict[str, Any]) -> str:
+        name = f"schema_{len(self.schemas)}_"  # no name is then the beginning of another
+        self.schemas[name] = schema
+        return f"@{name}"

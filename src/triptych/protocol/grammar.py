@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -21,16 +21,14 @@ from triptych.errors import InvalidRequest
 NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
 
-def lark_source(rules: str) -> str:
-    return json.dumps({"grammars": [{"lark_grammar": NO_FORCING + rules}]})
+def lark_source(rules: str, schemas: Mapping[str, Any] | None = None) -> str:
+    """`rules` may refer to each of `schemas` as @name."""
+    named = [{"name": name, "json_schema": schema} for name, schema in (schemas or {}).items()]
+    return json.dumps({"grammars": [{"lark_grammar": NO_FORCING + rules}, *named]}, default=float)
 
 
 def json_source(schema: dict[str, Any]) -> str:
-    grammars = [
-        {"lark_grammar": NO_FORCING + "start: @schema"},
-        {"name": "schema", "json_schema": schema},
-    ]
-    return json.dumps({"grammars": grammars}, default=float)
+    return lark_source("start: @schema", {"schema": schema})
 
 
 def new_matcher(vocabulary: LLTokenizer, source: str, max_states: int) -> LLMatcher:

@@ -12,17 +12,41 @@ def streamed_choice(response: pb.GenerateResponse, with_logprobs: bool) -> dict[
         "index": response.choice_index,
         "logprobs": logprobs,
         "finish_reason": finish_name(response.finish_reason) if response.finish_reason else None,
-        "delta": {"content": response.text} if response.text else {},
+        "delta": _delta(response),
     }
+
+
+def _delta(response: pb.GenerateResponse) -> dict[str, Any]:
+    delta: dict[str, Any] = reasoning_fields(response.reasoning)
+    if response.text:
+        delta["content"] = response.text
+    if response.tool_calls:
+        delta["tool_calls"] = [
+            {"index": each.index} | tool_call(each) for each in response.tool_calls
+        ]
+    return delta
+
+
+def reasoning_fields(text: str) -> dict[str, str]:
+    """Clients differ in which of the two names they read."""
+    return {"reasoning_content": text, "reasoning": text} if text else {}
+
+
+def tool_call(call: pb.ToolCall) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def usage(last: pb.GenerateResponse) -> dict[str, Any]:
     prompt, completion = last.usage.prompt_tokens, last.usage.completion_tokens
+    reasoning = last.usage.reasoning_tokens
+    details = {"completion_tokens_details": {"reasoning_tokens": reasoning}} if reasoning else {}
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": last.usage.cached_tokens},
+        **details,
     }
 
 

@@ -1,6 +1,6 @@
 """Reads an OpenAI chat request. An option that we cannot honour is refused, never ignored."""
 
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -10,7 +10,8 @@ from triptych.settings import Limits
 from triptych_gateway.api.json_body import JsonObject
 from triptych_gateway.api.openai import unsupported
 from triptych_gateway.api.openai.messages import ChatMessage, ImagePart
-from triptych_gateway.api.openai.output_format import FormatFields
+from triptych_gateway.api.openai.output_format import FormatFields, as_written
+from triptych_gateway.api.openai.tools import ChatTool, tool_choice_message
 from triptych_gateway.request.generation import GenerationRequest
 
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
@@ -38,6 +39,9 @@ class ChatRequest(FormatFields):
         "response_format",
         "structured_outputs",
         "cache_salt",
+        "tool_choice",
+        "parallel_tool_calls",
+        "chat_template_kwargs",
     )
 
     messages: list[ChatMessage] = Field(fail_fast=True)
@@ -63,6 +67,16 @@ class ChatRequest(FormatFields):
     logit_bias: dict[TokenId, float] | None = None
     logprobs: bool | None = None
     top_logprobs: Int32 | None = None
+    tools: list[ChatTool] | None = Field(None, fail_fast=True)
+    tool_choice: Literal["auto", "none", "required"] | ChatTool | None = None
+    parallel_tool_calls: bool | None = None
+    separate_reasoning: bool | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    enable_thinking: bool | None = None  # some servers read it here, and not in the next field
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+    skip_special_tokens: bool | None = None
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -89,10 +103,27 @@ class ChatRequest(FormatFields):
             stop_strings=self.stop or (),
             n=1 if self.n is None else self.n,
             cache_salt=self.cache_salt or "",
+            tools=[tool.to_message() for tool in self.tools or ()],
+            tool_choice=tool_choice_message(self.tool_choice),
+            parallel_tool_calls=self.parallel_tool_calls is not False,
+            separate_reasoning=bool(self.separate_reasoning),
+            chat_template_kwargs=self._template_variables(),
+            continue_final_message=bool(self.continue_final_message),
+            add_generation_prompt=self.add_generation_prompt,
+            skip_special_tokens=self.skip_special_tokens is not False,
         )
         for text in (request.model, request.cache_salt, *request.stop_strings):
             text.encode()  # raises on half of a surrogate pair, as protobuf does for the rest
         return request
+
+    def _template_variables(self) -> str:
+        variables: dict[str, Any] = {}
+        if self.reasoning_effort:
+            variables["enable_thinking"] = self.reasoning_effort != "none"
+        if self.enable_thinking is not None:
+            variables["enable_thinking"] = self.enable_thinking
+        variables |= self.chat_template_kwargs or {}
+        return as_written(variables) if variables else ""
 
 
 def read_chat_request(body: bytes, limits: Limits) -> tuple[ChatRequest, GenerationRequest]:

@@ -89,9 +89,13 @@ class ChatResponse(Response):
 
     def _events(self, opening: str, response: pb.GenerateResponse) -> str:
         """Nearly all events differ only in their text, so those are filled into a template."""
-        if response.text and not (response.finish_reason or self._chat.logprobs):
+        if response.text and not self._has_more_than_text(response):
             return opening + TEXT_EVENT % (response.choice_index, json.dumps(response.text))
         return _as_events(opening, self._chunks(response))
+
+    def _has_more_than_text(self, response: pb.GenerateResponse) -> bool:
+        has_markup = response.reasoning or response.tool_calls
+        return bool(has_markup or response.finish_reason or self._chat.logprobs)
 
     def _role_chunks(self) -> Iterator[dict[str, Any]]:
         """OpenAI's SDK needs the choices opened in order, singly, and without logprobs."""
@@ -102,7 +106,7 @@ class ChatResponse(Response):
 
     def _chunks(self, response: pb.GenerateResponse) -> Iterator[dict[str, Any]]:
         is_last = response.HasField("usage")
-        if response.text or response.finish_reason or self._chat.logprobs:
+        if response.text or self._has_more_than_text(response):
             choice = chat_json.streamed_choice(response, bool(self._chat.logprobs))
             timings = {"timings": chat_json.timings(response)} if is_last else {}
             yield {"choices": [choice]} | timings

@@ -4,7 +4,7 @@ Each part writes itself into its place in a protobuf message. A part may be hund
 and one that was built apart would be copied twice at each level, with the GIL held.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -12,6 +12,7 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych_gateway.api.json_body import JsonObject
 from triptych_gateway.api.openai import unsupported
+from triptych_gateway.api.openai.tools import ChatToolCall
 
 DETAILS = {
     "auto": pb.IMAGE_DETAIL_UNSPECIFIED,
@@ -80,8 +81,12 @@ class ChatMessage(JsonObject):
 
     unsupported = unsupported.IN_MESSAGE
 
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: list[ContentPart] = Field([], fail_fast=True)
+    tool_calls: list[ChatToolCall] | None = Field(None, fail_fast=True)
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: Any = None  # some servers put an object here, which their clients send back
 
     @field_validator("content", mode="before")
     @classmethod
@@ -95,6 +100,11 @@ class ChatMessage(JsonObject):
 
     def to_message(self) -> pb.Message:
         message = pb.Message(role=pb.Role.Value(f"ROLE_{self.role.upper()}"))
+        message.tool_call_id = self.tool_call_id or ""
+        message.tool_calls.extend(call.to_message() for call in self.tool_calls or ())
+        reasoning = self.reasoning_content or self.reasoning
+        if self.role == "assistant" and isinstance(reasoning, str):
+            message.reasoning = reasoning
         for part in self.content:
             part.write_to(message.parts.add())
         return message

@@ -78,18 +78,18 @@ def _formats(
 ) -> list[pb.OutputFormat]:
     given: dict[str, Any] = {
         "json_object": json_object or None,
-        "json_schema": _as_written(schema) if isinstance(schema, dict) else schema,
+        "json_schema": as_written(schema) if isinstance(schema, dict) else schema,
         "regex": regex,
         "choices": None if choices is None else pb.Choices(texts=choices),
     }
     return [pb.OutputFormat(**{kind: value}) for kind, value in given.items() if value is not None]
 
 
-def _as_written(value: Any) -> str:
+def as_written(value: Any) -> str:
     """A parsed schema as text again, with every digit that the client gave its numbers."""
     if isinstance(value, dict):
-        members = (f"{json.dumps(name)}: {_as_written(inner)}" for name, inner in value.items())
+        members = (f"{json.dumps(name)}: {as_written(inner)}" for name, inner in value.items())
         return "{" + ", ".join(members) + "}"
     if isinstance(value, list):
-        return "[" + ", ".join(_as_written(inner) for inner in value) + "]"
+        return "[" + ", ".join(as_written(inner) for inner in value) + "]"
     return value.text if isinstance(value, LongFloat) else json.dumps(value)

@@ -4,15 +4,12 @@ from typing import Any
 
 # Each with the values, besides null, that change nothing.
 IN_REQUEST: dict[str, list[Any]] = {
-    "add_generation_prompt": [True],
     "add_special_tokens": [False],
     "allowed_token_ids": [],
     "audio": [],
     "bad_words": [[]],
     "best_of": [1],
     "chat_template": [],
-    "chat_template_kwargs": [{}],
-    "continue_final_message": [False],
     "custom_logit_processor": [],
     "do_sample": [],
     "documents": [[]],
@@ -37,14 +34,10 @@ IN_REQUEST: dict[str, list[Any]] = {
     "no_repeat_ngram_size": [0],
     "no_stop_trim": [False],
     "prompt_logprobs": [],
-    "reasoning_effort": ["none"],
     "return_token_ids": [False],
     "return_tokens_as_token_ids": [False],
-    "skip_special_tokens": [True],
     "stop_regex": [[]],
     "structural_tag": [],
-    "tool_choice": ["none", "auto"],
-    "tools": [[]],
     "truncate_prompt_tokens": [],
     "typical_p": [1],
     "use_beam_search": [False],
@@ -55,8 +48,6 @@ IN_MESSAGE: dict[str, list[Any]] = {
     "audio": [],
     "function_call": [],
     "images": [[]],
-    "tool_call_id": [],
-    "tool_calls": [[]],
 }
 IN_IMAGE: dict[str, list[Any]] = {
     "max_pixels": [],

@@ -24,6 +24,15 @@ class _GatheredChoice:
     text: StringIO = field(default_factory=StringIO)
     logprobs: bytearray = field(default_factory=bytearray)  # the items of a JSON array
     finish_reason: str = ""
+    reasoning: StringIO = field(default_factory=StringIO)
+    calls: list[pb.ToolCall] = field(default_factory=list)
+
+    def message(self) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": "assistant", "content": self.text.getvalue()}
+        if self.calls:
+            message["content"] = message["content"] or None
+            message["tool_calls"] = list(map(chat_json.tool_call, self.calls))
+        return message | chat_json.reasoning_fields(self.reasoning.getvalue())
 
 
 class WholeCompletion:
@@ -43,6 +52,8 @@ class WholeCompletion:
         self._last = response
         choice = self._choices[response.choice_index]
         choice.text.write(response.text)
+        choice.reasoning.write(response.reasoning)
+        choice.calls += response.tool_calls
         if response.finish_reason:
             choice.finish_reason = finish_name(response.finish_reason)
         if self._with_logprobs:
@@ -69,7 +80,7 @@ class WholeCompletion:
         """The completion's JSON, in pieces to be joined."""
         yield _open_object(self._heading) + b'"choices":['
         for index, choice in sorted(self._choices.items()):
-            message = {"role": "assistant", "content": choice.text.getvalue()}
+            message = choice.message()
             fields = {"index": index, "finish_reason": choice.finish_reason, "message": message}
             yield (b"," if index else b"") + _open_object(fields)
             if self._with_logprobs:

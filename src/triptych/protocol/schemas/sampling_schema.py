@@ -26,7 +26,7 @@ class SamplingSchemaWriter:
     def __init__(self, root: dict[str, Any], most_characters: int) -> None:
         self._root = root
         self._most_characters = most_characters
-        self._characters = 0
+        self.characters = 0
         self._tagged_options: list[tuple[str, Schema]] = []
 
     def write_document(self) -> dict[str, Any]:
@@ -111,8 +111,8 @@ class SamplingSchemaWriter:
         return schema if isinstance(schema, dict) else {}
 
     def _count_characters(self, value: Any, times: int = 1) -> None:
-        self._characters += times * len(json.dumps(value, ensure_ascii=False, default=str))
-        if self._characters > self._most_characters:
+        self.characters += times * len(json.dumps(value, ensure_ascii=False, default=str))
+        if self.characters > self._most_characters:
             raise InvalidRequest(
                 f"the JSON schema grows past {self._most_characters} characters when its "
                 "references and formats are written out"

@@ -1,0 +1,87 @@
+"""Turns a conversation's messages into the data that chat templates read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from triptych import v1 as pb
+from triptych.errors import InvalidRequest
+from triptych.settings import Limits
+from triptych_gateway.inputs.tools import check_tool_name, load_object
+
+ContentParts = list[dict[str, str]]
+
+ROLES = {
+    pb.ROLE_SYSTEM: "system",
+    pb.ROLE_DEVELOPER: "system",
+    pb.ROLE_USER: "user",
+    pb.ROLE_ASSISTANT: "assistant",
+    pb.ROLE_TOOL: "tool",
+}
+
+
+@dataclass
+class Turn:
+    """One checked message."""
+
+    role: str
+    parts: ContentParts
+    fields: dict[str, Any] = field(default_factory=dict)  # all else that a template may read
+
+
+def text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
+def read_turns(messages: Sequence[pb.Message], limits: Limits) -> list[Turn]:
+    turns = []
+    names_by_call: dict[str, str] = {}  # of the calls that may be answered next
+    for number, message in enumerate(messages, start=1):
+        turn = _read_turn(number, message, limits)
+        if turn.role != "tool":
+            names_by_call = {call.id: call.name for call in message.tool_calls}
+        elif message.tool_call_id in names_by_call:
+            name = names_by_call[message.tool_call_id]
+            turn.fields = {"tool_call_id": message.tool_call_id, "name": name}
+        else:
+            # Some templates would drop it without a word.
+            raise InvalidRequest(
+                f"message {number} is a tool's result, but its tool_call_id is not among the "
+                "tool_calls of the assistant's message before it"
+            )
+        turns.append(turn)
+    return turns
+
+
+def _read_turn(number: int, message: pb.Message, limits: Limits) -> Turn:
+    if not (role := ROLES.get(message.role)):
+        raise InvalidRequest(f"message {number} has no known role")
+    may_be_empty = role in ("assistant", "tool")
+    if not (message.parts or may_be_empty) or not all(
+        part.WhichOneof("content") for part in message.parts
+    ):
+        raise InvalidRequest(f"message {number} needs parts, each with text or an image")
+    if (message.tool_calls or message.reasoning) and role != "assistant":
+        raise InvalidRequest(f"message {number} has tool calls or reasoning, but is no assistant's")
+    if message.tool_call_id and role != "tool":
+        raise InvalidRequest(f"message {number} has a tool_call_id, but is no tool's")
+    parts = [
+        {"type": "image"} if part.HasField("image") else text_part(part.text)
+        for part in message.parts
+    ]
+    turn = Turn(role, parts or [text_part("")])
+    if message.reasoning:
+        turn.fields["reasoning_content"] = message.reasoning
+    if message.tool_calls:
+        turn.fields["tool_calls"] = [_read_call(call, limits) for call in message.tool_calls]
+    return turn
+
+
+def _read_call(call: pb.ToolCall, limits: Limits) -> dict[str, Any]:
+    check_tool_name(call.name)
+    arguments = load_object(call.arguments, f"the arguments of a call to {call.name}", limits)
+    return {
+        "id": call.id,
+        "type": "function",
+        "function": {"name": call.name, "arguments": arguments},
+    }
