@@ -49,9 +49,8 @@ async def test_the_text_keeps_a_leading_space_that_the_tokenizer_would_drop():
     async def text_with(sampling):
         sent = []
         detokenizer, checks = Detokenizer(checkpoint), AnswerChecks("", {}, Limits())
-        answer = AnswerStream(
-            0, sampling, [], detokenizer, detokenizer.exact_stream(), sent.append, checks
-        )
+        text = detokenizer.exact_stream() if sampling.HasField("format") else detokenizer.stream()
+        answer = AnswerStream(0, sampling, [], detokenizer, text, sent.append, checks)
         tokens = [pb.Token(id=token_id, index=at) for at, token_id in enumerate([1, 2, 3, 0])]
         tokens[-1].finish_reason = pb.FINISH_REASON_STOP
         answer.extend(tokens)

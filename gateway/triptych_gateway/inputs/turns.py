@@ -8,6 +8,7 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.settings import Limits
 from triptych_gateway.inputs.tools import check_tool_name, load_object
+from triptych_gateway.outputs.markup import ReasoningMarkup
 
 ContentParts = list[dict[str, str]]
 
@@ -51,6 +52,19 @@ def read_turns(messages: Sequence[pb.Message], limits: Limits) -> list[Turn]:
             )
         turns.append(turn)
     return turns
+
+
+def split_reasoning(turn: Turn, markup: ReasoningMarkup) -> None:
+    """Take the reasoning out of an answer that comes back as the model wrote it.
+
+    A template that would do so itself cannot, once the delimiters are guarded as text.
+    """
+    text = turn.parts[0].get("text", "")
+    is_whole = turn.role == "assistant" and "reasoning_content" not in turn.fields
+    if is_whole and markup.end.text in text:
+        thought = text.partition(markup.end.text)[0].rpartition(markup.start.text)[2]
+        turn.fields["reasoning_content"] = thought.removeprefix(markup.label).strip("\n")
+        turn.parts[0] = text_part(text.rpartition(markup.end.text)[2].lstrip("\n"))
 
 
 def _read_turn(number: int, message: pb.Message, limits: Limits) -> Turn:

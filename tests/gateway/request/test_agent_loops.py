@@ -1,15 +1,20 @@
 """What an agent's long conversation costs, and what a lost worker does to its calls."""
 
+import asyncio
 import json
+import re
 import shutil
+import subprocess
+import sys
 from functools import partial
 
 import pytest
 
 from tests.support.checkpoints import edit_json
 from tests.support.pictures import photo
+from tests.support.processes import ROOT
 from tests.support.scripted import scripted_stack
-from tests.support.stack import busy_one, crash, fleet
+from tests.support.stack import busy_one, crash, fleet, running_stack
 from triptych import message, tool, tool_result
 from triptych.client import Answer
 
@@ -69,3 +74,16 @@ async def test_a_failover_in_the_middle_of_a_forced_call_gives_the_same_call(tin
         answer = Answer.join(responses + [response async for response in stream])
     assert answer.tool_calls[0].arguments == expected.tool_calls[0].arguments
     assert (answer.reasoning, len(answer.tool_calls)) == ("Hm, 猫.", 1)
+
+
+async def test_the_screenshot_example(tiny, tmp_path):
+    async with running_stack(with_context(tiny, tmp_path)("smolvlm")) as stack:
+        command = [
+            sys.executable,
+            ROOT / "examples/screenshot_loop.py",
+            stack.gateway.server.address,
+        ]
+        printed = await asyncio.to_thread(subprocess.check_output, command, text=True)
+    cached = [int(each) for each in re.findall(r"click \w+; (\d+) of", printed)]
+    assert cached == sorted(set(cached))
+    assert len(cached) == 4
