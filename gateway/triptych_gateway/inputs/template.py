@@ -1,11 +1,10 @@
-"""Applies a chat template, giving each role's content in a form that the template can read.
+"""Applies a chat template, giving each message in a form that the template can read."""
 
-Given another form, a template may print Python's repr or drop the text without an error.
-"""
-
-import secrets
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import inspect
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,109 +14,119 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest, StartupError
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.processor import default_chat_template
-
-ContentParts = list[dict[str, str]]
-# One way of handing a message's parts to a template.
-ContentForm = Callable[[ContentParts], ContentParts | str]
-
-ROLES = {
-    pb.ROLE_SYSTEM: "system",
-    pb.ROLE_DEVELOPER: "system",
-    pb.ROLE_USER: "user",
-    pb.ROLE_ASSISTANT: "assistant",
-}
-# Stands for an image inside a string. The image's own token would be taken for typed text.
-IMAGE = secrets.token_hex(16)
-PROBE = [{"type": "text", "text": "FIRSTPROBE"}, {"type": "text", "text": "SECONDPROBE"}]
+from triptych.settings import Limits
+from triptych_gateway.inputs.control_tokens import ESCAPED_MARKS, ControlTokens
+from triptych_gateway.inputs.described_tools import describe_tools, stand_ins
+from triptych_gateway.inputs.template_probe import IMAGE, TemplateProbe
+from triptych_gateway.inputs.turns import Turn, read_turns, split_reasoning, text_part
+from triptych_gateway.outputs.markup import ResponseMarkup
 
 
-def _as_parts(parts: ContentParts) -> ContentParts:
-    return parts
+@dataclass(frozen=True)
+class TemplateOptions:
+    """All that a chat template is given besides the messages."""
 
-
-def _as_string(parts: ContentParts) -> str:
-    return "\n".join(part.get("text", IMAGE) for part in parts)
-
-
-def _as_one_part(parts: ContentParts) -> ContentParts:
-    return [{"type": "text", "text": _as_string(parts)}]
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    variables: dict[str, Any] = field(default_factory=dict)
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
 
 
 class ChatTemplate:
     """The model's Jinja template or `--chat-template`, with the form of content for each role."""
 
-    def __init__(self, checkpoint: Checkpoint, file: Path | None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, file: Path | None, limits: Limits | None = None
+    ) -> None:
         processor = checkpoint.family.processor
+        self.markup = ResponseMarkup(checkpoint)
+        self._limits = limits or Limits()
         self._tokenizer = processor.tokenizer
         source = _read(file) if file else default_chat_template(processor)
         if not isinstance(source, str):
             raise StartupError(f"{checkpoint.name} has no chat template; give --chat-template")
-        # Jinja drops one newline after the opening tag, and would have dropped a final one.
-        opening = f"{{% filter replace({IMAGE!r}, {checkpoint.family.image_markup!r}) %}}\n"
-        self._source = opening + source.removesuffix("\n") + "{% endfilter %}"
-        self._forms = self._find_forms()
-
-    def token_ids(self, messages: Sequence[pb.Message]) -> list[int]:
-        conversation = [self._turn(index, message) for index, message in enumerate(messages)]
-        try:
-            # With this flag a typed "<image>" stays text.
-            return list(self._apply(conversation, sanitize_control_tokens=True))
-        except Exception as error:  # a template can raise whatever Python can
-            raise InvalidRequest(f"the model's chat template refuses this: {error}") from None
-
-    def _turn(self, index: int, message: pb.Message) -> dict[str, Any]:
-        if not (role := ROLES.get(message.role)):
-            raise InvalidRequest(f"message {index + 1} has no known role")
-        if not (form := self._forms[role]):
-            raise InvalidRequest(f"the model's chat template takes no {role} messages")
-        if not message.parts and role == "assistant":
-            return {"role": role, "content": form([{"type": "text", "text": ""}])}
-        if not message.parts or not all(part.WhichOneof("content") for part in message.parts):
-            raise InvalidRequest(f"message {index + 1} needs parts, each with text or an image")
-        parts = [
-            {"type": "image"} if part.HasField("image") else {"type": "text", "text": part.text}
-            for part in message.parts
-        ]
-        return {"role": role, "content": form(parts)}
-
-    def _find_forms(self) -> dict[str, ContentForm | None]:
-        if not (form := self._find_form([], "user", [])):
-            raise StartupError("the chat template does not write out a user's message")
-        user = [{"role": "user", "content": form([{"type": "text", "text": "Hi"}])}]
-        return {
-            "user": form,
-            "system": self._find_form([], "system", user),
-            "assistant": self._find_form(user, "assistant", user),
+        reasoning = self.markup.reasoning
+        self.knows_reasoning = reasoning is not None and reasoning.end.text in source
+        written = stand_ins(self.markup)
+        delimiters = [*written.values(), *(each.text for each in self.markup.delimiters)]
+        self._control_tokens = ControlTokens(self._tokenizer, source, delimiters)
+        written[IMAGE] = checkpoint.family.image_markup
+        self._source = _with_replacements(source, written)
+        self._probe = TemplateProbe(self._render, self.markup, str(processor.image_token))
+        self._forms = self._probe.forms
+        if self._probe.escapes_marks:
+            self._source = _with_replacements(source, written | ESCAPED_MARKS)
+        self._reserved_names = {
+            *inspect.signature(self._tokenizer.apply_chat_template).parameters,
+            *self._tokenizer.special_tokens_map,
+            *("self", "messages", "conversations"),
         }
 
-    def _find_form(self, before: list[Any], role: str, after: list[Any]) -> ContentForm | None:
-        """The first form in which the template writes out all of a test message in this role."""
-        forms: list[ContentForm] = [_as_parts, _as_string, _as_one_part]
-        for form in forms:
-            with suppress(InvalidRequest):
-                text = self._render([*before, {"role": role, "content": form(PROBE)}, *after])
-                is_repr = "'type': 'text'" in text or '"type": "text"' in text
-                if not is_repr and all(part["text"] in text for part in PROBE):
-                    return form
-        return None
-
-    def _render(self, conversation: list[Any]) -> str:
+    def token_ids(
+        self, messages: Sequence[pb.Message], options: TemplateOptions | None = None
+    ) -> list[int]:
+        options = options or TemplateOptions()
+        if reserved := self._reserved_names & options.variables.keys():
+            raise InvalidRequest(f"chat_template_kwargs cannot set {min(reserved)}")
+        turns, tools = read_turns(messages, self._limits), options.tools
+        if self._probe.splits_reasoning and self.markup.reasoning:
+            for turn in turns[:-1] if options.continue_final_message else turns:
+                split_reasoning(turn, self.markup.reasoning)
+        if "tool" not in self._forms:
+            turns, tools = describe_tools(turns, tools, has_system="system" in self._forms), []
+        conversation = [self._as_template_message(turn) for turn in turns]
+        guard_keys = self._control_tokens.guard_keys
         try:
-            return str(self._apply(conversation, tokenize=False))
+            token_ids = self._apply(
+                conversation,
+                tools=guard_keys(tools) or None,
+                add_generation_prompt=options.add_generation_prompt,
+                continue_final_message=options.continue_final_message,
+                sanitize_control_tokens=True,  # so that a typed "<image>" stays text
+                **guard_keys(options.variables),
+            )
+        except Exception as error:  # a template can raise whatever Python can
+            raise InvalidRequest(f"the model's chat template refuses this: {error}") from None
+        return list(token_ids)
+
+    def _as_template_message(self, turn: Turn) -> dict[str, Any]:
+        if not (form := self._forms.get(turn.role)):
+            raise InvalidRequest(f"the model's chat template takes no {turn.role} messages")
+        content = form(self._control_tokens.join_split_tokens(turn.parts))
+        if "tool_calls" in turn.fields and turn.parts == [text_part("")]:
+            content = content[:0]  # or a template would put a line between it and the calls
+        return {
+            "role": turn.role,
+            "content": content,
+            **self._control_tokens.guard_keys(turn.fields),
+        }
+
+    def _render(self, conversation: list[Any], **options: Any) -> str:
+        try:
+            return str(
+                self._apply(conversation, tokenize=False, add_generation_prompt=True, **options)
+            )
         except TemplateSyntaxError as error:
             line = error.lineno - 1
             raise StartupError(f"the chat template is wrong at line {line}: {error}") from None
         except Exception as error:
             raise InvalidRequest(str(error)) from None
 
-    def _apply(self, conversation: list[Any], **options: bool) -> Any:
+    def _apply(self, conversation: list[Any], **options: Any) -> Any:
         return self._tokenizer.apply_chat_template(
             conversation,
             chat_template=self._source,
-            add_generation_prompt=True,
             return_dict=False,
             **options,
         )
+
+
+def _with_replacements(source: str, replacements: dict[str, str]) -> str:
+    """A template that writes what `source` does, and then replaces some texts in it."""
+    literal = partial(json.dumps, ensure_ascii=False)
+    filters = (f"replace({literal(old)}, {literal(new)})" for old, new in replacements.items())
+    # Jinja drops one newline after the opening tag, and would have dropped a final one.
+    return f"{{% filter {' | '.join(filters)} %}}\n" + source.removesuffix("\n") + "{% endfilter %}"
 
 
 def _read(file: Path) -> str:
