@@ -14,7 +14,7 @@ OTHER_PROGRAMS_FLAGS = {
     "any": ["--help"],
     "docker": ["--env-file", "--profile", "--scale", "--target"],
     "jq": ["--arg"],
-    "vllm": ["--max-model-len", "--max-num-seqs", "--mm-processor-kwargs"],
+    "vllm": ["--max-model-len", "--max-num-seqs", "--mm-processor-kwargs", "--revision"],
 }
 FLAG = r"(?<![\w-])--[a-z][a-z0-9-]*"
 
@@ -57,7 +57,10 @@ def test_every_link_resolves(page):
 
 @each_page
 def test_every_flag_exists(page, known_flags):
-    assert set(re.findall(FLAG, page.read_text())) - known_flags == set()
+    text = page.read_text()
+    if page.name == "coming-from-vllm.md":  # the first column of its tables is vLLM's
+        text = re.sub(r"^\|[^|]*", "", text, flags=re.MULTILINE)
+    assert set(re.findall(FLAG, text)) - known_flags == set()
 
 
 def test_the_readme_lists_every_page():

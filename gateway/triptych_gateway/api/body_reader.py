@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect
 from triptych.errors import InvalidRequest, TriptychError
 from triptych.rpc.admission import QueueLimit, Reservation
 from triptych.settings import MIB, FrontSettings, Limits
+from triptych_gateway.api.json_body import SURROGATE
 from triptych_gateway.metrics import GatewayMetrics
 
 Parsed = TypeVar("Parsed")
@@ -39,7 +40,7 @@ class BodyReader:
                 try:
                     return await asyncio.to_thread(parse, body, self._settings)
                 except UnicodeError:  # JSON can hold such text, but protobuf cannot
-                    raise InvalidRequest("the text holds half of a surrogate pair") from None
+                    raise InvalidRequest(SURROGATE) from None
 
     async def read_generation(
         self, request: Request, parse: Callable[[bytes, Limits], Parsed]

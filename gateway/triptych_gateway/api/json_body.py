@@ -1,9 +1,16 @@
 """How a JSON body becomes a checked model."""
 
 from difflib import get_close_matches
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
 from triptych.errors import InvalidRequest
@@ -11,6 +18,7 @@ from triptych.protocol.json_text import load_json
 from triptych.settings import Limits
 
 NAMES_TO_COMPARE = 100  # bounds the work that a body of nonsense can cause
+SURROGATE = "the text holds half of a surrogate pair"
 
 
 class JsonObject(BaseModel):
@@ -78,6 +86,18 @@ def text_as_list(kind: str) -> BeforeValidator:
     return BeforeValidator(
         lambda given: [{"type": kind, "text": given}] if isinstance(given, str) else given
     )
+
+
+def _check_text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeError:
+        raise _refusal(SURROGATE) from None
+    return text
+
+
+# For text that is not put into a protobuf message at once, which would make the same check.
+CheckedText = Annotated[str, AfterValidator(_check_text)]
 
 
 def _refusal(reason: str) -> PydanticCustomError:

@@ -29,15 +29,16 @@ class RawTokenizer:
             reason = f"the text has {len(text)} characters, and at most {most} are tokenised"
             raise ContextLengthExceeded(reason, context)
         async with self._one_at_a_time:
-            return await asyncio.to_thread(
+            token_ids: list[int] = await asyncio.to_thread(
                 self._tokenizer.encode, text, add_special_tokens=add_special_tokens, verbose=False
             )
+        return token_ids
 
     async def decode(self, token_ids: Sequence[int]) -> str:
         check_token_ids(token_ids, self._vocabulary_size)
         decode = self._tokenizer.backend_tokenizer.decode
-        return await asyncio.to_thread(decode, list(token_ids), skip_special_tokens=False)
+        return str(await asyncio.to_thread(decode, list(token_ids), skip_special_tokens=False))
 
     async def names(self, token_ids: Sequence[int]) -> list[str]:
         """Each token as the vocabulary spells it."""
-        return await asyncio.to_thread(self._tokenizer.convert_ids_to_tokens, list(token_ids))
+        return list(await asyncio.to_thread(self._tokenizer.convert_ids_to_tokens, list(token_ids)))

@@ -13,7 +13,7 @@ from triptych_gateway.api.anthropic.content import (
     SystemTurn,
     to_messages,
 )
-from triptych_gateway.api.json_body import JsonObject, only_types
+from triptych_gateway.api.json_body import CheckedText, JsonObject, only_types
 from triptych_gateway.api.openai.chat_request import Int32
 from triptych_gateway.api.openai.common_options import CHAT_OPTIONS, CommonOptions
 from triptych_gateway.api.openai.output_format import as_written
@@ -43,7 +43,10 @@ class AnthropicTool(JsonObject):
     def to_tool(self) -> pb.Tool:
         schema = as_written(self.input_schema)
         return pb.Tool(
-            name=self.name, description=self.description, parameters=schema, strict=self.strict
+            name=self.name,
+            description=self.description or "",
+            parameters=schema,
+            strict=bool(self.strict),
         )
 
 
@@ -104,7 +107,7 @@ class MessagesRequest(CommonOptions):
     messages: list[AnthropicTurn] = Field(min_length=1, fail_fast=True)
     system: SystemBlocks | None = None
     max_tokens: Int32 | None = None
-    stop_sequences: list[str] | None = Field(None, fail_fast=True)
+    stop_sequences: list[CheckedText] | None = Field(None, fail_fast=True)
     tools: Annotated[list[CustomTool], Field(fail_fast=True)] | None = None
     tool_choice: AnthropicToolChoice | None = None
     thinking: Annotated[ThinkingOptions, only_types("enabled", "adaptive", "disabled")] | None = (
@@ -121,8 +124,6 @@ class MessagesRequest(CommonOptions):
         messages = self._conversation()
         choice = self.tool_choice or AnthropicToolChoice(type="auto")
         thinks = bool(self.thinking and self.thinking.type != "disabled")
-        for text in self.stop_sequences or ():
-            text.encode()  # raises on half of a surrogate pair, as protobuf does for the rest
         return GenerationRequest(
             messages=messages,
             sampling=self.sampling(self.max_tokens, self._format()),

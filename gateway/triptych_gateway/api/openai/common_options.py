@@ -5,19 +5,22 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from triptych import v1 as pb
-from triptych_gateway.api.json_body import JsonObject
+from triptych_gateway.api.json_body import CheckedText, JsonObject
 from triptych_gateway.api.openai import unsupported
 from triptych_gateway.api.openai.chat_request import SAMPLING, ChatRequest, Int32, TokenId
 from triptych_gateway.api.openai.output_format import as_written
 
 COMMON_SAMPLING = tuple(set(SAMPLING) - {"max_tokens"})  # each API has its own name for that
 # Any other option of a chat request is refused, unless the API declares a field of that name.
-CHAT_OPTIONS: dict[str, list[Any]] = (
-    {name: [] for name in ChatRequest.model_fields.keys() - {"stream_options"}}
-    | unsupported.IN_REQUEST
-    | {"n": [1], "logprobs": [False], "top_logprobs": [0]}
-    | {"separate_reasoning": [True], "skip_special_tokens": [True]}
-)
+CHAT_OPTIONS: dict[str, list[Any]] = {
+    **{name: [] for name in ChatRequest.model_fields if name != "stream_options"},
+    **unsupported.IN_REQUEST,
+    "logprobs": [False],
+    "n": [1],
+    "separate_reasoning": [True],
+    "skip_special_tokens": [True],
+    "top_logprobs": [0],
+}
 
 
 class CommonOptions(JsonObject):
@@ -26,9 +29,9 @@ class CommonOptions(JsonObject):
     wrappers = ChatRequest.wrappers
     easily_mistyped = COMMON_SAMPLING
 
-    model: str | None = None
+    model: CheckedText | None = None
     stream: bool | None = None
-    cache_salt: str | None = None
+    cache_salt: CheckedText | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     stop_token_ids: list[TokenId] | None = Field(None, fail_fast=True)
     min_tokens: Int32 | None = None

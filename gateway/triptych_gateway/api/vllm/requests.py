@@ -4,7 +4,7 @@ from pydantic import Field
 
 from triptych.errors import InvalidRequest
 from triptych.settings import Limits
-from triptych_gateway.api.json_body import JsonObject
+from triptych_gateway.api.json_body import CheckedText, JsonObject
 from triptych_gateway.api.openai.chat_request import TokenId, read_chat_request
 from triptych_gateway.request.generation import GenerationRequest
 
@@ -13,7 +13,7 @@ class TokenizeBody(JsonObject):
     """A text to tokenise. With `messages` in its place, the body is a chat request too."""
 
     model: str | None = None
-    prompt: str | None = None
+    prompt: CheckedText | None = None
     messages: list[object] | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
@@ -33,7 +33,6 @@ def read_tokenize_request(
     if (options.prompt is None) == (options.messages is None):
         raise InvalidRequest("give either `prompt` or `messages`")
     if options.prompt is not None:
-        options.prompt.encode()  # raises on half of a surrogate pair
         return options, options.prompt
     options.messages = None  # or the images would be in memory twice
     _, generation = read_chat_request(body, limits)

@@ -31,7 +31,10 @@ class ResponsesFunction(JsonObject):
     def to_tool(self) -> pb.Tool:
         schema = as_written(self.parameters) if self.parameters else ""
         return pb.Tool(
-            name=self.name, description=self.description, parameters=schema, strict=self.strict
+            name=self.name,
+            description=self.description or "",
+            parameters=schema,
+            strict=bool(self.strict),
         )
 
 
