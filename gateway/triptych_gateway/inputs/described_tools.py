@@ -9,11 +9,11 @@ from triptych_gateway.outputs.markup import ResponseMarkup
 
 # These stand for delimiters inside a message, where their own tokens would be taken for typed text.
 CALL_START, CALL_END, RESULT_START, RESULT_END = (secrets.token_hex(16) for _ in range(4))
+# It has no example of a value, since a small model would copy that into its arguments.
 INSTRUCTIONS = (
     "You can call these tools:\n{tools}\n\n"
-    f"To call one, write:\n{CALL_START}\n"
-    '{{"name": "the tool\'s name", "arguments": {{"a parameter": "its value"}}}}\n'
-    f"{CALL_END}"
+    'To call one, write a JSON object with the keys "name" and "arguments" between '
+    f"{CALL_START} and {CALL_END}."
 )
 
 
