@@ -22,7 +22,7 @@ SERVICE = [
     "transformers",
 ]
 GATEWAY = [*SERVICE, "fastapi", "uvicorn"]
-HF = [*SERVICE, "nixl", "torch", "torchvision"]
+HF = [*SERVICE, "nixl", "psutil", "torch", "torchvision"]
 MODULES = {
     "service": SERVICE,
     "gateway": GATEWAY,

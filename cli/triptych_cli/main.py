@@ -1,6 +1,8 @@
 """The commands. Each imports what it needs when it runs, so the bare client stays light."""
 
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -36,6 +38,21 @@ for command in (ask, chat, encode, status, doctor):
     app.command()(with_flags(Connection)(command))
 app.command()(health)
 app.add_typer(cache, name="cache")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"triptych {version('triptych')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """The options that come before a command."""
 
 
 @app.command(rich_help_panel="One service")

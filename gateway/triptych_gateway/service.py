@@ -31,7 +31,7 @@ class RunningGateway:
 async def serve(
     settings: GatewaySettings, siblings: Siblings | None = None
 ) -> AsyncIterator[RunningGateway]:
-    checkpoint = Checkpoint(settings.model)
+    checkpoint = Checkpoint.from_settings(settings)
     server = Server(settings, settings.api_key, "--api-key", shares_port=bool(siblings))
     fleet = Fleet(settings, checkpoint, server.tasks)
     gateway = Gateway(checkpoint, settings, fleet, server.tasks, siblings)

@@ -89,7 +89,11 @@ class ServiceSettings(Limits):
     """The settings that every service has: its model, its address, and how it admits callers."""
 
     model: str = DEFAULT_MODEL
-    """A hub name or a folder."""
+    """A hub name or a folder, of a whole model or of a PEFT adapter."""
+    revision: str | None = None
+    """The model's branch, tag or commit on the hub. Give every service the same one."""
+    max_model_len: int | None = Field(None, gt=0)
+    """The most tokens in a prompt and its answer together. By default, the model's context."""
     host: str = "127.0.0.1"
     """The address to listen on."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"

@@ -18,7 +18,10 @@ WEIGHTS_GB = {"encoder": 1.4, "prefill": 15.3, "decode": 15.3}  # Qwen2.5-VL-7B 
 def settings_of(role, environment):
     """Fails on a variable that the service does not have, or a value that it refuses."""
     ours = {name: value for name, value in environment.items() if name.startswith("TRIPTYCH_")}
-    return SERVICES[role][1](**{name[9:].lower(): value for name, value in ours.items()})
+    kind = SERVICES[role][1]
+    given = {name[9:].lower(): value for name, value in ours.items()}
+    assert given.keys() <= kind.model_fields.keys()
+    return kind(**{name: value for name, value in given.items() if value})  # empty means unset
 
 
 def test_the_gpu_stack():
@@ -38,6 +41,13 @@ def test_the_gpu_stack():
         assert worker["pid"] == worker["ipc"] == "service:anchor"
         assert worker["deploy"]["resources"]["reservations"]["devices"][0]["count"] == -1
         assert (settings.model, worker["environment"]["HF_TOKEN"]) == (gateway.model, "secret")
+
+
+def test_every_service_gets_the_revision_and_the_context():
+    services = compose(TRIPTYCH_REVISION="v2", TRIPTYCH_MAX_MODEL_LEN="4096")
+    for role in ("gateway", *WORKERS):
+        settings = settings_of(role, services[role]["environment"])
+        assert (settings.revision, settings.max_model_len) == ("v2", 4096)
 
 
 def test_the_cpu_stack_asks_for_no_gpu():

@@ -40,17 +40,7 @@ def save_in_shards(model, folder):
     return sorted(folder.glob("model-*.safetensors"))
 
 
-# Adapters and weight files
-
-
-@pytest.mark.parametrize("alone", [False, True])
-def test_an_adapter_is_refused_with_what_to_do(copy_of, tmp_path, alone):
-    folder = tmp_path if alone else copy_of("llava")
-    adapter = {"peft_type": "LORA", "r": 2, "base_model_name_or_path": "some/model"}
-    (folder / "adapter_config.json").write_text(json.dumps(adapter))
-    save_file({"q_proj.lora_A.weight": torch.ones(2, 64)}, folder / "adapter_model.safetensors")
-    with pytest.raises(StartupError, match=r"adapter_config\.json.*merge_and_unload"):
-        Checkpoint(str(folder))
+# Weight files
 
 
 def test_weights_saved_with_their_adapter_attached_are_refused(copy_of):

@@ -1,6 +1,6 @@
 """Checks a running stack, through its gateway."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from triptych import v1 as pb
 from triptych.client import DEFAULT_ADDRESS
@@ -31,6 +31,7 @@ def check_stack(connection: Connection) -> Iterator[Finding]:
         yield Verdict.FAIL, f"{address} cannot serve: {status.problem}"
     for worker in status.workers:
         yield from judge_worker(worker)
+    yield from judge_commits(status.workers)
     yield from map(_judge_link, links)
     if any("tcp" in link.transport for link in links):
         yield Verdict.WARN, f"TCP is the slowest transport. {TCP_ADVICE}"
@@ -46,6 +47,15 @@ def judge_worker(worker: pb.WorkerStatus) -> Iterator[Finding]:
             yield Verdict.OK, f"{_name(worker)} uses the {path.name}"
         else:
             yield Verdict.WARN, f"{_name(worker)} does without the {path.name}: {path.problem}"
+
+
+def judge_commits(workers: Iterable[pb.WorkerStatus]) -> Iterator[Finding]:
+    commits = sorted({worker.info.model.commit for worker in workers} - {""})
+    if len(commits) == 1:
+        yield Verdict.OK, f"the model is at commit {commits[0]}"
+    elif commits:
+        advice = "Give every service the same commit as its --revision"
+        yield Verdict.WARN, f"the workers have loaded the commits {', '.join(commits)}. {advice}"
 
 
 def _judge_link(link: pb.Link) -> Finding:

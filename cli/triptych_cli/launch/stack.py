@@ -29,8 +29,9 @@ def running_stack(settings: UpSettings) -> Iterator[Supervisor]:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, _interrupt_once)
     _check_backend(settings)
-    _download(settings)
-    with Supervisor(settings) as stack:
+    # Every service gets this commit, so a branch that moves cannot change one that restarts.
+    commit = _download(settings)
+    with Supervisor(settings.model_copy(update={"revision": commit})) as stack:
         stack.start()
         _wait_until_ready(stack)
         yield stack
@@ -57,19 +58,22 @@ def _check_backend(settings: UpSettings) -> None:
         )
 
 
-def _download(settings: UpSettings) -> None:
+def _download(settings: UpSettings) -> str | None:
+    """Returns the model's commit, if it is on the hub."""
     hide_torch()
     quieten_libraries()
     gc.disable()  # it would slow the imports
     from triptych.models.checkpoint import Checkpoint
 
     console.print(f"Fetching {settings.model}")
-    checkpoint = Checkpoint(settings.model)
+    checkpoint = Checkpoint.from_settings(settings)
     backend_spec(settings).check_checkpoint(checkpoint)
-    size = sum(file.stat().st_size for file in checkpoint.weight_files)
+    adapter_files = [checkpoint.adapter.weights_file] if checkpoint.adapter else []
+    size = sum(file.stat().st_size for file in [*adapter_files, *checkpoint.weight_files])
     gc.enable()
     gc.collect()  # the hub's progress bars close only then, and would draw over our output
     console.print(f"Starting {checkpoint.family.title} ({size / 1e6:,.0f} MB of weights)")
+    return checkpoint.commit
 
 
 def _wait_until_ready(stack: Supervisor) -> None:

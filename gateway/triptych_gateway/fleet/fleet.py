@@ -32,7 +32,7 @@ class Fleet:
     def __init__(
         self, settings: GatewaySettings, checkpoint: Checkpoint, tasks: BackgroundTasks
     ) -> None:
-        self._context_tokens = checkpoint.context_tokens
+        self._own_context_tokens = self._context_tokens = checkpoint.context_tokens
         self._config_digest = checkpoint.config_digest
         self._capacity = CapacityCheck(checkpoint, settings)
         self._dialer = Dialer(settings)
@@ -54,7 +54,7 @@ class Fleet:
         with suppress(Unavailable):
             groups = find_groups(self.replicas, WorkerNeeds())
             self._context_tokens = max(group.context_tokens for group in groups)
-        return self._context_tokens
+        return min(self._context_tokens, self._own_context_tokens)
 
     async def wait_for_group(self, needs: WorkerNeeds) -> WorkerGroup:
         """Workers that can serve a request together.

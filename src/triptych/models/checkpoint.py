@@ -3,42 +3,54 @@
 import json
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import llguidance.hf
-from huggingface_hub import snapshot_download
-from huggingface_hub.utils.tqdm import disable_progress_bars
 from llguidance import LLTokenizer
 from transformers import AutoConfig
 
 from triptych.errors import StartupError
-from triptych.models.digests import digest_config, digest_sampled_weights, digest_whole_weights
+from triptych.models.adapter import ADAPTER_CONFIG, Adapter
+from triptych.models.digests import (
+    digest_config,
+    digest_sampled_weights,
+    digest_text,
+    digest_whole_weights,
+)
 from triptych.models.families.registry import check_servable, family_for
 from triptych.models.generation import end_token_ids, read_generation_config, sampling_defaults
-from triptych.models.weight_files import check_has_no_adapter, find_unused_files, find_weight_files
-
-SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
+from triptych.models.hub import Snapshot
+from triptych.models.weight_files import find_unused_files, find_weight_files
+from triptych.settings import ServiceSettings
 
 
 class Checkpoint:
     """A model's configuration, family and files, opened from a folder or a hub name.
 
-    Weights are downloaded only when `weight_files` is read.
+    If the name is an adapter's, they are those of its base model with the adapter applied. Weights
+    are downloaded only when `weight_files` is read.
     """
 
-    def __init__(self, name: str) -> None:
+    @classmethod
+    def from_settings(cls, settings: ServiceSettings) -> Self:
+        return cls(settings.model, settings.revision, settings.max_model_len)
+
+    def __init__(
+        self, name: str, revision: str | None = None, max_model_len: int | None = None
+    ) -> None:
         self.name = name
-        with disable_progress_bars():
-            self.folder = self._fetch(SMALL_FILES)
-        check_has_no_adapter(self.folder, name)
+        snapshot = Snapshot(name, revision)
+        self.commit = snapshot.commit
+        if revision and not self.commit:
+            raise StartupError(f"--revision is for a model on the hub, but {name} is a folder")
+        self.adapter = Adapter(snapshot) if (snapshot.folder / ADAPTER_CONFIG).exists() else None
+        self._base = self.adapter.base if self.adapter else snapshot
+        self.folder = self.adapter.link_model_folder() if self.adapter else snapshot.folder
         family_class = family_for(self._model_type())
         self.config = AutoConfig.from_pretrained(self.folder)
         check_servable(self.config)
-        configs = self.config, self.config.text_config
-        if any(getattr(each, "quantization_config", None) for each in configs):
-            raise StartupError("quantised checkpoints are not supported")
         self.family = family_class(self.folder, self.config)
-        self.context_tokens: int = self.config.text_config.max_position_embeddings
+        self.context_tokens = self._context_tokens(max_model_len)
         self.vocabulary_size: int = self.config.text_config.vocab_size
         self._generation = read_generation_config(self.folder)
         self.sampling_defaults = sampling_defaults(self._generation)
@@ -57,11 +69,26 @@ class Checkpoint:
         size = max(self.vocabulary_size, len(tokenizer))
         return llguidance.hf.from_tokenizer(tokenizer, size, sorted(self.eos_token_ids) or None)
 
+    @property
+    def quantisation(self) -> dict[str, Any]:
+        """The config's `quantization_config`, which is empty if it has none."""
+        configs = self.config, self.config.text_config
+        found = (getattr(each, "quantization_config", None) for each in configs)
+        return next(filter(None, found), {})
+
     @cached_property
     def weight_files(self) -> list[Path]:
-        """The files that transformers loads the weights from."""
-        folder = self._fetch([*SMALL_FILES, "*.safetensors"])
-        return find_weight_files(folder, self.config)
+        """The files that transformers loads the weights from. An adapter's is not among them."""
+        self._base.fetch("*.safetensors")
+        return find_weight_files(self._base.folder, self.config)
+
+    @cached_property
+    def weights_folder(self) -> Path:
+        """The folder to give to `from_pretrained`, which is `folder` once the weights are in it."""
+        for file in self.weight_files:
+            if self.adapter:
+                (self.folder / file.name).symlink_to(file.absolute())
+        return self.folder
 
     @cached_property
     def unused_weight_files(self) -> list[Path]:
@@ -69,38 +96,37 @@ class Checkpoint:
 
     @cached_property
     def config_digest(self) -> str:
-        return digest_config(self.folder)
+        digest = digest_config(self.folder)
+        return self.adapter.add_config_to(digest) if self.adapter else digest
 
     @cached_property
     def weights_digest(self) -> str:
         """A hash of each tensor's start. It covers unused files too, as it did when released."""
-        return digest_sampled_weights(sorted([*self.weight_files, *self.unused_weight_files]))
+        files = sorted([*self.weight_files, *self.unused_weight_files])
+        return self._with_adapter(digest_sampled_weights(files))
 
     @cached_property
     def whole_weights_digest(self) -> str:
         """A hash of every byte of the weights."""
-        return digest_whole_weights(self.weight_files)
+        return self._with_adapter(digest_whole_weights(self.weight_files))
+
+    def _with_adapter(self, digest: str) -> str:
+        return digest_text(f"{digest} {self.adapter.digest}") if self.adapter else digest
+
+    def _context_tokens(self, max_model_len: int | None) -> int:
+        own: int = self.config.text_config.max_position_embeddings
+        if max_model_len and max_model_len > own:
+            raise StartupError(
+                f"--max-model-len is {max_model_len}, but the context of {self.name} is only {own} "
+                "tokens. Lower it, or leave it out"
+            )
+        return max_model_len or own
 
     def _model_type(self) -> str | None:
         try:
             config: dict[str, Any] = json.loads((self.folder / "config.json").read_bytes())
         except (OSError, ValueError) as error:
-            raise StartupError(f"cannot read the config.json of {self.name}: {error}") from error
-        return config.get("model_type")
-
-    def _fetch(self, patterns: list[str]) -> Path:
-        """Return the model's folder, after downloading the matching files if it is on the hub."""
-        if (folder := Path(self.name).expanduser()).is_dir():
-            return folder
-        # Weights come from the revision that the small files came from.
-        revision = self.folder.name if hasattr(self, "folder") else None
-        try:
-            return Path(
-                snapshot_download(
-                    self.name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
-                )
-            )
-        except Exception as error:  # the hub client raises its own, httpx's and the system's
             raise StartupError(
-                f"{self.name} is not a folder, and cannot be fetched from the hub: {error}"
+                f"cannot read the config.json of {self._base.name}: {error}"
             ) from error
+        return config.get("model_type")

@@ -1,9 +1,11 @@
 """Finds the files that transformers would read a checkpoint's weights from."""
 
 import json
+import math
+import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
@@ -19,13 +21,16 @@ HOW_TO_MERGE = (
 )
 
 
-def check_has_no_adapter(folder: Path, name: str) -> None:
-    """Refuse a PEFT adapter, which transformers applies only where peft is installed."""
-    if (folder / "adapter_config.json").exists():
-        raise StartupError(
-            f"{name} has an adapter (adapter_config.json), such as a LoRA, which is not supported. "
-            f"{HOW_TO_MERGE}. To serve a base model without the adapter, move that file away"
-        )
+class StoredTensor(NamedTuple):
+    """What a safetensors header says of one tensor."""
+
+    dtype: str  # as safetensors names it, such as BF16 or F8_E4M3
+    shape: list[int]
+
+    @property
+    def size_bytes(self) -> int:
+        bits = re.search(r"\d+", self.dtype)  # only BOOL has none
+        return math.prod(self.shape) * int(bits[0] if bits else 8) // 8
 
 
 def find_weight_files(folder: Path, config: Any) -> list[Path]:
@@ -47,7 +52,7 @@ def find_weight_files(folder: Path, config: Any) -> list[Path]:
         if file.parent != folder:
             raise StartupError(f"{file} must lie beside config.json, and not in another folder")
         # peft renames each layer that it wraps, so these weights would be left out of the model.
-        if any(".base_layer." in name for name in _tensor_names(file)):
+        if any(".base_layer." in name for name in read_header(file)):
             raise StartupError(f"{file} was saved with an adapter still attached. {HOW_TO_MERGE}")
     return files
 
@@ -57,17 +62,19 @@ def find_unused_files(weight_files: list[Path]) -> list[Path]:
     unused = []
     for file in sorted(set(weight_files[0].parent.glob("*.safetensors")) - set(weight_files)):
         with suppress(StartupError):  # as for the "._" file that macOS writes beside a copy
-            _tensor_names(file)
+            read_header(file)
             unused.append(file)
     return unused
 
 
-def _tensor_names(file: Path) -> list[str]:
+def read_header(file: Path) -> dict[str, StoredTensor]:
     """Read a safetensors file's header, and check it against the file's length."""
     try:
-        return list(safe_open(file, "numpy").keys())
+        opened: Any = safe_open(file, "numpy")
+        slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
     except (OSError, SafetensorError) as error:
         raise StartupError(f"{file} is missing, damaged or incomplete: {error}") from error
+    return {name: StoredTensor(each.get_dtype(), each.get_shape()) for name, each in slices.items()}
 
 
 def shards_in(folder: Path, index: Path) -> list[Path]:

@@ -77,6 +77,8 @@ class DecoderWeights:
     """
 
     def __init__(self, model: Any) -> None:
+        if getattr(model, "is_quantized", False):
+            raise NotImplementedError("the model's layers are quantised")
         decoder = model.get_decoder()
         if (activation := decoder.config.hidden_act) != "silu":
             raise NotImplementedError(f"the model's activation is {activation}, not silu")

@@ -109,6 +109,7 @@ class ModelIdentity(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     WHOLE_WEIGHTS_DIGEST_FIELD_NUMBER: _builtins.int
+    COMMIT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The hub name or folder, as given."""
     config_digest: _builtins.str
@@ -121,6 +122,8 @@ class ModelIdentity(_message.Message):
     """A hash of the three above, as found in tickets."""
     whole_weights_digest: _builtins.str
     """A hash of every byte of the weights. Empty on a worker of the first release."""
+    commit: _builtins.str
+    """The commit on the hub that it was loaded from. Empty for a folder."""
     def __init__(
         self,
         *,
@@ -130,10 +133,11 @@ class ModelIdentity(_message.Message):
         dtype: _ticket_pb2.DataType.ValueType = ...,
         fingerprint: _builtins.str = ...,
         whole_weights_digest: _builtins.str = ...,
+        commit: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_digest", b"config_digest", "dtype", b"dtype", "fingerprint", b"fingerprint", "name", b"name", "weights_digest", b"weights_digest", "whole_weights_digest", b"whole_weights_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "config_digest", b"config_digest", "dtype", b"dtype", "fingerprint", b"fingerprint", "name", b"name", "weights_digest", b"weights_digest", "whole_weights_digest", b"whole_weights_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

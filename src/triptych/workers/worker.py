@@ -64,7 +64,7 @@ class Worker(pb.WorkerServiceServicer):
         self._pools: list[Pool] = []
         self._active_requests = 0
         self.fast_paths = FastPaths(settings.fast_paths)
-        self.checkpoint = Checkpoint(settings.model)
+        self.checkpoint = Checkpoint.from_settings(settings)
         # Reading these loads the processor, so a bad one fails now and no request waits for it.
         logger.debug("answers end at the tokens %s", sorted(self.checkpoint.eos_token_ids))
         self.device = Device(settings, self.checkpoint.context_tokens, pb.STAGE_DECODE in roles)
@@ -234,4 +234,5 @@ def _identify(checkpoint: Checkpoint, device: Device) -> pb.ModelIdentity:
         dtype=DATA_TYPES[device.dtype],
         fingerprint=digest_text(identity),
         whole_weights_digest=checkpoint.whole_weights_digest,
+        commit=checkpoint.commit,
     )

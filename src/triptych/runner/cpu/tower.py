@@ -55,6 +55,8 @@ def speed_up_tower(model: nn.Module, paths: FastPaths) -> None:
 
 def _replace_layers(model: nn.Module, library: ctypes.CDLL) -> None:
     """Replace every layer that has a native form. If one fails its check, none is replaced."""
+    if getattr(model, "is_quantized", False):
+        raise NotImplementedError("the tower's layers are quantised")
     replacements = [
         (parent, name, native)
         for parent in model.modules()

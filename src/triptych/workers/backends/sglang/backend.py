@@ -218,7 +218,7 @@ def _engine_arguments(worker: Worker, settings: LanguageSettings) -> dict[str, A
     spare_tokens = min(USUAL_SPARE_TOKENS, pool_tokens - checkpoint.context_tokens)
     spare_blocks = max(1, spare_tokens // settings.block_size)
     return fixed_arguments(settings.sglang_sampler) | {
-        "model_path": str(checkpoint.weight_files[0].parent),
+        "model_path": str(checkpoint.weights_folder),
         "dtype": str(device.dtype).removeprefix("torch."),
         "device": device.torch.type,
         "base_gpu_id": device.torch.index or 0,

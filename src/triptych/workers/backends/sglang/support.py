@@ -8,11 +8,16 @@ from safetensors import safe_open
 from triptych.errors import StartupError
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.families.registry import FAMILIES
-from triptych.models.weight_files import INDEX_FILE, shards_in
+from triptych.models.weight_files import HOW_TO_MERGE, INDEX_FILE, shards_in
 
 
 def check_runs_on_sglang(checkpoint: Checkpoint) -> None:
     text = checkpoint.config.text_config
+    if checkpoint.adapter:
+        raise StartupError(
+            f"cannot use the SGLang back end: {checkpoint.name} is an adapter. {HOW_TO_MERGE}, or "
+            "use --backend hf"
+        )
     if not checkpoint.family.runs_on_sglang:
         titles = " and ".join(family.title for family in FAMILIES if family.runs_on_sglang)
         problem = f"it serves {titles}, not {checkpoint.family.title}"

@@ -1,0 +1,1 @@
+"""What loading weights takes beyond `from_pretrained`: adapters, quantisation and memory."""

@@ -1,0 +1,45 @@
+"""Translates the names that weights were saved under into those of today's transformers."""
+
+from typing import Any
+
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+
+class WeightNames:
+    """The renames that `from_pretrained` applies to a whole model's stored weights."""
+
+    def __init__(self, skeleton: Any) -> None:
+        conversions = get_model_conversion_mapping(skeleton)
+        self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+        self._converters = [each for each in conversions if isinstance(each, WeightConverter)]
+        self._prefix = skeleton.base_model_prefix
+        self._modules = dict(skeleton.named_modules())
+        self.parameters: dict[str, Any] = skeleton.state_dict()
+
+    def of_weight(self, stored: str) -> str:
+        """The parameter that a stored tensor goes into, alone or stacked with others.
+
+        A tensor that the plain model lacks, such as a scale, gets its module's present name.
+        """
+        name, _ = rename_source_key(
+            stored, self._renamings, self._converters, self._prefix, self.parameters
+        )
+        if name in self.parameters:
+            return str(name)
+        module, _, last = stored.rpartition(".")
+        return stored if stored in self.parameters else f"{self.of_module(module)}.{last}"
+
+    def has_module_for(self, name: str) -> bool:
+        """Whether a tensor lies within the model, unlike a head for drafting tokens, say."""
+        first, second, *_ = f"{name}.".split(".")
+        return (f"{first}.{second}" if first == self._prefix else first) in self._modules
+
+    def of_module(self, stored: str) -> str:
+        if stored in self._modules:
+            return stored
+        # With a dot at the end, because some patterns have one.
+        renamed, _ = rename_source_key(f"{stored}.", self._renamings, [])
+        name: str = renamed.removesuffix(".")
+        has_lost_prefix = name.partition(".")[0] not in self._modules
+        return f"{self._prefix}.{name}" if has_lost_prefix else name
