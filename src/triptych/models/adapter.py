@@ -1,4 +1,4 @@
-"""A PEFT adapter's files, and those of its base model. Imports no torch: the gateway uses it too."""
+"""A PEFT adapter's files, and its base model's. Imports no torch: the gateway uses it too."""
 
 import atexit
 import json
@@ -107,7 +107,8 @@ class Adapter:
         else:
             return
         raise StartupError(
-            f"cannot merge the adapter in {self.config_file}: {problem}. If peft can: {HOW_TO_MERGE}"
+            f"cannot merge the adapter in {self.config_file}: {problem}. {HOW_TO_MERGE}, if peft "
+            "can merge it"
         )
 
     def _open_base(self) -> Snapshot:

@@ -48,7 +48,7 @@ class HalfLoader:
     ) -> None:
         self._checkpoint = checkpoint
         self._title = f"the {half} of {checkpoint.name}"
-        self._dropped = tuple(dropped)
+        self._dropped = (*dropped, *(f"model.{name}" for name in checkpoint.family.unused_modules))
         self._advice = advice
         self._skeleton = load_skeleton(checkpoint)
         self._names = WeightNames(self._skeleton)
@@ -146,7 +146,7 @@ class HalfLoader:
             delattr(model.get_submodule(parent), name)
 
     def _merge(self, model: Any, adapter: Adapter) -> None:
-        """The skeleton stands in for the other half, so every adapter weight must find its layer."""
+        """The skeleton stands in for the other half, so that all of the adapter is checked."""
         from triptych.models.weights.merging import merge_adapter  # peft takes seconds to import
 
         refusal = f"cannot merge the adapter {self._checkpoint.name}"

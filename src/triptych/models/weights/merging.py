@@ -93,7 +93,7 @@ def _load_every_weight(wrapped: Any, weights: dict[str, Tensor]) -> None:
 
 
 def _untie_adapted_layers(model: Any, tied_weight: Tensor) -> None:
-    """Copy a weight that the embeddings and the head share, or a merge into one would change both."""
+    """Copy the weight that the embeddings and the head share, or a merge would change both."""
     for module in model.modules():
         if isinstance(module, BaseTunerLayer):
             layer = module.get_base_layer()

@@ -35,7 +35,7 @@ def is_quantised(name: str, stored: StoredTensor, parameter: Any, has_config: bo
 
 
 def loading_config(quantisation: dict[str, Any], stored: dict[str, StoredTensor]) -> dict[str, Any]:
-    """The `quantization_config` to load quantised tensors with. Raises `ValueError` if none will do.
+    """The `quantization_config` to load quantised tensors with, or else a `ValueError`.
 
     transformers would load each case that is refused here, and give wrong weights.
     """
