@@ -14,6 +14,7 @@ BLOCK = 16  # the published ones have 128, which is wider than these models
 FP8 = torch.float8_e4m3fn
 LANGUAGE_LAYERS = r"(?!.*vis(ual|ion)).*layers\.\d+\..*_proj(_qkv|_z)?\.weight"
 EVERY_LAYER = r".*(_proj|attn\.qkv|attn\.proj)\.weight"
+STACKED_EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
 
 
 def block_fp8(weight, block=BLOCK):
@@ -128,6 +129,12 @@ def quantise(model, folder, name, layers=LANGUAGE_LAYERS, quantiser=None):
         if re.fullmatch(layers, key):
             tensors, rounded[key] = (quantiser or default_quantiser)(weight.float())
             stored |= {key.removesuffix("weight") + last: each for last, each in tensors.items()}
+        elif name == "fp8" and key.endswith(STACKED_EXPERTS):
+            experts, values = zip(*map(block_fp8, weight.float()), strict=True)
+            rounded[key] = torch.stack(values)
+            for last in experts[0]:
+                stacked = torch.stack([expert[last] for expert in experts])
+                stored[key + last.removeprefix("weight")] = stacked
         else:
             stored[key] = rounded[key] = weight
     copies = SimpleNamespace(folder=folder / name, plain=folder / "plain")
@@ -136,3 +143,14 @@ def quantise(model, folder, name, layers=LANGUAGE_LAYERS, quantiser=None):
         save_file({key: weights[key].contiguous() for key in weights}, copy / "model.safetensors")
     edit_json(copies.folder / "config.json", quantization_config=config)
     return copies
+
+
+def as_published(model, folder):
+    """A copy with stacked experts as Qwen3-VL's makers store them. transformers saves otherwise."""
+    file = shutil.copytree(model, folder) / "model.safetensors"
+    weights = load_file(file)
+    for name in weights:
+        if name.endswith(STACKED_EXPERTS):
+            weights[name] = weights[name].mT.contiguous()
+    save_file(weights, file)
+    return str(folder)

@@ -114,6 +114,13 @@ def test_each_kind_of_adapter(tiny, tmp_path, kind):
     assert_same_logits(tmp_path, save_adapter(base, tmp_path, **KINDS[kind]).reference, base)
 
 
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_5_moe"])
+def test_a_lora_on_the_experts(tiny, tmp_path, family):
+    experts = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    saved = save_adapter(tiny(family), tmp_path, target_modules=[], target_parameters=experts)
+    assert_same_logits(tmp_path, saved.reference, tiny(family))
+
+
 OLDER_NAMES = {
     "qwen2_5_vl": {"model.language_model.": "model.", "model.visual.": "visual."},
     "llava": {

@@ -22,7 +22,7 @@ from triptych import message
 from triptych.errors import StartupError
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.halves import load_skeleton
-from triptych.workers.backends.sglang.support import check_weights_are_whole
+from triptych.workers.backends.sglang.weights import check_weights_are_whole
 from triptych_gateway.inputs.template import ChatTemplate
 
 HELLO = [message("user", "Hello")]

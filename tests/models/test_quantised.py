@@ -1,5 +1,6 @@
 """Quantised checkpoints: each half is loaded rightly or refused, and never read as plain."""
 
+import re
 import sys
 from functools import partial
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.models.quantised import EVERY_LAYER, FORMATS, block_fp8, quantise
+from tests.models.quantised import BLOCK, EVERY_LAYER, FORMATS, as_published, block_fp8, quantise
 from tests.models.test_adapters import save_adapter
 from tests.support.checkpoints import FAMILIES, edit_json
 from tests.support.pictures import photo
@@ -17,11 +18,14 @@ from triptych import message
 from triptych.errors import StartupError
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.halves import load_language_half, load_skeleton, load_vision_half
-from triptych.workers.backends.sglang.support import check_weights_are_whole
+from triptych.models.weights import quantisation
+from triptych.runner.decoder_weights import DecoderWeights
+from triptych.workers.backends.sglang.weights import check_weights_are_whole
 
 CAT = [message("user", "What is this?", [photo("chelsea", (200, 90))])]
 GREEDY = {"temperature": 0, "max_tokens": 12}
 CPU = torch.device("cpu")
+WITH_STACKED_EXPERTS = ("qwen3_vl_moe", "gemma4_moe")
 
 
 def tower_of(folder):
@@ -50,7 +54,7 @@ async def test_fp8_is_served_as_transformers_generates(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("family", "name"),
     [
-        *((family, "fp8") for family in FAMILIES),
+        *((family, "fp8") for family in FAMILIES if family not in WITH_STACKED_EXPERTS),
         *(
             (family, name)
             for family in ("qwen2_5_vl", "llava")
@@ -105,6 +109,26 @@ def test_a_scale_that_transformers_would_miss_is_refused(tiny, tmp_path, name, c
         language_model_of(folder)
 
 
+@pytest.mark.parametrize("name", ["fp8", "w4a16"])
+def test_a_tensor_that_transformers_would_not_apply_is_refused(tiny, tmp_path, name):
+    def with_reordered_inputs(weight):
+        tensors, rounded = FORMATS[name][0](weight)
+        groups = torch.arange(weight.shape[1], dtype=torch.int32).flip(0) // BLOCK
+        return tensors | {"weight_g_idx": groups}, rounded
+
+    folder = quantise(tiny("qwen3_vl"), tmp_path, name, quantiser=with_reordered_inputs).folder
+    with pytest.raises(StartupError, match=r"leave out .*weight_g_idx"):
+        language_model_of(folder)
+
+
+@pytest.mark.parametrize("family", WITH_STACKED_EXPERTS)
+def test_stacked_experts_whose_scales_transformers_drops_are_refused(tiny, tmp_path, family):
+    copies = quantise(tiny(family), tmp_path, "fp8")
+    with pytest.raises(StartupError, match=r"leave out .*experts\.down_proj_scale_inv.*sglang"):
+        language_model_of(copies.folder)
+    torch.testing.assert_close(tower_of(copies.folder), tower_of(copies.plain), rtol=0, atol=0)
+
+
 def test_blocks_that_transformers_would_misplace_are_refused(tiny, tmp_path):
     """A side of 96 has blocks of 64 and 32, which it would take for two of 48."""
     folder = quantise(tiny("qwen3_vl"), tmp_path, "fp8", quantiser=partial(block_fp8, block=64))
@@ -114,12 +138,39 @@ def test_blocks_that_transformers_would_misplace_are_refused(tiny, tmp_path):
         language_model_of(folder.folder)
 
 
+def test_layers_that_stay_quantised_are_never_read_raw(tiny, tmp_path, monkeypatch):
+    """As with bitsandbytes or AWQ, whose packages the tests do not install."""
+    monkeypatch.setattr(quantisation, "DEQUANTISED_METHODS", ())
+    copies = quantise(tiny("qwen3_vl"), tmp_path, "fp8-dynamic")
+    model = load_language_half(Checkpoint(str(copies.folder)), torch.float32, CPU, "sdpa")
+    with pytest.raises(NotImplementedError, match="layers are quantised"):
+        DecoderWeights(model)
+    adapter = save_adapter(str(copies.plain), tmp_path / "adapter").folder
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(copies.folder))
+    with pytest.raises(StartupError, match="into quantised layers"):
+        language_model_of(adapter)
+
+
 async def test_an_adapter_is_merged_into_a_dequantised_base(tiny, tmp_path):
     copies = quantise(tiny("qwen3_vl"), tmp_path, "fp8")
     saved = save_adapter(str(copies.plain), tmp_path / "adapter")
     edit_json(saved.folder / "adapter_config.json", base_model_name_or_path=str(copies.folder))
     async with running_stack(str(saved.folder), topology="epd") as stack:
         saved.reference.assert_parity(await stack.client.generate(CAT, **GREEDY), CAT, 12)
+
+
+@pytest.mark.parametrize(("family", "name"), [("qwen3_vl_moe", "fp8"), ("qwen3_5_moe", "awq")])
+def test_sglang_is_given_quantised_experts(tiny, tmp_path, family, name):
+    folder = quantise(as_published(tiny(family), tmp_path / "model"), tmp_path, name).folder
+    checkpoint = Checkpoint(str(folder))
+    skeleton = load_skeleton(checkpoint)
+    check_weights_are_whole(checkpoint, skeleton)
+    edit_json(folder / "config.json", without=["quantization_config"])
+    with pytest.raises(StartupError, match="no quantization_config"):
+        check_weights_are_whole(Checkpoint(str(folder)), skeleton)
+    edit_weights(folder, lambda key: "" if re.search(r"0\.mlp\.experts\.(7|down)", key) else key)
+    with pytest.raises(StartupError, match=r"lacks .*layers\.0\.mlp\.experts"):
+        check_weights_are_whole(checkpoint, skeleton)
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -10,7 +10,7 @@ from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 from triptych.errors import StartupError
 from triptych.models.adapter import Adapter
 from triptych.models.checkpoint import Checkpoint
-from triptych.models.weight_files import read_header
+from triptych.models.weight_files import read_headers
 from triptych.models.weights.memory import check_fits, check_not_out_of_memory
 from triptych.models.weights.names import WeightNames
 from triptych.models.weights.quantisation import UNNEEDED_TENSORS, is_quantised, loading_config
@@ -54,8 +54,7 @@ class HalfLoader:
         self._names = WeightNames(self._skeleton)
         self._stored = {
             name: tensor
-            for file in checkpoint.weight_files
-            for name, tensor in read_header(file).items()
+            for name, tensor in read_headers(checkpoint.weight_files).items()
             if self._is_kept(self._names.of_weight(name))
         }
         self._is_quantised = any(map(self._is_quantised_tensor, self._stored))

@@ -67,6 +67,10 @@ def find_unused_files(weight_files: list[Path]) -> list[Path]:
     return unused
 
 
+def read_headers(files: list[Path]) -> dict[str, StoredTensor]:
+    return {name: tensor for file in files for name, tensor in read_header(file).items()}
+
+
 def read_header(file: Path) -> dict[str, StoredTensor]:
     """Read a safetensors file's header, and check it against the file's length."""
     try:

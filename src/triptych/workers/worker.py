@@ -234,5 +234,5 @@ def _identify(checkpoint: Checkpoint, device: Device) -> pb.ModelIdentity:
         dtype=DATA_TYPES[device.dtype],
         fingerprint=digest_text(identity),
         whole_weights_digest=checkpoint.whole_weights_digest,
-        commit=checkpoint.commit,
+        commit=checkpoint.commit or "",
     )

@@ -11,7 +11,6 @@ class Qwen35(Qwen25Vl):
     title = "Qwen3.5"
     model_types = ("qwen3_5", "qwen3_5_moe")
     has_llama_layers = False
-    runs_on_sglang = False
 
     @property
     def layer_caches(self) -> list[LayerCache]:

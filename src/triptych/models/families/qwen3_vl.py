@@ -38,4 +38,3 @@ class Qwen3VlMoe(Qwen3Vl):
     title = "Qwen3-VL-MoE"
     model_types = ("qwen3_vl_moe",)
     has_llama_layers = False
-    runs_on_sglang = False

@@ -3,7 +3,12 @@
 from typing import Any
 
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import (
+    Transpose,
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+)
 
 
 class WeightNames:
@@ -29,6 +34,14 @@ class WeightNames:
             return str(name)
         module, _, last = stored.rpartition(".")
         return stored if stored in self.parameters else f"{self.of_module(module)}.{last}"
+
+    def is_published_transposed(self, name: str) -> bool:
+        """Whether the model's makers store a parameter with two of its axes swapped."""
+        return any(
+            converter.rename_source_key(name)[1]
+            for converter in self._converters
+            if any(isinstance(operation, Transpose) for operation in converter.operations)
+        )
 
     def has_module_for(self, name: str) -> bool:
         """Whether a tensor lies within the model, unlike a head for drafting tokens, say."""

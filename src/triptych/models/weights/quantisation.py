@@ -55,7 +55,7 @@ def check_has_scales(stored: dict[str, StoredTensor]) -> None:
     """Raise `ValueError` for a quantised weight whose layer has no scale."""
     scaled_layers = {_layer(name) for name in stored if _is_weight_scale(name)}
     for name, tensor in stored.items():
-        is_weight = name.endswith(("weight", "weight_packed")) or tensor.dtype.startswith("F8")
+        is_weight = name.endswith(("weight", "weight_packed", "_proj"))  # the last: stacked experts
         if is_weight and tensor.dtype not in PLAIN_TYPES and _layer(name) not in scaled_layers:
             raise ValueError(f"{name} has no scale")
 

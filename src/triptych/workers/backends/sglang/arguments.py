@@ -28,6 +28,7 @@ FIXED_BY_SAMPLER: dict[str, dict[str, Any]] = {
 FLAGS = {
     "model_path": "--model",
     "tokenizer_path": "--model",
+    "revision": "--revision",
     "json_model_override_args": "--model",
     "dtype": "--dtype",
     "device": "--device",
@@ -45,9 +46,10 @@ VARIABLES = {
 }
 
 
-def set_variables(own_host: str, loopback_only: bool) -> None:
+def set_variables(own_host: str, loopback_only: bool, dtype: str) -> None:
     """Set the options that SGLang takes only from the environment."""
     os.environ["SGLANG_HOST_IP"] = own_host  # else it takes the default route's
+    os.environ["SGLANG_MAMBA_CONV_DTYPE"] = dtype  # else it is bfloat16, whatever the model's
     defaults = dict(VARIABLES)
     if loopback_only:
         defaults["GLOO_SOCKET_IFNAME"] = "lo"

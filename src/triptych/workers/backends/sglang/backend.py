@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import json
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
@@ -28,10 +29,11 @@ from triptych.workers.backends.sglang.arguments import (
 from triptych.workers.backends.sglang.engine import SglangEngine
 from triptych.workers.backends.sglang.images import image_data
 from triptych.workers.backends.sglang.local_rendezvous import LocalRendezvous, Stream
-from triptych.workers.backends.sglang.support import check_runs_on_sglang, check_weights_are_whole
+from triptych.workers.backends.sglang.sizes import check_engine_fits, pool_arguments
+from triptych.workers.backends.sglang.support import check_runs_on_sglang, config_overrides
+from triptych.workers.backends.sglang.weights import check_weights_are_whole
 from triptych.workers.worker import Worker
 
-USUAL_SPARE_TOKENS = 512  # SGLang's default
 CONNECT_SECONDS = 6
 
 
@@ -47,18 +49,21 @@ class SglangBackend:
         check_runs_on_sglang(worker.checkpoint)
         self._skeleton = load_skeleton(worker.checkpoint)
         check_weights_are_whole(worker.checkpoint, self._skeleton)
+        options = parse_arguments(settings.sglang_arg, settings.sglang_sampler)
+        check_engine_fits(worker.checkpoint, self._skeleton, worker.device, options)
         self._worker = worker
         self._allowed_peers = settings.allowed_peers
         self._inbox = inbox
         self._rendezvous = None
         self._local_rendezvous = LocalRendezvous() if len(worker.roles) > 1 else None
         arguments = _engine_arguments(worker, settings)
+        arguments |= pool_arguments(worker.checkpoint, worker.device, settings, options)
         if isinstance(settings, PrefillSettings):
             port = settings.rendezvous_port or free_port(settings.host)
             self._rendezvous = pb.Rendezvous(host=worker.host, port=port)
             arguments["disaggregation_bootstrap_port"] = port
-        set_variables(worker.host, is_loopback(settings.host))
-        arguments |= parse_arguments(settings.sglang_arg, settings.sglang_sampler)
+        set_variables(worker.host, is_loopback(settings.host), arguments["dtype"])
+        arguments |= options
         self._engine = SglangEngine(arguments, samples_natively=settings.sglang_sampler == "native")
         self.context_tokens = min(worker.checkpoint.context_tokens, self._engine.context_tokens)
         worker.server.tasks.spawn(self._engine.watch())
@@ -211,21 +216,15 @@ async def _check_reachable(rendezvous: pb.Rendezvous) -> None:
 
 def _engine_arguments(worker: Worker, settings: LanguageSettings) -> dict[str, Any]:
     device, checkpoint = worker.device, worker.checkpoint
-    layout = checkpoint.family.cache_layout(settings.block_size, device.dtype.itemsize)
-    pool_tokens = device.kv_tokens(settings, layout)
-    # Decode admits a request only with this much to spare, which must not cost it any context.
-    spare_tokens = min(USUAL_SPARE_TOKENS, pool_tokens - checkpoint.context_tokens)
-    spare_blocks = max(1, spare_tokens // settings.block_size)
     return fixed_arguments(settings.sglang_sampler) | {
         "model_path": str(checkpoint.weights_folder),
+        "json_model_override_args": json.dumps(config_overrides(checkpoint)),
         "dtype": str(device.dtype).removeprefix("torch."),
         "device": device.torch.type,
         "base_gpu_id": device.torch.index or 0,
         "host": settings.host,
         "disaggregation_mode": stage_name(worker.roles[0]) if len(worker.roles) == 1 else "null",
         "disaggregation_decode_retraction_backup": "cpu_tensor",
-        "max_total_tokens": pool_tokens,
-        "num_reserved_decode_tokens": spare_blocks * settings.block_size,
         "max_running_requests": settings.max_batch_size,
         "chunked_prefill_size": settings.max_batch_tokens,
         "page_size": settings.block_size,

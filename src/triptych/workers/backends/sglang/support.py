@@ -1,14 +1,12 @@
 """Which checkpoints SGLang may serve. It would load some others and answer wrongly."""
 
-import math
 from typing import Any
 
-from safetensors import safe_open
-
 from triptych.errors import StartupError
+from triptych.memory.layout import RecurrentState
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.families.registry import FAMILIES
-from triptych.models.weight_files import HOW_TO_MERGE, INDEX_FILE, shards_in
+from triptych.models.weight_files import HOW_TO_MERGE
 
 
 def check_runs_on_sglang(checkpoint: Checkpoint) -> None:
@@ -19,38 +17,43 @@ def check_runs_on_sglang(checkpoint: Checkpoint) -> None:
             "use --backend hf"
         )
     if not checkpoint.family.runs_on_sglang:
-        titles = " and ".join(family.title for family in FAMILIES if family.runs_on_sglang)
-        problem = f"it serves {titles}, not {checkpoint.family.title}"
+        titles = ", ".join(family.title for family in FAMILIES if family.runs_on_sglang)
+        problem = f"it serves {titles}, but not {checkpoint.family.title}"
     elif "sliding_attention" in (getattr(text, "layer_types", None) or ()):
         problem = "it would ignore this model's sliding window"
     elif (rope := text.rope_parameters.get("rope_type")) != "default":
         problem = f"RoPE scaling {rope!r} has not been compared with transformers"
+    elif getattr(text, "norm_topk_prob", None) is False:
+        problem = "it would obey norm_topk_prob=false, which transformers ignores"
+    elif hasattr(text, "num_experts") and _deepstack_depth(checkpoint) not in (0, 3):
+        problem = "with experts it assumes three deepstack features, as the published models have"
+    elif _attention_interval(checkpoint) is None:
+        problem = "it needs the layers with full attention to lie at even intervals"
     else:
         return
     raise StartupError(f"cannot use the SGLang back end: {problem}. Use --backend hf")
 
 
-def check_weights_are_whole(checkpoint: Checkpoint, skeleton: Any) -> None:
-    """Refuse a checkpoint that lacks weights, which SGLang would leave uninitialised.
+def config_overrides(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Tell SGLang of a recurrent model what it would not read from where transformers saves it."""
+    if (interval := _attention_interval(checkpoint)) == 1:
+        return {}
+    rope = checkpoint.config.text_config.rope_parameters
+    text = {
+        "full_attention_interval": interval,  # it ignores layer_types
+        "partial_rotary_factor": rope.get("partial_rotary_factor", 1.0),
+    }
+    # Where the config lists no deepstack features, SGLang assumes three.
+    return {"text_config": text, "vision_config": {"deepstack_visual_indexes": []}}
 
-    Their names vary by release, so this counts parameters instead.
-    """
-    _check_loads_same_files(checkpoint)
-    files: list[Any] = [safe_open(path, "numpy") for path in checkpoint.weight_files]
-    shapes = [file.get_slice(key).get_shape() for file in files for key in file.offset_keys()]
-    stored = sum(map(math.prod, shapes))
-    needed = skeleton.num_parameters()
-    if stored < needed:
-        raise StartupError(f"{checkpoint.name} lacks {needed - stored} of its {needed} parameters")
+
+def _deepstack_depth(checkpoint: Checkpoint) -> int:
+    return checkpoint.family.embedding_shapes.get("deepstack", (0,))[0]
 
 
-def _check_loads_same_files(checkpoint: Checkpoint) -> None:
-    """SGLang loads the files in the index, or every file if there is no index."""
-    folder = checkpoint.weight_files[0].parent
-    index = folder / INDEX_FILE
-    loaded = shards_in(folder, index) if index.exists() else checkpoint.unused_weight_files
-    if strays := sorted(set(loaded) - set(checkpoint.weight_files)):
-        raise StartupError(
-            f"cannot use the SGLang back end: it would load {strays[0]}, which transformers would "
-            "ignore. Remove what is left of other saves from the folder, or use --backend hf"
-        )
+def _attention_interval(checkpoint: Checkpoint) -> int | None:
+    """N if every Nth layer has attention and the rest are recurrent, or else None."""
+    attends = [not isinstance(each, RecurrentState) for each in checkpoint.family.layer_caches]
+    interval = attends.index(True) + 1 if any(attends) else len(attends)
+    is_even = attends == [(index + 1) % interval == 0 for index in range(len(attends))]
+    return interval if is_even else None

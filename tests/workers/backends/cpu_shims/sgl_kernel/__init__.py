@@ -1,20 +1,14 @@
-"""Stands in for SGLang's CUDA kernels. Every name imports, and raises if it is ever called."""
+"""Stands in for SGLang's CUDA kernels. Those that plain_kernels lacks raise when called."""
 
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 import torch
+from plain_kernels import KERNELS
 
-# SGLang reads these at import. Its plain torch paths call none of them.
-for operator in (
-    "fused_input_proj_cpu",
-    "fused_qk_gemma_rmsnorm_cpu",
-    "fused_qk_gemma_rmsnorm_with_gate_cpu",
-    "fused_qkvzba_split_reshape_cat_contiguous_cpu",
-    "fused_sigmoid_mul_cpu",
-):
-    torch.library.define(f"sgl_kernel::{operator}", "(Tensor x) -> Tensor")
+for name, kernel in KERNELS.items():
+    setattr(torch.ops.sgl_kernel, name, kernel)
 
 
 def __getattr__(name):
@@ -24,7 +18,7 @@ def __getattr__(name):
     def missing(*arguments, **options):
         raise NotImplementedError(f"sgl_kernel.{name} needs a GPU")
 
-    return missing
+    return KERNELS.get(name, missing)
 
 
 class Submodules:
