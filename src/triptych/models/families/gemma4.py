@@ -9,7 +9,7 @@ from triptych import v1 as pb
 from triptych.errors import StartupError
 from triptych.media.expansion import Expansion
 from triptych.memory.layout import FullKv, LayerCache, SharedKv, WindowKv
-from triptych.models.family import Family
+from triptych.models.family import Family, Features
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -24,9 +24,10 @@ class Gemma4(Family):
 
     title = "Gemma 4"
     model_types = ("gemma4",)
+    language_models = ("gemma4_text",)
     vision_modules = ("vision_tower", "embed_vision")
     unused_modules = ("audio_tower", "embed_audio")
-    has_llama_layers = False
+    fits_fused_steps = False
 
     def _expand(self, width: int, height: int, low_detail: bool) -> Expansion:
         wide, tall = self.resized_size(width, height, low_detail)
@@ -75,10 +76,24 @@ class Gemma4(Family):
         return self._budget(low_detail) * token_side**2
 
     def preprocess(self, pictures: list[Image], low_detail: bool) -> Any:
+        """The patches are flat, so that images with any budgets can lie end to end in a batch."""
         inputs = self.processor.image_processor(
             pictures, max_soft_tokens=self._budget(low_detail), return_tensors="pt"
         )
-        return {name: inputs[name] for name in ("pixel_values", "image_position_ids")}
+        positions = inputs["image_position_ids"]
+        return {
+            "patches": inputs["pixel_values"].flatten(0, 1),
+            "positions": positions.flatten(0, 1),
+            "lengths": positions.new_full((len(pictures),), positions.shape[1]),
+        }
+
+    def embed(self, model: Any, inputs: Any) -> list[Features]:
+        lengths = inputs["lengths"].tolist()
+        batch = {
+            "pixel_values": _pad_and_stack(inputs["patches"], lengths, padding=0),
+            "image_position_ids": _pad_and_stack(inputs["positions"], lengths, padding=-1),
+        }
+        return super().embed(model, batch)
 
     @property
     def layer_caches(self) -> list[LayerCache]:
@@ -118,3 +133,11 @@ class Gemma4(Family):
     def cap_logits(self, logits: Tensor) -> Tensor:
         cap: float | None = self.config.text_config.final_logit_softcapping
         return logits if cap is None else (logits / cap).tanh() * cap
+
+
+def _pad_and_stack(flat: Tensor, lengths: list[int], padding: int) -> Tensor:
+    """Turn images that lie end to end into `[images, most patches, width]`."""
+    stacked = flat.new_full((len(lengths), max(lengths), flat.shape[1]), padding)
+    for padded, image in zip(stacked, flat.split(lengths), strict=True):
+        padded[: len(image)] = image
+    return stacked

@@ -10,7 +10,8 @@ class Qwen35(Qwen25Vl):
 
     title = "Qwen3.5"
     model_types = ("qwen3_5", "qwen3_5_moe")
-    has_llama_layers = False
+    language_models = ("qwen3_5_text", "qwen3_5_moe_text")
+    fits_fused_steps = False
 
     @property
     def layer_caches(self) -> list[LayerCache]:
