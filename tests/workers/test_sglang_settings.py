@@ -8,9 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.models.quantised import as_published
+from tests.models.loading.quantised import as_published
 from tests.support.checkpoints import edit_json
 from tests.support.processes import run
+from triptych import v1 as pb
 from triptych.errors import StartupError
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.halves import load_skeleton
@@ -122,13 +123,14 @@ def test_the_states_take_what_the_kv_does_within_the_batchs_needs(tiny, tokens, 
     settings = DecodeSettings(
         device="cpu", dtype="float16", kv_pool_tokens=tokens, max_batch_size=8
     )
-    arguments = pool_arguments(checkpoint, Device(settings, 1024, decodes=True), settings, {})
+    arguments = pool_arguments(checkpoint, Device(settings, 1024, [pb.STAGE_DECODE]), settings, {})
     assert (arguments["max_total_tokens"], arguments["max_mamba_cache_size"]) == (tokens, states)
 
 
 def test_weights_that_are_too_large_fit_when_they_are_spread(tiny, tmp_path, monkeypatch):
     checkpoint = Checkpoint(tiny("qwen3_vl"))
-    skeleton, device = load_skeleton(checkpoint), Device(DecodeSettings(device="cpu"), 1024, True)
+    skeleton = load_skeleton(checkpoint)
+    device = Device(DecodeSettings(device="cpu"), 1024, [pb.STAGE_DECODE])
     monkeypatch.setattr(memory, "CGROUP_LIMIT", tmp_path / "memory.max")
     memory.CGROUP_LIMIT.write_text(str(3 * skeleton.num_parameters()))
     check_engine_fits(checkpoint, skeleton, device, {"tp_size": 2})

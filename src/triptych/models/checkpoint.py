@@ -23,6 +23,9 @@ from triptych.models.hub import Snapshot
 from triptych.models.weight_files import find_unused_files, find_weight_files
 from triptych.settings import ServiceSettings
 
+# Where a quantization_config names its method: today, in ModelOpt's, and in early bitsandbytes'.
+METHOD_KEYS = {"quant_method", "quant_algo", "quantization", "load_in_4bit", "load_in_8bit"}
+
 
 class Checkpoint:
     """A model's configuration, family and files, opened from a folder or a hub name.
@@ -49,6 +52,11 @@ class Checkpoint:
         family_class = family_for(self._model_type())
         self.config = AutoConfig.from_pretrained(self.folder)
         check_servable(self.config)
+        if self.quantisation and not self.quantisation.keys() & METHOD_KEYS:
+            raise StartupError(
+                f"{name} is quantised, but its quantization_config names no quant_method, as in "
+                "MLX's checkpoints. Neither back end loads those; choose another release of it"
+            )
         self.family = family_class(self.folder, self.config)
         self.context_tokens = self._context_tokens(max_model_len)
         self.vocabulary_size: int = self.config.text_config.vocab_size

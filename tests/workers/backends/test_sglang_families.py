@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from tests.models.quantised import as_published, quantise
+from tests.models.loading.quantised import as_published, quantise
 from tests.support.checkpoints import BUILDERS, QWEN_HYBRID_LAYERS, build
 from tests.support.pictures import photo
 from tests.support.reference import reference_for

@@ -10,7 +10,7 @@ from triptych.errors import StartupError
 GIB = 2**30
 CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 GPU_ADVICE = (
-    "Give this worker a GPU of its own with --device, or shrink the pools with "
+    "Give this worker a GPU of its own with --device, or give the others on it a lower "
     "--kv-memory-fraction. With --backend sglang, quantised weights stay small, and "
     "--sglang-arg tp_size=N spreads a model over N GPUs"
 )

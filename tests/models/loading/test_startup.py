@@ -8,8 +8,8 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from tests.models.mock_hub import running_hub
-from tests.models.test_adapters import save_adapter
+from tests.models.loading.mock_hub import running_hub
+from tests.models.loading.test_adapters import save_adapter
 from tests.support.checkpoints import CONTEXT_TOKENS, edit_json
 from tests.support.processes import run, triptych_up
 from tests.support.reference import reference_for

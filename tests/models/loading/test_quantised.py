@@ -8,8 +8,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.models.quantised import BLOCK, EVERY_LAYER, FORMATS, as_published, block_fp8, quantise
-from tests.models.test_adapters import save_adapter
+from tests.models.loading.quantised import (
+    BLOCK,
+    EVERY_LAYER,
+    FORMATS,
+    as_published,
+    block_fp8,
+    quantise,
+)
+from tests.models.loading.test_adapters import save_adapter
 from tests.support.checkpoints import FAMILIES, edit_json
 from tests.support.pictures import photo
 from tests.support.reference import Reference
