@@ -10,7 +10,8 @@ from huggingface_hub import constants
 
 from tests.models.loading.mock_hub import running_hub
 from tests.models.loading.test_adapters import save_adapter
-from tests.support.checkpoints import CONTEXT_TOKENS, edit_json
+from tests.support.builders.parts import CONTEXT_TOKENS
+from tests.support.checkpoints import edit_json
 from tests.support.processes import run, triptych_up
 from tests.support.reference import reference_for
 from tests.support.stack import running_stack

@@ -6,7 +6,8 @@ from contextlib import asynccontextmanager
 import pytest
 
 from tests.models.loading.quantised import as_published, quantise
-from tests.support.checkpoints import BUILDERS, QWEN_HYBRID_LAYERS, build
+from tests.support.builders.qwen import QWEN_HYBRID_LAYERS
+from tests.support.checkpoints import BUILDERS, build
 from tests.support.pictures import photo
 from tests.support.reference import reference_for
 from tests.support.stack import running_stack

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Transpose,
@@ -44,9 +45,14 @@ class WeightNames:
         )
 
     def has_module_for(self, name: str) -> bool:
-        """Whether a tensor lies within the model, unlike a head for drafting tokens, say."""
-        first, second, *_ = f"{name}.".split(".")
-        return (f"{first}.{second}" if first == self._prefix else first) in self._modules
+        """Whether a tensor lies within the model.
+
+        Those for drafting tokens do not: they are a module of their own, or a layer past the last.
+        """
+        parts = name.split(".")
+        paths = [".".join(parts[:count]) for count in range(1, len(parts))]
+        found = [path for path in paths if path in self._modules and path != self._prefix]
+        return bool(found) and not isinstance(self._modules[found[-1]], nn.ModuleList)
 
     def of_module(self, stored: str) -> str:
         if stored in self._modules:
