@@ -52,7 +52,7 @@ def set_variables(own_host: str, loopback_only: bool, dtype: str) -> None:
     os.environ["SGLANG_MAMBA_CONV_DTYPE"] = dtype  # else it is bfloat16, whatever the model's
     defaults = dict(VARIABLES)
     if loopback_only:
-        defaults["GLOO_SOCKET_IFNAME"] = "lo"
+        defaults["GLOO_SOCKET_IFNAME"] = defaults["NCCL_SOCKET_IFNAME"] = "lo"
         # torch's default store would listen on every interface.
         store = f"file://{tempfile.mkdtemp(prefix='triptych-')}/store"
         defaults["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = store
