@@ -76,10 +76,11 @@ async def test_parity_across_a_handoff(published, tmp_path, family, flags):
         await stack.assert_nothing_held()
 
 
-async def test_decode_on_two_ranks_takes_the_kv_and_states_of_one(published, tmp_path, monkeypatch):
+async def test_two_ranks_hand_off_to_two(published, tmp_path, monkeypatch):
+    """SGLang reslices the KV between unequal numbers of ranks only on GPUs."""
     monkeypatch.setenv("SGLANG_CPU_OMP_THREADS_BIND", "0|0")  # a core for each rank
-    model, two_ranks = published("qwen3_5_moe"), ["--sglang-arg=tp_size=2"]
-    async with split_stack(model, tmp_path, NO_PREFIX_CACHE, on_decode=two_ranks) as stack:
+    model = published("qwen3_5_moe")
+    async with split_stack(model, tmp_path, NO_PREFIX_CACHE, "--sglang-arg=tp_size=2") as stack:
         await check_parity(stack, model)
         # Each rank samples for itself, and one that drew another token would spoil the logits.
         messages = [message("user", "What is this?", PICTURES[:1])]
