@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from tests.support.runners import sequence
 from triptych.engine.scheduler import BatchLimits, Scheduler
 from triptych.engine.sequence import SequenceState
+from triptych.errors import Unavailable
 from triptych.memory.allocator import Allocator
 from triptych.memory.layout import CacheLayout, FullKv, RecurrentState, WindowKv
 
@@ -131,3 +132,20 @@ def test_an_answer_keeps_only_its_newest_snapshot():
     simulation = Simulation(layout, 100, 200)
     simulation.answer([sequence(3, max_tokens=62)])
     assert simulation.rows.cached == 64 // BLOCK_SIZE + layout.state_rows
+
+
+def test_a_prompt_that_holds_embedding_rows_and_a_window_is_refused_and_not_swapped():
+    rows = Allocator(9)
+    scheduler = Scheduler(rows, CacheLayout(LAYERS["window"], BLOCK_SIZE, 4), BatchLimits(2, 5, 5))
+    answer, prompt = sequence(4, max_tokens=9), request(0, shared=0, own=8, answer=1)
+    prompt.image_rows = [0]
+    for each in (answer, prompt):
+        scheduler.add(each)
+    scheduler.schedule()
+    answer.state = prompt.state = SequenceState.RUNNING
+    scheduler.schedule()
+    answer.transcript.append(2)
+    scheduler.finish()
+    assert not scheduler.schedule().swap_out
+    assert isinstance(prompt.outputs.get_nowait(), Unavailable)
+    assert list(scheduler.admitted) == [answer]

@@ -30,7 +30,7 @@ from triptych.runner.batch import DrawnTokens, pack
 from triptych.runner.block_tables import BlockTables
 from triptych.runner.fast_paths import FastPaths
 from triptych.runner.gpu.fused import FusedRunner
-from triptych.runner.gpu.graphs import GraphRunner, bucket_sizes
+from triptych.runner.gpu.graphs import GraphRunner, bucket_sizes, largest_graph
 from triptych.runner.plan import Chunk
 from triptych.runner.sampling.sampler import draw
 from triptych.runner.self_test import SelfTest, trial_sequence
@@ -185,6 +185,19 @@ def test_the_stock_layers_never_wait_for_the_device_in_a_decode_step(tiny, famil
         batch = pack([Chunk(each, 9, 10)], BlockTables(inputs.layout, CUDA), drawn)
         logits, _ = results(StockRunner(inputs, triton_kernel.TritonAttention), inputs, [batch])
         assert (logits.device, len(logits)) == (CUDA, 1)
+
+
+@pytest.mark.parametrize(
+    ("family", "generation", "largest"),
+    [("qwen3_5", 8, 64), ("qwen3_5_moe", 8, 16), ("qwen3_5_moe", 9, 64)],
+)
+def test_graphs_that_would_copy_experts_stay_small(
+    tiny, fake_gpu, monkeypatch, family, generation, largest
+):
+    inputs = runner_inputs(tiny(family), dtype=torch.bfloat16)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (generation, 0))
+    with fake_gpu:
+        assert largest_graph(moved(inputs), 64) == largest
 
 
 def test_sampling_stays_on_the_device_and_never_waits_for_it(fake_gpu):

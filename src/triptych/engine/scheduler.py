@@ -139,6 +139,12 @@ class Scheduler:
         return True
 
     def _preempt(self, sequence: Sequence, plan: Plan[Sequence]) -> None:
+        if sequence.image_rows and sequence.window_table:
+            # Its window would come back unshared, and might then not fit beside a prompt that
+            # waits for its embedding rows.
+            sequence.fail(Unavailable("the KV pool ran out while this prompt was being read"))
+            self.remove(sequence)
+            return
         keys = list(sequence.keys.of(sequence.transcript.token_ids, sequence.computed))
         plan.swap_out.append(SwapOut(sequence, self.cache.stored_rows(sequence), keys))
         sequence.stored_tokens = sequence.computed

@@ -13,6 +13,19 @@ from triptych.runner.interface import Runner, RunnerInputs
 
 DeviceWork = Callable[[], object]
 LARGEST_BUCKET = 512  # past this, launching kernels is a small part of a step
+# Without a grouped matrix product, a graph holds a copy of each token's experts: about 100 MB.
+LARGEST_BUCKET_OF_COPIED_EXPERTS = 16
+
+
+def largest_graph(inputs: RunnerInputs, most_sequences: int) -> int:
+    """The most sequences that a graph of this model may have on its GPU."""
+    cache = inputs.cache
+    if not (cache.is_cuda and any(hasattr(each, "num_experts") for each in inputs.model.modules())):
+        return most_sequences
+    generation, _ = torch.cuda.get_device_capability(cache.device)
+    if cache.dtype == torch.bfloat16 and generation in (9, 10):
+        return most_sequences
+    return min(most_sequences, LARGEST_BUCKET_OF_COPIED_EXPERTS)
 
 
 def bucket_sizes(most: int) -> list[int]:
@@ -56,7 +69,7 @@ class GraphRunner:
         blocks, _, block_size = inputs.cache.shape[:3]
         context = inputs.model.get_decoder().config.max_position_embeddings
         self._step = step
-        self._sizes = bucket_sizes(most_sequences)
+        self._sizes = bucket_sizes(largest_graph(inputs, most_sequences))
         largest = self._sizes[-1]
         zeros = partial(torch.zeros, dtype=torch.long, device=device)
         # A graph reads these addresses for ever. Each sequence has a column: its token id, its
