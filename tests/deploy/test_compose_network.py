@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 
 import pytest
 
-from tests.support.network import Network
+from tests.support.namespaces.network import Network
 from tests.support.otlp import read_spans
 from tests.support.processes import ROOT, TRIPTYCH, install, wait_until
 from tests.support.reference import reference_for

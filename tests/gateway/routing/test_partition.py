@@ -7,8 +7,8 @@ from itertools import product
 
 import pytest
 
+from tests.support.namespaces.split_stack import split_stack
 from tests.support.pictures import photo
-from tests.support.split_stack import split_stack
 from tests.support.stack import fleet
 from triptych import message
 from triptych.rpc.calls import open_channel

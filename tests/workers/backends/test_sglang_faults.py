@@ -5,8 +5,8 @@ import time
 
 import pytest
 
+from tests.support.namespaces.split_stack import split_stack
 from tests.support.processes import signal_all, wait_until
-from tests.support.split_stack import split_stack
 from tests.workers.backends import sglang_on_cpu
 
 pytestmark = pytest.mark.timeout(900)

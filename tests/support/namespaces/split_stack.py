@@ -7,7 +7,7 @@ import sys
 import time
 from contextlib import contextmanager
 
-from tests.support.network import Network
+from tests.support.namespaces.network import Network
 from tests.support.processes import TRIPTYCH, wait_until
 from tests.support.tools import output
 
