@@ -43,6 +43,13 @@ def test_the_gpu_stack():
         assert (settings.model, worker["environment"]["HF_TOKEN"]) == (gateway.model, "secret")
 
 
+def test_every_service_gets_the_revision_and_the_context():
+    services = compose(TRIPTYCH_REVISION="v2", TRIPTYCH_MAX_MODEL_LEN="4096")
+    for role in ("gateway", *WORKERS):
+        settings = settings_of(role, services[role]["environment"])
+        assert (settings.revision, settings.max_model_len) == ("v2", 4096)
+
+
 def test_the_cpu_stack_asks_for_no_gpu():
     services = compose("cpu")
     assert not any("deploy" in service for service in services.values())

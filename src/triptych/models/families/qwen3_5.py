@@ -12,7 +12,6 @@ class Qwen35(Qwen25Vl):
     model_types = ("qwen3_5", "qwen3_5_moe")
     language_models = ("qwen3_5_text", "qwen3_5_moe_text")
     fits_fused_steps = False
-    runs_on_sglang = False
 
     @property
     def layer_caches(self) -> list[LayerCache]:

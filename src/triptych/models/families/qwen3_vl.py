@@ -39,4 +39,3 @@ class Qwen3VlMoe(Qwen3Vl):
     model_types = ("qwen3_vl_moe",)
     language_models = ("qwen3_vl_moe_text",)
     fits_fused_steps = False
-    runs_on_sglang = False
