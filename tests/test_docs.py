@@ -14,7 +14,7 @@ OTHER_PROGRAMS_FLAGS = {
     "any": ["--help"],
     "docker": ["--env-file", "--profile", "--scale", "--target"],
     "jq": ["--arg"],
-    "vllm": ["--max-model-len", "--max-num-seqs", "--mm-processor-kwargs", "--revision"],
+    "vllm": ["--max-model-len", "--max-num-seqs", "--mm-processor-kwargs"],
 }
 FLAG = r"(?<![\w-])--[a-z][a-z0-9-]*"
 

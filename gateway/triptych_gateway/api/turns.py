@@ -4,7 +4,13 @@ from triptych import v1 as pb
 
 
 def current_turn(messages: list[pb.Message], role: "pb.Role.ValueType") -> pb.Message:
-    """The last message if it has this role, or else a new one."""
+    """The last message if it has this role, or else a new one.
+
+    Agents send instructions in the middle of a conversation. Some chat templates refuse a system
+    message there and others drop it, so those are given as the user's.
+    """
+    if role == pb.ROLE_SYSTEM and messages and messages[-1].role != pb.ROLE_SYSTEM:
+        role = pb.ROLE_USER
     if not messages or messages[-1].role != role:
         messages.append(pb.Message(role=role))
     return messages[-1]

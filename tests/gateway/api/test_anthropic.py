@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.pictures import data_url, photo
 from tests.support.scripted import scripted_stack
+from triptych import v1 as pb
 from triptych.errors import Overloaded
 from triptych.settings import Limits
 from triptych_gateway.api.anthropic.errors import error_response
@@ -154,6 +155,13 @@ def test_a_failed_call_is_marked_and_one_speakers_messages_are_one_turn():
     failed, user = translated({"role": "user", "content": [result]}, *HI, *HI)
     assert "".join(part.text for part in failed.parts) == "Error: No paint"
     assert "".join(part.text for part in user.parts) == "Hi\n\nHi"
+
+
+def test_instructions_in_the_middle_of_a_conversation_are_given_as_the_users():
+    rule = {"role": "system", "content": "Be brief."}
+    system, user = translated(rule, *HI, rule)
+    assert (system.role, user.role) == (pb.ROLE_SYSTEM, pb.ROLE_USER)
+    assert "".join(part.text for part in user.parts) == "Hi\n\nBe brief."
 
 
 @pytest.mark.parametrize("choice", [{"type": "any"}, {"type": "tool", "name": "paint"}])

@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.pictures import data_url, photo
 from tests.support.scripted import scripted_stack
+from triptych.settings import Limits
+from triptych_gateway.api.openai.responses.request import read_responses_request
 
 SCHEMA = {"type": "object", "properties": {"colour": {"enum": ["red"]}}, "required": ["colour"]}
 PAINT = {"type": "function", "name": "paint", "parameters": SCHEMA, "strict": False}
@@ -134,6 +136,15 @@ async def test_tool_choice_overrules_the_model(model, choice):
     options = {"tools": [PAINT, LOOK], "parallel_tool_calls": False}
     [call] = (await ask(model, tool_choice=choice, **options)).output
     assert (call.name, json.loads(call.arguments)) == ("look", {})
+
+
+async def test_a_function_in_a_namespace_is_called_by_both_names(model):
+    model.say(CALL.replace("paint", "art.paint"))
+    tools = [PAINT, {"type": "namespace", "name": "art", "description": "Art.", "tools": [PAINT]}]
+    [call] = (await ask(model, tools=tools)).output
+    assert (call.namespace, call.name) == ("art", "paint")
+    _, request = read_responses_request(json.dumps({"input": [call.to_dict()]}).encode(), Limits())
+    assert request.messages[0].tool_calls[0].name == "art.paint"
 
 
 async def test_a_call_that_is_cut_off_is_an_incomplete_message(model):

@@ -9,7 +9,15 @@ from triptych.errors import InvalidRequest
 from triptych_gateway.api.json_body import JsonObject, only_types, text_as_list
 from triptych_gateway.api.openai import unsupported
 from triptych_gateway.api.openai.messages import DETAILS
+from triptych_gateway.api.openai.responses.tools import qualified_name
 from triptych_gateway.api.turns import current_turn, end_paragraph
+
+ROLES = {
+    "system": pb.ROLE_SYSTEM,
+    "developer": pb.ROLE_SYSTEM,
+    "user": pb.ROLE_USER,
+    "assistant": pb.ROLE_ASSISTANT,
+}
 
 
 class InputText(JsonObject):
@@ -54,12 +62,9 @@ class MessageItem(JsonObject):
     content: InputParts
 
     def write_to(self, messages: list[pb.Message]) -> None:
-        if self.role == "user":
-            messages.append(message := pb.Message(role=pb.ROLE_USER))
-        else:
-            # One answer may be several items, and some templates take only one system message.
-            role = pb.ROLE_ASSISTANT if self.role == "assistant" else pb.ROLE_SYSTEM
-            end_paragraph(message := current_turn(messages, role))
+        # One answer may be several items, and some templates insist that speakers take turns.
+        message = current_turn(messages, ROLES[self.role])
+        end_paragraph(message)
         for part in self.content:
             part.write_to(message.parts.add())
 
@@ -89,16 +94,16 @@ class ReasoningItem(JsonObject):
 class FunctionCallItem(JsonObject):
     """A call that an earlier answer made."""
 
-    unsupported: ClassVar[dict[str, list[Any]]] = {"namespace": [""]}
-
     type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: str
 
     def write_to(self, messages: list[pb.Message]) -> None:
         calls = current_turn(messages, pb.ROLE_ASSISTANT).tool_calls
-        calls.add(id=self.call_id, name=self.name, arguments=self.arguments)
+        name = qualified_name(self.namespace, self.name)
+        calls.add(id=self.call_id, name=name, arguments=self.arguments)
 
 
 class FunctionOutputItem(JsonObject):

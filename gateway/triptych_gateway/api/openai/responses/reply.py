@@ -10,6 +10,7 @@ from triptych import v1 as pb
 from triptych_gateway.api.blocks import AnswerBlock, BlockResponse, Event
 from triptych_gateway.api.openai.errors import error_body, error_response
 from triptych_gateway.api.openai.responses.request import ResponsesRequest
+from triptych_gateway.api.openai.responses.tools import namespaced_names
 
 ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 TEXT_EVENTS = {
@@ -28,6 +29,7 @@ class ResponsesReply(BlockResponse):
     ) -> None:
         super().__init__(answer, bool(options.stream), error_response)
         self._heading = options.echo() | {"model": model, "created_at": int(time.time())}
+        self._namespaced = namespaced_names(options.tools or [])
         self._sequence_numbers = itertools.count()
 
     def _whole_json(self, last: pb.GenerateResponse) -> str:
@@ -54,7 +56,7 @@ class ResponsesReply(BlockResponse):
 
     def _block_closed(self, block: AnswerBlock) -> Iterator[Event]:
         if block.kind == "call":
-            yield self._text_event("done", block, name=block.call.name, arguments=block.text)
+            yield self._text_event("done", block, arguments=block.text, **self._names(block))
         else:
             yield self._text_event("done", block, text=block.text)
             yield self._event("response.content_part.done", block, part=_part(block))
@@ -110,8 +112,11 @@ class ResponsesReply(BlockResponse):
             return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
         if block.kind == "text":
             return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
-        call = {"call_id": block.call.id, "name": block.call.name, "arguments": block.text}
-        return item | {"type": "function_call"} | call
+        call = {"call_id": block.call.id, "arguments": block.text}
+        return item | {"type": "function_call"} | self._names(block) | call
+
+    def _names(self, block: AnswerBlock) -> dict[str, str]:
+        return self._namespaced.get(block.call.name, {"name": block.call.name})
 
     def _item_id(self, block: AnswerBlock) -> str:
         return f"{ID_PREFIXES[block.kind]}_{self._request_id}_{block.index}"

@@ -125,8 +125,10 @@ class ResponsesRequest(CommonOptions):
             "parallel_tool_calls": self.parallel_tool_calls is not False,
             "reasoning": self.reasoning.model_dump() if self.reasoning else None,
             "text": {"format": {"type": "text"}} | text,
-            "tool_choice": choice.type if isinstance(choice, ModeChoice) else choice.model_dump(),
-            "tools": [dict(tool) for tool in self.tools or ()],
+            "tool_choice": choice.type
+            if isinstance(choice, ModeChoice)
+            else choice.model_dump(exclude_none=True),
+            "tools": [tool.model_dump() for tool in self.tools or ()],
         }
 
 

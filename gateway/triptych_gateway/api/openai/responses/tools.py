@@ -1,5 +1,6 @@
 """The tools of a Responses request, and the choice among them."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
@@ -28,17 +29,29 @@ class ResponsesFunction(JsonObject):
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
-    def to_tool(self) -> pb.Tool:
-        schema = as_written(self.parameters) if self.parameters else ""
+    def to_tool(self, namespace: str | None = None, preface: str | None = None) -> pb.Tool:
         return pb.Tool(
-            name=self.name,
-            description=self.description or "",
-            parameters=schema,
+            name=qualified_name(namespace, self.name),
+            description="\n\n".join(filter(None, [preface, self.description])),
+            parameters=as_written(self.parameters) if self.parameters else "",
             strict=bool(self.strict),
         )
 
 
-ResponsesTool = Annotated[ResponsesFunction, only_types("function")]
+class ResponsesNamespace(JsonObject):
+    """A group of functions. Chat templates know no groups, so each is offered as `group.name`."""
+
+    type: Literal["namespace"]
+    name: str = Field(min_length=1, max_length=128)
+    description: str | None = None
+    tools: list[Annotated[ResponsesFunction, only_types("function")]] = Field(fail_fast=True)
+
+
+ResponsesTool = Annotated[
+    ResponsesFunction | ResponsesNamespace,
+    Field(discriminator="type"),
+    only_types("function", "namespace"),
+]
 
 
 class ModeChoice(JsonObject):
@@ -52,6 +65,7 @@ class FunctionChoice(JsonObject):
 
     type: Literal["function"]
     name: str
+    namespace: str | None = None
 
 
 class AllowedToolsChoice(JsonObject):
@@ -70,14 +84,38 @@ ResponsesChoice = Annotated[
 ]
 
 
+def qualified_name(namespace: str | None, name: str) -> str:
+    return f"{namespace}.{name}" if namespace else name
+
+
+def namespaced_names(offered: list[ResponsesTool]) -> dict[str, dict[str, str]]:
+    """For each name that the model sees in a namespace, the two fields that the client expects."""
+    return {
+        qualified_name(group.name, function.name): {"namespace": group.name, "name": function.name}
+        for group in offered
+        if isinstance(group, ResponsesNamespace)
+        for function in group.tools
+    }
+
+
+def _flatten(offered: list[ResponsesTool]) -> Iterator[pb.Tool]:
+    for tool in offered:
+        if isinstance(tool, ResponsesFunction):
+            yield tool.to_tool()
+            continue
+        # The group's description is given once. Repeated, it could multiply a body's size.
+        for index, function in enumerate(tool.tools):
+            yield function.to_tool(tool.name, preface=None if index else tool.description)
+
+
 def choose_tools(
-    functions: list[ResponsesFunction], choice: ResponsesChoice | None
+    offered: list[ResponsesTool], choice: ResponsesChoice | None
 ) -> tuple[list[pb.Tool], pb.ToolChoice]:
-    tools = [function.to_tool() for function in functions]
+    tools = list(_flatten(offered))
     if isinstance(choice, FunctionChoice):
-        return tools, pb.ToolChoice(function=choice.name)
+        return tools, pb.ToolChoice(function=qualified_name(choice.namespace, choice.name))
     if isinstance(choice, AllowedToolsChoice):
-        allowed = {each.name for each in choice.tools}
+        allowed = {qualified_name(each.namespace, each.name) for each in choice.tools}
         if unknown := allowed - {tool.name for tool in tools}:
             raise InvalidRequest(f"tool_choice allows {min(unknown)[:200]!r}, which is not a tool")
         tools = [tool for tool in tools if tool.name in allowed]
