@@ -23,7 +23,8 @@ from triptych.settings import FrontSettings
 from triptych_gateway.api.openai.chat_request import read_chat_request
 from triptych_gateway.inputs.preparer import Preparer
 from triptych_gateway.outputs.answer import AnswerStream
-from triptych_gateway.outputs.detokenizer import Detokenizer
+from triptych_gateway.outputs.answer_parser import AnswerParser
+from triptych_gateway.outputs.detokenizer import Detokenizer, TextDecoder
 from triptych_gateway.outputs.schema_check import AnswerChecks
 
 ROUNDS = 7
@@ -51,6 +52,10 @@ def stops(count: int) -> list[str]:
     return [f"The cat sat on the {at}" for at in range(count)]
 
 
+def tools(count: int) -> list[dict[str, Any]]:
+    return [{"function": {"name": f"tool_{at}", "parameters": schema(10)}} for at in range(count)]
+
+
 # Each takes the multiple of the usual size.
 INPUTS: dict[str, Callable[[int], Request]] = {
     "3,000 characters": lambda times: saying(SENTENCE * 70 * times),
@@ -65,6 +70,10 @@ INPUTS: dict[str, Callable[[int], Request]] = {
     "n of 8": lambda times: saying("Hi", n=8 * times),
     "An answer of 500 tokens": lambda times: saying("Hi", max_tokens=500 * times, stop=stops(4)),
     "4 stop strings": lambda times: saying("Hi", max_tokens=500, stop=stops(4 * times)),
+    "2 tools": lambda times: saying("Hi", tools=tools(2 * times)),
+    "An answer of 500 tokens, with a tool": lambda times: saying(
+        "Hi", max_tokens=500 * times, tools=tools(1)
+    ),
 }
 
 
@@ -81,7 +90,10 @@ async def main() -> None:
         # With a new salt, or its pictures' sizes would be remembered.
         request = replace(request, cache_salt=str(started))
         prepared = await preparer.prepare(request, checkpoint.context_tokens, Reservation(memory))
-        sampling, stops, text = prepared.samplings[0], request.stop_strings, detokenizer.stream()
+        sampling, stops = prepared.samplings[0], request.stop_strings
+        text: TextDecoder = detokenizer.stream()
+        if prepared.parsing:
+            text = AnswerParser(prepared.parsing, detokenizer, detokenizer.stream, lambda: None)
         checks = AnswerChecks("", {}, settings)
         answer = AnswerStream(0, sampling, stops, detokenizer, text, lambda response: None, checks)
         for index in range(request.sampling.max_tokens):

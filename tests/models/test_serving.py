@@ -1,6 +1,7 @@
 """Families through every topology, cache and failure, above all those with windows or states."""
 
 import asyncio
+from itertools import cycle, product
 
 import pytest
 
@@ -14,11 +15,15 @@ from triptych.client import Answer
 from triptych.runner.stock import StockRunner
 
 HYBRIDS = ["qwen3_5", "gemma4", "gemma4_moe"]
+TOPOLOGIES = ["e+pd", "ep+d", "epd"]
 OTHERS = ["qwen3_5_moe", "qwen3_vl_moe", "paddleocr_vl", "glm_ocr", "internvl", "mistral3"]
 
 
-@pytest.mark.parametrize("topology", ["e+pd", "ep+d", "epd"])
-@pytest.mark.parametrize("family", [*HYBRIDS, *OTHERS])
+# Only the rows of a window or a state are handed over differently from one topology to the next.
+@pytest.mark.parametrize(
+    ("family", "topology"),
+    [*product(HYBRIDS, TOPOLOGIES), *zip(OTHERS, cycle(TOPOLOGIES), strict=False)],
+)
 async def test_every_topology(tiny, family, topology):
     async with running_stack(tiny(family), topology=topology) as stack:
         for _ in range(2):

@@ -18,7 +18,13 @@ from triptych.settings import Limits
 from triptych_gateway.inputs.control_tokens import ESCAPED_MARKS, ControlTokens
 from triptych_gateway.inputs.described_tools import describe_tools, stand_ins
 from triptych_gateway.inputs.template_probe import IMAGE, TemplateProbe
-from triptych_gateway.inputs.turns import Turn, read_turns, split_reasoning, text_part
+from triptych_gateway.inputs.turns import (
+    Turn,
+    read_turns,
+    split_reasoning,
+    text_part,
+    with_one_system_turn,
+)
 from triptych_gateway.outputs.markup import ResponseMarkup
 
 
@@ -72,6 +78,8 @@ class ChatTemplate:
         if self._probe.splits_reasoning and self.markup.reasoning:
             for turn in turns[:-1] if options.continue_final_message else turns:
                 split_reasoning(turn, self.markup.reasoning)
+        if "system" in self._forms and not self._probe.takes_late_system:
+            turns = with_one_system_turn(turns)
         if "tool" not in self._forms:
             turns, tools = describe_tools(turns, tools, has_system="system" in self._forms), []
         conversation = [self._as_template_message(turn) for turn in turns]

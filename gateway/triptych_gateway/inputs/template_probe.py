@@ -58,6 +58,8 @@ class TemplateProbe:
         self._image_token = image_token
         # The form of each role's content. A role that is missing cannot be written.
         self.forms: dict[str, ContentForm] = {}
+        # Whether it writes a system message that is not the first. Some drop it without a word.
+        self.takes_late_system = False
         # Whether it takes the reasoning out of an earlier answer's text by itself.
         self.splits_reasoning = False
         # Whether it escapes the marks around guarded text, which would leave that unguarded.
@@ -69,6 +71,8 @@ class TemplateProbe:
         self._question = {"role": "user", "content": form([text_part("Hi")])}
         if form := self._find_form([], {"role": "system"}, [self._question]):
             self.forms["system"] = form
+            late_form = self._find_form([self._question], {"role": "system"}, [self._question])
+            self.takes_late_system = late_form is form
         if form := self._find_form([self._question], {"role": "assistant"}, [self._question]):
             self.forms["assistant"] = form
             with suppress(InvalidRequest):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from triptych import v1 as pb
@@ -52,6 +53,17 @@ def read_turns(messages: Sequence[pb.Message], limits: Limits) -> list[Turn]:
             )
         turns.append(turn)
     return turns
+
+
+def with_one_system_turn(turns: list[Turn]) -> list[Turn]:
+    """Join the system messages that open a conversation, and give any later one to the user."""
+    opening = list(takewhile(lambda turn: turn.role == "system", turns))
+    parts = [part for turn in opening for part in (text_part("\n\n"), *turn.parts)][1:]
+    rest = [
+        Turn("user", turn.parts) if turn.role == "system" else turn
+        for turn in turns[len(opening) :]
+    ]
+    return [Turn("system", parts), *rest] if opening else rest
 
 
 def split_reasoning(turn: Turn, markup: ReasoningMarkup) -> None:

@@ -73,3 +73,12 @@ async def test_the_gateway_takes_a_template_and_names(stack, tmp_path):
             assert response.status_code == status
         with pytest.raises(TriptychError, match="messages is empty"):
             await named.client.generate([])
+
+
+def test_a_system_message_that_the_template_would_drop_still_reaches_the_model(tiny, template):
+    text = "{{ m.content | map(attribute='text') | join }}"
+    body = "{% if loop.first or m.role != 'system' %}" + text + "{% endif %}"
+    turns = [("system", "A"), ("developer", "B"), ("user", "C"), ("system", "D")]
+    token_ids = template(each_message(body)).token_ids([message(*each) for each in turns])
+    text = Checkpoint(tiny("qwen2_5_vl")).family.processor.tokenizer.decode(token_ids)
+    assert text == "[system]A\n\nB[user]C[user]D"

@@ -18,7 +18,6 @@ Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 TokenId = Annotated[int, Field(ge=0, lt=2**32)]
 # These have the same name and meaning in the `Sampling` message.
 SAMPLING = tuple(set(pb.Sampling.DESCRIPTOR.fields_by_name) - {"format", "logprobs"})
-SURROGATE = "the text holds half of a surrogate pair"
 
 
 class StreamOptions(JsonObject):
@@ -127,18 +126,12 @@ class ChatRequest(FormatFields):
 
 
 def read_chat_request(body: bytes, limits: Limits) -> tuple[ChatRequest, GenerationRequest]:
-    try:
-        chat = ChatRequest.read(body, limits)
-        # The response needs only the options, and the images would stay in memory with it.
-        return chat.model_copy(update={"messages": []}), chat.to_request()
-    except UnicodeError:
-        raise InvalidRequest(SURROGATE) from None
+    chat = ChatRequest.read(body, limits)
+    # The response needs only the options, and the images would stay in memory with it.
+    return chat.model_copy(update={"messages": []}), chat.to_request()
 
 
 def read_image_request(body: bytes, limits: Limits) -> pb.Image:
     part = pb.Part()
-    try:
-        ImagePart.read(body, limits).write_to(part)
-    except UnicodeError:
-        raise InvalidRequest(SURROGATE) from None
+    ImagePart.read(body, limits).write_to(part)
     return part.image
