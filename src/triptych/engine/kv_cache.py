@@ -100,15 +100,28 @@ class KvCacheManager:
 
     # Steps
 
+    def that_may_need_rows(self, running: list[Sequence]) -> list[Sequence]:
+        """Most of a step's sequences need nothing, and a call for each would cost a large batch."""
+        if not self._layout.has_only_blocks:
+            return list(running)
+        return [each for each in running if each.length > len(each.block_table) * self._block_size]
+
+    def that_may_need_a_commit(self, chunks: list[Chunk[Sequence]]) -> list[Chunk[Sequence]]:
+        if not self._layout.has_only_blocks:
+            return chunks
+        size = self._block_size
+        return [each for each in chunks if each.end // size > each.sequence.cached_blocks]
+
     def try_grow(self, sequence: Sequence) -> bool:
         """Give a running sequence the rows for its next tokens, if there are enough."""
         layout = self._layout
         blocks = layout.blocks(sequence.length) - len(sequence.block_table)
-        if not blocks and layout.has_only_blocks:
-            return True
         window = self._missing_window_blocks(sequence)
         state = layout.state_rows - len(sequence.state_rows)
-        if blocks + len(window) * layout.lanes + state > self._rows.free:
+        missing = blocks + len(window) * layout.lanes + state
+        if not missing:
+            return True
+        if missing > self._rows.free:
             return False
         sequence.block_table += self._rows.allocate(blocks)
         self._add_window_blocks(sequence, window)

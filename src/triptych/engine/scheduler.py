@@ -66,11 +66,12 @@ class Scheduler:
         if self.in_flight and self.in_flight[-1].swap_out:
             return plan
         self._admit_handed_over()
-        if not self._grow_block_tables(plan):
+        running = self._running()
+        if not self._grow_block_tables(running, plan):
             return plan
         if not plan.swap_out:
             self._admit_waiting(plan)
-        self._choose_chunks(plan)
+        self._choose_chunks([*running, *(swap.sequence for swap in plan.swap_in)], plan)
         self.cache.plan_snapshots(plan.chunks)
         for chunk in plan.chunks:
             chunk.sequence.computed = chunk.end
@@ -85,7 +86,7 @@ class Scheduler:
         First remove each sequence whose KV it may have spoilt.
         """
         plan = self.in_flight.popleft()
-        for chunk in plan.chunks:
+        for chunk in self.cache.that_may_need_a_commit(plan.chunks):
             self.cache.commit(chunk, is_sound=chunk.sequence in self.admitted)
         for last_plan, sequence in self._removed:
             if last_plan is plan:
@@ -99,11 +100,11 @@ class Scheduler:
             sequence.state = SequenceState.LOADING
             sequence.admitted.set()
 
-    def _choose_chunks(self, plan: Plan[Sequence]) -> None:
+    def _choose_chunks(self, running: list[Sequence], plan: Plan[Sequence]) -> None:
         """Take a token of each answer, then only as much of the prompts as will not stall them."""
         answering: list[Sequence] = []
         prefilling: list[Sequence] = []
-        for sequence in self._running():
+        for sequence in running:
             if sequence.is_answering:
                 answering.append(sequence)
             else:
@@ -123,18 +124,15 @@ class Scheduler:
                 plan.chunks.append(Chunk(sequence, start, end, end == sequence.length))
                 budget -= end - start
 
-    def _grow_block_tables(self, plan: Plan[Sequence]) -> bool:
+    def _grow_block_tables(self, running: list[Sequence], plan: Plan[Sequence]) -> bool:
         """Give each running sequence the blocks for its next token, preempting newest first.
 
-        Returns False if that must wait for the step in flight.
+        Those preempted leave `running`. Returns False if that must wait for the step in flight.
         """
-        running = deque(self._running())
-        while running:
-            if self.cache.try_grow(running[0]):
-                running.popleft()
-            elif self.in_flight:
-                return False
-            else:
+        for sequence in self.cache.that_may_need_rows(running):
+            while sequence in self.admitted and not self.cache.try_grow(sequence):
+                if self.in_flight:
+                    return False
                 self._preempt(running.pop(), plan)
         return True
 

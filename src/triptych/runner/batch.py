@@ -66,8 +66,9 @@ def pack(
     layout = tables.layout
     block_tables, window_tables = tables.update(chunks)
     horizons = _horizons(chunks) if layout.bidirectional_tokens and image_indices else None
-    blank_rows = [row for chunk in chunks if not chunk.start for row in chunk.sequence.state_rows]
-    state_rows = [chunk.sequence.state_rows for chunk in chunks] if layout.state_rows else None
+    with_states = chunks if layout.state_rows else []
+    state_rows = [chunk.sequence.state_rows for chunk in with_states]
+    blank_rows = [row for each in with_states if not each.start for row in each.sequence.state_rows]
     return Batch(
         token_ids=token_ids,
         positions=tensor(_positions(chunks)),

@@ -149,12 +149,13 @@ class DeviceExecutor:
 
     def _run(self, chunks: list[Chunk[SequenceData]], step: Step) -> None:
         batch = pack(chunks, self._tables, self._unread.drawn if self._unread else None)
-        for chunk in chunks:
+        with_states = chunks if self._tables.layout.state_rows else []
+        for chunk in with_states:
             if chunk.restore_from:
                 self._copy_rows(chunk.restore_from, chunk.sequence.state_rows)
         logits = self._runner(batch)
         # Before the sampling, whose event tells the engine that the step is done with these rows.
-        for chunk in chunks:
+        for chunk in with_states:
             if chunk.save_to:
                 self._copy_rows(chunk.sequence.state_rows, chunk.save_to)
         self._read()

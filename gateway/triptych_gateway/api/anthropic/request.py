@@ -14,9 +14,9 @@ from triptych_gateway.api.anthropic.content import (
     to_messages,
 )
 from triptych_gateway.api.json_body import CheckedText, JsonObject, only_types
-from triptych_gateway.api.openai.chat_request import Int32
 from triptych_gateway.api.openai.common_options import CHAT_OPTIONS, CommonOptions
 from triptych_gateway.api.openai.output_format import as_written
+from triptych_gateway.api.openai.sampling_fields import Int32
 from triptych_gateway.request.generation import GenerationRequest
 
 MODES = {"auto": pb.TOOL_MODE_AUTO, "any": pb.TOOL_MODE_REQUIRED, "none": pb.TOOL_MODE_NONE}

@@ -1,21 +1,20 @@
 """Reads an OpenAI chat request. An option that we cannot honour is refused, never ignored."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.settings import Limits
-from triptych_gateway.api.json_body import JsonObject
+from triptych_gateway.api.json_body import CheckedText, JsonObject
 from triptych_gateway.api.openai import unsupported
 from triptych_gateway.api.openai.messages import ChatMessage, ImagePart
 from triptych_gateway.api.openai.output_format import FormatFields, as_written
+from triptych_gateway.api.openai.sampling_fields import Int32, SamplingFields
 from triptych_gateway.api.openai.tools import ChatTool, tool_choice_message
 from triptych_gateway.request.generation import GenerationRequest
 
-Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
-TokenId = Annotated[int, Field(ge=0, lt=2**32)]
 # These have the same name and meaning in the `Sampling` message.
 SAMPLING = tuple(set(pb.Sampling.DESCRIPTOR.fields_by_name) - {"format", "logprobs"})
 
@@ -26,7 +25,7 @@ class StreamOptions(JsonObject):
     include_usage: bool | None = None
 
 
-class ChatRequest(FormatFields):
+class ChatRequest(FormatFields, SamplingFields):
     """The body of a chat completion: OpenAI's fields, and vLLM's further sampling options."""
 
     unsupported = unsupported.IN_REQUEST
@@ -44,26 +43,11 @@ class ChatRequest(FormatFields):
     )
 
     messages: list[ChatMessage] = Field(fail_fast=True)
-    model: str | None = None
-    stream: bool | None = None
     stream_options: StreamOptions | None = None
-    cache_salt: str | None = None
     n: Int32 | None = None
-    stop: list[str] | None = Field(None, fail_fast=True)
-    stop_token_ids: list[TokenId] | None = Field(None, fail_fast=True)
+    stop: list[CheckedText] | None = Field(None, fail_fast=True)
     max_completion_tokens: Int32 | None = None
     max_tokens: Int32 | None = None
-    min_tokens: Int32 | None = None
-    ignore_eos: bool | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: Int32 | None = None
-    min_p: float | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: dict[TokenId, float] | None = None
     logprobs: bool | None = None
     top_logprobs: Int32 | None = None
     tools: list[ChatTool] | None = Field(None, fail_fast=True)
@@ -72,7 +56,6 @@ class ChatRequest(FormatFields):
     separate_reasoning: bool | None = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
     enable_thinking: bool | None = None  # some servers read it here, and not in the next field
-    chat_template_kwargs: dict[str, Any] | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
     skip_special_tokens: bool | None = None
@@ -95,7 +78,7 @@ class ChatRequest(FormatFields):
             sampling.logprobs = self.top_logprobs or 0
         elif self.top_logprobs:
             raise InvalidRequest('top_logprobs needs "logprobs": true')
-        request = GenerationRequest(
+        return GenerationRequest(
             messages=[message.to_message() for message in self.messages],
             sampling=sampling,
             model=self.model or "",
@@ -111,9 +94,6 @@ class ChatRequest(FormatFields):
             add_generation_prompt=self.add_generation_prompt,
             skip_special_tokens=self.skip_special_tokens is not False,
         )
-        for text in (request.model, request.cache_salt, *request.stop_strings):
-            text.encode()  # raises on half of a surrogate pair, as protobuf does for the rest
-        return request
 
     def _template_variables(self) -> str:
         variables: dict[str, Any] = {}

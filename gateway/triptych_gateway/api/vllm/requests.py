@@ -5,7 +5,8 @@ from pydantic import Field
 from triptych.errors import InvalidRequest
 from triptych.settings import Limits
 from triptych_gateway.api.json_body import CheckedText, JsonObject
-from triptych_gateway.api.openai.chat_request import TokenId, read_chat_request
+from triptych_gateway.api.openai.chat_request import read_chat_request
+from triptych_gateway.api.openai.sampling_fields import TokenId
 from triptych_gateway.request.generation import GenerationRequest
 
 

@@ -8,7 +8,6 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.settings import Limits
 from triptych_gateway.api.json_body import JsonObject
-from triptych_gateway.api.openai.chat_request import Int32
 from triptych_gateway.api.openai.common_options import CHAT_OPTIONS, CommonOptions
 from triptych_gateway.api.openai.output_format import as_written
 from triptych_gateway.api.openai.responses.items import InputItem
@@ -18,6 +17,7 @@ from triptych_gateway.api.openai.responses.tools import (
     ResponsesTool,
     choose_tools,
 )
+from triptych_gateway.api.openai.sampling_fields import Int32
 from triptych_gateway.request.generation import GenerationRequest
 
 LOGPROBS = "message.output_text.logprobs"
