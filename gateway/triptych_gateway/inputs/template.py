@@ -17,7 +17,7 @@ from triptych.models.processor import default_chat_template
 from triptych.settings import Limits
 from triptych_gateway.inputs.control_tokens import ESCAPED_MARKS, ControlTokens
 from triptych_gateway.inputs.described_tools import describe_tools, stand_ins
-from triptych_gateway.inputs.template_probe import IMAGE, TemplateProbe
+from triptych_gateway.inputs.template_probe import IMAGE, TemplateProbe, as_parts
 from triptych_gateway.inputs.turns import (
     Turn,
     read_turns,
@@ -100,7 +100,11 @@ class ChatTemplate:
     def _as_template_message(self, turn: Turn) -> dict[str, Any]:
         if not (form := self._forms.get(turn.role)):
             raise InvalidRequest(f"the model's chat template takes no {turn.role} messages")
-        content = form(self._control_tokens.join_split_tokens(turn.parts))
+        # The other forms put a newline between parts, which no control token can span.
+        parts = (
+            self._control_tokens.join_split_tokens(turn.parts) if form is as_parts else turn.parts
+        )
+        content = form(parts)
         if "tool_calls" in turn.fields and turn.parts == [text_part("")]:
             content = content[:0]  # or a template would put a line between it and the calls
         return {

@@ -34,7 +34,7 @@ PROBE_CALL = {
 }
 
 
-def _as_parts(parts: ContentParts) -> ContentParts:
+def as_parts(parts: ContentParts) -> ContentParts:
     return parts
 
 
@@ -84,7 +84,7 @@ class TemplateProbe:
         self, before: list[Any], message: dict[str, Any], after: list[Any]
     ) -> ContentForm | None:
         """The first form in which the template writes out all of a test message's content."""
-        forms: list[ContentForm] = [_as_parts, _as_string, _as_one_part]
+        forms: list[ContentForm] = [as_parts, _as_string, _as_one_part]
         for form in forms:
             with suppress(InvalidRequest):
                 text = self._render([*before, message | {"content": form(PROBE)}, *after])

@@ -12,7 +12,7 @@ from triptych_gateway.outputs.detokenizer import Detokenizer, TextDecoder
 from triptych_gateway.outputs.markup import Delimiter, ResponseMarkup
 
 # How a call is written under a grammar. Its arguments are passed on exactly as they were sampled.
-CONSTRAINED_CALL = re.compile(r'\n\{"name": "([^"]+)", "arguments": (\{.*\})\}\n?')
+CONSTRAINED_CALL = re.compile(r'\n\{"name": "([^"]+)", "arguments": (\{.*\})\}\n?', re.DOTALL)
 
 
 class Section(Enum):

@@ -75,7 +75,7 @@ class Adapter:
         return digest_whole_weights([self.config_file, self.weights_file])
 
     def add_config_to(self, config_digest: str) -> str:
-        return digest_text(f"{config_digest} {self.config_file.read_text()}")
+        return digest_text(f"{config_digest} {json.dumps(self.options, sort_keys=True)}")
 
     def link_model_folder(self) -> Path:
         """Make a folder of links to the base model's small files, or the adapter's in their place.
