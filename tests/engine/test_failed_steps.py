@@ -36,10 +36,10 @@ async def ask_in_one_batch(stack, role, requests):
     """Each request's answer or error. The `role` worker runs no step until it can run them all."""
     scheduler = getattr(stack, role).stages[-1]._engine.scheduler
 
-    def choose_once_all_run(plan):
-        if len(scheduler._running()) == len(requests):
+    def choose_once_all_run(running, plan):
+        if len(running) == len(requests):
             del scheduler._choose_chunks
-            scheduler._choose_chunks(plan)
+            scheduler._choose_chunks(running, plan)
 
     scheduler._choose_chunks = choose_once_all_run
     asking = [stack.client.generate(messages, **options) for messages, options in requests]
