@@ -83,10 +83,11 @@ async def test_logprobs_match_where_greedy_tokens_would_hide_a_soft_cap(tiny, fa
 
 @pytest.mark.parametrize("family", ["gemma4_moe", "qwen3_5"])
 async def test_in_bfloat16_a_hand_off_changes_nothing(tiny, family):
-    answers = []
+    """With one image, since a second might come late and move the edges of the chunks."""
+    answers, messages = [], [message("user", "What?", [WIDE])]
     for topology in ("epd", "e+p+d"):
         async with running_stack(tiny(family), topology=topology, dtype="bfloat16") as stack:
-            answers.append(await stack.client.generate(TWO_IMAGES, seed=1, max_tokens=24))
+            answers.append(await stack.client.generate(messages, seed=1, max_tokens=24))
     assert answers[0].token_ids == answers[1].token_ids
 
 

@@ -44,7 +44,8 @@ async def test_a_lost_encoder_or_prefill_is_retried_on_another(stack, role):
     "options",
     [
         {"temperature": 0, "logprobs": 1, **LONG},
-        {"seed": 5, "presence_penalty": 1, "frequency_penalty": 0.5, "n": 3, **LONG},
+        # None of these three answers has a near tie, which rounding could decide either way.
+        {"seed": 11, "presence_penalty": 1, "frequency_penalty": 0.5, "n": 3, **LONG},
         {"seed": 6, "json_schema": SCHEMA},
     ],
     ids=lambda options: " ".join(options),
