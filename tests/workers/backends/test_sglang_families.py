@@ -63,7 +63,11 @@ async def check_parity(stack, model, tokens=24):
 
 @pytest.mark.parametrize(
     ("family", "flags"),
-    [("qwen3_vl_moe", []), ("qwen3_5", [ONE_TOKEN_BLOCKS]), ("qwen3_5_moe", [NO_PREFIX_CACHE])],
+    [
+        ("qwen3_5", [ONE_TOKEN_BLOCKS]),
+        pytest.param("qwen3_vl_moe", [], marks=pytest.mark.exhaustive),
+        pytest.param("qwen3_5_moe", [NO_PREFIX_CACHE], marks=pytest.mark.exhaustive),
+    ],
 )
 async def test_parity_across_a_handoff(published, tmp_path, family, flags):
     model = published(family)
@@ -76,6 +80,7 @@ async def test_parity_across_a_handoff(published, tmp_path, family, flags):
         await stack.assert_nothing_held()
 
 
+@pytest.mark.exhaustive
 async def test_two_ranks_hand_off_to_two(published, tmp_path, monkeypatch):
     """SGLang reslices the KV between unequal numbers of ranks only on GPUs."""
     monkeypatch.setenv("SGLANG_CPU_OMP_THREADS_BIND", "0|0")  # a core for each rank
@@ -89,6 +94,7 @@ async def test_two_ranks_hand_off_to_two(published, tmp_path, monkeypatch):
         await stack.assert_nothing_held()
 
 
+@pytest.mark.exhaustive
 async def test_an_fp8_checkpoint(tiny, tmp_path):
     model = str(quantise(tiny("qwen3_vl"), tmp_path, "fp8").folder)
     with worker("worker", model, tmp_path, "--stages=pd") as both:
