@@ -54,6 +54,8 @@ class Limits(Settings):
     """The most pixels in one image, both as it comes and as the model resizes it."""
     max_images: int = Field(32, ge=0)
     """The most images in one request."""
+    media_timeout_seconds: float = Field(30, gt=0)
+    """The longest that opening a PDF, or rendering one of its pages, may take."""
     max_json_depth: int = Field(100, gt=0)
     """The deepest nesting in an HTTP body or a JSON schema."""
     max_json_items: int = Field(500_000, gt=0)

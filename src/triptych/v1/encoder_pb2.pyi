@@ -35,6 +35,7 @@ class EncodeRequest(_message.Message):
     TILES_FIELD_NUMBER: _builtins.int
     FAIL_IF_FULL_FIELD_NUMBER: _builtins.int
     IMAGE_INDICES_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Names the request in logs."""
     holder_id: _builtins.str
@@ -61,6 +62,10 @@ class EncodeRequest(_message.Message):
     def image_indices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Empty, or one for each image: its place among the prompt's, from 0. An error names it by that."""
 
+    @_builtins.property
+    def files(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Files that images name by file_index, so that a document travels once for all its pages."""
+
     def __init__(
         self,
         *,
@@ -73,10 +78,11 @@ class EncodeRequest(_message.Message):
         tiles: _abc.Iterable[Global___TileSelection] | None = ...,
         fail_if_full: _builtins.bool = ...,
         image_indices: _abc.Iterable[_builtins.int] | None = ...,
+        files: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "defer", b"defer", "fail_if_full", b"fail_if_full", "holder_id", b"holder_id", "image_indices", b"image_indices", "images", b"images", "layouts", b"layouts", "request_id", b"request_id", "tiles", b"tiles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "defer", b"defer", "fail_if_full", b"fail_if_full", "files", b"files", "holder_id", b"holder_id", "image_indices", b"image_indices", "images", b"images", "layouts", b"layouts", "request_id", b"request_id", "tiles", b"tiles"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -138,21 +144,27 @@ class ExportRequest(_message.Message):
 
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     IMAGE_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Names the request in logs."""
     @_builtins.property
     def image(self) -> _prompt_pb2.Image:
         """The image."""
 
+    @_builtins.property
+    def files(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """As in EncodeRequest."""
+
     def __init__(
         self,
         *,
         request_id: _builtins.str = ...,
         image: _prompt_pb2.Image | None = ...,
+        files: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "image", b"image", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -70,6 +70,120 @@ class Range(_message.Message):
 Global___Range: _TypeAlias = Range  # noqa: Y015
 
 @_typing.final
+class ProcessorOptions(_message.Message):
+    """Options of the model's own processor, by the names that transformers gives them. Each family
+    has a few of these, and refuses the rest.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MIN_PIXELS_FIELD_NUMBER: _builtins.int
+    MAX_PIXELS_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    DO_IMAGE_SPLITTING_FIELD_NUMBER: _builtins.int
+    MAX_SOFT_TOKENS_FIELD_NUMBER: _builtins.int
+    CROP_TO_PATCHES_FIELD_NUMBER: _builtins.int
+    MIN_PATCHES_FIELD_NUMBER: _builtins.int
+    MAX_PATCHES_FIELD_NUMBER: _builtins.int
+    min_pixels: _builtins.int
+    """The least pixels of a resized image. Qwen, PaddleOCR-VL and GLM-OCR."""
+    max_pixels: _builtins.int
+    """The most pixels of a resized image. Likewise."""
+    do_image_splitting: _builtins.bool
+    """Whether an image is cut into tiles. SmolVLM."""
+    max_soft_tokens: _builtins.int
+    """The most tokens for an image. Gemma 4."""
+    crop_to_patches: _builtins.bool
+    """Whether an image is cut into tiles. InternVL."""
+    min_patches: _builtins.int
+    """The least tiles. InternVL."""
+    max_patches: _builtins.int
+    """The most tiles, not counting the overview. InternVL."""
+    @_builtins.property
+    def size(self) -> Global___SizeBounds:
+        """The bounds on a resized image. Those families, SmolVLM and Mistral 3."""
+
+    def __init__(
+        self,
+        *,
+        min_pixels: _builtins.int | None = ...,
+        max_pixels: _builtins.int | None = ...,
+        size: Global___SizeBounds | None = ...,
+        do_image_splitting: _builtins.bool | None = ...,
+        max_soft_tokens: _builtins.int | None = ...,
+        crop_to_patches: _builtins.bool | None = ...,
+        min_patches: _builtins.int | None = ...,
+        max_patches: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_crop_to_patches", b"_crop_to_patches", "_do_image_splitting", b"_do_image_splitting", "_max_patches", b"_max_patches", "_max_pixels", b"_max_pixels", "_max_soft_tokens", b"_max_soft_tokens", "_min_patches", b"_min_patches", "_min_pixels", b"_min_pixels", "crop_to_patches", b"crop_to_patches", "do_image_splitting", b"do_image_splitting", "max_patches", b"max_patches", "max_pixels", b"max_pixels", "max_soft_tokens", b"max_soft_tokens", "min_patches", b"min_patches", "min_pixels", b"min_pixels", "size", b"size"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_crop_to_patches", b"_crop_to_patches", "_do_image_splitting", b"_do_image_splitting", "_max_patches", b"_max_patches", "_max_pixels", b"_max_pixels", "_max_soft_tokens", b"_max_soft_tokens", "_min_patches", b"_min_patches", "_min_pixels", b"_min_pixels", "crop_to_patches", b"crop_to_patches", "do_image_splitting", b"do_image_splitting", "max_patches", b"max_patches", "max_pixels", b"max_pixels", "max_soft_tokens", b"max_soft_tokens", "min_patches", b"min_patches", "min_pixels", b"min_pixels", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__crop_to_patches: _TypeAlias = _typing.Literal["crop_to_patches"]  # noqa: Y015
+    _WhichOneofArgType__crop_to_patches: _TypeAlias = _typing.Literal["_crop_to_patches", b"_crop_to_patches"]  # noqa: Y015
+    _WhichOneofReturnType__do_image_splitting: _TypeAlias = _typing.Literal["do_image_splitting"]  # noqa: Y015
+    _WhichOneofArgType__do_image_splitting: _TypeAlias = _typing.Literal["_do_image_splitting", b"_do_image_splitting"]  # noqa: Y015
+    _WhichOneofReturnType__max_patches: _TypeAlias = _typing.Literal["max_patches"]  # noqa: Y015
+    _WhichOneofArgType__max_patches: _TypeAlias = _typing.Literal["_max_patches", b"_max_patches"]  # noqa: Y015
+    _WhichOneofReturnType__max_pixels: _TypeAlias = _typing.Literal["max_pixels"]  # noqa: Y015
+    _WhichOneofArgType__max_pixels: _TypeAlias = _typing.Literal["_max_pixels", b"_max_pixels"]  # noqa: Y015
+    _WhichOneofReturnType__max_soft_tokens: _TypeAlias = _typing.Literal["max_soft_tokens"]  # noqa: Y015
+    _WhichOneofArgType__max_soft_tokens: _TypeAlias = _typing.Literal["_max_soft_tokens", b"_max_soft_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__min_patches: _TypeAlias = _typing.Literal["min_patches"]  # noqa: Y015
+    _WhichOneofArgType__min_patches: _TypeAlias = _typing.Literal["_min_patches", b"_min_patches"]  # noqa: Y015
+    _WhichOneofReturnType__min_pixels: _TypeAlias = _typing.Literal["min_pixels"]  # noqa: Y015
+    _WhichOneofArgType__min_pixels: _TypeAlias = _typing.Literal["_min_pixels", b"_min_pixels"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__crop_to_patches) -> _WhichOneofReturnType__crop_to_patches | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__do_image_splitting) -> _WhichOneofReturnType__do_image_splitting | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_patches) -> _WhichOneofReturnType__max_patches | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_pixels) -> _WhichOneofReturnType__max_pixels | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_soft_tokens) -> _WhichOneofReturnType__max_soft_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__min_patches) -> _WhichOneofReturnType__min_patches | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__min_pixels) -> _WhichOneofReturnType__min_pixels | None: ...
+
+Global___ProcessorOptions: _TypeAlias = ProcessorOptions  # noqa: Y015
+
+@_typing.final
+class SizeBounds(_message.Message):
+    """A processor's `size`. A family that has min_pixels counts these in pixels of area."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SHORTEST_EDGE_FIELD_NUMBER: _builtins.int
+    LONGEST_EDGE_FIELD_NUMBER: _builtins.int
+    shortest_edge: _builtins.int
+    """The lower bound."""
+    longest_edge: _builtins.int
+    """The upper bound."""
+    def __init__(
+        self,
+        *,
+        shortest_edge: _builtins.int | None = ...,
+        longest_edge: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_longest_edge", b"_longest_edge", "_shortest_edge", b"_shortest_edge", "longest_edge", b"longest_edge", "shortest_edge", b"shortest_edge"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_longest_edge", b"_longest_edge", "_shortest_edge", b"_shortest_edge", "longest_edge", b"longest_edge", "shortest_edge", b"shortest_edge"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__longest_edge: _TypeAlias = _typing.Literal["longest_edge"]  # noqa: Y015
+    _WhichOneofArgType__longest_edge: _TypeAlias = _typing.Literal["_longest_edge", b"_longest_edge"]  # noqa: Y015
+    _WhichOneofReturnType__shortest_edge: _TypeAlias = _typing.Literal["shortest_edge"]  # noqa: Y015
+    _WhichOneofArgType__shortest_edge: _TypeAlias = _typing.Literal["_shortest_edge", b"_shortest_edge"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__longest_edge) -> _WhichOneofReturnType__longest_edge | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__shortest_edge) -> _WhichOneofReturnType__shortest_edge | None: ...
+
+Global___SizeBounds: _TypeAlias = SizeBounds  # noqa: Y015
+
+@_typing.final
 class Image(_message.Message):
     """An image as its user has it."""
 
@@ -77,29 +191,107 @@ class Image(_message.Message):
 
     DATA_FIELD_NUMBER: _builtins.int
     URL_FIELD_NUMBER: _builtins.int
+    FILE_INDEX_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
+    PAGE_FIELD_NUMBER: _builtins.int
+    PROCESSOR_OPTIONS_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """The bytes of an image file, or of a safetensors file of embeddings. Recognised by content."""
     url: _builtins.str
     """A data:, http:, https: or file: URL of either."""
+    file_index: _builtins.int
+    """For an encoder: one of EncodeRequest.files, counted from 0."""
     detail: Global___ImageDetail.ValueType
     """How closely to read it."""
+    @_builtins.property
+    def page(self) -> Global___Page:
+        """For an encoder: which page of a PDF or a TIFF this is."""
+
+    @_builtins.property
+    def processor_options(self) -> Global___ProcessorOptions:
+        """For an encoder: the options that the gateway prepared it with."""
+
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        url: _builtins.str = ...,
+        file_index: _builtins.int = ...,
+        detail: Global___ImageDetail.ValueType = ...,
+        page: Global___Page | None = ...,
+        processor_options: Global___ProcessorOptions | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "file_index", b"file_index", "page", b"page", "processor_options", b"processor_options", "source", b"source", "url", b"url"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "detail", b"detail", "file_index", b"file_index", "page", b"page", "processor_options", b"processor_options", "source", b"source", "url", b"url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["data", "url", "file_index"]  # noqa: Y015
+    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
+
+Global___Image: _TypeAlias = Image  # noqa: Y015
+
+@_typing.final
+class Page(_message.Message):
+    """One page of a document."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    DPI_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    """Its number, from 1."""
+    dpi: _builtins.int
+    """The resolution at which a PDF is rendered. Default: 144."""
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        dpi: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dpi", b"dpi", "number", b"number"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Page: _TypeAlias = Page  # noqa: Y015
+
+@_typing.final
+class Document(_message.Message):
+    """A PDF or a TIFF, which stands for its pages. Any other image is a document of one page."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    URL_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """The bytes of its file. Recognised by content."""
+    url: _builtins.str
+    """A data:, http:, https: or file: URL."""
+    detail: Global___ImageDetail.ValueType
+    """How closely to read each page."""
+    pages: _builtins.str
+    """The pages to read, from 1, such as "2-3", "5-" or "1,4-6". Default: all."""
     def __init__(
         self,
         *,
         data: _builtins.bytes = ...,
         url: _builtins.str = ...,
         detail: Global___ImageDetail.ValueType = ...,
+        pages: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "source", b"source", "url", b"url"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "detail", b"detail", "source", b"source", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "detail", b"detail", "pages", b"pages", "source", b"source", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["data", "url"]  # noqa: Y015
     _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
 
-Global___Image: _TypeAlias = Image  # noqa: Y015
+Global___Document: _TypeAlias = Document  # noqa: Y015
 
 @_typing.final
 class Grid(_message.Message):
