@@ -43,6 +43,7 @@ class Gateway:
         self.fleet = fleet
         self.queues = RequestQueues(settings, fleet, siblings)
         self.active_requests = 0
+        self.http_port = 0  # known once the HTTP server listens
         self.metrics = GatewayMetrics()
         self.metrics.active.labels("gateway").set_function(lambda: self.active_requests)
         for stage in STAGES:
@@ -106,7 +107,11 @@ class Gateway:
         workers = await self.fleet.statuses()
         problem = self.fleet.problem()
         return pb.StatusResponse(
-            model=self.model_names[0], ready=not problem, problem=problem, workers=workers
+            model=self.model_names[0],
+            ready=not problem,
+            problem=problem,
+            workers=workers,
+            http_port=self.http_port,
         )
 
     async def metrics_text(self) -> bytes:

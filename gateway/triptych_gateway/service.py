@@ -45,6 +45,7 @@ async def serve(
         await fleet.meet()  # the gateway is serving already, so this process must be ready to
     reporting = siblings.reporting(gateway.metrics.report) if siblings else nullcontext()
     async with reporting, serve_http(app, settings) as url:
+        gateway.http_port = int(url.rpartition(":")[2])
         await server.start(settings.grpc_port)
         server.tasks.spawn(fleet.watch(server.set_healthy))
         logger.info("serving on %s and, for gRPC, %s", url, server.address)

@@ -738,12 +738,15 @@ class StatusResponse(_message.Message):
     READY_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
+    HTTP_PORT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served model's name."""
     ready: _builtins.bool
     """Whether a request with images can be served."""
     problem: _builtins.str
     """Why not."""
+    http_port: _builtins.int
+    """The port on which the gateway serves HTTP."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]:
         """Every worker."""
@@ -755,10 +758,11 @@ class StatusResponse(_message.Message):
         ready: _builtins.bool = ...,
         problem: _builtins.str = ...,
         workers: _abc.Iterable[Global___WorkerStatus] | None = ...,
+        http_port: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "problem", b"problem", "ready", b"ready", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["http_port", b"http_port", "model", b"model", "problem", b"problem", "ready", b"ready", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
