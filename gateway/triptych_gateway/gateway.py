@@ -6,6 +6,7 @@ from contextlib import aclosing
 from functools import partial
 
 from triptych import v1 as pb
+from triptych.errors import InvalidRequest
 from triptych.models.checkpoint import Checkpoint
 from triptych.protocol.names import stage_name
 from triptych.protocol.prompts import check_token_ids
@@ -91,12 +92,16 @@ class Gateway:
             prepared = await self._preparer.prepare(request, ENDLESS_CONTEXT, memory)
             return prepared.prompt.token_ids
 
-    async def embed(self, image: pb.Image) -> bytes:
+    async def embed(self, image: pb.Image, options: pb.ProcessorOptions) -> bytes:
         """The image's embeddings, as a file that can stand in for it."""
         with self.queues.memory.reserve() as memory:
-            [loaded] = await self._preparer.load_images([image], memory)
+            loaded, *other_pages = await self._preparer.load_images([image], options, memory)
+            if other_pages:
+                raise InvalidRequest(
+                    f"it has {len(other_pages) + 1} pages, but an embedding file holds one image"
+                )
             encoder = await self._router.least_busy_encoder(loaded.expansion.rows)
-            return await encoder.export(loaded.image)
+            return await encoder.export(loaded)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         check_token_ids(token_ids, self._vocabulary_size)

@@ -5,7 +5,16 @@ from typing import TYPE_CHECKING, Any
 from triptych.errors import TriptychError
 
 if TYPE_CHECKING:
-    from triptych.client import Answer, AsyncClient, Client, Tls, message, tool, tool_result
+    from triptych.client import (
+        Answer,
+        AsyncClient,
+        Client,
+        Tls,
+        document,
+        message,
+        tool,
+        tool_result,
+    )
 
 __all__ = [
     "Answer",
@@ -13,6 +22,7 @@ __all__ = [
     "Client",
     "Tls",
     "TriptychError",
+    "document",
     "message",
     "tool",
     "tool_result",

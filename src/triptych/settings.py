@@ -11,6 +11,8 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MIB = 2**20
 LEAST_QUEUED_TOKENS = 65536
+DEFAULT_MAX_PIXELS = 8192 * 8192
+DEFAULT_PDF_DPI = 144
 
 
 def _split_commas(value: object) -> object:
@@ -50,10 +52,14 @@ class Limits(Settings):
     """The largest HTTP body, gRPC message or embedding file."""
     max_image_bytes: int = Field(32 * MIB, gt=0)
     """The largest image file."""
-    max_image_pixels: int = Field(8192 * 8192, gt=0)
+    max_image_pixels: int = Field(DEFAULT_MAX_PIXELS, gt=0)
     """The most pixels in one image, both as it comes and as the model resizes it."""
     max_images: int = Field(32, ge=0)
-    """The most images in one request."""
+    """The most images in one request. A document counts as one."""
+    max_document_bytes: int = Field(128 * MIB, gt=0)
+    """The largest PDF, or other file that is sent as a document."""
+    max_pages: int = Field(100, gt=0)
+    """The most pages that one request may read, of all its PDFs and TIFFs."""
     media_timeout_seconds: float = Field(30, gt=0)
     """The longest that opening a PDF, or rendering one of its pages, may take."""
     max_json_depth: int = Field(100, gt=0)
@@ -148,6 +154,12 @@ class FrontSettings(MediaSettings, ServiceSettings):
     """Give a model's reasoning apart from its answer, even to requests that do not ask for that."""
     image_detail: Literal["auto", "low"] = "auto"
     """low reads an image as one tile, unless its request asks for high detail."""
+    mm_processor_kwargs: str = ""
+    """The processor's default options, as JSON such as {"max_pixels": 1000000}."""
+    max_image_tokens: int | None = Field(None, gt=0)
+    """The most tokens for one image or page. A larger one is read at a lower resolution."""
+    pdf_dpi: int = Field(DEFAULT_PDF_DPI, gt=0, le=2400)
+    """The resolution at which a PDF's pages are rendered."""
     api_key: str | None = None
     """The bearer token that both fronts demand."""
     allowed_origins: Annotated[CommaList, AfterValidator(_check_origins)] = []

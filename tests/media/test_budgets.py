@@ -16,7 +16,7 @@ from PIL import Image, PngImagePlugin
 from safetensors.numpy import save
 
 from tests.support.checkpoints import FAMILIES
-from tests.support.pictures import data_url, photo, saved
+from tests.support.pictures import data_url, photo, read_header, saved
 from tests.support.stack import WORKERS, eventually, paused, refused, running_stack
 from triptych import TriptychError
 from triptych import v1 as pb
@@ -24,22 +24,26 @@ from triptych.errors import InvalidRequest, Overloaded
 from triptych.media import loader
 from triptych.media.budgets import COPIES_OF_A_FILE
 from triptych.media.embedding_files import MAX_HEADER_BYTES
-from triptych.media.loader import ImageLoader
-from triptych.media.pictures import load_picture, read_header
+from triptych.media.loader import ImageLoader, WantedFile
+from triptych.media.pictures import load_picture
+from triptych.media.resolution import Resolution
 from triptych.models.checkpoint import Checkpoint
 from triptych.rpc.admission import QueueLimit
 from triptych.settings import MIB, Limits, MediaSettings
-from triptych_encoder import tiler
 
 
 def queue_of(limit):
     return QueueLimit("bytes", "--max-queued-bytes", lambda: limit)
 
 
+def wanted(family, image, **limits):
+    return [WantedFile(image, 0, image.detail, Resolution(family, Limits(**limits)))]
+
+
 async def load(family, image, **limits):
     with queue_of(2**40).reserve() as memory:
         images = ImageLoader(family, MediaSettings(**limits), keep_embeddings=False)
-        [loaded] = await images.load([image], memory)
+        [loaded] = await images.load(wanted(family, image, **limits), memory)
         return loaded
 
 
@@ -135,17 +139,18 @@ def test_decoding_holds_about_what_the_header_said():
 
 
 async def test_copies_and_pixels_count_as_queued_bytes_and_turn_newcomers_away(tiny):
-    images = ImageLoader(Checkpoint(tiny("llava")).family, MediaSettings(), keep_embeddings=False)
+    family = Checkpoint(tiny("llava")).family
+    images = ImageLoader(family, MediaSettings(), keep_embeddings=False)
     queue, image = queue_of(MIB), pb.Image(url=data_url(Image.new("RGBA", (500, 500))))
     with queue.reserve() as first, queue.reserve() as second, queue.reserve() as newcomer:
-        [loaded] = await images.load([image], first)
-        assert queue.used >= len(image.url) + 4 * len(loaded.image.data)
-        await images.load([image], second)
+        [loaded] = await images.load(wanted(family, image), first)
+        assert queue.used >= len(image.url) + 4 * len(loaded.file)
+        await images.load(wanted(family, image), second)
         files = queue.used
         with await images.pixel_memory.take(loaded.decoding_bytes, first):
             assert queue.used - files >= 8 * 500 * 500
             with pytest.raises(Overloaded, match="--max-queued-bytes"):
-                await images.load([image], newcomer)
+                await images.load(wanted(family, image), newcomer)
             waiting = asyncio.create_task(images.verify([loaded], second))
             await asyncio.sleep(0.05)
             assert not waiting.done()
@@ -154,11 +159,12 @@ async def test_copies_and_pixels_count_as_queued_bytes_and_turn_newcomers_away(t
 
 
 async def test_a_cancelled_decode_stays_counted_until_its_thread_is_done(tiny, monkeypatch):
-    images = ImageLoader(Checkpoint(tiny("llava")).family, MediaSettings(), keep_embeddings=False)
+    family = Checkpoint(tiny("llava")).family
+    images = ImageLoader(family, MediaSettings(), keep_embeddings=False)
     queue, started, resume = queue_of(MIB), threading.Event(), threading.Event()
     monkeypatch.setattr(loader, "load_picture", lambda *file: (started.set(), resume.wait(20)))
     with queue.reserve() as memory:
-        loaded = await images.load([pb.Image(data=header_only((100, 100)))], memory)
+        loaded = await images.load(wanted(family, pb.Image(data=header_only((100, 100)))), memory)
         files = queue.used
         verifying = asyncio.create_task(images.verify(loaded, memory))
         await eventually(started.is_set)
@@ -170,28 +176,23 @@ async def test_a_cancelled_decode_stays_counted_until_its_thread_is_done(tiny, m
 
 
 async def test_large_pictures_wait_as_files_and_are_decoded_in_turn(stack, monkeypatch):
-    decoded, at_once = {loader: 0, tiler: 0}, []
+    at_once = []
 
-    def counting_in(module):
-        def count(data, limits):
-            decoded[module] += 1
-            at_once.append(small.encoder.stages[0]._queued_bytes.used)
-            return load_picture(data, limits)
+    def counting(*arguments):
+        at_once.append(small.encoder.stages[0]._queued_bytes.used)
+        return load_picture(*arguments)
 
-        return count
-
-    for module in decoded:
-        monkeypatch.setattr(module, "load_picture", counting_in(module))
+    monkeypatch.setattr(loader, "load_picture", counting)
     pictures = [Image.new("RGB", (280, 280), (red, 0, 0)) for red in range(6)]
     limit, workers = 30 * 10**6, {role: getattr(stack, role) for role in WORKERS[1:]}
     async with running_stack(stack.model, running=workers, max_queued_bytes=limit) as small:
         with paused(small.encoder.device.thread):
             asking = asyncio.create_task(small.client.generate("Hi", images=pictures, max_tokens=1))
-            await eventually(lambda: decoded[tiler] == 5)  # the sixth has no room
+            await eventually(lambda: len(at_once) == 5)  # the sixth has no room
             await asyncio.sleep(0.2)
-            assert decoded == {loader: 0, tiler: 5}
+            assert len(at_once) == 5
         assert (await asking).usage.prompt_tokens > 600
-        assert decoded == {loader: 0, tiler: 6}  # each once
+        assert len(at_once) == 6  # each once
         await eventually(lambda: small.encoder.stages[0]._queued_bytes.used == 0)
     assert limit / 3 < max(at_once) < limit
 

@@ -8,18 +8,16 @@ import pytest
 import tifffile
 from PIL import ExifTags, Image, PngImagePlugin
 
-from tests.support.pictures import photo, saved
+from tests.support.pictures import photo, saved, upright_size
 from triptych import message
 from triptych.errors import InvalidRequest
 from triptych.media import loader
 from triptych.media.pictures import (
     FORMATS,
     load_picture,
-    upright_size,
     was_misread_by_first_release,
 )
 from triptych.settings import Limits
-from triptych_encoder import tiler
 
 LIMITS = Limits()
 UPRIGHT = photo(size=(64, 40))
@@ -98,9 +96,7 @@ def test_the_client_sends_pillow_images_whole(mode):
     assert_shows(message("user", "", [picture]).parts[0].image.data, picture, tolerance=1)
 
 
-def test_a_tiff_of_several_pages_is_refused_but_one_with_a_preview_is_read():
-    with pytest.raises(InvalidRequest, match="TIFF of 3 pages"):
-        upright_size(saved(UPRIGHT, "TIFF", save_all=True, append_images=[UPRIGHT] * 2), LIMITS)
+def test_a_tiffs_preview_is_not_a_page():
     preview = UPRIGHT.reduce(4)
     for frames in ([UPRIGHT, preview], [preview, UPRIGHT]):
         with tifffile.TiffWriter(file := io.BytesIO()) as tiff:
@@ -204,12 +200,11 @@ def test_a_pngs_long_editing_history_is_no_reason_to_refuse_it():
 async def test_a_picture_is_decoded_once_and_only_when_it_must_be_encoded(stack, monkeypatch):
     decoded = []
 
-    def counting(data, limits):
+    def counting(data, *rest):
         decoded.append(data)
-        return load_picture(data, limits)
+        return load_picture(data, *rest)
 
-    for module in (loader, tiler):
-        monkeypatch.setattr(module, "load_picture", counting)
+    monkeypatch.setattr(loader, "load_picture", counting)
     wide, tall = photo(size=(171, 59)), photo(size=(59, 171))
     for picture, salt, count in [(wide, "a", 1), (wide, "a", 1), (wide, "b", 2), (tall, "b", 3)]:
         await stack.client.generate("What?", images=[picture], cache_salt=salt, max_tokens=1)

@@ -12,12 +12,11 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import FAMILIES
-from tests.support.pictures import photo
+from tests.support.pictures import photo, upright_size
 from tests.support.reference import reference_for
 from triptych import message
 from triptych.errors import StartupError
-from triptych.media.loader import LoadedImage
-from triptych.media.pictures import upright_size
+from triptych.media.loaded import LoadedImage
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.halves import load_language_half, load_vision_half
 from triptych.runner.stock import ATTENTION
@@ -33,7 +32,7 @@ SIDES = st.integers(4, 700) | st.sampled_from(EDGES)
 
 def prompt_ids(checkpoint, messages):
     builder = builder_for(checkpoint)
-    sizes = [upright_size(image.data, Limits()) for image in builder.images(messages)]
+    sizes = [upright_size(image.data, Limits()) for image in builder.attachments(messages)]
     images = [
         LoadedImage(None, checkpoint.family.expand(*size, low_detail=False), "") for size in sizes
     ]

@@ -23,7 +23,7 @@ import json, sys
 sys.modules["torch"] = sys.modules["torchvision"] = None
 from triptych import message
 from triptych.errors import InvalidRequest
-from triptych.media.loader import LoadedImage
+from triptych.media.loaded import LoadedImage
 from triptych.models.checkpoint import Checkpoint
 from triptych_gateway.inputs.prompt import PromptBuilder
 

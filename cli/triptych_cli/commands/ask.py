@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from triptych.client import message
+from triptych.client import document, message
 from triptych_cli.commands import question as options
 from triptych_cli.connection import Connection
 from triptych_cli.printing import print_answer, print_timings
@@ -16,7 +16,11 @@ def ask(
     connection: Connection,
     question: Annotated[str, typer.Argument(help="What to ask; - for standard input.")] = "-",
     image: options.Images = None,
+    file: options.Files = None,
+    pages: options.Pages = "",
     detail: options.DetailOption = "auto",
+    mm_processor_kwargs: options.ProcessorKwargs = "",
+    skip_special_tokens: options.SkipSpecialTokens = True,
     system: options.System = None,
     max_tokens: options.MaxTokens = None,
     temperature: options.Temperature = 0,
@@ -24,16 +28,28 @@ def ask(
     timings: Annotated[bool, typer.Option("--timings", help="Show each stage's time.")] = False,
 ) -> None:
     """Ask a running gateway a question, and stream the answer."""
-    if [question, *(image or ())].count("-") > 1:
-        raise typer.BadParameter("standard input can hold the question or one image, not more")
-    images = [options.read_image(source) for source in image or ()]
+    if [question, *(image or ()), *(file or ())].count("-") > 1:
+        raise typer.BadParameter("standard input can hold the question or one file, not more")
+    if pages and not file:
+        raise typer.BadParameter(
+            "it chooses from a --file, and there is none", param_hint="--pages"
+        )
+    processor_options = options.read_processor_kwargs(mm_processor_kwargs)
+    files = [document(options.read_source(source), pages) for source in file or ()]
+    images = [options.read_source(source) for source in image or ()]
     messages = [message("system", system)] if system else []
     text = _read_question() if question == "-" else question
-    messages.append(message("user", text, images, detail))
+    messages.append(message("user", text, images, detail, files))
     with connection.open() as client:
-        answer = print_answer(
-            client.stream(messages, max_tokens=max_tokens, temperature=temperature, seed=seed)
+        stream = client.stream(
+            messages,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            seed=seed,
+            mm_processor_kwargs=processor_options,
+            skip_special_tokens=skip_special_tokens,
         )
+        answer = print_answer(stream)
     if timings:
         print_timings(answer)
 

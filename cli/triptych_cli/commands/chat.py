@@ -25,7 +25,7 @@ def chat(
     seed: options.Seed = None,
 ) -> None:
     """Hold a conversation with a running gateway. Ctrl-C stops an answer."""
-    images = [options.read_image(source) for source in image or ()]
+    images = [options.read_source(source) for source in image or ()]
     opening = [message("system", system)] if system else []
     history = opening
     with connection.open() as client:
@@ -39,7 +39,7 @@ def chat(
                         history = opening
                         images = []
                     case ["/image", source]:
-                        images.append(options.read_image(source.strip("'\"")))
+                        images.append(options.read_source(source.strip("'\"")))
                     case [command] if command.startswith("/"):
                         _tell(HELP)
                     case [_, *_]:

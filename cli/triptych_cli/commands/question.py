@@ -1,12 +1,15 @@
 """The options and inputs that `ask`, `chat` and `encode` share."""
 
+import json
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from triptych.client.conversation import Detail, is_url
+from triptych.errors import InvalidRequest
+from triptych.protocol.processor_options import parse_processor_options
 
 Images = Annotated[
     list[str] | None,
@@ -15,6 +18,23 @@ Images = Annotated[
         "-i",
         help="An image or embeddings: a file, a URL, or - for standard input. May be repeated.",
     ),
+]
+Files = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--file",
+        "-f",
+        help="A PDF or a TIFF: a file, a URL, or - for standard input. May be repeated.",
+    ),
+]
+Pages = Annotated[
+    str, typer.Option(help="The pages to read of each document, such as 2-3 or 1,5-.")
+]
+ProcessorKwargs = Annotated[
+    str, typer.Option(help='Options of the model\'s processor, as JSON: {"max_pixels": 1000000}.')
+]
+SkipSpecialTokens = Annotated[
+    bool, typer.Option(help="Leave control tokens, such as DocTags, out of the answer.")
 ]
 DetailOption = Annotated[
     Detail,
@@ -28,7 +48,15 @@ Seed = Annotated[
 ]
 
 
-def read_image(source: str) -> bytes | str:
+def read_processor_kwargs(text: str) -> dict[str, Any]:
+    try:
+        parse_processor_options(text)
+    except InvalidRequest as error:
+        raise typer.BadParameter(str(error), param_hint="--mm-processor-kwargs") from None
+    return dict(json.loads(text or "{}"))
+
+
+def read_source(source: str) -> bytes | str:
     """A file's bytes, or a URL for the gateway to fetch."""
     if source == "-":
         return sys.stdin.buffer.read()
@@ -37,4 +65,4 @@ def read_image(source: str) -> bytes | str:
     try:
         return Path(source).expanduser().read_bytes()
     except OSError as error:
-        raise typer.BadParameter(f"{source}: {error.strerror}", param_hint="the image") from None
+        raise typer.BadParameter(f"{source}: {error.strerror}", param_hint="the file") from None

@@ -22,10 +22,14 @@ class GatewayService(pb.GatewayServiceServicer):
 
     async def Prepare(self, request: pb.PrepareRequest, context: Context) -> pb.PrepareResponse:
         prepared = await self._gateway.prepare(_translate(request))
-        return pb.PrepareResponse(prompt=prepared.prompt, sampling=prepared.samplings[0])
+        images = [loaded.image for loaded in prepared.images]
+        return pb.PrepareResponse(
+            prompt=prepared.prompt, sampling=prepared.samplings[0], images=images
+        )
 
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
-        return pb.EmbedResponse(safetensors=await self._gateway.embed(request.image))
+        file = await self._gateway.embed(request.image, request.mm_processor_kwargs)
+        return pb.EmbedResponse(safetensors=file)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         add_special = request.add_special_tokens or not request.HasField("add_special_tokens")
@@ -73,4 +77,5 @@ def _translate(request: pb.GenerateRequest | pb.PrepareRequest) -> GenerationReq
         ),
         skip_special_tokens=request.skip_special_tokens
         or not request.HasField("skip_special_tokens"),
+        mm_processor_kwargs=request.mm_processor_kwargs,
     )

@@ -1,16 +1,18 @@
 """Checks each worker's pools against the largest image that the limits allow."""
 
 from triptych import v1 as pb
+from triptych.media.resolution import Resolution
 from triptych.models.checkpoint import Checkpoint
-from triptych.settings import Limits
+from triptych.settings import FrontSettings
 
 
 class CapacityCheck:
     """A test of a joining worker's pools, so that a small one shows before a request meets it."""
 
-    def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
-        size = checkpoint.family.largest_size(limits.max_image_pixels)
-        self._largest = checkpoint.family.expand(*size, low_detail=False)
+    def __init__(self, checkpoint: Checkpoint, settings: FrontSettings) -> None:
+        resolution = Resolution.from_settings(checkpoint.family, settings)
+        size = checkpoint.family.largest_size(settings.max_image_pixels)
+        self._largest = resolution.within_tokens(size, low_detail=False).expansion
         self._model_context = checkpoint.context_tokens
 
     def shortfall(self, capabilities: pb.Capabilities) -> str:
@@ -24,5 +26,5 @@ class CapacityCheck:
             return ""
         return (
             f"it holds {held} tokens, but the largest image takes {tokens} and would be refused; "
-            f"raise its {flag} or lower --max-image-pixels"
+            f"raise its {flag} or lower --max-image-tokens"
         )

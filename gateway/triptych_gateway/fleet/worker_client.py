@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from triptych import v1 as pb
+from triptych.media.loaded import LoadedImage, add_images
 from triptych.rpc.calls import calling
 from triptych.rpc.dialer import Metadata
 from triptych_gateway.fleet.replica import Replica
@@ -51,10 +52,13 @@ class WorkerClient:
             stub = pb.TransferServiceStub(self.replica.channel)
             await stub.Await(pb.AwaitRequest(lease_ids=lease_ids), metadata=metadata)
 
-    async def export(self, image: pb.Image) -> bytes:
+    async def export(self, image: LoadedImage) -> bytes:
+        encode = pb.EncodeRequest()
+        add_images(encode, [image])
+        request = pb.ExportRequest(image=encode.images[0], files=encode.files)
         async with self._call() as metadata:
             stub = pb.EncoderServiceStub(self.replica.channel)
-            reply = await stub.Export(pb.ExportRequest(image=image), metadata=metadata)
+            reply = await stub.Export(request, metadata=metadata)
         return reply.safetensors
 
     async def prefill(self, request: pb.PrefillRequest) -> pb.PrefillResponse:

@@ -5,7 +5,10 @@ from dataclasses import replace
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, NotFound
-from triptych.media.loader import ImageLoader, LoadedImage
+from triptych.media.loaded import LoadedImage
+from triptych.media.loader import ImageLoader, WantedFile
+from triptych.media.resolution import Resolution
+from triptych.media.sources import Attachment
 from triptych.models.checkpoint import Checkpoint
 from triptych.rpc.admission import Reservation
 from triptych.settings import FrontSettings
@@ -31,6 +34,7 @@ class Preparer:
     def __init__(self, checkpoint: Checkpoint, settings: FrontSettings) -> None:
         self.model_names = list(settings.served_model_name or [checkpoint.name])
         self._loader = ImageLoader(checkpoint.family, settings, keep_embeddings=False)
+        self._resolution = Resolution.from_settings(checkpoint.family, settings)
         self._checkpoint = checkpoint
         self._settings = settings
         self._prompts = PromptBuilder(checkpoint, settings.chat_template, settings)
@@ -41,7 +45,7 @@ class Preparer:
         self._check(request)
         with span("load images"):
             sources = await asyncio.to_thread(self._find_images, request)
-            images = await self.load_images(sources, memory)
+            images = await self.load_images(sources, request.mm_processor_kwargs, memory)
         with span("expand prompt"):
             prompt, toolbox = await asyncio.to_thread(self._build_prompt, request, images)
         parsing = None
@@ -57,17 +61,31 @@ class Preparer:
     async def verify_images(self, prepared: PreparedRequest, memory: Reservation) -> None:
         await self._loader.verify(prepared.images, memory)
 
-    async def load_images(self, sources: list[pb.Image], memory: Reservation) -> list[LoadedImage]:
+    async def load_images(
+        self, sources: list[Attachment], options: pb.ProcessorOptions, memory: Reservation
+    ) -> list[LoadedImage]:
         """Reads only their headers. An encoder decodes each, and finds any damage further in."""
-        if self._settings.image_detail == "low":
-            for image in sources:
-                if image.detail == pb.IMAGE_DETAIL_UNSPECIFIED:
-                    image.detail = pb.IMAGE_DETAIL_LOW
-        return await self._loader.load(sources, memory)
+        resolution = self._resolution.overridden(options)
+        is_low = self._settings.image_detail == "low"
+        default_detail = pb.IMAGE_DETAIL_LOW if is_low else pb.IMAGE_DETAIL_UNSPECIFIED
+        files = [
+            WantedFile(
+                source,
+                attachment,
+                source.detail or default_detail,
+                resolution,
+                _chosen_pages(source),
+                self._settings.pdf_dpi,
+            )
+            for attachment, source in enumerate(sources)
+        ]
+        return await self._loader.load(files, memory)
 
-    def _find_images(self, request: GenerationRequest) -> list[pb.Image]:
+    def _find_images(self, request: GenerationRequest) -> list[Attachment]:
         tool_texts = [tool.name + tool.description + tool.parameters for tool in request.tools]
-        return self._prompts.images(request.messages, [*tool_texts, request.chat_template_kwargs])
+        return self._prompts.attachments(
+            request.messages, [*tool_texts, request.chat_template_kwargs]
+        )
 
     def _build_prompt(
         self, request: GenerationRequest, images: list[LoadedImage]
@@ -122,3 +140,14 @@ class Preparer:
         if request.sampling.format.HasField("structure"):
             raise InvalidRequest("format.structure is for the workers; give the gateway tools")
         check_stop_strings(request.stop_strings, self._settings)
+
+
+def _chosen_pages(source: Attachment) -> str:
+    if isinstance(source, pb.Document):
+        return source.pages
+    if source.HasField("page") or source.HasField("processor_options"):
+        raise InvalidRequest(
+            "an image's page and processor_options are for encoders; give the gateway a document "
+            "with pages, and mm_processor_kwargs"
+        )
+    return ""

@@ -1,11 +1,13 @@
 """Builds the prompt: the chat template, with each image expanded to its placeholders."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 from triptych import v1 as pb
 from triptych.errors import ContextLengthExceeded, InvalidRequest
-from triptych.media.loader import LoadedImage
+from triptych.media.loaded import LoadedImage
+from triptych.media.sources import Attachment
 from triptych.models.checkpoint import Checkpoint
 from triptych.protocol.ranges import ranges_of
 from triptych.settings import Limits
@@ -33,10 +35,10 @@ class PromptBuilder:
         bos = tokenizer.bos_token_id
         self._opening = [bos] if tokenizer.encode("")[:1] == [bos] else []
 
-    def images(
+    def attachments(
         self, messages: Sequence[pb.Message], other_texts: Sequence[str] = ()
-    ) -> list[pb.Image]:
-        """The messages' images, in order.
+    ) -> list[Attachment]:
+        """The messages' images and documents, in order.
 
         Call this before `build`. Tokenising megabytes takes seconds, so it refuses what cannot fit.
         """
@@ -51,7 +53,8 @@ class PromptBuilder:
         calls = [call for message in messages for call in message.tool_calls]
         texts = [*(part.text for part in parts), *(call.name + call.arguments for call in calls)]
         self._check_length([*texts, *(message.reasoning for message in messages), *other_texts])
-        return [part.image for part in parts if part.HasField("image")]
+        kinds = ((part, part.WhichOneof("content")) for part in parts)
+        return [getattr(part, kind) for part, kind in kinds if kind and kind != "text"]
 
     def build(
         self,
@@ -59,7 +62,8 @@ class PromptBuilder:
         images: Sequence[LoadedImage],
         options: TemplateOptions | None = None,
     ) -> pb.Prompt:
-        template_ids = self._template.token_ids(messages, options)
+        page_counts = Counter(image.attachment for image in images).values()
+        template_ids = self._template.token_ids(messages, options, page_counts)
         # The processor adds a BOS that the template did not write; the tokenizer alone does not.
         if template_ids[:1] != self._opening:
             template_ids = self._opening + template_ids

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -69,12 +69,16 @@ class ChatTemplate:
         }
 
     def token_ids(
-        self, messages: Sequence[pb.Message], options: TemplateOptions | None = None
+        self,
+        messages: Sequence[pb.Message],
+        options: TemplateOptions | None = None,
+        page_counts: Iterable[int] = (),
     ) -> list[int]:
+        """`page_counts` says how many images each attachment stands for."""
         options = options or TemplateOptions()
         if reserved := self._reserved_names & options.variables.keys():
             raise InvalidRequest(f"chat_template_kwargs cannot set {min(reserved)}")
-        turns, tools = read_turns(messages, self._limits), options.tools
+        turns, tools = read_turns(messages, iter(page_counts), self._limits), options.tools
         if self._probe.splits_reasoning and self.markup.reasoning:
             for turn in turns[:-1] if options.continue_final_message else turns:
                 split_reasoning(turn, self.markup.reasoning)

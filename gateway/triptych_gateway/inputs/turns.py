@@ -1,6 +1,6 @@
 """Turns a conversation's messages into the data that chat templates read."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
@@ -35,11 +35,13 @@ def text_part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
 
 
-def read_turns(messages: Sequence[pb.Message], limits: Limits) -> list[Turn]:
+def read_turns(
+    messages: Sequence[pb.Message], page_counts: Iterator[int], limits: Limits
+) -> list[Turn]:
     turns = []
     names_by_call: dict[str, str] = {}  # of the calls that may be answered next
     for number, message in enumerate(messages, start=1):
-        turn = _read_turn(number, message, limits)
+        turn = _read_turn(number, message, page_counts, limits)
         if turn.role != "tool":
             names_by_call = {call.id: call.name for call in message.tool_calls}
         elif message.tool_call_id in names_by_call:
@@ -79,22 +81,28 @@ def split_reasoning(turn: Turn, markup: ReasoningMarkup) -> None:
         turn.parts[0] = text_part(text.rpartition(markup.end.text)[2].lstrip("\n"))
 
 
-def _read_turn(number: int, message: pb.Message, limits: Limits) -> Turn:
+def _read_turn(
+    number: int, message: pb.Message, page_counts: Iterator[int], limits: Limits
+) -> Turn:
     if not (role := ROLES.get(message.role)):
         raise InvalidRequest(f"message {number} has no known role")
     may_be_empty = role in ("assistant", "tool")
     if not (message.parts or may_be_empty) or not all(
         part.WhichOneof("content") for part in message.parts
     ):
-        raise InvalidRequest(f"message {number} needs parts, each with text or an image")
+        raise InvalidRequest(
+            f"message {number} needs parts, each with text, an image or a document"
+        )
     if (message.tool_calls or message.reasoning) and role != "assistant":
         raise InvalidRequest(f"message {number} has tool calls or reasoning, but is no assistant's")
     if message.tool_call_id and role != "tool":
         raise InvalidRequest(f"message {number} has a tool_call_id, but is no tool's")
-    parts = [
-        {"type": "image"} if part.HasField("image") else text_part(part.text)
-        for part in message.parts
-    ]
+    parts: ContentParts = []
+    for part in message.parts:
+        if part.HasField("text"):
+            parts.append(text_part(part.text))
+        else:
+            parts += ({"type": "image"} for _ in range(next(page_counts, 1)))
     turn = Turn(role, parts or [text_part("")])
     if message.reasoning:
         turn.fields["reasoning_content"] = message.reasoning

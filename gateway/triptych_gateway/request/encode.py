@@ -7,6 +7,7 @@ from typing import Self
 
 from triptych import v1 as pb
 from triptych.errors import Overloaded
+from triptych.media.loaded import add_images
 from triptych.rpc.tasks import all_of, first_of
 from triptych_gateway.fleet.lease_keeper import LeaseKeeper
 from triptych_gateway.fleet.session import cancel_if_any_lost
@@ -101,7 +102,6 @@ class Encoding:
         request = pb.EncodeRequest(
             request_id=attempt.stats.request_id,
             holder_id=holder_id,
-            image_indices=list(tiles),
             layouts=[attempt.prompt.images[index] for index in tiles],
             tiles=[pb.TileSelection(indices=indices) for indices in tiles.values()],
             cache_salt=attempt.prompt.cache_salt,
@@ -109,8 +109,7 @@ class Encoding:
             defer=not attempt.meets_at_rendezvous,
             fail_if_full=is_spread,
         )
-        for index in tiles:  # the constructor would copy each file three times
-            request.images.add().CopyFrom(attempt.request.prepared.images[index].image)
+        add_images(request, (attempt.request.prepared.images[index] for index in tiles))
         return request
 
     async def _wait_for_encoders(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from triptych import v1 as pb
-from triptych.media.loader import LoadedImage
+from triptych.media.loaded import LoadedImage
 from triptych_gateway.outputs.answer_parser import ParsingPlan
 
 
@@ -27,6 +27,7 @@ class GenerationRequest:
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
     skip_special_tokens: bool = True
+    mm_processor_kwargs: pb.ProcessorOptions = field(default_factory=pb.ProcessorOptions)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from cachetools import LRUCache
 
 from triptych import v1 as pb
-from triptych.media.loader import LoadedImage
+from triptych.media.loaded import LoadedImage
 from triptych.protocol.prompts import block_keys
 from triptych_gateway.fleet.replica import Replica
 
@@ -57,7 +57,9 @@ class CacheAffinity:
         ring = sorted(encoders, key=lambda encoder: encoder.address)
         tokens_given: Counter[Replica] = Counter()
         for index, image in images.items():
-            if image.separate_tiles > 1 and len(ring) > 1:
+            # To take one tile, an encoder must render the whole page.
+            stays_whole = image.is_page and len(images) >= len(ring)
+            if image.separate_tiles > 1 and len(ring) > 1 and not stays_whole:
                 # By size and place, so that a changed picture's unchanged tiles meet their cache.
                 first = hashlib.sha256(repr(image.size).encode()).digest()[0]
                 for tile in range(image.separate_tiles):

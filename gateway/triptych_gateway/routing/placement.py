@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from triptych import v1 as pb
-from triptych.media.loader import LoadedImage
+from triptych.media.loaded import LoadedImage
 from triptych.protocol.ranges import total_count
 from triptych_gateway.fleet.groups import WorkerGroup
 from triptych_gateway.fleet.replica import Replica

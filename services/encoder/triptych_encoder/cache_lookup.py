@@ -8,8 +8,7 @@ from torch import Tensor
 
 from triptych.errors import Overloaded
 from triptych.media.budgets import PixelShare
-from triptych.media.loader import ImageLoader
-from triptych.media.sources import naming_image_in_errors
+from triptych.media.loader import DECODES_AT_ONCE, ImageLoader
 from triptych.memory.allocator import Allocator
 from triptych.protocol.prompts import check_image_tokens
 from triptych.rpc.admission import Reservation
@@ -55,11 +54,14 @@ class CacheLookup:
                 claims = [list(map(claim, self._cached_keys(units))) for units in images]
                 missing = [index for index, found in enumerate(claims) if not found]
                 spare = iter(reserved)
+                # Or one long document would take all the readers, and all the memory for pixels.
+                concurrency = asyncio.Semaphore(DECODES_AT_ONCE)
 
                 async def queue(index: int) -> None:
                     """Each image goes at once, since the next may be waiting for its memory."""
                     units = images[index]
-                    inputs, share = await self._cut(units, memory)
+                    async with concurrency:
+                        inputs, share = await self._cut(units, memory)
                     for key, tower_input in inputs:
                         self._batcher.submit(key, tower_input, spare, units.unit_rows)
                         claims[index].append(claim(key))
@@ -80,8 +82,9 @@ class CacheLookup:
         """Each unit's key and input, and the share of memory that those take."""
         share = await self._loader.pixel_memory.take(self._tiler.cutting_bytes(units), memory)
         try:
-            with naming_image_in_errors(units.prompt_index):
-                inputs = await self._loader.run(self._tiler.cut, units)
+            with units.image.named_in_errors():
+                decode = await self._loader.decoder_for(units.image)
+                inputs = await self._loader.run(self._tiler.cut, units, decode)
         except BaseException:
             share.shrink_to(0)
             raise

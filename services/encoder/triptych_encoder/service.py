@@ -6,8 +6,9 @@ from contextlib import asynccontextmanager
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, TriptychError
-from triptych.media.loader import ImageLoader, LoadedImage
-from triptych.media.sources import naming_image_in_errors
+from triptych.media.loaded import LoadedImage
+from triptych.media.loader import ImageLoader
+from triptych.media.resolution import Resolution
 from triptych.memory.pool import Pool
 from triptych.models.digests import whole_fingerprint
 from triptych.models.halves import load_vision_half
@@ -27,6 +28,7 @@ from triptych_encoder.cache_lookup import CacheLookup
 from triptych_encoder.segments import issue_segments
 from triptych_encoder.store import EmbeddingStore
 from triptych_encoder.tiler import ImageUnits, Tiler, select_units
+from triptych_encoder.wanted_files import wanted_files
 
 # One SmolVLM tile. A CPU gains nothing from more, and the first image would wait for the rest.
 CPU_BATCH_TOKENS = 64
@@ -55,6 +57,7 @@ class EncoderService(pb.EncoderServiceServicer):
             "bytes", "--max-queued-bytes", lambda: settings.max_queued_bytes
         )
         self._loader = ImageLoader(family, settings, keep_embeddings=True)
+        self._resolution = Resolution(family, settings)
         self._batch_rows = device.batch_tokens(CPU_BATCH_TOKENS)
         self._batcher = Batcher(self._tower, pool.allocator, device, self._batch_rows)
         self._tiler = Tiler(family, settings, worker.model, self._store)
@@ -73,7 +76,9 @@ class EncoderService(pb.EncoderServiceServicer):
             raise
 
     async def Export(self, request: pb.ExportRequest, context: Context) -> pb.ExportResponse:
-        encode = pb.EncodeRequest(request_id=request.request_id, images=[request.image])
+        encode = pb.EncodeRequest(
+            request_id=request.request_id, images=[request.image], files=request.files
+        )
         async with self._admitted(encode) as ([units], [claims]):
             await _wait_until_encoded(claims)
             rows = [row for claim in claims for row in claim.rows]
@@ -141,7 +146,7 @@ class EncoderService(pb.EncoderServiceServicer):
             self._worker.handling(request.request_id) as in_queue,
             self._queued_bytes.reserve() as in_memory,
         ):
-            images = await self._loader.load(request.images, in_memory)
+            images = await self._loader.load(wanted_files(request, self._resolution), in_memory)
             image_units = _requested_units(request, images)
             in_queue.add(sum(units.rows for units in image_units))
             async with self._cache_lookup.claimed(
@@ -188,19 +193,15 @@ async def _wait_until_encoded(claims: list[Claim]) -> None:
 
 
 def _requested_units(request: pb.EncodeRequest, images: list[LoadedImage]) -> list[ImageUnits]:
-    if not images:
-        raise InvalidRequest("images is empty")
-    for name in ("layouts", "tiles", "image_indices"):
-        if len(getattr(request, name)) not in (0, len(images)):
-            raise InvalidRequest(f"{name} must be empty or have one entry for each image")
+    if len(images) != len(request.images):
+        raise InvalidRequest("a file has several pages; give one image for each, with its `page`")
     image_units = []
     for index, image in enumerate(images):
-        prompt_index = request.image_indices[index] if request.image_indices else index
-        with naming_image_in_errors(prompt_index):
+        with image.named_in_errors():
             if request.layouts:
                 _check_layout(request.layouts[index], image)
             tiles: Sequence[int] = request.tiles[index].indices if request.tiles else ()
-            image_units.append(select_units(image, prompt_index, list(tiles), request.cache_salt))
+            image_units.append(select_units(image, list(tiles), request.cache_salt))
     return image_units
 
 
@@ -210,7 +211,7 @@ def _check_layout(layout: pb.ImageLayout, image: LoadedImage) -> None:
     if placeholders != rows or layout.grid != image.expansion.grid:
         raise InvalidRequest(
             f"its {rows} rows or its grid do not fit its layout of {placeholders} placeholders; "
-            "was it prepared at another detail?"
+            "was it prepared at another detail, or with other options?"
         )
 
 

@@ -4,17 +4,19 @@ A unit is what the tower encodes and the cache keeps: one separate tile, or a wh
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from cachetools import LRUCache
+from PIL.Image import Image
 from torch import Tensor
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.media.expansion import Tiling
-from triptych.media.loader import LoadedImage
-from triptych.media.pictures import load_picture, was_misread_by_first_release
+from triptych.media.loaded import LoadedImage
+from triptych.media.pictures import was_misread_by_first_release
 from triptych.models.family import Family
 from triptych.runner.vision.inputs import (
     Picture,
@@ -34,7 +36,6 @@ class ImageUnits:
     """The units of one image that a request wants."""
 
     image: LoadedImage
-    prompt_index: int  # the image's place in its prompt, for errors
     indices: list[int]
     salt: str
 
@@ -51,11 +52,11 @@ class ImageUnits:
         return image_key(self.image.key, self.salt)
 
 
-def select_units(image: LoadedImage, prompt_index: int, tiles: list[int], salt: str) -> ImageUnits:
+def select_units(image: LoadedImage, tiles: list[int], salt: str) -> ImageUnits:
     """The units that `tiles` names, or all of the image's if it is empty."""
     if tiles != sorted(set(tiles)) or max(tiles, default=-1) >= image.separate_tiles:
         raise InvalidRequest(f"tiles must ascend, within its {image.separate_tiles} separate ones")
-    return ImageUnits(image, prompt_index, tiles or list(range(image.separate_tiles or 1)), salt)
+    return ImageUnits(image, tiles or list(range(image.separate_tiles or 1)), salt)
 
 
 class Tiler:
@@ -88,7 +89,7 @@ class Tiler:
                 {(units.key, at): key for at, key in zip(units.indices, keys, strict=True)}
             )
 
-    def cut(self, units: ImageUnits) -> list[tuple[bytes, TowerInput]]:
+    def cut(self, units: ImageUnits, decode: Callable[[], Image]) -> list[tuple[bytes, TowerInput]]:
         """Each unit's key and input. This decodes images and reads files, so run it on a thread."""
         image = units.image
         if file := image.embeddings:
@@ -96,45 +97,48 @@ class Tiler:
                 raise InvalidRequest("its embeddings were made with other weights")
             return [(units.key, torch.from_numpy(file.rows))]
         if image.separate_tiles:
-            return self._cut_tiles(units)
+            return self._cut_tiles(units, decode())
         store_key = self._store_key(units)
         stored = self._read_store(store_key, units)
         if stored is not None:
             return [(units.key, stored)]
-        return [(units.key, self._preprocess_whole(units, store_key))]
+        return [(units.key, self._preprocess_whole(units, decode(), store_key))]
 
     def cutting_bytes(self, units: ImageUnits) -> int:
         """The most memory that an image takes, while it is being cut."""
         image = units.image
         if image.embeddings:
             return 0  # they were counted when they were loaded
-        preprocessing = self._family.preprocessing_bytes(*image.size, image.low_detail)
+        preprocessing = self._family_for(image).preprocessing_bytes(*image.size, image.low_detail)
         return max(image.decoding_bytes, preprocessing)
+
+    def _family_for(self, image: LoadedImage) -> Family:
+        return self._family.with_options(image.image.processor_options)
 
     def _store_key(self, units: ImageUnits) -> bytes:
         """A whole image is stored by its file, whereas a tile's key follows its pixels anyway."""
-        if self._store and was_misread_by_first_release(units.image.image.data, self._limits):
+        image = units.image
+        may_be_stale = self._store and not image.is_page
+        if may_be_stale and was_misread_by_first_release(image.file, self._limits):
             return corrected_image_key(units.key)
         return units.key
 
-    def _preprocess_whole(self, units: ImageUnits, store_key: bytes) -> Picture:
-        pixels = load_picture(units.image.image.data, self._limits)
-        low_detail = units.image.low_detail
+    def _preprocess_whole(self, units: ImageUnits, pixels: Image, store_key: bytes) -> Picture:
+        family, low_detail = self._family_for(units.image), units.image.low_detail
         try:
-            if self._family.tiling is Tiling.INTERLEAVED:
-                tiles = self._family.split_into_tiles(pixels, low_detail)
+            if family.tiling is Tiling.INTERLEAVED:
+                tiles = family.split_into_tiles(pixels, low_detail)
                 keys = [tile_key(tile, units.salt) for tile in tiles]
             else:
-                tiles, keys = [dict(self._family.preprocess([pixels], low_detail))], []
+                tiles, keys = [dict(family.preprocess([pixels], low_detail))], []
         except ValueError as error:  # how processors refuse a size
             raise InvalidRequest(f"it cannot be preprocessed: {error}") from None
         return Picture(tiles, keys, pixels.size, store_key)
 
-    def _cut_tiles(self, units: ImageUnits) -> list[tuple[bytes, TowerInput]]:
+    def _cut_tiles(self, units: ImageUnits, pixels: Image) -> list[tuple[bytes, TowerInput]]:
         image = units.image
-        pixels = load_picture(image.image.data, self._limits)
         try:
-            tiles = self._family.split_into_tiles(pixels, image.low_detail)
+            tiles = self._family_for(image).split_into_tiles(pixels, image.low_detail)
         except ValueError as error:  # how processors refuse a size
             raise InvalidRequest(f"it cannot be cut into tiles: {error}") from None
         if len(tiles) != image.separate_tiles:

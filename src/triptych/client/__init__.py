@@ -5,7 +5,7 @@ with Client() as client:
 """
 
 from triptych.client.clients import DEFAULT_ADDRESS, AsyncClient, Client
-from triptych.client.conversation import Answer, message, tool, tool_result
+from triptych.client.conversation import Answer, document, message, tool, tool_result
 from triptych.rpc.security import Tls
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "AsyncClient",
     "Client",
     "Tls",
+    "document",
     "message",
     "tool",
     "tool_result",

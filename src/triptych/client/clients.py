@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Generator, Mapping
 from typing import Any, Self, Unpack
 
 from triptych import v1 as pb
@@ -12,8 +12,8 @@ from triptych.client.conversation import (
     Detail,
     ImageInput,
     Options,
+    embed_request,
     generate_request,
-    image_message,
 )
 from triptych.rpc.calls import calling, open_blocking_channel, open_channel
 from triptych.rpc.security import Tls, bearer
@@ -68,9 +68,14 @@ class Client:
     def generate(self, prompt: Conversation, **options: Unpack[Options]) -> Answer:
         return Answer.join(list(self.stream(prompt, **options)))
 
-    def embed(self, image: ImageInput, detail: Detail = "auto") -> bytes:
+    def embed(
+        self,
+        image: ImageInput,
+        detail: Detail = "auto",
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> bytes:
         """Encode an image, and return a safetensors file that can stand in for it."""
-        request = pb.EmbedRequest(image=image_message(image, detail))
+        request = embed_request(image, detail, mm_processor_kwargs)
         with calling():
             return self._gateway.Embed(request, **self._options()).safetensors
 
@@ -127,8 +132,13 @@ class AsyncClient:
     async def generate(self, prompt: Conversation, **options: Unpack[Options]) -> Answer:
         return Answer.join([response async for response in self.stream(prompt, **options)])
 
-    async def embed(self, image: ImageInput, detail: Detail = "auto") -> bytes:
-        request = pb.EmbedRequest(image=await asyncio.to_thread(image_message, image, detail))
+    async def embed(
+        self,
+        image: ImageInput,
+        detail: Detail = "auto",
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> bytes:
+        request = await asyncio.to_thread(embed_request, image, detail, mm_processor_kwargs)
         with calling():
             return (await self._gateway.Embed(request, **self._options())).safetensors
 

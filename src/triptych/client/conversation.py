@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypedDict
 
 from triptych import v1 as pb
 from triptych.protocol.names import finish_name
+from triptych.protocol.processor_options import read_processor_options
 
 if TYPE_CHECKING:
     from PIL.Image import Exif, Image
 
 ImageInput: TypeAlias = "str | os.PathLike[str] | bytes | Image"
+FileInput: TypeAlias = str | os.PathLike[str] | bytes | pb.Document
 Conversation: TypeAlias = str | Sequence[pb.Message]
 Detail = Literal["auto", "low", "high"]
 DETAILS = {
@@ -24,6 +26,7 @@ DETAILS = {
     "high": pb.IMAGE_DETAIL_HIGH,
 }
 FORMATS = ("json_object", "json_schema", "regex", "choices")
+MESSAGE_OPTIONS = ("images", "files", "detail")
 # The options that are fields of the request itself, as they are given.
 REQUEST_FIELDS = (
     "n",
@@ -40,12 +43,14 @@ REQUEST_FIELDS = (
 class Options(TypedDict, total=False):
     """The keyword arguments of `generate` and `stream`.
 
-    `images` and their `detail` go with a prompt that is given as text. docs/api.md describes the
-    rest.
+    `images`, `files` and their `detail` go with a prompt that is given as text. docs/api.md
+    describes the rest.
     """
 
     images: Iterable[ImageInput]
+    files: Iterable[FileInput]
     detail: Detail
+    mm_processor_kwargs: Mapping[str, Any] | None
     cache_salt: str | None
     n: int | None
     stop: str | Sequence[str] | None
@@ -132,11 +137,17 @@ def message(
     text: str,
     images: Iterable[ImageInput] = (),
     detail: Detail = "auto",
+    files: Iterable[FileInput] = (),
 ) -> pb.Message:
-    """One turn of a conversation, with its images before its text."""
+    """One turn of a conversation, with its files and images before its text."""
     return pb.Message(
-        role=pb.Role.Value(f"ROLE_{role.upper()}"), parts=_parts(text, images, detail)
+        role=pb.Role.Value(f"ROLE_{role.upper()}"), parts=_parts(text, images, detail, files)
     )
+
+
+def document(file: str | os.PathLike[str] | bytes, pages: str = "") -> pb.Document:
+    """Some pages of a PDF or a TIFF, such as "2-3", to give among `files`."""
+    return pb.Document(pages=pages, **_source(file))
 
 
 def tool(
@@ -151,39 +162,70 @@ def tool(
 
 
 def tool_result(
-    call: pb.ToolCall, text: str, images: Iterable[ImageInput] = (), detail: Detail = "auto"
+    call: pb.ToolCall,
+    text: str,
+    images: Iterable[ImageInput] = (),
+    detail: Detail = "auto",
+    files: Iterable[FileInput] = (),
 ) -> pb.Message:
     """The message that answers one of the model's calls."""
-    return pb.Message(role=pb.ROLE_TOOL, tool_call_id=call.id, parts=_parts(text, images, detail))
+    return pb.Message(
+        role=pb.ROLE_TOOL, tool_call_id=call.id, parts=_parts(text, images, detail, files)
+    )
 
 
-def _parts(text: str, images: Iterable[ImageInput], detail: Detail) -> list[pb.Part]:
-    if isinstance(images, str | bytes | os.PathLike):
-        raise TypeError("images must be a list")
-    return [*(pb.Part(image=image_message(image, detail)) for image in images), pb.Part(text=text)]
+def _parts(
+    text: str, images: Iterable[ImageInput], detail: Detail, files: Iterable[FileInput]
+) -> list[pb.Part]:
+    for name, given in (("images", images), ("files", files)):
+        if isinstance(given, str | bytes | os.PathLike):
+            raise TypeError(f"{name} must be a list")
+    return [
+        *(_document_part(file, detail) for file in files),
+        *(pb.Part(image=image_message(image, detail)) for image in images),
+        pb.Part(text=text),
+    ]
+
+
+def _document_part(file: FileInput, detail: Detail) -> pb.Part:
+    part = pb.Part(document=file if isinstance(file, pb.Document) else document(file))
+    part.document.detail = part.document.detail or _detail(detail)
+    return part
 
 
 def image_message(image: ImageInput, detail: Detail) -> pb.Image:
+    result = _image(image)
+    result.detail = _detail(detail)
+    return result
+
+
+def _detail(detail: Detail) -> "pb.ImageDetail.ValueType":
     if detail not in DETAILS:
         raise ValueError(f"detail must be auto, low or high, not {detail!r}")
-    result = _image(image)
-    result.detail = DETAILS[detail]
-    return result
+    return DETAILS[detail]
+
+
+def embed_request(
+    image: ImageInput, detail: Detail, mm_processor_kwargs: Mapping[str, Any] | None
+) -> pb.EmbedRequest:
+    options = read_processor_options(mm_processor_kwargs)
+    return pb.EmbedRequest(image=image_message(image, detail), mm_processor_kwargs=options)
 
 
 def generate_request(prompt: Conversation, options: Options) -> pb.GenerateRequest:
     rest: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     if isinstance(prompt, str):
-        images = rest.pop("images", ())
-        detail = rest.pop("detail", "auto")
-        prompt = [message("user", prompt, images, detail)]
-    elif "images" in rest or "detail" in rest:
-        raise TypeError("in a conversation, give images and detail to message()")
+        attached = {name: rest.pop(name) for name in MESSAGE_OPTIONS if name in rest}
+        prompt = [message("user", prompt, **attached)]
+    elif rest.keys() & MESSAGE_OPTIONS:
+        raise TypeError("in a conversation, give files, images and detail to message()")
     fields = {name: rest.pop(name) for name in REQUEST_FIELDS if name in rest}
     if choice := rest.pop("tool_choice", None):
         fields["tool_choice"] = _tool_choice(choice)
     if variables := rest.pop("chat_template_kwargs", None):
         fields["chat_template_kwargs"] = json.dumps(variables)
+    if processor_options := rest.pop("mm_processor_kwargs", None):
+        fields["mm_processor_kwargs"] = read_processor_options(processor_options)
     stop = rest.pop("stop", ())
     output = _output_format({name: rest.pop(name) for name in FORMATS if name in rest})
     return pb.GenerateRequest(
@@ -220,13 +262,18 @@ def is_url(source: str) -> bool:
     return source.lower().startswith(("data:", "http://", "https://", "file://"))
 
 
+def _source(file: str | os.PathLike[str] | bytes) -> dict[str, Any]:
+    """The field of a message that says where a file is."""
+    if isinstance(file, bytes):
+        return {"data": file}
+    if isinstance(file, str) and is_url(file):
+        return {"url": file}
+    return {"data": Path(file).expanduser().read_bytes()}
+
+
 def _image(image: ImageInput) -> pb.Image:
-    if isinstance(image, bytes):
-        return pb.Image(data=image)
-    if isinstance(image, str) and is_url(image):
-        return pb.Image(url=image)
-    if isinstance(image, str | os.PathLike):
-        return pb.Image(data=Path(image).expanduser().read_bytes())
+    if isinstance(image, str | os.PathLike | bytes):
+        return pb.Image(**_source(image))
     if image.mode == "HSV":  # no file format holds it
         image = image.convert("RGB")
     file = io.BytesIO()

@@ -13,10 +13,12 @@ COPIES_OF_A_FILE = 4
 SIGNATURE_BYTES = 9  # enough to tell embeddings from a picture
 
 
-def check_file_size(beginning: bytes, size: int, limits: Limits) -> None:
+def check_file_size(beginning: bytes, size: int, limits: Limits, is_document: bool) -> None:
     """Embeddings are far larger than their picture, so only the request's limit bounds them."""
     if is_safetensors(beginning):
         limit, flag = limits.max_request_bytes, "--max-request-bytes"
+    elif is_document:
+        limit, flag = limits.max_document_bytes, "--max-document-bytes"
     else:
         limit, flag = limits.max_image_bytes, "--max-image-bytes"
     if size > limit:
@@ -57,10 +59,11 @@ class FileBudget:
 class IncomingFile:
     """A file that arrives in pieces, and is refused as soon as it passes a limit."""
 
-    def __init__(self, limits: Limits, budget: FileBudget | None) -> None:
+    def __init__(self, limits: Limits, budget: FileBudget | None, is_document: bool) -> None:
         self.announced_size = 0  # what its sender says that it will come to
         self._limits = limits
         self._budget = budget
+        self._is_document = is_document
         self._beginning = b""
         self._content = io.BytesIO()
 
@@ -68,7 +71,8 @@ class IncomingFile:
         self._beginning = (self._beginning + piece[:SIGNATURE_BYTES])[:SIGNATURE_BYTES]
         size = self._content.tell() + len(piece)
         if size >= SIGNATURE_BYTES:
-            check_file_size(self._beginning, max(size, self.announced_size), self._limits)
+            expected_size = max(size, self.announced_size)
+            check_file_size(self._beginning, expected_size, self._limits, self._is_document)
         if self._budget:
             self._budget.add_file_bytes(len(piece))
         self._content.write(piece)

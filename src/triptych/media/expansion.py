@@ -1,8 +1,9 @@
 """What an image becomes in a prompt."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import ClassVar, Protocol
+from typing import ClassVar, Protocol, Self
 
 from triptych import v1 as pb
 
@@ -35,6 +36,12 @@ class ImageExpander(Protocol):
 
     @property
     def embedding_shapes(self) -> dict[str, tuple[int, ...]]: ...
+
+    def standard_options(self, options: pb.ProcessorOptions) -> pb.ProcessorOptions: ...
+
+    def with_options(self, options: pb.ProcessorOptions) -> Self: ...
+
+    def coarser(self, most_rows: int) -> Iterator[pb.ProcessorOptions]: ...
 
     def expand(self, width: int, height: int, low_detail: bool) -> Expansion: ...
 

@@ -1,48 +1,56 @@
-"""The one way that the gateway and the encoders take in a request's images."""
+"""The one way that the gateway and the encoders take in a request's images and documents."""
 
 import asyncio
-import hashlib
-import math
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
+
+from PIL.Image import Image
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, StartupError
 from triptych.media.budgets import FileBudget, PixelMemory
-from triptych.media.embedding_files import EmbeddingFile, is_safetensors, read_embedding_file
-from triptych.media.expansion import Expansion, ImageExpander, Tiling
-from triptych.media.pictures import load_picture, read_header
-from triptych.media.sources import image_bytes, naming_image_in_errors
+from triptych.media.documents import PageHeader, pdf_page, picture_pages
+from triptych.media.embedding_files import is_safetensors, read_embedding_file
+from triptych.media.expansion import ImageExpander, Tiling
+from triptych.media.loaded import CacheKeys, LoadedImage
+from triptych.media.pictures import load_picture, reduced_size
+from triptych.media.readers import pdf
+from triptych.media.readers.pages import select_pages
+from triptych.media.readers.pool import ReaderPool
+from triptych.media.resolution import Resolution
+from triptych.media.sources import Attachment, image_bytes, naming_in_errors
 from triptych.rpc.admission import Reservation
 from triptych.rpc.tasks import all_of
-from triptych.settings import MediaSettings
+from triptych.settings import DEFAULT_PDF_DPI, MediaSettings
 
 Result = TypeVar("Result")
 
-IMAGES_AT_ONCE = 8  # of one request
+FILES_AT_ONCE = 8  # of one request
+DECODES_AT_ONCE = min(8, os.cpu_count() or 1)  # likewise
 # Reading an embedding file copies its values, widens them to float32, and joins its tensors.
 READING_BYTES_PER_FILE_BYTE = 5
 
 
 @dataclass(frozen=True)
-class LoadedImage:
-    """One image of a request: its bytes, its cache key, and the tokens that stand for it."""
+class WantedFile:
+    """A file, and what a request wants of it."""
 
-    image: pb.Image  # as bytes, whatever it came as
-    expansion: Expansion
-    key: str  # covers all that changes the embeddings of a given model
-    size: tuple[int, int] = (0, 0)
-    separate_tiles: int = 0  # how many it has, if each can be encoded and placed by itself
-    embeddings: EmbeddingFile | None = None
-    decoding_bytes: int = 0  # the most memory that decoding the picture takes
+    source: Attachment | bytes  # the bytes, if they came apart for several images to share
+    attachment: int  # its place among the request's files
+    detail: "pb.ImageDetail.ValueType"
+    resolution: Resolution
+    pages: str = ""
+    dpi: int = DEFAULT_PDF_DPI
 
     @property
-    def low_detail(self) -> bool:
-        return self.image.detail == pb.IMAGE_DETAIL_LOW
+    def name(self) -> str:
+        is_document = self.pages or isinstance(self.source, pb.Document)
+        return f"{'document' if is_document else 'image'} {self.attachment + 1}"
 
 
 class ImageLoader:
@@ -62,7 +70,8 @@ class ImageLoader:
         self._settings = settings
         self._keep_embeddings = keep_embeddings
         # Threads of its own, so that text never queues behind images.
-        self._threads = ThreadPoolExecutor(min(8, os.cpu_count() or 1), "images")
+        self._threads = ThreadPoolExecutor(DECODES_AT_ONCE, "images")
+        self._readers = ReaderPool(settings.media_timeout_seconds)
 
     async def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Call a function on the threads that are kept for image work.
@@ -81,53 +90,92 @@ class ImageLoader:
         finally:
             del call  # it holds the error, which holds this frame
 
-    async def load(self, images: Sequence[pb.Image], memory: Reservation) -> list[LoadedImage]:
-        """Load a request's images, several at a time, and count what they hold in `memory`."""
-        settings = self._settings
-        if len(images) > settings.max_images:
-            raise InvalidRequest(
-                f"the request has {len(images)} images, over the limit of {settings.max_images} "
-                "(--max-images)"
-            )
-        concurrency = asyncio.Semaphore(IMAGES_AT_ONCE)
-        budget = FileBudget(settings, memory)
+    async def load(self, files: Sequence[WantedFile], memory: Reservation) -> list[LoadedImage]:
+        """Load each file's chosen pages, and count what they hold in `memory`."""
+        documents = {file.attachment for file in files if file.pages}
+        self._check_counts(
+            files=len(documents) + sum(not file.pages for file in files),
+            pages=sum(bool(file.pages) for file in files),
+        )
+        concurrency = asyncio.Semaphore(FILES_AT_ONCE)
+        budget = FileBudget(self._settings, memory)
+        shared = {id(file.source): file.source for file in files if isinstance(file.source, bytes)}
+        budget.add_file_bytes(sum(map(len, shared.values())))
 
-        async def load_one(index: int, image: pb.Image) -> LoadedImage:
+        async def load_one(file: WantedFile) -> list[LoadedImage]:
             async with concurrency:
-                with naming_image_in_errors(index):
-                    detail = _effective_detail(image)
-                    data = await image_bytes(image, settings, budget)
-                    if is_safetensors(data):
-                        return await self._load_embeddings(data, detail, memory)
-                    return await self.run(self._measure_picture, data, detail)
+                with naming_in_errors(file.name):
+                    return await self._load_file(file, budget, memory)
 
-        return await all_of(load_one(index, image) for index, image in enumerate(images))
+        images = [image for pages in await all_of(map(load_one, files)) for image in pages]
+        self._check_counts(files=0, pages=sum(image.is_page for image in images))
+        return images
+
+    async def decoder_for(self, image: LoadedImage) -> Callable[[], Image]:
+        """A function that gives the image's pixels, to be called on a thread if they are needed.
+
+        A PDF's page is rendered at once, so that no thread waits for a reader that hangs.
+        """
+        page = image.image.page
+        if not page.dpi:
+            number = page.number or 1
+            return partial(load_picture, image.file, self._settings, number, image.reduction)
+        picture = await self._readers.call(pdf.render_page, image.file, page.number, page.dpi)
+        if picture.size != image.size:
+            raise InvalidRequest("the PDF is damaged: the page has two different sizes")
+        return lambda: picture
 
     async def verify(self, images: list[LoadedImage], memory: Reservation) -> None:
         """Decode each picture in full, for a caller that will not have an encoder do so."""
-        concurrency = asyncio.Semaphore(IMAGES_AT_ONCE)
+        concurrency = asyncio.Semaphore(DECODES_AT_ONCE)
 
-        def decode(image: LoadedImage) -> None:
-            load_picture(image.image.data, self._settings)
-
-        async def verify_one(index: int, image: LoadedImage) -> None:
+        async def verify_one(image: LoadedImage) -> None:
             async with concurrency:
-                if not image.decoding_bytes:
-                    return
                 share = await self.pixel_memory.take(image.decoding_bytes, memory)
-                with share, naming_image_in_errors(index):
-                    await self.run(decode, image)
+                with share, image.named_in_errors():
+                    await self.run(await self.decoder_for(image))
 
-        await all_of(verify_one(index, image) for index, image in enumerate(images))
+        await all_of(verify_one(image) for image in images if image.decoding_bytes)
+
+    def _check_counts(self, files: int, pages: int) -> None:
+        for count, things, limit in [
+            (files, "images", self._settings.max_images),
+            (pages, "pages", self._settings.max_pages),
+        ]:
+            if count > limit:
+                raise InvalidRequest(
+                    f"the request has {count} {things}, over the limit of {limit} (--max-{things})"
+                )
+
+    async def _load_file(
+        self, file: WantedFile, budget: FileBudget, memory: Reservation
+    ) -> list[LoadedImage]:
+        file = replace(file, detail=_effective_detail(file.detail))
+        data = file.source
+        if not isinstance(data, bytes):
+            data = await image_bytes(data, self._settings, budget)
+        if is_safetensors(data):
+            return [await self._load_embeddings(file, data, memory)]
+        if not pdf.is_pdf(data):
+            return await self.run(self._measure_pictures, file, data)
+        limits = self._settings
+        sizes = await self._readers.call(pdf.measure_pages, data, file.pages, limits.max_pages)
+        pages = [pdf_page(number, points, file.dpi, limits) for number, points in sizes]
+        return await self.run(self._measure_pages, file, data, pages)
 
     async def _load_embeddings(
-        self, data: bytes, detail: "pb.ImageDetail.ValueType", memory: Reservation
+        self, file: WantedFile, data: bytes, memory: Reservation
     ) -> LoadedImage:
         def read() -> LoadedImage:
-            file = read_embedding_file(data, self._family)
-            image = pb.Image(data=data, detail=detail)
-            kept = file if self._keep_embeddings else None
-            return LoadedImage(image, file.expansion, _key(data, detail), embeddings=kept)
+            select_pages(file.pages, count=1, most=1)
+            embeddings = read_embedding_file(data, self._family)
+            file.resolution.check_tokens(embeddings.expansion)
+            image = pb.Image(detail=file.detail)
+            kept = embeddings if self._keep_embeddings else None
+            key = CacheKeys(data).of(image)
+            return LoadedImage(
+                image, embeddings.expansion, key, data, file.attachment, embeddings=kept
+            )
 
         with await self.pixel_memory.take(READING_BYTES_PER_FILE_BYTE * len(data), memory):
             loaded = await self.run(read)
@@ -135,42 +183,39 @@ class ImageLoader:
             memory.add_regardless(loaded.embeddings.rows.nbytes)
         return loaded
 
-    def _measure_picture(self, data: bytes, detail: "pb.ImageDetail.ValueType") -> LoadedImage:
-        header = read_header(data, self._settings)
-        low_detail = detail == pb.IMAGE_DETAIL_LOW
-        expansion = self._family.expand(*header.size, low_detail)
-        self._check_resized_size(header.size, low_detail)
-        return LoadedImage(
-            pb.Image(data=data, detail=detail),
-            expansion,
-            _key(data, detail),
-            size=header.size,
-            separate_tiles=expansion.tiles if self._family.tiling is Tiling.SEPARATE else 0,
-            decoding_bytes=header.decoding_bytes,
-        )
+    def _measure_pictures(self, file: WantedFile, data: bytes) -> list[LoadedImage]:
+        return self._measure_pages(file, data, picture_pages(data, file.pages, self._settings))
 
-    def _check_resized_size(self, size: tuple[int, int], low_detail: bool) -> None:
-        limit = self._settings.max_image_pixels
-        width, height = self._family.resized_size(*size, low_detail)
-        if width * height <= limit:
-            return
-        # A limit below the size that the model enlarges every image to must not refuse them all.
-        largest = self._family.largest_size(limit)
-        if width * height > math.prod(self._family.resized_size(*largest, low_detail)):
-            raise InvalidRequest(
-                f"{self._family.title} would resize its {size[0]} x {size[1]} pixels to "
-                f"{width} x {height}, over the limit of {limit} (--max-image-pixels)"
+    def _measure_pages(
+        self, file: WantedFile, data: bytes, pages: list[PageHeader]
+    ) -> list[LoadedImage]:
+        keys = CacheKeys(data)
+        has_separate_tiles = self._family.tiling is Tiling.SEPARATE
+
+        def measure(header: PageHeader) -> LoadedImage:
+            reading = file.resolution.read(header.picture, file.detail == pb.IMAGE_DETAIL_LOW)
+            image = pb.Image(
+                detail=pb.IMAGE_DETAIL_LOW if reading.low_detail else pb.IMAGE_DETAIL_UNSPECIFIED,
+                page=header.page,
+                processor_options=reading.options if reading.options.ByteSize() else None,
+            )
+            return LoadedImage(
+                image,
+                reading.expansion,
+                keys.of(image),
+                data,
+                file.attachment,
+                size=reduced_size(header.picture.size, reading.reduction),
+                reduction=reading.reduction,
+                separate_tiles=reading.expansion.tiles if has_separate_tiles else 0,
+                decoding_bytes=header.picture.decoding_bytes_at(reading.reduction),
             )
 
+        return [measure(header) for header in pages]
 
-def _effective_detail(image: pb.Image) -> "pb.ImageDetail.ValueType":
+
+def _effective_detail(detail: "pb.ImageDetail.ValueType") -> "pb.ImageDetail.ValueType":
     """High detail is the model's own default, so the two share their cache keys."""
-    if image.detail not in pb.ImageDetail.values():
-        raise InvalidRequest(f"detail {image.detail} is not known")
-    return pb.IMAGE_DETAIL_UNSPECIFIED if image.detail == pb.IMAGE_DETAIL_HIGH else image.detail
-
-
-def _key(data: bytes, detail: "pb.ImageDetail.ValueType") -> str:
-    digest = hashlib.sha256(bytes([detail]))
-    digest.update(data)
-    return digest.hexdigest()
+    if detail not in pb.ImageDetail.values():
+        raise InvalidRequest(f"detail {detail} is not known")
+    return pb.IMAGE_DETAIL_UNSPECIFIED if detail == pb.IMAGE_DETAIL_HIGH else detail

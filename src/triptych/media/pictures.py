@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,7 +24,8 @@ from PIL import (
 from triptych.errors import InvalidRequest
 from triptych.media import jpeg
 from triptych.media.colours import colour_correction, strips, to_srgb
-from triptych.settings import MIB, Limits
+from triptych.media.readers.pages import select_pages
+from triptych.settings import DEFAULT_MAX_PIXELS, MIB, Limits
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 # What Pillow tries: those, with our reader for JPEG, and icons, which hold PNG or BMP files.
@@ -42,12 +44,14 @@ TURNS: dict[object, Image.Transpose] = {
 QUARTER_TURNS = {TURNS[orientation] for orientation in (5, 6, 7, 8)}  # swap width and height
 
 LONGEST_SIDE = 1_000_000  # each line costs memory, however few pixels it has
+JPEG_REDUCTIONS = (2, 4, 8)  # a JPEG can be decoded at these fractions of its sides
 MOST_TIFF_FRAMES = 1000
 TIFF_PREVIEW_OR_MASK = 0b101  # bits of a frame's NewSubfileType
 
 # The peak of `load_picture`: the decoded image, its converted copy, and the codec's own buffers.
 DECODING_BYTES_PER_PIXEL = {"PNG": 8, "GIF": 8, "BMP": 8, "JPEG": 12, "TIFF": 12}
 MOST_DECODING_BYTES_PER_PIXEL = 20
+PROGRESSIVE_BYTES_PER_PIXEL = 6  # such a JPEG's coefficients are all held, at any reduction
 DECODING_BYTES_PER_LINE = 16  # Pillow keeps a pointer to each line of each copy
 
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
@@ -59,31 +63,37 @@ warnings.filterwarnings("ignore", module=r"PIL\.")  # a caller's odd file is not
 class PictureHeader:
     """What an image file says of itself, which is enough to refuse it or to make room for it."""
 
-    size: tuple[int, int]  # the width and height of `load_picture`'s result
+    size: tuple[int, int]  # the upright width and height
     decoding_bytes: int
+    reductions: tuple[int, ...] = (1,)  # by how much its sides may be divided as it is decoded
+    unreduced_bytes: int = 0  # what decoding takes on top, if it is reduced
+
+    def decoding_bytes_at(self, reduction: int) -> int:
+        return self.decoding_bytes // reduction**2 + self.unreduced_bytes
 
 
-def read_header(data: bytes, limits: Limits) -> PictureHeader:
+def reduced_size(size: tuple[int, int], reduction: int) -> tuple[int, int]:
+    return math.ceil(size[0] / reduction), math.ceil(size[1] / reduction)
+
+
+def read_page_headers(
+    data: bytes, limits: Limits, choice: str
+) -> tuple[int, list[tuple[int, PictureHeader]]]:
+    """How many pages the file has, and the number and header of each chosen one."""
     with _opened(data, limits) as file:
-        image = _shown_frame(file, limits)
-        width, height = image.size[::-1] if _turn(image) in QUARTER_TURNS else image.size
-        per_pixel = DECODING_BYTES_PER_PIXEL.get(file.format or "", MOST_DECODING_BYTES_PER_PIXEL)
-        decoding_bytes = per_pixel * width * height + DECODING_BYTES_PER_LINE * max(width, height)
-        return PictureHeader((width, height), decoding_bytes)
+        frames = list(_page_frames(file)) or [0]
+        numbers = select_pages(choice, len(frames), limits.max_pages)
+        return len(frames), [(each, _header(file, limits, frames[each - 1])) for each in numbers]
 
 
-def upright_size(data: bytes, limits: Limits) -> tuple[int, int]:
-    return read_header(data, limits).size
-
-
-def load_picture(data: bytes, limits: Limits) -> Image.Image:
+def load_picture(data: bytes, limits: Limits, page: int = 1, reduction: int = 1) -> Image.Image:
     """Decode a file as a browser shows it: upright, 8-bit sRGB, and on a white ground."""
     try:
-        return _decode(data, limits)
+        return _decode(data, limits, page, reduction)
     except InvalidRequest:
         if not data.startswith(jpeg.START):
             raise
-    return _decode_unended_jpeg(data, limits)
+    return _decode_unended_jpeg(data, limits, reduction)
 
 
 def was_misread_by_first_release(data: bytes, limits: Limits) -> bool:
@@ -93,7 +103,7 @@ def was_misread_by_first_release(data: bytes, limits: Limits) -> bool:
     the frame at which Pillow opens it.
     """
     with _opened(data, limits) as file, _opened(data, limits) as as_first_read:
-        image = _shown_frame(file, limits)
+        image = _shown_frame(file, limits, _frame_of_page(file, 1))
         if image.tell() != as_first_read.tell() or _has_hidden_frame(image):
             return True
         if colour_correction(image):
@@ -104,10 +114,23 @@ def was_misread_by_first_release(data: bytes, limits: Limits) -> bool:
         return False
 
 
-def _decode(data: bytes, limits: Limits) -> Image.Image:
+def _header(file: Image.Image, limits: Limits, frame: int) -> PictureHeader:
+    image = _shown_frame(file, limits, frame)
+    width, height = image.size[::-1] if _turn(image) in QUARTER_TURNS else image.size
+    per_pixel = DECODING_BYTES_PER_PIXEL.get(file.format or "", MOST_DECODING_BYTES_PER_PIXEL)
+    decoding_bytes = per_pixel * width * height + DECODING_BYTES_PER_LINE * max(width, height)
+    reductions = _reductions(image, limits)
+    holds_coefficients = reductions != (1,) and image.info.get("progressive")
+    unreduced_bytes = PROGRESSIVE_BYTES_PER_PIXEL * width * height if holds_coefficients else 0
+    return PictureHeader((width, height), decoding_bytes, reductions, unreduced_bytes)
+
+
+def _decode(data: bytes, limits: Limits, page: int, reduction: int) -> Image.Image:
     with _opened(data, limits) as file:
-        image = _shown_frame(file, limits)
+        image = _shown_frame(file, limits, _frame_of_page(file, page))
         turn = _turn(image)
+        if (reduction := max(reduction, *_reductions(image, limits)[:1])) > 1:
+            image.draft(None, (image.width // reduction, image.height // reduction))
         if _has_hidden_frame(image):
             image.seek(1)
             image.blend_op = PngImagePlugin.Blend.OP_SOURCE  # or the hidden one would show through
@@ -118,14 +141,14 @@ def _decode(data: bytes, limits: Limits) -> Image.Image:
         return picture if turn is None else picture.transpose(turn)
 
 
-def _decode_unended_jpeg(data: bytes, limits: Limits) -> Image.Image:
+def _decode_unended_jpeg(data: bytes, limits: Limits, reduction: int) -> Image.Image:
     """Decode a JPEG that lacks its end marker, unless it lacks some of its picture too.
 
     Pillow either refuses both kinds, or silently makes up what is missing. A picture that is
     whole is the same whatever follows it.
     """
-    with_filler = _digest(_decode(data + jpeg.FILLER + jpeg.END, limits))
-    picture = _decode(data + jpeg.END, limits)
+    with_filler = _digest(_decode(data + jpeg.FILLER + jpeg.END, limits, 1, reduction))
+    picture = _decode(data + jpeg.END, limits, 1, reduction)
     if _digest(picture) != with_filler or jpeg.lacks_scans(data):
         raise InvalidRequest("it cannot be decoded: the JPEG is truncated")
     return picture
@@ -145,11 +168,11 @@ def _opened(data: bytes, limits: Limits) -> Iterator[Image.Image]:
     # refuses twice this number, and is shared by the whole process, so it is only ever raised.
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, limits.max_image_pixels)
     try:
-        with Image.open(io.BytesIO(data), formats=READERS) as image:
+        with _open(data) as image:
             yield image
     except UnidentifiedImageError:
         raise InvalidRequest(
-            f"it is not an image in one of {', '.join(FORMATS)} or ICO, nor embeddings "
+            f"it is not an image in one of {', '.join(FORMATS)} or ICO, nor a PDF, nor embeddings "
             "in safetensors, or its header is damaged"
         ) from None
     except Image.DecompressionBombError:
@@ -160,19 +183,38 @@ def _opened(data: bytes, limits: Limits) -> Iterator[Image.Image]:
         raise InvalidRequest(f"it cannot be decoded: {error}") from None
 
 
-def _shown_frame(file: Image.Image, limits: Limits) -> Image.Image:
-    """Find the image that a viewer shows of a file, and check its size, without decoding it."""
+def _open(data: bytes) -> Image.Image:
+    try:
+        return Image.open(io.BytesIO(data), formats=READERS)
+    except Image.DecompressionBombError:
+        if not data.startswith(jpeg.START):
+            raise
+        return jpeg.BareJpeg(io.BytesIO(data))  # it may yet be decoded at a reduced size
+
+
+def _shown_frame(file: Image.Image, limits: Limits, frame: int) -> Image.Image:
+    """Find the image that a viewer shows of a page, and check its size, without decoding it."""
     image = file
     if isinstance(file, IcoImagePlugin.IcoImageFile):
         image = file.ico.getimage(file.size)  # unlike the file, it knows a palette's transparency
     elif isinstance(file, TiffImagePlugin.TiffImageFile):
-        file.seek(_only_page(file))
+        file.seek(frame)
         file.info.pop("xmp", None)  # or Pillow would obey an orientation there
-    if image.width * image.height > limits.max_image_pixels:
+    if not _reductions(image, limits):
         raise _too_many_pixels(f"its {image.width} x {image.height} pixels", limits)
     if max(image.size) > LONGEST_SIDE:
         raise InvalidRequest(f"it has a side over the limit of {LONGEST_SIDE} pixels")
     return image
+
+
+def _reductions(image: Image.Image, limits: Limits) -> tuple[int, ...]:
+    """By how much its sides may be divided as it is decoded. Empty if it is too large."""
+    pixels, limit = image.width * image.height, limits.max_image_pixels
+    if pixels <= limit:
+        return (1,)
+    # Phones' largest photographs pass the default limit. Someone who has lowered it means it.
+    may_reduce = isinstance(image, jpeg.BareJpeg) and limit >= DEFAULT_MAX_PIXELS
+    return JPEG_REDUCTIONS if may_reduce and pixels <= limit * min(JPEG_REDUCTIONS) ** 2 else ()
 
 
 def _too_many_pixels(pixels: str, limits: Limits) -> InvalidRequest:
@@ -181,18 +223,19 @@ def _too_many_pixels(pixels: str, limits: Limits) -> InvalidRequest:
     )
 
 
-def _only_page(tiff: TiffImagePlugin.TiffImageFile) -> int:
-    """The index of the frame that is a TIFF's page. Others may be previews or masks of it."""
-    pages = [
-        tiff.tell()
-        for _ in islice(ImageSequence.Iterator(tiff), MOST_TIFF_FRAMES)
-        if not tiff.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & TIFF_PREVIEW_OR_MASK
-    ]
-    is_all_seen = tiff.tell() + 1 < MOST_TIFF_FRAMES
-    if len(pages) > 1 or not is_all_seen:
-        count = len(pages) if is_all_seen else f"{MOST_TIFF_FRAMES} or more"
-        raise InvalidRequest(f"it is a TIFF of {count} pages; send each page as its own image")
-    return pages[0] if pages else 0
+def _page_frames(file: Image.Image) -> Iterator[int]:
+    """The indices of a TIFF's frames that are pages. Others may be previews or masks of those."""
+    if not isinstance(file, TiffImagePlugin.TiffImageFile):
+        return
+    for frame, _ in enumerate(ImageSequence.Iterator(file)):
+        if frame == MOST_TIFF_FRAMES:
+            raise InvalidRequest(f"it is a TIFF of over {MOST_TIFF_FRAMES} pages; split it")
+        if not file.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & TIFF_PREVIEW_OR_MASK:
+            yield frame
+
+
+def _frame_of_page(file: Image.Image, page: int) -> int:
+    return next(islice(_page_frames(file), page - 1, None), 0)
 
 
 def _has_hidden_frame(image: Image.Image) -> TypeGuard[PngImagePlugin.PngImageFile]:

@@ -1,8 +1,8 @@
-"""Gets the bytes of an `Image` message, from wherever it says they are."""
+"""Gets the bytes of an image or a document, from wherever its message says they are."""
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -15,25 +15,33 @@ from triptych.settings import MIB, MediaSettings
 
 BATCH_BYTES = 4 * MIB
 
+Attachment = pb.Image | pb.Document
+
 
 @contextmanager
-def naming_image_in_errors(index: int) -> Iterator[None]:
-    """Say which of a request's images an error is about."""
+def naming_in_errors(name: str) -> Iterator[None]:
+    """Say which of a request's files an error is about."""
     try:
         yield
     except InvalidRequest as error:
-        raise InvalidRequest(f"image {index + 1}: {error}") from None
+        raise InvalidRequest(f"{name}: {error}") from None
+
+
+def naming_image_in_errors(index: int) -> AbstractContextManager[None]:
+    return naming_in_errors(f"image {index + 1}")
 
 
 async def image_bytes(
-    image: pb.Image, settings: MediaSettings, budget: FileBudget | None = None
+    source: Attachment, settings: MediaSettings, budget: FileBudget | None = None
 ) -> bytes:
-    """Return the image's file, within the limits. It is counted in `budget`, if there is one."""
-    if image.HasField("url"):
-        data = await _read_url(image.url.strip(), settings, budget)
+    """Return the file, within the limits. It is counted in `budget`, if there is one."""
+    is_document = isinstance(source, pb.Document)
+    if source.HasField("url"):
+        file = IncomingFile(settings, budget, is_document)
+        data = await _read_url(source.url.strip(), settings, budget, file)
     else:
-        data = image.data
-        check_file_size(data, len(data), settings)
+        data = source.data
+        check_file_size(data, len(data), settings, is_document)
         if budget:
             budget.add_file_bytes(len(data))
     if not data:
@@ -41,10 +49,11 @@ async def image_bytes(
     return data
 
 
-async def _read_url(url: str, settings: MediaSettings, budget: FileBudget | None) -> bytes:
+async def _read_url(
+    url: str, settings: MediaSettings, budget: FileBudget | None, file: IncomingFile
+) -> bytes:
     if budget:
         budget.add_url(url)
-    file = IncomingFile(settings, budget)
     beginning = url[:8].lower()
     if beginning.startswith(("http://", "https://")):
         await fetch(url, settings, file)

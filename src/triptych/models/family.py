@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, StartupError
 from triptych.media.expansion import Expansion, Tiling
 from triptych.memory.layout import CacheLayout, FullKv, LayerCache
 from triptych.models.processor import load_processor
+from triptych.protocol.processor_options import given_options, merged
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -55,6 +58,8 @@ class Family(ABC):
     language_module: ClassVar[str] = "language_model"
     unused_modules: ClassVar[tuple[str, ...]] = ()  # which neither half loads
     tiling: ClassVar[Tiling] = Tiling.NONE
+    # The `mm_processor_kwargs` that it takes.
+    option_names: ClassVar[tuple[str, ...]] = ()
     # The tensor in an embedding file that holds `Expansion.stored_grid`.
     grid_name: ClassVar[str] = ""
     # Whether its tower lays a batch's images end to end, and marks their boundaries for attention.
@@ -73,6 +78,45 @@ class Family(ABC):
     @cached_property
     def processor(self) -> Any:
         return load_processor(self._folder, self.config)
+
+    # Resolution
+
+    def standard_options(self, options: pb.ProcessorOptions) -> pb.ProcessorOptions:
+        """Check each option, and give any that has two names by one of them."""
+        for name, value in given_options(options):
+            if name not in self.option_names:
+                taken = ", ".join(self.option_names) or "none"
+                raise InvalidRequest(
+                    f"mm_processor_kwargs: {self.title} has no option {name}; it takes {taken}"
+                )
+            if value is not False and not value > 0:
+                raise InvalidRequest(f"mm_processor_kwargs: {name} must be above 0")
+        return merged(pb.ProcessorOptions(), options)
+
+    def with_options(self, options: pb.ProcessorOptions) -> Self:
+        """A copy whose processor has these standard options as its defaults."""
+        if not options.ByteSize():
+            return self
+        family = copy.copy(self)
+        family.processor = copy.copy(self.processor)
+        family.processor.image_processor = copy.copy(self.processor.image_processor)
+        try:
+            family._apply_options(options)
+        except ValueError as error:
+            raise InvalidRequest(f"mm_processor_kwargs: {error}") from None
+        return family
+
+    def _apply_options(self, options: pb.ProcessorOptions) -> None:
+        """Raises `ValueError` for a value that the processor cannot work with."""
+        processor = self.processor.image_processor
+        for field, value in options.ListFields():
+            if field.name == "size":
+                value = replace(processor.size, **dict(given_options(value)))
+            setattr(processor, field.name, value)
+
+    def coarser(self, most_rows: int) -> Iterator[pb.ProcessorOptions]:
+        """Changes of options that may bring an image within `most_rows`, the mildest first."""
+        return iter(())
 
     # Prompts
 

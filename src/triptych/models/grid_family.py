@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from triptych import v1 as pb
+from triptych.errors import InvalidRequest
 from triptych.media.expansion import Expansion
 from triptych.models.family import LOW_DETAIL_SIDE, Family
 
@@ -26,6 +27,37 @@ class GridFamily(Family):
     grid_name = "image_grid_thw"
     packs_images = True
     position_axes = 3
+    option_names = ("min_pixels", "max_pixels", "size.shortest_edge", "size.longest_edge")
+    _least_asked_pixels = 0  # unlike the checkpoint's own minimum, it never gives way
+
+    def standard_options(self, options: pb.ProcessorOptions) -> pb.ProcessorOptions:
+        standard = super().standard_options(options)
+        for name, bound in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge")):
+            if pixels := getattr(standard, name):
+                setattr(standard.size, bound, pixels)
+                standard.ClearField(name)  # type: ignore[arg-type]
+        return standard
+
+    def _apply_options(self, options: pb.ProcessorOptions) -> None:
+        super()._apply_options(options)
+        processor = self.processor.image_processor
+        if not processor.do_resize:
+            raise ValueError("this checkpoint's processor has do_resize off")
+        least, most = options.size.shortest_edge, processor.size.longest_edge
+        if least > most:
+            raise ValueError(f"min_pixels is {least}, but max_pixels is only {most}")
+        self._least_asked_pixels = least
+
+    def coarser(self, most_rows: int) -> Iterator[pb.ProcessorOptions]:
+        processor = self.processor.image_processor
+        row_pixels = self._frames * (processor.patch_size * processor.merge_size) ** 2
+        # The first nearly always fits, but the processor rounds some sides up.
+        for rows in range(min(most_rows, processor.size.longest_edge // row_pixels), 0, -1):
+            if rows * row_pixels < self._least_asked_pixels:
+                raise InvalidRequest(
+                    f"min_pixels asks for more than its {most_rows} tokens (--max-image-tokens)"
+                )
+            yield pb.ProcessorOptions(size=pb.SizeBounds(longest_edge=rows * row_pixels))
 
     def _expand(self, width: int, height: int, low_detail: bool) -> Expansion:
         patch = self.processor.image_processor.patch_size
@@ -75,13 +107,16 @@ class GridFamily(Family):
         return self.config.vision_start_token_id, self.config.vision_end_token_id
 
     @property
-    def _low_detail_pixels(self) -> int:
-        return LOW_DETAIL_SIDE**2
+    def _frames(self) -> int:
+        """How many times the processor's bounds count each pixel of an image."""
+        return 1
 
     def _pixel_bounds(self, low_detail: bool) -> dict[str, int]:
         """Return the least and the most pixels of an image, which the processor calls edges."""
         size = self.processor.image_processor.size
-        most = min(size.longest_edge, self._low_detail_pixels) if low_detail else size.longest_edge
+        most = size.longest_edge
+        if low_detail:
+            most = min(most, self._frames * LOW_DETAIL_SIDE**2)
         return {"shortest_edge": min(size.shortest_edge, most), "longest_edge": most}
 
     def fits(self, image: pb.ImageLayout, token_ids: Sequence[int]) -> bool:

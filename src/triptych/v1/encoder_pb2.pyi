@@ -60,7 +60,7 @@ class EncodeRequest(_message.Message):
 
     @_builtins.property
     def image_indices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Empty, or one for each image: its place among the prompt's, from 0. An error names it by that."""
+        """Empty, or one for each image: the place of its file among the request's, from 0. An error names it by that."""
 
     @_builtins.property
     def files(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:

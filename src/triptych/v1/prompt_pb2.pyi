@@ -333,7 +333,7 @@ class ImageLayout(_message.Message):
     GRID_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
     key: _builtins.str
-    """A hash of the image's bytes and detail, from Prepare. Its tickets must vouch for the same.
+    """A hash of the image's bytes and how it is read, from Prepare. Its tickets must vouch for the same.
     Without it, nothing from this image onwards is cached.
     """
     @_builtins.property

@@ -24,7 +24,7 @@ class TextBlock(JsonObject):
 
 
 class Base64Source(JsonObject):
-    """An image file. Its content says what kind it is, so `media_type` is not read."""
+    """A file. Its content says what kind it is, so `media_type` is not read."""
 
     type: Literal["base64"]
     data: str
@@ -35,10 +35,15 @@ class Base64Source(JsonObject):
 
 
 class UrlSource(JsonObject):
-    """Where an image is."""
+    """Where a file is."""
 
     type: Literal["url"]
     url: str
+
+
+Source = Annotated[
+    Base64Source | UrlSource, Field(discriminator="type"), only_types("base64", "url")
+]
 
 
 class ImageBlock(JsonObject):
@@ -49,12 +54,26 @@ class ImageBlock(JsonObject):
     }
 
     type: Literal["image"]
-    source: Annotated[
-        Base64Source | UrlSource, Field(discriminator="type"), only_types("base64", "url")
-    ]
+    source: Source
 
     def write_to(self, message: pb.Message) -> None:
         message.parts.add().image.url = self.source.url
+
+
+class DocumentBlock(JsonObject):
+    """A PDF, in a message or in a tool's result."""
+
+    unsupported: ClassVar[dict[str, list[Any]]] = {"citations": [{}, {"enabled": False}]}
+
+    type: Literal["document"]
+    source: Source
+    title: str | None = None
+    context: str | None = None
+
+    def write_to(self, message: pb.Message) -> None:
+        for text in filter(None, (self.title, self.context)):
+            message.parts.add().text = f"{text}\n"
+        message.parts.add().document.url = self.source.url
 
 
 class ThinkingBlock(JsonObject):
@@ -83,7 +102,9 @@ class ToolUseBlock(JsonObject):
 
 
 ResultBlock = Annotated[
-    TextBlock | ImageBlock, Field(discriminator="type"), only_types("text", "image")
+    TextBlock | ImageBlock | DocumentBlock,
+    Field(discriminator="type"),
+    only_types("text", "image", "document"),
 ]
 
 
@@ -109,9 +130,9 @@ SystemBlocks = Annotated[
     list[Annotated[TextBlock, only_types("text")]], Field(fail_fast=True), text_as_list("text")
 ]
 UserBlock = Annotated[
-    TextBlock | ImageBlock | ToolResultBlock,
+    TextBlock | ImageBlock | DocumentBlock | ToolResultBlock,
     Field(discriminator="type"),
-    only_types("text", "image", "tool_result"),
+    only_types("text", "image", "document", "tool_result"),
 ]
 AssistantBlock = Annotated[
     TextBlock | ThinkingBlock | ToolUseBlock,

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
+from triptych.protocol.processor_options import read_processor_options
 from triptych.settings import Limits
 from triptych_gateway.api.anthropic.content import (
     AnthropicTurn,
@@ -134,6 +135,7 @@ class MessagesRequest(CommonOptions):
             tool_choice=choice.to_choice(),
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             separate_reasoning=True,
+            mm_processor_kwargs=read_processor_options(self.mm_processor_kwargs),
             chat_template_kwargs=self.template_options(thinks),
             continue_final_message=bool(messages) and messages[-1].role == pb.ROLE_ASSISTANT,
         )

@@ -71,8 +71,9 @@ def create_app(
 
     @app.post("/embed", dependencies=guarded)
     async def embed(request: Request) -> Response:
-        image = await bodies.read(request, read_image_request)
-        return Response(await gateway.embed(image), media_type="application/octet-stream")
+        image, options = await bodies.read(request, read_image_request)
+        file = await gateway.embed(image, options)
+        return Response(file, media_type="application/octet-stream")
 
     @app.get("/")
     async def home() -> Response:

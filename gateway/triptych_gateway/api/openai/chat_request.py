@@ -6,6 +6,7 @@ from pydantic import Field, field_validator
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
+from triptych.protocol.processor_options import read_processor_options
 from triptych.settings import Limits
 from triptych_gateway.api.json_body import CheckedText, JsonObject
 from triptych_gateway.api.openai import unsupported
@@ -40,6 +41,7 @@ class ChatRequest(FormatFields, SamplingFields):
         "tool_choice",
         "parallel_tool_calls",
         "chat_template_kwargs",
+        "mm_processor_kwargs",
     )
 
     messages: list[ChatMessage] = Field(fail_fast=True)
@@ -93,6 +95,7 @@ class ChatRequest(FormatFields, SamplingFields):
             continue_final_message=bool(self.continue_final_message),
             add_generation_prompt=self.add_generation_prompt,
             skip_special_tokens=self.skip_special_tokens is not False,
+            mm_processor_kwargs=read_processor_options(self.mm_processor_kwargs),
         )
 
     def _template_variables(self) -> str:
@@ -111,7 +114,13 @@ def read_chat_request(body: bytes, limits: Limits) -> tuple[ChatRequest, Generat
     return chat.model_copy(update={"messages": []}), chat.to_request()
 
 
-def read_image_request(body: bytes, limits: Limits) -> pb.Image:
-    part = pb.Part()
-    ImagePart.read(body, limits).write_to(part)
-    return part.image
+class EmbedBody(ImagePart):
+    """The body of `/embed`: an image's content part, and how to read it."""
+
+    mm_processor_kwargs: dict[str, Any] | None = None
+
+
+def read_image_request(body: bytes, limits: Limits) -> tuple[pb.Image, pb.ProcessorOptions]:
+    embed, part = EmbedBody.read(body, limits), pb.Part()
+    embed.write_to(part)
+    return part.image, read_processor_options(embed.mm_processor_kwargs)

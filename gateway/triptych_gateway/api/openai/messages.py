@@ -6,11 +6,11 @@ and one that was built apart would be copied twice at each level, with the GIL h
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, StrictInt, field_validator
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
-from triptych_gateway.api.json_body import JsonObject
+from triptych_gateway.api.json_body import CheckedText, JsonObject
 from triptych_gateway.api.openai import unsupported
 from triptych_gateway.api.openai.tools import ChatToolCall
 
@@ -42,7 +42,7 @@ class TextPart(JsonObject):
 
 
 class ImagePart(JsonObject):
-    """An image in a message. It is also the whole body of `/embed`."""
+    """An image in a message."""
 
     unsupported = unsupported.IN_IMAGE
 
@@ -73,7 +73,42 @@ class EmbeddingsPart(JsonObject):
         part.image.url = f"data:;base64,{self.image_embeds}"
 
 
-ContentPart = Annotated[TextPart | ImagePart | EmbeddingsPart, Field(discriminator="type")]
+class File(JsonObject):
+    """Where a document is, and which of its pages to read. Its content says what kind it is."""
+
+    unsupported = unsupported.IN_FILE
+    easily_mistyped = ("pages",)
+
+    file_data: str | None = None
+    file_url: str | None = None
+    pages: CheckedText | StrictInt | None = None
+    detail: Literal["auto", "low", "high", "original"] | None = None
+
+    def write_to(self, part: pb.Part) -> None:
+        source = self.file_data or self.file_url
+        if not source or (self.file_data and self.file_url):
+            raise InvalidRequest("a file needs either `file_data` or `file_url`")
+        is_bare_base64 = self.file_data and ":" not in source[:16]
+        part.document.url = f"data:;base64,{source}" if is_bare_base64 else source
+        part.document.pages = "" if self.pages is None else str(self.pages)
+        part.document.detail = DETAILS[self.detail or "auto"]
+
+
+class FilePart(JsonObject):
+    """A document in a message."""
+
+    unsupported = unsupported.BESIDE_FILE
+
+    type: Literal["file"]
+    file: File
+
+    def write_to(self, part: pb.Part) -> None:
+        self.file.write_to(part)
+
+
+ContentPart = Annotated[
+    TextPart | ImagePart | EmbeddingsPart | FilePart, Field(discriminator="type")
+]
 
 
 class ChatMessage(JsonObject):

@@ -11,12 +11,13 @@ TokenId = Annotated[int, Field(ge=0, lt=2**32)]
 
 
 class SamplingFields(JsonObject):
-    """The model's name, the sampling options and the template's variables."""
+    """The model's name, the sampling options, and the template's and processor's options."""
 
     model: CheckedText | None = None
     stream: bool | None = None
     cache_salt: CheckedText | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
     stop_token_ids: list[TokenId] | None = Field(None, fail_fast=True)
     min_tokens: Int32 | None = None
     ignore_eos: bool | None = None

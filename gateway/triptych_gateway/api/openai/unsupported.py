@@ -29,7 +29,6 @@ IN_REQUEST: dict[str, list[Any]] = {
     "max_new_tokens": [],
     "max_output_tokens": [],
     "media_io_kwargs": [{}],
-    "mm_processor_kwargs": [{}],
     "modalities": [["text"]],
     "no_repeat_ngram_size": [0],
     "no_stop_trim": [False],
@@ -52,9 +51,12 @@ IN_MESSAGE: dict[str, list[Any]] = {
 IN_IMAGE: dict[str, list[Any]] = {
     "max_pixels": [],
     "min_pixels": [],
+    "pages": [],
     "resized_height": [],
     "resized_width": [],
 }
+IN_FILE: dict[str, list[Any]] = {**IN_IMAGE, "dpi": [], "file_id": [], "page_range": []}
+BESIDE_FILE: dict[str, list[Any]] = {"detail": ["auto"], "pages": []}  # they belong inside it
 IN_STRUCTURED_OUTPUTS: dict[str, list[Any]] = {
     "disable_additional_properties": [False],
     "grammar": [],

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from triptych import v1 as pb
@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor
 
-# The least and the most of the budgets that the processor accepts.
-LOW_DETAIL_TOKENS, MOST_IMAGE_TOKENS = 70, 1120
+BUDGETS = (1120, 560, 280, 140, 70)  # the only ones that the processor accepts
+LOW_DETAIL_TOKENS, MOST_IMAGE_TOKENS = min(BUDGETS), max(BUDGETS)
 
 
 class Gemma4(Family):
@@ -28,6 +28,17 @@ class Gemma4(Family):
     vision_modules = ("vision_tower", "embed_vision")
     unused_modules = ("audio_tower", "embed_audio")
     fits_fused_steps = False
+    option_names = ("max_soft_tokens",)
+
+    def _apply_options(self, options: pb.ProcessorOptions) -> None:
+        super()._apply_options(options)
+        if self._budget(low_detail=False) not in BUDGETS:
+            raise ValueError(f"max_soft_tokens must be one of {', '.join(map(str, BUDGETS))}")
+
+    def coarser(self, most_rows: int) -> Iterator[pb.ProcessorOptions]:
+        for budget in BUDGETS:
+            if budget < self._budget(low_detail=False):
+                yield pb.ProcessorOptions(max_soft_tokens=budget)
 
     def _expand(self, width: int, height: int, low_detail: bool) -> Expansion:
         wide, tall = self.resized_size(width, height, low_detail)

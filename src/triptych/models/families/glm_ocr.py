@@ -1,6 +1,5 @@
 """GLM-OCR: a grid of patches, read by a GLM language model with M-RoPE."""
 
-from triptych.models.family import LOW_DETAIL_SIDE
 from triptych.models.grid_family import GridFamily
 
 
@@ -19,10 +18,6 @@ class GlmOcr(GridFamily):
     @property
     def _frame_token_ids(self) -> tuple[int, int]:
         return self.config.image_start_token_id, self.config.image_end_token_id
-
-    @property
-    def _low_detail_pixels(self) -> int:
-        return self._frames * LOW_DETAIL_SIDE**2
 
     @property
     def _frames(self) -> int:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from triptych import v1 as pb
 from triptych.media.expansion import Expansion, Tiling
 from triptych.models.family import Family, Tile
 
 if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor
+
+MOST_TILES = 128  # the processor's search for a grid takes the square of this in steps
 
 
 class InternVl(Family):
@@ -23,11 +26,32 @@ class InternVl(Family):
     serves_dynamic_rope = True  # InternVL3 is published with it
     vision_modules = ("vision_tower", "multi_modal_projector")
     tiling = Tiling.SEPARATE
+    option_names = ("crop_to_patches", "min_patches", "max_patches")
+    # The stock processor cuts tiles even though published image processors are set not to.
+    _crops = True
+
+    def _apply_options(self, options: pb.ProcessorOptions) -> None:
+        super()._apply_options(options)
+        self._crops = options.crop_to_patches or not options.HasField("crop_to_patches")
+        processor = self.processor.image_processor
+        if not processor.min_patches <= processor.max_patches <= MOST_TILES:
+            raise ValueError(
+                f"max_patches must be from min_patches ({processor.min_patches}) to {MOST_TILES}"
+            )
+
+    def coarser(self, most_rows: int) -> Iterator[pb.ProcessorOptions]:
+        processor = self.processor.image_processor
+        tiles = min(most_rows // self._tile_rows - 1, processor.max_patches)  # and the overview
+        if tiles >= processor.min_patches:
+            yield pb.ProcessorOptions(max_patches=tiles)
+
+    def _options(self, low_detail: bool) -> dict[str, bool]:
+        return {"crop_to_patches": self._crops and not low_detail, "do_resize": True}
 
     def _expand(self, width: int, height: int, low_detail: bool) -> Expansion:
         processor = self.processor.image_processor
         return self._frame(
-            processor.get_number_of_image_patches(height, width, _options(low_detail))
+            processor.get_number_of_image_patches(height, width, self._options(low_detail))
         )
 
     def resized_size(self, width: int, height: int, low_detail: bool) -> tuple[int, int]:
@@ -37,7 +61,9 @@ class InternVl(Family):
 
         processor = self.processor.image_processor
         tile = processor.size
-        least, most = (1, 1) if low_detail else (processor.min_patches, processor.max_patches)
+        least, most = processor.min_patches, processor.max_patches
+        if low_detail or not self._crops:
+            least = most = 1
         wide, tall = get_optimal_tiled_canvas(
             (height, width), (tile.height, tile.width), least, most
         )
@@ -72,14 +98,9 @@ class InternVl(Family):
         return int(self.expand(width, height, low_detail).tiles * tile.height * tile.width)
 
     def split_into_tiles(self, picture: Image, low_detail: bool) -> list[Tile]:
-        options = _options(low_detail)
+        options = self._options(low_detail)
         inputs = self.processor.image_processor([picture], return_tensors="pt", **options)
         return [{"pixel_values": tile} for tile in inputs["pixel_values"]]
 
     def embed_tiles(self, model: Any, tiles: Tile) -> Sequence[Tensor]:
         return list(model.model.get_image_features(**tiles, return_dict=True).pooler_output)
-
-
-def _options(low_detail: bool) -> dict[str, bool]:
-    """The stock processor cuts tiles even though published image processors are set not to."""
-    return {"crop_to_patches": not low_detail, "do_resize": True}

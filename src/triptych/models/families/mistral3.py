@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from transformers import BatchFeature, ProcessorMixin
 
+from triptych import v1 as pb
 from triptych.errors import StartupError
 from triptych.media.expansion import Expansion
 from triptych.models.family import LOW_DETAIL_SIDE, Family, Features
@@ -49,6 +51,7 @@ class Mistral3(Family):
     vision_modules = ("vision_tower", "multi_modal_projector")
     grid_name = "token_grid"
     packs_images = True
+    option_names = ("size.longest_edge",)
 
     def __init__(self, folder: Path, config: Any) -> None:
         super().__init__(folder, config)
@@ -67,6 +70,17 @@ class Mistral3(Family):
                 "and must not set do_center_crop"
             )
         return processor
+
+    def _apply_options(self, options: pb.ProcessorOptions) -> None:
+        # The tower has no positions for a longer side.
+        if options.size.longest_edge > (most := self.config.vision_config.image_size):
+            raise ValueError(f"size.longest_edge must be at most {most}")
+        super()._apply_options(options)
+
+    def coarser(self, most_rows: int) -> Iterator[pb.ProcessorOptions]:
+        side = self._token_side
+        for tokens in range((self._longest_edge(low_detail=False) - 1) // side, 0, -1):
+            yield pb.ProcessorOptions(size=pb.SizeBounds(longest_edge=tokens * side))
 
     def _expand(self, width: int, height: int, low_detail: bool) -> Expansion:
         wide, tall = self.resized_size(width, height, low_detail)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from triptych import v1 as pb
 from triptych.media.expansion import Expansion, Tiling
 from triptych.models.family import Family, Tile
 
@@ -22,6 +23,14 @@ class SmolVlm(Family):
     language_module = "text_model"
     tiling = Tiling.SEPARATE
     grid_name = "tile_grid"
+    option_names = ("size.longest_edge", "do_image_splitting")
+
+    def coarser(self, most_rows: int) -> Iterator[pb.ProcessorOptions]:
+        processor = self.processor.image_processor
+        side = processor.max_image_size["longest_edge"]
+        most_tiles = most_rows // self.processor.image_seq_len - 1  # and the overview
+        for tiles in range(min(most_tiles, (processor.size.longest_edge - 1) // side), 1, -1):
+            yield pb.ProcessorOptions(size=pb.SizeBounds(longest_edge=tiles * side))
 
     def _expand(self, width: int, height: int, low_detail: bool) -> Expansion:
         _, tall, wide = self.processor.image_processor.get_number_of_image_patches(

@@ -8,7 +8,7 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych_gateway.api.json_body import JsonObject, only_types, text_as_list
 from triptych_gateway.api.openai import unsupported
-from triptych_gateway.api.openai.messages import DETAILS
+from triptych_gateway.api.openai.messages import DETAILS, File
 from triptych_gateway.api.openai.responses.tools import qualified_name
 from triptych_gateway.api.turns import current_turn, end_paragraph
 
@@ -44,10 +44,16 @@ class InputImage(JsonObject):
         part.image.detail = DETAILS[self.detail or "auto"]
 
 
+class InputFile(File):
+    """A document, in a message or in a function's output."""
+
+    type: Literal["input_file"]
+
+
 InputPart = Annotated[
-    InputText | InputImage,
+    InputText | InputImage | InputFile,
     Field(discriminator="type"),
-    only_types("input_text", "output_text", "input_image"),
+    only_types("input_text", "output_text", "input_image", "input_file"),
 ]
 InputParts = Annotated[list[InputPart], Field(fail_fast=True), text_as_list("input_text")]
 

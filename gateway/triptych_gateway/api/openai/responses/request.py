@@ -6,6 +6,7 @@ from pydantic import Field, field_validator
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
+from triptych.protocol.processor_options import read_processor_options
 from triptych.settings import Limits
 from triptych_gateway.api.json_body import JsonObject
 from triptych_gateway.api.openai.common_options import CHAT_OPTIONS, CommonOptions
@@ -113,6 +114,7 @@ class ResponsesRequest(CommonOptions):
             tool_choice=tool_choice,
             parallel_tool_calls=self.parallel_tool_calls is not False,
             separate_reasoning=True,
+            mm_processor_kwargs=read_processor_options(self.mm_processor_kwargs),
             chat_template_kwargs=self.template_options(effort != "none" if effort else None),
         )
 

@@ -1,0 +1,122 @@
+"""Chooses how closely an image is read, from `mm_processor_kwargs` and `--max-image-tokens`."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from triptych import v1 as pb
+from triptych.errors import InvalidRequest, StartupError
+from triptych.media.expansion import Expansion, ImageExpander
+from triptych.media.pictures import PictureHeader, reduced_size
+from triptych.protocol.processor_options import merged, parse_processor_options
+from triptych.settings import FrontSettings, Limits
+
+Size = tuple[int, int]
+ORDINARY_SIZE = (1024, 768)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The way in which one image is read, and the tokens that come of it."""
+
+    options: pb.ProcessorOptions
+    low_detail: bool
+    expansion: Expansion
+    reduction: int = 1  # how many times smaller than its file the picture is decoded
+
+
+@dataclass(frozen=True)
+class Resolution:
+    """The processor's options for a request, and the bound on the tokens of each of its images."""
+
+    family: ImageExpander
+    limits: Limits
+    options: pb.ProcessorOptions = field(default_factory=pb.ProcessorOptions)
+    max_image_tokens: int | None = None
+
+    @classmethod
+    def from_settings(cls, family: ImageExpander, settings: FrontSettings) -> Self:
+        """The server's default. It fails at start if that would refuse every image."""
+        resolution = cls(family, settings, max_image_tokens=settings.max_image_tokens)
+        if not settings.mm_processor_kwargs and not settings.max_image_tokens:
+            return resolution
+        try:
+            resolution = resolution.overridden(
+                parse_processor_options(settings.mm_processor_kwargs)
+            )
+            resolution.within_tokens(ORDINARY_SIZE, low_detail=False)
+        except InvalidRequest as error:
+            raise StartupError(f"no image could be read with these flags: {error}") from None
+        return resolution
+
+    def overridden(self, options: pb.ProcessorOptions) -> Self:
+        """This, with some options replaced. They are checked against the family and the limits."""
+        options = merged(self.options, self.family.standard_options(options))
+        limit = self.limits.max_image_pixels
+        if (largest := max(options.size.shortest_edge, options.size.longest_edge)) > limit:
+            raise InvalidRequest(
+                f"mm_processor_kwargs: {largest} is over the limit of {limit} (--max-image-pixels)"
+            )
+        self.family.with_options(options)  # which checks that they agree with each other
+        return replace(self, options=options)
+
+    def read(self, header: PictureHeader, low_detail: bool) -> Reading:
+        reading = self.within_tokens(header.size, low_detail)
+        if header.reductions != (1,):
+            reading = self._reduced(reading, header)
+        self._check_resized_size(reading, reduced_size(header.size, reading.reduction))
+        self.check_tokens(reading.expansion)
+        return reading
+
+    def within_tokens(self, size: Size, low_detail: bool) -> Reading:
+        """The closest reading that keeps to `--max-image-tokens`."""
+        for reading in self._readings(size, low_detail):
+            if reading.expansion.rows <= (self.max_image_tokens or math.inf):
+                break
+        self.check_tokens(reading.expansion)
+        return reading
+
+    def check_tokens(self, expansion: Expansion) -> None:
+        if self.max_image_tokens and expansion.rows > self.max_image_tokens:
+            raise InvalidRequest(
+                f"it takes {expansion.rows} tokens and cannot be made smaller, but the limit is "
+                f"{self.max_image_tokens} (--max-image-tokens)"
+            )
+
+    def _readings(self, size: Size, low_detail: bool) -> Iterator[Reading]:
+        """The reading that was asked for, and then ever coarser ones."""
+
+        def reading(options: pb.ProcessorOptions, low_detail: bool) -> Reading:
+            expansion = self.family.with_options(options).expand(*size, low_detail)
+            return Reading(options, low_detail, expansion)
+
+        yield reading(self.options, low_detail)
+        assert self.max_image_tokens, "the first reading suits every image when there is no bound"
+        for coarser in self.family.with_options(self.options).coarser(self.max_image_tokens):
+            yield reading(merged(self.options, coarser), low_detail)
+        yield reading(self.options, low_detail=True)
+
+    def _reduced(self, reading: Reading, header: PictureHeader) -> Reading:
+        """Decode a huge JPEG as small as it can be while the model still has to shrink it."""
+        family = self.family.with_options(reading.options)
+        wanted_width, wanted_height = family.resized_size(*header.size, reading.low_detail)
+        for reduction in sorted(header.reductions, reverse=True):
+            width, height = reduced_size(header.size, reduction)
+            expansion = family.expand(width, height, reading.low_detail)
+            if width >= wanted_width and height >= wanted_height and expansion == reading.expansion:
+                break
+        return replace(reading, expansion=expansion, reduction=reduction)
+
+    def _check_resized_size(self, reading: Reading, size: Size) -> None:
+        family, limit = self.family, self.limits.max_image_pixels
+        width, height = family.with_options(reading.options).resized_size(*size, reading.low_detail)
+        if width * height <= limit:
+            return
+        # A limit below the size that the model enlarges every image to must not refuse them all.
+        usual_size = family.resized_size(*family.largest_size(limit), reading.low_detail)
+        if width * height > math.prod(usual_size):
+            raise InvalidRequest(
+                f"{family.title} would resize its {size[0]} x {size[1]} pixels to "
+                f"{width} x {height}, over the limit of {limit} (--max-image-pixels)"
+            )
