@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import islice
 from typing import TypeGuard
 
 import pillow_heif
@@ -15,7 +14,6 @@ from PIL import (
     ExifTags,
     IcoImagePlugin,
     Image,
-    ImageSequence,
     PngImagePlugin,
     TiffImagePlugin,
     UnidentifiedImageError,
@@ -25,6 +23,7 @@ from triptych.errors import InvalidRequest
 from triptych.media import jpeg
 from triptych.media.colours import colour_correction, strips, to_srgb
 from triptych.media.readers.pages import select_pages
+from triptych.media.readers.tiff import frame_of_page, page_frames
 from triptych.settings import DEFAULT_MAX_PIXELS, MIB, Limits
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
@@ -45,8 +44,6 @@ QUARTER_TURNS = {TURNS[orientation] for orientation in (5, 6, 7, 8)}  # swap wid
 
 LONGEST_SIDE = 1_000_000  # each line costs memory, however few pixels it has
 JPEG_REDUCTIONS = (2, 4, 8)  # a JPEG can be decoded at these fractions of its sides
-MOST_TIFF_FRAMES = 1000
-TIFF_PREVIEW_OR_MASK = 0b101  # bits of a frame's NewSubfileType
 
 # The peak of `load_picture`: the decoded image, its converted copy, and the codec's own buffers.
 DECODING_BYTES_PER_PIXEL = {"PNG": 8, "GIF": 8, "BMP": 8, "JPEG": 12, "TIFF": 12}
@@ -81,7 +78,7 @@ def read_page_headers(
 ) -> tuple[int, list[tuple[int, PictureHeader]]]:
     """How many pages the file has, and the number and header of each chosen one."""
     with _opened(data, limits) as file:
-        frames = list(_page_frames(file)) or [0]
+        frames = list(page_frames(file)) or [0]
         numbers = select_pages(choice, len(frames), limits.max_pages)
         return len(frames), [(each, _header(file, limits, frames[each - 1])) for each in numbers]
 
@@ -103,7 +100,7 @@ def was_misread_by_first_release(data: bytes, limits: Limits) -> bool:
     the frame at which Pillow opens it.
     """
     with _opened(data, limits) as file, _opened(data, limits) as as_first_read:
-        image = _shown_frame(file, limits, _frame_of_page(file, 1))
+        image = _shown_frame(file, limits, frame_of_page(file, 1))
         if image.tell() != as_first_read.tell() or _has_hidden_frame(image):
             return True
         if colour_correction(image):
@@ -127,7 +124,7 @@ def _header(file: Image.Image, limits: Limits, frame: int) -> PictureHeader:
 
 def _decode(data: bytes, limits: Limits, page: int, reduction: int) -> Image.Image:
     with _opened(data, limits) as file:
-        image = _shown_frame(file, limits, _frame_of_page(file, page))
+        image = _shown_frame(file, limits, frame_of_page(file, page))
         turn = _turn(image)
         if (reduction := max(reduction, *_reductions(image, limits)[:1])) > 1:
             image.draft(None, (image.width // reduction, image.height // reduction))
@@ -221,21 +218,6 @@ def _too_many_pixels(pixels: str, limits: Limits) -> InvalidRequest:
     return InvalidRequest(
         f"{pixels} are over the limit of {limits.max_image_pixels} (--max-image-pixels)"
     )
-
-
-def _page_frames(file: Image.Image) -> Iterator[int]:
-    """The indices of a TIFF's frames that are pages. Others may be previews or masks of those."""
-    if not isinstance(file, TiffImagePlugin.TiffImageFile):
-        return
-    for frame, _ in enumerate(ImageSequence.Iterator(file)):
-        if frame == MOST_TIFF_FRAMES:
-            raise InvalidRequest(f"it is a TIFF of over {MOST_TIFF_FRAMES} pages; split it")
-        if not file.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & TIFF_PREVIEW_OR_MASK:
-            yield frame
-
-
-def _frame_of_page(file: Image.Image, page: int) -> int:
-    return next(islice(_page_frames(file), page - 1, None), 0)
 
 
 def _has_hidden_frame(image: Image.Image) -> TypeGuard[PngImagePlugin.PngImageFile]:
