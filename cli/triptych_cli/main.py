@@ -15,6 +15,7 @@ from triptych.settings import (
     PrefillSettings,
 )
 from triptych_cli.commands.ask import ask
+from triptych_cli.commands.batch import BatchConnection, batch
 from triptych_cli.commands.cache import cache
 from triptych_cli.commands.chat import chat
 from triptych_cli.commands.encode import encode
@@ -36,6 +37,7 @@ app = typer.Typer(
 app.command()(with_flags(UpSettings)(up))
 for command in (ask, chat, encode, status, doctor):
     app.command()(with_flags(Connection)(command))
+app.command()(with_flags(BatchConnection)(batch))
 app.command()(health)
 app.add_typer(cache, name="cache")
 

@@ -1,0 +1,137 @@
+"""A folder as a batch: the same question about each file, or about each page."""
+
+import asyncio
+import hashlib
+import os
+import stat
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO
+
+from triptych.errors import InvalidRequest
+from triptych.media.readers.pool import ReaderPool
+from triptych_cli.batch.items import PAGE_MARK, BatchItem
+from triptych_cli.batch.pages import cut_page, list_pages
+from triptych_cli.batch.question import HEAD_BYTES, FileQuestion, kind_of
+from triptych_cli.batch.upload import FileStamp, Upload
+from triptych_cli.batch.walk import walk
+
+READER_SECONDS = 30
+SMALL_DOCUMENT_BYTES = 2**20  # sending one whole for each page costs less than cutting it up
+
+
+class FolderSource:
+    """The files under a folder, or one file, with what to ask about each."""
+
+    def __init__(
+        self,
+        root: Path,
+        question: FileQuestion,
+        pages: str,
+        per_page: bool,
+        left_out: Sequence[Path],
+    ) -> None:
+        self.options: object = [question.identity(), pages, per_page]
+        self.max_tokens = question.max_tokens
+        self.question = question
+        self._root = root
+        self._pages = pages
+        self._per_page = per_page
+        self._left_out = [path.stat() for path in left_out if os.access(path, os.F_OK)]
+        self._readers = ReaderPool(READER_SECONDS)
+
+    async def items(self) -> AsyncIterator[BatchItem]:
+        is_folder = self._root.is_dir()
+        base = self._root if is_folder else self._root.parent
+        for path in walk(self._root) if is_folder else [str(self._root)]:
+            if self._is_left_out(path):
+                continue
+            name = _relative_name(path, base)
+            item = BatchItem(name, name, path, name, wants_json=bool(self.question.schema))
+            if not self._per_page:
+                yield item
+                continue
+            async for page in self._pages_of(item):
+                yield page
+
+    async def digest(self, item: BatchItem) -> str:
+        if item.digest:
+            return item.digest
+        with _open(item.path) as file:
+            return await _digest(file)
+
+    @asynccontextmanager
+    async def upload(self, item: BatchItem) -> AsyncIterator[Upload]:
+        with _open(item.path) as file:
+            stamp = item.stamp or FileStamp.of(file)
+            kind = kind_of(item.path, file.read(HEAD_BYTES))
+            digest = item.digest or await _digest(file)
+            if not (item.page and stamp.size > SMALL_DOCUMENT_BYTES):
+                pages = str(item.page or self._pages)
+                yield self._upload(file, stamp, digest, kind, pages)
+                return
+            with TemporaryFile(buffering=0) as scratch:
+                if await self._write_page(item.path, item.page, scratch):
+                    stamp.check(file)
+                    yield self._upload(scratch, FileStamp.of(scratch), digest, kind, "")
+                else:
+                    yield self._upload(file, stamp, digest, kind, str(item.page))
+
+    def _upload(
+        self, file: IO[bytes], stamp: FileStamp, digest: str, kind: str, pages: str
+    ) -> Upload:
+        before, after = self.question.around_file(kind, pages)
+        return Upload(file, stamp, digest, (0, stamp.size), True, before, after)
+
+    async def _write_page(self, path: str, page: int, scratch: IO[bytes]) -> bool:
+        """Write a file that holds this page alone, if one can be made that looks the same."""
+        with suppress(InvalidRequest):  # the gateway then judges the page in the whole file
+            if content := await self._readers.call(cut_page, path, page):
+                return scratch.write(content) == len(content)
+        return False
+
+    async def _pages_of(self, item: BatchItem) -> AsyncIterator[BatchItem]:
+        """A document's pages. Any other file, and a document that cannot be read, is one item."""
+        numbers: Sequence[int] = ()
+        try:
+            with _open(item.path) as file:
+                if kind_of(item.path, file.read(HEAD_BYTES)) == "document":
+                    item = replace(item, stamp=FileStamp.of(file), digest=await _digest(file))
+                    numbers = await self._readers.call(list_pages, item.path, self._pages)
+        except InvalidRequest as error:
+            item = replace(item, problem=str(error))
+        except OSError as error:
+            item = replace(item, problem=f"it cannot be read: {error.strerror}")
+        if not numbers:
+            yield item
+        for number in numbers:
+            custom_id = f"{item.name}{PAGE_MARK}{number}"
+            yield replace(item, custom_id=custom_id, label=custom_id, page=number)
+
+    def _is_left_out(self, path: str) -> bool:
+        with suppress(OSError):
+            return any(os.path.samestat(Path(path).stat(), each) for each in self._left_out)
+        return False
+
+
+def _relative_name(path: str, base: Path) -> str:
+    r"""JSON is Unicode, so a byte that is not UTF-8 is written out, as \xe9."""
+    return os.fsencode(os.path.relpath(path, base)).decode(errors="backslashreplace")
+
+
+def _open(path: str) -> IO[bytes]:
+    """Without O_NONBLOCK, opening a named pipe would wait for a writer."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise OSError(0, "Not a regular file")
+    return os.fdopen(descriptor, "rb")
+
+
+async def _digest(file: IO[bytes]) -> str:
+    file.seek(0)
+    digest = await asyncio.to_thread(hashlib.file_digest, file, "sha256")  # type: ignore[arg-type]
+    return digest.hexdigest()

@@ -1,0 +1,96 @@
+"""What is asked about each file, as the body of a chat completion."""
+
+import json
+import mimetypes
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from typing import Any
+
+CONTENT = "data:;base64,"  # the gateway knows a file by its content, and ignores a media type
+TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # the last two are BigTIFF's
+HEAD_BYTES = 1024  # a PDF's signature may lie anywhere in these
+MOST_PAGES = 100_000  # of one document
+
+ContentPart = dict[str, Any]
+
+# The content part for each kind of file, given the detail and the pages. A kind other than
+# "document" is the first half of a media type.
+PARTS: dict[str, Callable[[str, str], ContentPart]] = {
+    "document": lambda detail, pages: {
+        "type": "file",
+        "file": {"file_data": CONTENT, "detail": detail, "pages": pages or None},
+    },
+    "image": lambda detail, _: {
+        "type": "image_url",
+        "image_url": {"url": CONTENT, "detail": detail},
+    },
+}
+
+
+def kind_by_name(path: str) -> str | None:
+    media_type = mimetypes.guess_type(f"/{path}")[0] or ""  # the slash keeps it from being a URL
+    kind = "document" if media_type == "application/pdf" else media_type.partition("/")[0]
+    return kind if kind in PARTS else None
+
+
+def kind_of(path: str, head: bytes) -> str:
+    """A file of no known kind goes as an image, and the gateway says if it is none."""
+    if head.startswith(TIFF_SIGNATURES) or b"%PDF-" in head:
+        return "document"
+    return kind_by_name(path) or "image"
+
+
+@dataclass(frozen=True)
+class FileQuestion:
+    """The prompt and the options that go with every file of a folder."""
+
+    prompt: str | None
+    system: str | None
+    schema: str | None  # as text, which keeps every digit of its numbers
+    detail: str
+    max_tokens: int | None
+    temperature: float
+    seed: int | None
+    mm_processor_kwargs: dict[str, Any] | None
+    skip_special_tokens: bool
+
+    def body(self, parts: list[ContentPart]) -> dict[str, Any]:
+        prompt = self.prompt
+        if prompt is None and self.schema:  # the model never sees the format itself
+            shown = json.dumps(json.loads(self.schema), ensure_ascii=False)
+            prompt = f"Answer in JSON that follows this schema: {shown}"
+        content = [*parts, {"type": "text", "text": prompt}] if prompt else parts
+        opening = [{"role": "system", "content": self.system}] if self.system else []
+        output_format = {"type": "json_schema", "json_schema": {"schema": self.schema}}
+        return {
+            "max_tokens": self.max_tokens,
+            "temperature": self.temperature,
+            "seed": self.seed,
+            "mm_processor_kwargs": self.mm_processor_kwargs,
+            "skip_special_tokens": self.skip_special_tokens,
+            "response_format": output_format if self.schema else None,
+            "messages": [*opening, {"role": "user", "content": content}],
+        }
+
+    def trial_body(self) -> dict[str, Any]:
+        """A request that is wrong only if every file's would be."""
+        return self.body([{"type": "text", "text": "."}])
+
+    def around_file(self, kind: str, pages: str) -> tuple[bytes, bytes]:
+        """The body's JSON before a file's base64, and after it."""
+        text = json.dumps(self.body([PARTS[kind](self.detail, pages)]))
+        # The file comes first in its message, and no quote in the user's own text is bare.
+        part_start = text.index('{"role": "user"')
+        at = text.index(CONTENT, part_start) + len(CONTENT)
+        return text[:at].encode(), text[at:].encode()
+
+    def identity(self) -> object:
+        """What two runs must share for their answers to go into one file.
+
+        It leaves out `max_tokens`, the schema's layout, and options that are unset, so that a
+        release which adds one can carry on an older output.
+        """
+        schema = self.schema and repr(json.loads(self.schema, parse_float=Decimal))
+        options = vars(replace(self, max_tokens=None, schema=schema))
+        return {name: value for name, value in options.items() if value is not None}

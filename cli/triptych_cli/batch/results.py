@@ -1,0 +1,101 @@
+"""A line of the output, in the shape of OpenAI's Batch API.
+
+Its `id` is made of hashes of what it answers. The output is thus a run's whole state, and nothing
+beside it can fall out of step with it.
+"""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from typing import Any, Self
+
+from triptych_cli.batch.items import PERMANENT_CODES
+
+ID_PREFIX = "batch_req_"
+LINE_START = f'{{"id":"{ID_PREFIX}'.encode()
+ID = re.compile(rf"{ID_PREFIX}([0-9a-f]{{12}})_([0-9a-f]{{12}})_([0-9a-f]{{24}})")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a request ended. It has succeeded if it has no error."""
+
+    response: dict[str, Any] | None = None
+    error: dict[str, Any] | None = None
+    is_cut: bool = False  # by the length limit
+
+    @classmethod
+    def failure(cls, code: str, message: str, response: dict[str, Any] | None = None) -> Self:
+        return cls(response, {"code": code, "message": message})
+
+    @property
+    def is_transient(self) -> bool:
+        return self.error is not None and self.error["code"] not in PERMANENT_CODES
+
+
+@dataclass(frozen=True)
+class ResultLine:
+    """An outcome, with the hashes of the model, the options and the content that gave it."""
+
+    model_hash: str
+    options_hash: str
+    request_hash: str
+    custom_id: str | None
+    outcome: Outcome
+
+    @classmethod
+    def parse(cls, line: bytes) -> Self:
+        """Raises `ValueError` for anything that `to_bytes` did not write."""
+        match json.loads(line.decode("utf-8-sig")):
+            case {
+                "id": str(line_id),
+                "custom_id": str() | None as custom_id,
+                "response": dict() | None as response,
+                "error": {"code": str(), "message": str()} | None as error,
+            } if hashes := ID.fullmatch(line_id):
+                outcome = Outcome(response, error, is_cut(response and response.get("body")))
+                return cls(hashes[1], hashes[2], hashes[3], custom_id, outcome)
+        raise ValueError("it is not a result")
+
+    def to_bytes(self) -> bytes:
+        line = {
+            "id": f"{ID_PREFIX}{self.model_hash}_{self.options_hash}_{self.request_hash}",
+            "custom_id": self.custom_id,
+            "response": self.outcome.response,
+            "error": self.outcome.error,
+        }
+        # As ASCII, since many programs would also split a line at a character such as U+2028.
+        return json.dumps(line, separators=(",", ":")).encode() + b"\n"
+
+
+class ResultSigner:
+    """The maker of a run's result lines, which can tell whether an older line still holds."""
+
+    def __init__(self, model: object, options: object, max_tokens: int | None) -> None:
+        self.model_hash = _hash(model)[:12]
+        self.options_hash = _hash(options)[:12]
+        self._max_tokens = max_tokens
+
+    def sign(self, custom_id: str | None, digest: str, outcome: Outcome) -> ResultLine:
+        # An answer that ended by itself is the same under any limit that it fits in.
+        limit = self._max_tokens if outcome.is_cut or outcome.error else "any"
+        request_hash = _hash([custom_id, digest, limit])[:24]
+        return ResultLine(self.model_hash, self.options_hash, request_hash, custom_id, outcome)
+
+    def still_holds(self, result: ResultLine, digest: str) -> bool:
+        return result == self.sign(result.custom_id, digest, result.outcome)
+
+
+def is_cut(body: object) -> bool:
+    """Whether the length limit ended an answer, in a chat completion or in a response."""
+    match body:
+        case {"choices": list(choices)}:
+            return any(choice.get("finish_reason") == "length" for choice in choices)
+        case {"status": "incomplete"}:
+            return True
+    return False
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

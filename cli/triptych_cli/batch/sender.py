@@ -1,0 +1,142 @@
+"""Sends requests at the stack's own pace, through refusals and outages."""
+
+import asyncio
+import math
+import time
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import NoReturn
+
+import httpx2
+
+from triptych.errors import RETRY_AFTER_SECONDS, InvalidRequest, Unavailable
+from triptych_cli.batch.endpoint import Endpoint, Status, error_message, json_body
+from triptych_cli.batch.items import ANSWER_CUT, INVALID, BatchItem, BatchStopped
+from triptych_cli.batch.pacing import Pacer
+from triptych_cli.batch.progress import BatchProgress
+from triptych_cli.batch.results import Outcome, is_cut
+from triptych_cli.batch.upload import Upload
+
+POLL_SECONDS = 0.25
+MOST_ATTEMPTS = 4  # for one request. Neither a refusal nor the wait for an outage's end is one.
+FIRST_PAUSE_SECONDS = 0.25
+LONGEST_PAUSE_SECONDS = 120
+UNAVAILABLE = Unavailable.code.lower()
+
+
+class Sender:
+    """The gate that every request passes. It is shut while the stack is full or away."""
+
+    def __init__(
+        self, endpoint: Endpoint, pacer: Pacer, progress: BatchProgress, wait_seconds: float
+    ) -> None:
+        self.fingerprints: set[str] = set()  # of the model that answers
+        self._endpoint = endpoint
+        self._pacer = pacer
+        self._progress = progress
+        self._wait_seconds = wait_seconds
+        self._is_up = False
+        self._changed = asyncio.Event()
+        self._turn = asyncio.Lock()  # first come, first served, so that a retry is not starved
+
+    async def wait_until_ready(self) -> Status:
+        deadline = None
+        while True:
+            try:
+                status = await self._endpoint.status()
+                if status["ready"]:
+                    break
+                problem = status["problem"]
+            except (Unavailable, InvalidRequest) as error:
+                problem = f"no gateway answers at {self._endpoint.url} ({error})"
+            self._is_up = False
+            if deadline is None:
+                deadline = time.monotonic() + self._wait_seconds
+                self._progress.tell(f"Waiting for up to {self._wait_seconds:g} s: {problem}")
+            if time.monotonic() >= deadline:
+                raise BatchStopped(f"gave up after {self._wait_seconds:g} s of waiting: {problem}")
+            await asyncio.sleep(POLL_SECONDS)
+        serving = {worker["fingerprint"] for worker in status["workers"] if worker["healthy"]}
+        self.fingerprints = self.fingerprints or serving
+        if not serving <= self.fingerprints:
+            raise BatchStopped("the gateway now serves another model than when the run began")
+        return status
+
+    async def watch(self) -> NoReturn:
+        """Keep the gate in step with the stack. It raises if an outage lasts too long."""
+        while True:
+            status = await self.wait_until_ready()
+            self._pacer.observe(status["workers"], time.monotonic())
+            self._is_up = True
+            self._changed.set()
+            self._progress.show(self._pacer.in_flight)
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def take_slot(self) -> None:
+        async with self._turn:
+            while not (self._is_up and self._pacer.has_room(time.monotonic())):
+                self._changed.clear()
+                await self._changed.wait()
+            self._pacer.in_flight += 1
+
+    def free_slot(self) -> None:
+        self._pacer.in_flight -= 1
+        self._changed.set()
+
+    async def send(self, item: BatchItem, upload: Upload) -> Outcome:
+        """The caller holds a slot, which is given up during the pause before each retry."""
+        failures = 0
+        while True:
+            try:
+                response = await self._endpoint.post(item.route, upload)
+            except Unavailable as error:
+                self._is_up = False  # until it is known that the same model has come back
+                response = None
+                outcome = Outcome.failure(UNAVAILABLE, f"the connection failed: {error}")
+            else:
+                outcome = _outcome(item, response)
+            if not outcome.is_transient:
+                self._pacer.count_answer()
+                return outcome
+            headers = response.headers if response else httpx2.Headers()
+            is_refusal = response is not None and response.status_code == 429
+            failures += not is_refusal
+            if failures == MOST_ATTEMPTS or headers.get("x-should-retry") == "false":
+                return outcome
+            usual = RETRY_AFTER_SECONDS if is_refusal else FIRST_PAUSE_SECONDS * 2 ** (failures - 1)
+            pause = retry_after(headers.get("retry-after", "")) or usual
+            self.free_slot()
+            if is_refusal or "retry-after" in headers:
+                self._pacer.count_refusal(pause, time.monotonic())
+            await asyncio.sleep(pause)
+            await self.take_slot()
+
+
+def retry_after(header: str) -> float | None:
+    """The seconds that a Retry-After header asks for. It holds a number or a date."""
+    seconds = math.nan
+    with suppress(ValueError):
+        seconds = parsedate_to_datetime(header).timestamp() - time.time()
+    with suppress(ValueError):
+        seconds = float(header)
+    return min(seconds, LONGEST_PAUSE_SECONDS) if seconds > 0 else None
+
+
+def _outcome(item: BatchItem, response: httpx2.Response) -> Outcome:
+    status, body = response.status_code, json_body(response)
+    record = {"status_code": status, "request_id": body.get("id"), "body": body}
+    if status == 200 and ("choices" in body or "output" in body):
+        if not (is_cut(body) and item.wants_json):
+            return Outcome(record, is_cut=is_cut(body))
+        # It has no `response`, since a reader that checks only the status would take it as good.
+        message = "the answer reached the length limit before its JSON was complete"
+        return Outcome(error={"code": ANSWER_CUT, "message": message, "body": body})
+    code = _error_code(status, body)
+    return Outcome.failure(code, error_message(response), record if status != 200 else None)
+
+
+def _error_code(status: int, body: object) -> str:
+    match body:
+        case {"error": {"code": str(code)}}:
+            return code
+    return INVALID if status in (400, 413) else UNAVAILABLE  # from a proxy

@@ -1,0 +1,168 @@
+"""`triptych batch` answers a folder of files, or an OpenAI batch file."""
+
+import asyncio
+import json
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from triptych.client import DEFAULT_ADDRESS
+from triptych.errors import InvalidRequest
+from triptych.media.readers.pages import select_pages
+from triptych_cli.batch.question import MOST_PAGES, FileQuestion, kind_by_name
+from triptych_cli.commands import question as options
+from triptych_cli.connection import Connection
+
+if TYPE_CHECKING:
+    from triptych_cli.batch.job import BatchJob
+
+EXIT_STOPPED = 1
+EXIT_SOME_FAILED = 3  # 2 is a mistake in the flags
+EXIT_INTERRUPTED = 130
+
+
+class BatchConnection(Connection):
+    """The connection flags of `batch`, which speaks HTTP and so takes a URL too."""
+
+    gateway: str = DEFAULT_ADDRESS
+    """The gateway's gRPC host:port, or the URL of its HTTP API."""
+
+
+def batch(
+    connection: Connection,
+    source: Annotated[
+        Path,
+        typer.Argument(
+            exists=True, help="A folder, one document or image, or an OpenAI batch file (JSONL)."
+        ),
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The JSONL file of results, to make or carry on.")
+    ],
+    prompt: Annotated[str | None, typer.Option(help="What to ask about each file.")] = None,
+    schema: Annotated[
+        Path | None, typer.Option(help="A file with the JSON schema that answers must fit.")
+    ] = None,
+    per_page: Annotated[
+        bool, typer.Option("--per-page", help="Ask about each page of a document by itself.")
+    ] = False,
+    pages: options.Pages = "",
+    detail: options.DetailOption = "auto",
+    system: options.System = None,
+    max_tokens: options.MaxTokens = None,
+    temperature: Annotated[float | None, typer.Option(help="0, the default, is greedy.")] = None,
+    seed: options.Seed = None,
+    mm_processor_kwargs: options.ProcessorKwargs = "",
+    skip_special_tokens: options.SkipSpecialTokens = True,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Also send again what the gateway has refused.")
+    ] = False,
+    max_concurrency: Annotated[
+        int, typer.Option(min=1, help="The most requests in flight. It finds the best number.")
+    ] = 1024,
+    wait_seconds: Annotated[
+        float, typer.Option(min=0, help="How long to wait for a stack that is restarting.")
+    ] = 300,
+) -> None:
+    """Answer every file of a folder, or every line of a batch file. Run it again to carry on."""
+    from triptych_cli.batch.folder import FolderSource
+    from triptych_cli.batch.job import BatchJob
+
+    _check_paths(source, output)
+    folder = None
+    if source.is_dir() or kind_by_name(source.name):
+        question = FileQuestion(
+            prompt=prompt,
+            system=system,
+            schema=_read_schema(schema) if schema else None,
+            detail=detail,
+            max_tokens=max_tokens,
+            temperature=temperature or 0.0,
+            seed=seed,
+            mm_processor_kwargs=options.read_processor_kwargs(mm_processor_kwargs) or None,
+            skip_special_tokens=skip_special_tokens,
+        )
+        if pages:
+            _check_pages(pages)
+        left_out = [output, schema] if schema else [output]
+        folder = FolderSource(source, question, pages, per_page, left_out)
+    else:
+        _refuse_for_batch_file(
+            prompt=prompt,
+            schema=schema,
+            per_page=per_page or None,
+            pages=pages or None,
+            detail=None if detail == "auto" else detail,
+            system=system,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            seed=seed,
+            mm_processor_kwargs=mm_processor_kwargs or None,
+            no_skip_special_tokens=not skip_special_tokens or None,
+        )
+    job = BatchJob(connection, source, folder, output, retry_failed, max_concurrency, wait_seconds)
+    raise typer.Exit(_run(job))
+
+
+def _run(job: "BatchJob") -> int:
+    """Run the job, say how it ended, and return the exit status."""
+    from triptych_cli.batch.items import BatchStopped
+    from triptych_cli.batch.progress import BatchProgress
+
+    progress = BatchProgress()
+    try:
+        with closing(progress):
+            asyncio.run(job.run(progress))
+    except BatchStopped as error:
+        progress.tell(f"error: {error}")
+        status = EXIT_STOPPED
+    except KeyboardInterrupt:
+        status = EXIT_INTERRUPTED
+    else:
+        progress.tell(f"{progress.summary()} The results are in {job.output_path}.")
+        return EXIT_SOME_FAILED if progress.failed else 0
+    if progress.total:
+        progress.tell(f"{progress.summary()} Run the same command to carry on.")
+    return status
+
+
+def _check_paths(source: Path, output: Path) -> None:
+    if not (source.is_dir() or source.is_file()):
+        raise typer.BadParameter("it must be a folder or a regular file", param_hint="SOURCE")
+    if output.exists() and output.samefile(source):
+        raise typer.BadParameter("it is the input", param_hint="--output")
+
+
+def _refuse_for_batch_file(**flags: object) -> None:
+    for name, value in flags.items():
+        if value is not None:
+            raise typer.BadParameter(
+                "it is for a folder; each line of a batch file has its options in its `body`",
+                param_hint="--" + name.replace("_", "-"),
+            )
+
+
+def _read_schema(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        schema = json.loads(text)
+    except OSError as error:
+        raise typer.BadParameter(f"{path}: {error.strerror}", param_hint="--schema") from None
+    except UnicodeError:
+        reason = "it is not UTF-8 text; save the file as UTF-8"
+        raise typer.BadParameter(reason, param_hint="--schema") from None
+    except (ValueError, RecursionError) as error:
+        raise typer.BadParameter(f"it is not JSON: {error}", param_hint="--schema") from None
+    if not isinstance(schema, dict):
+        raise typer.BadParameter("it must be a JSON object", param_hint="--schema")
+    return text
+
+
+def _check_pages(choice: str) -> None:
+    try:
+        select_pages(choice, MOST_PAGES, sys.maxsize)
+    except InvalidRequest as error:
+        raise typer.BadParameter(str(error), param_hint="--pages") from None
