@@ -445,6 +445,7 @@ async def test_a_stack_that_fails_everything_stops_it_and_a_rerun_retries(
         patch.setattr(Recovery, "run", fail)
         patch.setattr(job, "MOST_FAULTS_IN_A_ROW", 2)
         patch.setattr(sender, "FIRST_PAUSE_SECONDS", 0.001)
+        patch.setattr(sender, "POLL_SECONDS", 0.01)
         run = await batch(folder, *ASK, "--max-concurrency=1")
     assert (run.status, "2 requests in a row" in run.said) == (1, True)
     assert [each["error"]["code"] for each in results_in(output).values()] == ["internal"] * 2

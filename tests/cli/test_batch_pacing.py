@@ -11,7 +11,7 @@ from triptych_cli.batch.pacing import Pacer
 from triptych_cli.batch.progress import BatchProgress
 from triptych_cli.batch.sender import retry_after
 
-TICK = 0.25
+TICK = 0.5
 
 
 def workers(encoding=0, decoding=0, waiting=0):
@@ -35,8 +35,8 @@ def test_it_fills_decode_before_any_answer_ends_and_then_queues_little():
         running = min(pacer.in_flight, 256)
         pacer.observe(workers(decoding=running, waiting=pacer.in_flight - running), tick * TICK)
         sizes.append(fill(pacer, tick * TICK))
-    assert sizes[20] >= 256
-    assert max(sizes) < 2.5 * 256
+    assert sizes[10] >= 256
+    assert max(sizes) < 256 + 64 + 1
 
 
 def test_other_users_answers_do_not_deepen_its_queue():

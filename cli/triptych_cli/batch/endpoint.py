@@ -1,5 +1,6 @@
 """The gateway's HTTP API, as a batch uses it."""
 
+import json
 import socket
 import ssl
 from collections.abc import AsyncIterator
@@ -47,7 +48,9 @@ class Endpoint:
     async def check_request(self, body: dict[str, Any]) -> None:
         """Have the gateway check a chat request in full, without running the model."""
         try:
-            tokens = await self._call("POST", "/tokenize", expected="count", json=body)
+            tokens = await self._call(
+                "POST", "/tokenize", expected="count", content=json.dumps(body)
+            )
         except InvalidRequest as error:
             raise BatchStopped(f"the gateway would refuse every file: {error}") from None
         needed = tokens["count"] + (body["max_tokens"] or 1)
@@ -58,7 +61,7 @@ class Endpoint:
             )
 
     async def post(self, route: str, upload: Upload) -> httpx2.Response:
-        headers = {"content-type": "application/json", "content-length": str(upload.size)}
+        headers = {"content-length": str(upload.size)}
         return await self._request("POST", route, content=upload.chunks(), headers=headers)
 
     async def _call(self, method: str, route: str, expected: str, **options: Any) -> Any:
@@ -113,7 +116,7 @@ async def connect(connection: Connection) -> AsyncIterator[Endpoint]:
     try:
         http = httpx2.AsyncClient(
             base_url=url,
-            headers=dict(bearer(connection.api_key)),
+            headers={"content-type": "application/json", **dict(bearer(connection.api_key))},
             timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),
             transport=transport,
             trust_env=False,  # a proxy set for model downloads must not carry these

@@ -59,6 +59,7 @@ class BatchJob:
     async def _fill(self, plan: BatchPlan, source: BatchSource, progress: BatchProgress) -> None:
         first_problem, has_good_item = "", False
         async for item in source.items():
+            await asyncio.sleep(0)  # Ctrl-C takes effect only here
             plan.add(item)
             progress.show_step(f"Found {plan.total:,} requests")
             first_problem = first_problem or f"{item.label}: {item.problem}"

@@ -2,16 +2,19 @@
 
 A decode worker gets faster with every answer that it runs at once, until it is full, whereas
 requests that wait for a stage only delay other users. So the limit is the number of our requests
-that are being decoded, plus a short queue to keep the earlier stages from running dry.
+that are being decoded, plus a short queue from which the earlier stages fill their batches.
 """
 
 import math
 from collections import deque
 from typing import Any
 
-QUEUE_SECONDS = 1.0  # the queue holds this much work
-LEAST_QUEUED_PER_WORKER = 3  # or, if that is more, this many for each encoder and prefill worker
-RATE_SECONDS = 5.0
+# The queue holds so many seconds of work, within bounds for each encoder and prefill worker. The
+# upper one is enough to fill their batches, and keeps the wait on a fast stack much shorter.
+QUEUE_SECONDS = 8.0
+LEAST_QUEUED_PER_WORKER = 3
+MOST_QUEUED_PER_WORKER = 32
+RATE_SECONDS = 15.0
 PROBE_SECONDS = 4.0  # after a refusal, the ceiling rises once in this time
 PROBE_FACTOR = 1.1
 
@@ -38,8 +41,8 @@ class Pacer:
         decoding = self._own_decoding(workers)
         rate = self._start_rate(self._answered + decoding, now)
         early_workers = sum(worker["role"] != "decode" for worker in workers)
-        queue = max(LEAST_QUEUED_PER_WORKER * early_workers, math.ceil(rate * QUEUE_SECONDS))
-        self._wanted = decoding + queue
+        queue = min(math.ceil(rate * QUEUE_SECONDS), MOST_QUEUED_PER_WORKER * early_workers)
+        self._wanted = decoding + max(queue, LEAST_QUEUED_PER_WORKER * early_workers)
         if now - self._ceiling_set_at >= PROBE_SECONDS:
             self._ceiling = min(self._most, math.ceil(self._ceiling * PROBE_FACTOR))
             self._ceiling_set_at = now
@@ -72,4 +75,4 @@ class Pacer:
         while now - self._started[0][0] > RATE_SECONDS:
             self._started.popleft()
         then, started_then = self._started[0]
-        return (started - started_then) / max(now - then, QUEUE_SECONDS)
+        return (started - started_then) / max(now - then, 1)

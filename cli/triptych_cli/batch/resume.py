@@ -1,5 +1,6 @@
 """Decides which of an earlier run's results still hold."""
 
+import asyncio
 from dataclasses import dataclass
 
 from triptych_cli.batch.items import PAGE_MARK, BatchItem, BatchSource, BatchStopped
@@ -22,6 +23,7 @@ class Resumer:
 
     async def resume(self) -> None:
         for number, result in enumerate(self.output.earlier_results(), 1):
+            await asyncio.sleep(0)  # Ctrl-C takes effect only here
             self.progress.show_step(f"Checked {number:,} earlier results")
             if not result.outcome.error:
                 self._check_same_job(result)

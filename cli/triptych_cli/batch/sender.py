@@ -17,7 +17,7 @@ from triptych_cli.batch.progress import BatchProgress
 from triptych_cli.batch.results import Outcome, is_cut
 from triptych_cli.batch.upload import Upload
 
-POLL_SECONDS = 0.25
+POLL_SECONDS = 0.5
 MOST_ATTEMPTS = 4  # for one request. Neither a refusal nor the wait for an outage's end is one.
 FIRST_PAUSE_SECONDS = 0.25
 LONGEST_PAUSE_SECONDS = 120
@@ -87,20 +87,14 @@ class Sender:
         """The caller holds a slot, which is given up during the pause before each retry."""
         failures = 0
         while True:
-            try:
-                response = await self._endpoint.post(item.route, upload)
-            except Unavailable as error:
-                self._is_up = False  # until it is known that the same model has come back
-                response = None
-                outcome = Outcome.failure(UNAVAILABLE, f"the connection failed: {error}")
-            else:
-                outcome = _outcome(item, response)
+            outcome, headers = await self._send_once(item, upload)
             if not outcome.is_transient:
                 self._pacer.count_answer()
                 return outcome
-            headers = response.headers if response else httpx2.Headers()
-            is_refusal = response is not None and response.status_code == 429
-            failures += not is_refusal
+            is_refusal = outcome.response is not None and outcome.response["status_code"] == 429
+            if not is_refusal:
+                failures += 1
+                self._is_up = False  # until it is known that the same model is still there
             if failures == MOST_ATTEMPTS or headers.get("x-should-retry") == "false":
                 return outcome
             usual = RETRY_AFTER_SECONDS if is_refusal else FIRST_PAUSE_SECONDS * 2 ** (failures - 1)
@@ -110,6 +104,13 @@ class Sender:
                 self._pacer.count_refusal(pause, time.monotonic())
             await asyncio.sleep(pause)
             await self.take_slot()
+
+    async def _send_once(self, item: BatchItem, upload: Upload) -> tuple[Outcome, httpx2.Headers]:
+        try:
+            response = await self._endpoint.post(item.route, upload)
+        except Unavailable as error:
+            return Outcome.failure(UNAVAILABLE, f"the connection failed: {error}"), httpx2.Headers()
+        return _outcome(item, response), response.headers
 
 
 def retry_after(header: str) -> float | None:
