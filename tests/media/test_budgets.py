@@ -125,13 +125,17 @@ async def test_images_that_overflow_the_context_are_not_decoded(stack):
         await stack.client.generate("Hi", images=[header_only((560, 560))] * 3)
 
 
+def reset_peak_memory():
+    Path("/proc/self/clear_refs").write_text("5")
+
+
 def resident_bytes(name):
     return 1024 * int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def test_decoding_holds_about_what_the_header_said():
     data = saved(Image.new("RGBA", (4096, 4096)), compress_level=1)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    reset_peak_memory()
     before = resident_bytes("VmRSS")
     load_picture(data, Limits())
     counted = read_header(data, Limits()).decoding_bytes

@@ -2,13 +2,12 @@
 
 import re
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from tests.media.test_budgets import load, resident_bytes
+from tests.media.test_budgets import load, reset_peak_memory, resident_bytes
 from tests.support.checkpoints import FAMILIES
 from tests.support.pictures import data_url, photo, saved
 from tests.support.reference import reference_for
@@ -30,7 +29,7 @@ OPTIONS = {
     "paddleocr_vl": [BOUNDS],
     "glm_ocr": [{"size": {"shortest_edge": 4000, "longest_edge": 20_000}}],
     "smolvlm": [{"size": {"longest_edge": 50}}, {"do_image_splitting": False}],
-    "gemma4": [{"max_soft_tokens": 140}],
+    "gemma4": [{"max_soft_tokens": 70}],
     "internvl": [{"max_patches": 2}, {"crop_to_patches": False}],
     "mistral3": [{"size": {"longest_edge": 100}}],
 }
@@ -133,6 +132,7 @@ def as_large_as(size, picture):
     return file[:at] + size[1].to_bytes(2) + size[0].to_bytes(2) + file[at + 4 :]
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 async def test_a_phones_108_megapixels_are_decoded_at_a_fraction_of_their_size(stack):
     upright, exif = photo(size=(1125, 1500)), Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
@@ -144,7 +144,7 @@ async def test_a_phones_108_megapixels_are_decoded_at_a_fraction_of_their_size(s
     picture = load_picture(file, Limits(), reduction=loaded.reduction)
     assert np.abs(np.asarray(picture, float) - np.asarray(upright)).mean() < 2
     await stack.client.generate("Hi", images=[upright], max_tokens=1)  # so that all is warm
-    Path("/proc/self/clear_refs").write_text("5")
+    reset_peak_memory()
     before = resident_bytes("VmRSS")
     assert (await stack.client.generate("Hi", images=[file], max_tokens=1)).token_ids
     assert resident_bytes("VmHWM") - before < 12_000 * 9000 * 2  # at full size, 4 bytes a pixel

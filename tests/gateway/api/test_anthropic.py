@@ -240,7 +240,7 @@ def saying(*content, role="user"):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (saying({"type": "document", "source": {}}), "'document'"),
+        (saying({"type": "document", "source": {"type": "text"}}), "'text'"),
         (saying({"type": "image", "source": {"type": "file", "file_id": "a"}}), "'file'"),
         (saying({"type": "image", "source": {"type": "base64", "data": "AAAA"}}), "image"),
         (saying({"type": "tool_result", "tool_use_id": "a"}), "tool_call_id"),

@@ -196,7 +196,7 @@ def saying(*content):
         ({"input": [{"id": "a"}]}, "'item_reference'"),
         ({"input": [{"type": "reasoning", "encrypted_content": "a"}]}, "`encrypted_content`"),
         ({"input": [{"type": "function_call_output", "call_id": "a", "output": ""}]}, "call_id"),
-        (saying({"type": "input_file", "file_id": "a"}), "'input_file'"),
+        (saying({"type": "input_file", "file_id": "a"}), "`file_id`"),
         (saying({"type": "input_image", "file_id": "a"}), "`file_id`"),
         (saying({"type": "input_text", "text": "\ud800"}), "surrogate"),
         ({"cache_salt": "\ud800"}, "surrogate"),
