@@ -64,7 +64,7 @@ class Endpoint:
         headers = {"content-length": str(upload.size)}
         return await self._request("POST", route, content=upload.chunks(), headers=headers)
 
-    async def _call(self, method: str, route: str, expected: str, **options: Any) -> Any:
+    async def _call(self, method: str, route: str, expected: str, **options: Any) -> dict[str, Any]:
         response = await self._request(method, route, timeout=STATUS_SECONDS, **options)
         body = json_body(response)
         if response.is_success and expected in body:
