@@ -5,6 +5,7 @@ import socket
 
 import pytest
 
+from tests.support.documents import rendered, text_pdf
 from tests.support.pictures import data_url, photo
 from tests.support.processes import run
 from triptych import message
@@ -37,6 +38,17 @@ async def test_ask_takes_files_urls_embeddings_and_standard_input(stack, command
         common = ["-i", data_url(CUP), "--max-tokens=12", "--system=Be brief."]
         result = await command("ask", *arguments, *common, stdin=stdin)
         assert result.stdout.split() == expected, result.stderr
+
+
+async def test_ask_reads_some_pages_of_a_pdf_at_a_chosen_resolution(stack, command):
+    pdf = text_pdf("One", "Two", "Three")
+    expected = await stack.client.generate(
+        "What?", images=rendered(pdf)[1:], mm_processor_kwargs={"max_pixels": 5000}, **GREEDY
+    )
+    flags = ["--pages=2-3", '--mm-processor-kwargs={"max_pixels": 5000}', "--max-tokens=12"]
+    result = await command("ask", "--file=-", *flags, "--timings", "What?", stdin=pdf)
+    assert result.stdout.split() == expected.text.split(), result.stderr
+    assert f"{expected.usage.prompt_tokens} tokens" in result.stderr
 
 
 async def test_chat_remembers_and_outlives_a_bad_turn(stack, command):

@@ -7,16 +7,17 @@ import os
 import re
 import time
 
+import psutil
 import pytest
 
 from tests.support.documents import endless_pdf, file_part, rendered, stream, text_pdf
 from tests.support.pictures import photo, saved
-from tests.support.stack import fleet, refused, running_stack
+from tests.support.stack import eventually, fleet, refused, running_stack
 from triptych import TriptychError, document, message
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.media.pictures import load_picture, read_page_headers
-from triptych.media.readers import pdf
+from triptych.media.readers import pdf, pool
 from triptych.media.readers.pages import select_pages
 from triptych.media.readers.pool import ReaderPool
 from triptych.settings import Limits
@@ -182,7 +183,7 @@ async def test_a_pdf_that_never_finishes_rendering_fails_alone(stack):
         await own.assert_nothing_held()
 
 
-async def test_a_reader_that_crashes_or_is_not_wanted_is_replaced():
+async def test_a_reader_that_crashes_or_is_not_wanted_is_replaced(monkeypatch):
     readers = ReaderPool(timeout_seconds=60)
     with pytest.raises(InvalidRequest, match="crashed its reader"):
         await readers.call(ctypes.string_at, 0)
@@ -192,7 +193,10 @@ async def test_a_reader_that_crashes_or_is_not_wanted_is_replaced():
     assert await readers.call(os.getpid) == child
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(readers.call(time.sleep, 60), 0.2)
-    assert await readers.call(os.getpid) != child
+    monkeypatch.setattr(pool, "IDLE_SECONDS", 0)
+    replacement = await readers.call(os.getpid)
+    assert replacement != child
+    await eventually(lambda: not psutil.pid_exists(child) and not psutil.pid_exists(replacement))
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ A damaged file can make such a reader loop, crash or fill memory. Only its own r
 """
 
 import asyncio
-import os
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Pipe
@@ -16,8 +16,8 @@ from triptych.errors import InvalidRequest, TriptychError
 
 Result = TypeVar("Result")
 
-# More than the cores of a small host, so that a file that hangs leaves processes for the others.
-MOST_PROCESSES = min(16, max(8, os.cpu_count() or 1))
+MOST_PROCESSES = 16  # twice what one request takes, so that one that hangs leaves some for others
+IDLE_SECONDS = 60
 
 
 class ReaderProcess:
@@ -52,14 +52,15 @@ class ReaderProcess:
 
     def kill(self) -> None:
         self._process.kill()
+        threading.Thread(target=self._process.wait, daemon=True).start()  # or it stays a zombie
 
 
 class ReaderPool:
-    """A service's reader processes. They start when first needed, and end with the service."""
+    """A service's reader processes. They start when needed, and end after a minute unused."""
 
     def __init__(self, timeout_seconds: float) -> None:
         self._timeout_seconds = timeout_seconds
-        self._idle: list[ReaderProcess] = []
+        self._idle: dict[ReaderProcess, asyncio.TimerHandle] = {}  # each with its end
         self._vacancies = asyncio.Semaphore(MOST_PROCESSES)
         self._threads = ThreadPoolExecutor(MOST_PROCESSES, "readers")
 
@@ -75,14 +76,23 @@ class ReaderPool:
             except BaseException:
                 process.kill()
                 raise
-            self._idle.append(process)
+            loop = asyncio.get_running_loop()
+            self._idle[process] = loop.call_later(IDLE_SECONDS, self._retire, process)
         if isinstance(outcome, TriptychError):
             raise TriptychError.with_code(outcome.code, str(outcome))
         return outcome
 
     def _idle_process(self) -> ReaderProcess | None:
-        self._idle = [process for process in self._idle if process.is_alive]
-        return self._idle.pop() if self._idle else None
+        while self._idle:
+            process, retirement = self._idle.popitem()  # the last used, so that spare ones retire
+            retirement.cancel()
+            if process.is_alive:
+                return process
+        return None
+
+    def _retire(self, process: ReaderProcess) -> None:
+        del self._idle[process]
+        process.kill()
 
     async def _call(
         self, process: ReaderProcess, function: Callable[..., Any], arguments: tuple[Any, ...]
