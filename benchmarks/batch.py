@@ -115,7 +115,7 @@ def compare_memory(stack: Supervisor, scratch: Path, count: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="in place of the tiny one")
-    parser.add_argument("--throughput-files", type=int, default=800, help="0 skips that part")
+    parser.add_argument("--throughput-files", type=int, default=500, help="0 skips that part")
     parser.add_argument("--memory-files", type=int, default=10_000, help="0 skips that part")
     parser.add_argument("--max-tokens", type=int, default=32)
     arguments = parser.parse_args()

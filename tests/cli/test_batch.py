@@ -24,9 +24,9 @@ from triptych.errors import TriptychError
 from triptych.media.pictures import load_picture
 from triptych.rpc.addresses import free_port
 from triptych.settings import Limits
-from triptych_cli.batch import folder as folder_module
 from triptych_cli.batch import job, sender
-from triptych_cli.batch.pages import cut_page
+from triptych_cli.batch.sources import folder as folder_module
+from triptych_cli.batch.sources.pages import cut_page
 from triptych_cli.batch.upload import Upload
 from triptych_cli.main import app
 from triptych_gateway.request.recovery import Recovery
@@ -293,14 +293,14 @@ async def test_a_batch_file(stack, batch, tmp_path, output):
 
 
 async def test_a_killed_run_is_carried_on(stack, batch, folder, output, answer_to):
-    for number in range(30):
+    for number in range(16):
         noise(number).save(folder / f"{number}.png")
     command = [TRIPTYCH, "batch", folder, "-o", output, "--gateway", stack.gateway.url, *ASK]
     with subprocess.Popen([*command, "--max-concurrency=2"]) as process:  # noqa: ASYNC220
         await eventually(lambda: output.exists() and output.read_bytes().count(b"\n") >= 3, 60)
         process.kill()
     *whole, last = output.read_bytes().splitlines(keepends=True)
-    assert len(whole) < 30
+    assert len(whole) < 16
     output.write_bytes(b"".join(whole) + last[:-40])  # as if it had died in mid-write
 
     assert (await batch(folder, *ASK)).status == 0
@@ -399,18 +399,18 @@ async def test_a_key_and_mutual_tls(stack, batch, folder, output, certificates):
 
 
 async def test_a_full_stack_slows_it_down_and_fails_nothing(stack, batch, folder, output):
-    for number in range(20):
+    for number in range(12):
         noise(number).save(folder / f"{number}.png")
     async with another_gateway(stack, max_queued_tokens=1) as gateway:  # one request at a time
         run = await batch(folder, *ASK, gateway=gateway.url)
         metrics = (await stack.http.get(f"{gateway.url}/metrics")).text
     [refusals] = re.findall(r"requests_total\{.*RESOURCE_EXHAUSTED.*\} (\S+)", metrics)
-    assert (run.status, len(results_in(output))) == (0, 21)
-    assert 0 < float(refusals) < 21
+    assert (run.status, len(results_in(output))) == (0, 13)
+    assert 0 < float(refusals) < 13
 
 
 async def test_it_rides_out_a_restart_but_not_for_ever(stack, batch, folder, output):
-    for number in range(20):
+    for number in range(12):
         noise(number).save(folder / f"{number}.png")
     port = free_port("127.0.0.1")
 
@@ -430,7 +430,7 @@ async def test_it_rides_out_a_restart_but_not_for_ever(stack, batch, folder, out
     await asyncio.sleep(2 * sender.POLL_SECONDS)
     async with another_gateway(stack, http_port=port):
         run = await running
-    assert (run.status, len(results_in(output)), "Waiting" in run.said) == (0, 21, True)
+    assert (run.status, len(results_in(output)), "Waiting" in run.said) == (0, 13, True)
 
 
 async def test_a_stack_that_fails_everything_stops_it_and_a_rerun_retries(

@@ -8,9 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from triptych_cli.batch.endpoint import connect
-from triptych_cli.batch.folder import FolderSource
 from triptych_cli.batch.items import INVALID, UNREADABLE, BatchItem, BatchSource, BatchStopped
-from triptych_cli.batch.lines import LinesSource
 from triptych_cli.batch.output import OutputFile
 from triptych_cli.batch.pacing import Pacer
 from triptych_cli.batch.plan import BatchPlan
@@ -18,6 +16,8 @@ from triptych_cli.batch.progress import BatchProgress
 from triptych_cli.batch.results import Outcome, ResultSigner
 from triptych_cli.batch.resume import Resumer
 from triptych_cli.batch.sender import Sender
+from triptych_cli.batch.sources.folder import FolderSource
+from triptych_cli.batch.sources.lines import LinesSource
 from triptych_cli.batch.upload import FileChanged
 from triptych_cli.connection import Connection
 

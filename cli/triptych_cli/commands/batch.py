@@ -12,7 +12,7 @@ import typer
 from triptych.client import DEFAULT_ADDRESS
 from triptych.errors import InvalidRequest
 from triptych.media.readers.pages import select_pages
-from triptych_cli.batch.question import MOST_PAGES, FileQuestion, kind_by_name
+from triptych_cli.batch.sources.question import MOST_PAGES, FileQuestion, kind_by_name
 from triptych_cli.commands import question as options
 from triptych_cli.connection import Connection
 
@@ -68,8 +68,8 @@ def batch(
     ] = 300,
 ) -> None:
     """Answer every file of a folder, or every line of a batch file. Run it again to carry on."""
-    from triptych_cli.batch.folder import FolderSource
     from triptych_cli.batch.job import BatchJob
+    from triptych_cli.batch.sources.folder import FolderSource
 
     _check_paths(source, output)
     folder = None

@@ -16,7 +16,7 @@ from triptych.media.readers import pdf
 from triptych.media.readers.pages import select_pages
 from triptych.media.readers.tiff import frame_of_page, page_frames
 from triptych.settings import DEFAULT_MAX_PIXELS, DEFAULT_PDF_DPI
-from triptych_cli.batch.question import HEAD_BYTES, MOST_PAGES, TIFF_SIGNATURES
+from triptych_cli.batch.sources.question import HEAD_BYTES, MOST_PAGES, TIFF_SIGNATURES
 
 PNG_MODES = ("1", "L", "RGB")  # which a PNG holds exactly
 

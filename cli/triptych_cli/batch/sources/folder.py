@@ -14,10 +14,10 @@ from typing import IO
 from triptych.errors import InvalidRequest
 from triptych.media.readers.pool import ReaderPool
 from triptych_cli.batch.items import PAGE_MARK, BatchItem
-from triptych_cli.batch.pages import cut_page, list_pages
-from triptych_cli.batch.question import HEAD_BYTES, FileQuestion, kind_of
+from triptych_cli.batch.sources.pages import cut_page, list_pages
+from triptych_cli.batch.sources.question import HEAD_BYTES, FileQuestion, kind_of
+from triptych_cli.batch.sources.walk import walk
 from triptych_cli.batch.upload import FileStamp, Upload
-from triptych_cli.batch.walk import walk
 
 READER_SECONDS = 30
 SMALL_DOCUMENT_BYTES = 2**20  # sending one whole for each page costs less than cutting it up
