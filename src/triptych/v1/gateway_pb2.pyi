@@ -68,6 +68,8 @@ class Part(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     IMAGE_FIELD_NUMBER: _builtins.int
     DOCUMENT_FIELD_NUMBER: _builtins.int
+    VIDEO_FIELD_NUMBER: _builtins.int
+    AUDIO_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Text. The model's control tokens, typed here, stay text."""
     @_builtins.property
@@ -78,18 +80,28 @@ class Part(_message.Message):
     def document(self) -> _prompt_pb2.Document:
         """A document, whose pages are read as images."""
 
+    @_builtins.property
+    def video(self) -> _prompt_pb2.Video:
+        """A video."""
+
+    @_builtins.property
+    def audio(self) -> _prompt_pb2.Audio:
+        """Sound."""
+
     def __init__(
         self,
         *,
         text: _builtins.str = ...,
         image: _prompt_pb2.Image | None = ...,
         document: _prompt_pb2.Document | None = ...,
+        video: _prompt_pb2.Video | None = ...,
+        audio: _prompt_pb2.Audio | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "document", b"document", "image", b"image", "text", b"text"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "content", b"content", "document", b"document", "image", b"image", "text", b"text", "video", b"video"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "document", b"document", "image", b"image", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "content", b"content", "document", b"document", "image", b"image", "text", b"text", "video", b"video"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["text", "image", "document"]  # noqa: Y015
+    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["text", "image", "document", "video", "audio"]  # noqa: Y015
     _WhichOneofArgType_content: _TypeAlias = _typing.Literal["content", b"content"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_content) -> _WhichOneofReturnType_content | None: ...
 
@@ -525,6 +537,8 @@ class EmbedRequest(_message.Message):
 
     IMAGE_FIELD_NUMBER: _builtins.int
     MM_PROCESSOR_KWARGS_FIELD_NUMBER: _builtins.int
+    VIDEO_FIELD_NUMBER: _builtins.int
+    AUDIO_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def image(self) -> _prompt_pb2.Image:
         """The image."""
@@ -533,15 +547,25 @@ class EmbedRequest(_message.Message):
     def mm_processor_kwargs(self) -> _prompt_pb2.ProcessorOptions:
         """As in GenerateRequest."""
 
+    @_builtins.property
+    def video(self) -> _prompt_pb2.Video:
+        """In place of the image: a video."""
+
+    @_builtins.property
+    def audio(self) -> _prompt_pb2.Audio:
+        """In place of the image: sound."""
+
     def __init__(
         self,
         *,
         image: _prompt_pb2.Image | None = ...,
         mm_processor_kwargs: _prompt_pb2.ProcessorOptions | None = ...,
+        video: _prompt_pb2.Video | None = ...,
+        audio: _prompt_pb2.Audio | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "mm_processor_kwargs", b"mm_processor_kwargs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "image", b"image", "mm_processor_kwargs", b"mm_processor_kwargs", "video", b"video"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "mm_processor_kwargs", b"mm_processor_kwargs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "image", b"image", "mm_processor_kwargs", b"mm_processor_kwargs", "video", b"video"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -85,6 +85,8 @@ class ProcessorOptions(_message.Message):
     CROP_TO_PATCHES_FIELD_NUMBER: _builtins.int
     MIN_PATCHES_FIELD_NUMBER: _builtins.int
     MAX_PATCHES_FIELD_NUMBER: _builtins.int
+    FPS_FIELD_NUMBER: _builtins.int
+    NUM_FRAMES_FIELD_NUMBER: _builtins.int
     min_pixels: _builtins.int
     """The least pixels of a resized image. Qwen, PaddleOCR-VL and GLM-OCR."""
     max_pixels: _builtins.int
@@ -99,6 +101,10 @@ class ProcessorOptions(_message.Message):
     """The least tiles. InternVL."""
     max_patches: _builtins.int
     """The most tiles, not counting the overview. InternVL."""
+    fps: _builtins.float
+    """How many frames to sample from each second of a video."""
+    num_frames: _builtins.int
+    """How many frames to sample from a video in all."""
     @_builtins.property
     def size(self) -> Global___SizeBounds:
         """The bounds on a resized image. Those families, SmolVLM and Mistral 3."""
@@ -114,15 +120,19 @@ class ProcessorOptions(_message.Message):
         crop_to_patches: _builtins.bool | None = ...,
         min_patches: _builtins.int | None = ...,
         max_patches: _builtins.int | None = ...,
+        fps: _builtins.float | None = ...,
+        num_frames: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_crop_to_patches", b"_crop_to_patches", "_do_image_splitting", b"_do_image_splitting", "_max_patches", b"_max_patches", "_max_pixels", b"_max_pixels", "_max_soft_tokens", b"_max_soft_tokens", "_min_patches", b"_min_patches", "_min_pixels", b"_min_pixels", "crop_to_patches", b"crop_to_patches", "do_image_splitting", b"do_image_splitting", "max_patches", b"max_patches", "max_pixels", b"max_pixels", "max_soft_tokens", b"max_soft_tokens", "min_patches", b"min_patches", "min_pixels", b"min_pixels", "size", b"size"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_crop_to_patches", b"_crop_to_patches", "_do_image_splitting", b"_do_image_splitting", "_fps", b"_fps", "_max_patches", b"_max_patches", "_max_pixels", b"_max_pixels", "_max_soft_tokens", b"_max_soft_tokens", "_min_patches", b"_min_patches", "_min_pixels", b"_min_pixels", "_num_frames", b"_num_frames", "crop_to_patches", b"crop_to_patches", "do_image_splitting", b"do_image_splitting", "fps", b"fps", "max_patches", b"max_patches", "max_pixels", b"max_pixels", "max_soft_tokens", b"max_soft_tokens", "min_patches", b"min_patches", "min_pixels", b"min_pixels", "num_frames", b"num_frames", "size", b"size"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_crop_to_patches", b"_crop_to_patches", "_do_image_splitting", b"_do_image_splitting", "_max_patches", b"_max_patches", "_max_pixels", b"_max_pixels", "_max_soft_tokens", b"_max_soft_tokens", "_min_patches", b"_min_patches", "_min_pixels", b"_min_pixels", "crop_to_patches", b"crop_to_patches", "do_image_splitting", b"do_image_splitting", "max_patches", b"max_patches", "max_pixels", b"max_pixels", "max_soft_tokens", b"max_soft_tokens", "min_patches", b"min_patches", "min_pixels", b"min_pixels", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_crop_to_patches", b"_crop_to_patches", "_do_image_splitting", b"_do_image_splitting", "_fps", b"_fps", "_max_patches", b"_max_patches", "_max_pixels", b"_max_pixels", "_max_soft_tokens", b"_max_soft_tokens", "_min_patches", b"_min_patches", "_min_pixels", b"_min_pixels", "_num_frames", b"_num_frames", "crop_to_patches", b"crop_to_patches", "do_image_splitting", b"do_image_splitting", "fps", b"fps", "max_patches", b"max_patches", "max_pixels", b"max_pixels", "max_soft_tokens", b"max_soft_tokens", "min_patches", b"min_patches", "min_pixels", b"min_pixels", "num_frames", b"num_frames", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__crop_to_patches: _TypeAlias = _typing.Literal["crop_to_patches"]  # noqa: Y015
     _WhichOneofArgType__crop_to_patches: _TypeAlias = _typing.Literal["_crop_to_patches", b"_crop_to_patches"]  # noqa: Y015
     _WhichOneofReturnType__do_image_splitting: _TypeAlias = _typing.Literal["do_image_splitting"]  # noqa: Y015
     _WhichOneofArgType__do_image_splitting: _TypeAlias = _typing.Literal["_do_image_splitting", b"_do_image_splitting"]  # noqa: Y015
+    _WhichOneofReturnType__fps: _TypeAlias = _typing.Literal["fps"]  # noqa: Y015
+    _WhichOneofArgType__fps: _TypeAlias = _typing.Literal["_fps", b"_fps"]  # noqa: Y015
     _WhichOneofReturnType__max_patches: _TypeAlias = _typing.Literal["max_patches"]  # noqa: Y015
     _WhichOneofArgType__max_patches: _TypeAlias = _typing.Literal["_max_patches", b"_max_patches"]  # noqa: Y015
     _WhichOneofReturnType__max_pixels: _TypeAlias = _typing.Literal["max_pixels"]  # noqa: Y015
@@ -133,10 +143,14 @@ class ProcessorOptions(_message.Message):
     _WhichOneofArgType__min_patches: _TypeAlias = _typing.Literal["_min_patches", b"_min_patches"]  # noqa: Y015
     _WhichOneofReturnType__min_pixels: _TypeAlias = _typing.Literal["min_pixels"]  # noqa: Y015
     _WhichOneofArgType__min_pixels: _TypeAlias = _typing.Literal["_min_pixels", b"_min_pixels"]  # noqa: Y015
+    _WhichOneofReturnType__num_frames: _TypeAlias = _typing.Literal["num_frames"]  # noqa: Y015
+    _WhichOneofArgType__num_frames: _TypeAlias = _typing.Literal["_num_frames", b"_num_frames"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__crop_to_patches) -> _WhichOneofReturnType__crop_to_patches | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__do_image_splitting) -> _WhichOneofReturnType__do_image_splitting | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__fps) -> _WhichOneofReturnType__fps | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_patches) -> _WhichOneofReturnType__max_patches | None: ...
     @_typing.overload
@@ -147,6 +161,8 @@ class ProcessorOptions(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__min_patches) -> _WhichOneofReturnType__min_patches | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__min_pixels) -> _WhichOneofReturnType__min_pixels | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__num_frames) -> _WhichOneofReturnType__num_frames | None: ...
 
 Global___ProcessorOptions: _TypeAlias = ProcessorOptions  # noqa: Y015
 
@@ -292,6 +308,62 @@ class Document(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
 
 Global___Document: _TypeAlias = Document  # noqa: Y015
+
+@_typing.final
+class Video(_message.Message):
+    """A video as its user has it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    URL_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """The bytes of an MP4, WebM, MOV or MKV file, or of a safetensors file of embeddings."""
+    url: _builtins.str
+    """A data:, http:, https: or file: URL of either."""
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        url: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "source", b"source", "url", b"url"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "source", b"source", "url", b"url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["data", "url"]  # noqa: Y015
+    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
+
+Global___Video: _TypeAlias = Video  # noqa: Y015
+
+@_typing.final
+class Audio(_message.Message):
+    """Sound as its user has it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    URL_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """The bytes of a WAV, MP3, FLAC or Opus file, or of a safetensors file of embeddings."""
+    url: _builtins.str
+    """A data:, http:, https: or file: URL of either."""
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        url: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "source", b"source", "url", b"url"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "source", b"source", "url", b"url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["data", "url"]  # noqa: Y015
+    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
+
+Global___Audio: _TypeAlias = Audio  # noqa: Y015
 
 @_typing.final
 class Grid(_message.Message):
