@@ -90,7 +90,7 @@ Global___EncodeRequest: _TypeAlias = EncodeRequest  # noqa: Y015
 
 @_typing.final
 class TileSelection(_message.Message):
-    """Part of a SmolVLM or Idefics3 image."""
+    """Part of a SmolVLM or Idefics3 image, or of a video, whose tiles are its groups of frames."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

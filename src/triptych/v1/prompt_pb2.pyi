@@ -43,6 +43,30 @@ IMAGE_DETAIL_HIGH: ImageDetail.ValueType  # 2
 """The model's own default, whatever the gateway's --image-detail says."""
 Global___ImageDetail: _TypeAlias = ImageDetail  # noqa: Y015
 
+class _Modality:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ModalityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Modality.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    MODALITY_UNSPECIFIED: _Modality.ValueType  # 0
+    """A still image."""
+    MODALITY_VIDEO: _Modality.ValueType  # 1
+    """A video, without its sound."""
+    MODALITY_AUDIO: _Modality.ValueType  # 2
+    """Sound."""
+
+class Modality(_Modality, metaclass=_ModalityEnumTypeWrapper):
+    """What a run of placeholders stands for. Between the services, a video or a sound is an "image"."""
+
+MODALITY_UNSPECIFIED: Modality.ValueType  # 0
+"""A still image."""
+MODALITY_VIDEO: Modality.ValueType  # 1
+"""A video, without its sound."""
+MODALITY_AUDIO: Modality.ValueType  # 2
+"""Sound."""
+Global___Modality: _TypeAlias = Modality  # noqa: Y015
+
 @_typing.final
 class Range(_message.Message):
     """Consecutive positions: tokens of a prompt, or rows of a tensor."""
@@ -211,6 +235,7 @@ class Image(_message.Message):
     DETAIL_FIELD_NUMBER: _builtins.int
     PAGE_FIELD_NUMBER: _builtins.int
     PROCESSOR_OPTIONS_FIELD_NUMBER: _builtins.int
+    MODALITY_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """The bytes of an image file, or of a safetensors file of embeddings. Recognised by content."""
     url: _builtins.str
@@ -219,6 +244,8 @@ class Image(_message.Message):
     """For an encoder: one of EncodeRequest.files, counted from 0."""
     detail: Global___ImageDetail.ValueType
     """How closely to read it."""
+    modality: Global___Modality.ValueType
+    """For an encoder: whether the file is a video or a sound."""
     @_builtins.property
     def page(self) -> Global___Page:
         """For an encoder: which page of a PDF or a TIFF this is."""
@@ -236,10 +263,11 @@ class Image(_message.Message):
         detail: Global___ImageDetail.ValueType = ...,
         page: Global___Page | None = ...,
         processor_options: Global___ProcessorOptions | None = ...,
+        modality: Global___Modality.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "file_index", b"file_index", "page", b"page", "processor_options", b"processor_options", "source", b"source", "url", b"url"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "detail", b"detail", "file_index", b"file_index", "page", b"page", "processor_options", b"processor_options", "source", b"source", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "detail", b"detail", "file_index", b"file_index", "modality", b"modality", "page", b"page", "processor_options", b"processor_options", "source", b"source", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["data", "url", "file_index"]  # noqa: Y015
     _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
@@ -374,22 +402,26 @@ class Grid(_message.Message):
     TEMPORAL_PATCHES_FIELD_NUMBER: _builtins.int
     HEIGHT_PATCHES_FIELD_NUMBER: _builtins.int
     WIDTH_PATCHES_FIELD_NUMBER: _builtins.int
+    SECONDS_PER_TEMPORAL_PATCH_FIELD_NUMBER: _builtins.int
     temporal_patches: _builtins.int
     """Patches in time; 1 for a still image."""
     height_patches: _builtins.int
     """Patches from top to bottom."""
     width_patches: _builtins.int
     """Patches from left to right."""
+    seconds_per_temporal_patch: _builtins.float
+    """The time from one temporal patch to the next. Set for Qwen2.5-VL's videos only."""
     def __init__(
         self,
         *,
         temporal_patches: _builtins.int = ...,
         height_patches: _builtins.int = ...,
         width_patches: _builtins.int = ...,
+        seconds_per_temporal_patch: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["height_patches", b"height_patches", "temporal_patches", b"temporal_patches", "width_patches", b"width_patches"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["height_patches", b"height_patches", "seconds_per_temporal_patch", b"seconds_per_temporal_patch", "temporal_patches", b"temporal_patches", "width_patches", b"width_patches"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -404,10 +436,13 @@ class ImageLayout(_message.Message):
     SPANS_FIELD_NUMBER: _builtins.int
     GRID_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
+    MODALITY_FIELD_NUMBER: _builtins.int
     key: _builtins.str
     """A hash of the image's bytes and detail, from Prepare. Its tickets must vouch for the same.
     Without it, nothing from this image onwards is cached.
     """
+    modality: Global___Modality.ValueType
+    """Whether it is a video or a sound, which may have placeholder tokens of their own."""
     @_builtins.property
     def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Range]:
         """The runs of placeholder tokens that the image's embedding rows replace, in order."""
@@ -422,10 +457,11 @@ class ImageLayout(_message.Message):
         spans: _abc.Iterable[Global___Range] | None = ...,
         grid: Global___Grid | None = ...,
         key: _builtins.str = ...,
+        modality: Global___Modality.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grid", b"grid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["grid", b"grid", "key", b"key", "spans", b"spans"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grid", b"grid", "key", b"key", "modality", b"modality", "spans", b"spans"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

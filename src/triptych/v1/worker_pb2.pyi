@@ -158,6 +158,7 @@ class Capabilities(_message.Message):
     POOL_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_TAIL_TOKENS_FIELD_NUMBER: _builtins.int
     HAS_FEED_FIELD_NUMBER: _builtins.int
+    MODALITIES_FIELD_NUMBER: _builtins.int
     max_context_tokens: _builtins.int
     """The most tokens of one request that it can hold, prompt and answer together. 0 on an encoder."""
     max_image_tokens: _builtins.int
@@ -178,6 +179,10 @@ class Capabilities(_message.Message):
     def rendezvous(self) -> _ticket_pb2.Rendezvous:
         """On a prefill worker that hands off by rendezvous: its host and port. The caller chooses the `room`."""
 
+    @_builtins.property
+    def modalities(self) -> _containers.RepeatedScalarFieldContainer[_prompt_pb2.Modality.ValueType]:
+        """What it takes besides text and images. None on SGLang, or on a worker of an earlier release."""
+
     def __init__(
         self,
         *,
@@ -190,10 +195,11 @@ class Capabilities(_message.Message):
         pool_tokens: _builtins.int = ...,
         max_tail_tokens: _builtins.int = ...,
         has_feed: _builtins.bool = ...,
+        modalities: _abc.Iterable[_prompt_pb2.Modality.ValueType] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["rendezvous", b"rendezvous"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size_tokens", b"block_size_tokens", "handoff_kind", b"handoff_kind", "has_feed", b"has_feed", "lease_ttl_seconds", b"lease_ttl_seconds", "max_context_tokens", b"max_context_tokens", "max_image_tokens", b"max_image_tokens", "max_tail_tokens", b"max_tail_tokens", "pool_tokens", b"pool_tokens", "rendezvous", b"rendezvous"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size_tokens", b"block_size_tokens", "handoff_kind", b"handoff_kind", "has_feed", b"has_feed", "lease_ttl_seconds", b"lease_ttl_seconds", "max_context_tokens", b"max_context_tokens", "max_image_tokens", b"max_image_tokens", "max_tail_tokens", b"max_tail_tokens", "modalities", b"modalities", "pool_tokens", b"pool_tokens", "rendezvous", b"rendezvous"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,1 @@
+"""How each family takes videos and sounds."""
