@@ -1,0 +1,136 @@
+"""Reads a sound file's header and its samples. Call these through a `ReaderPool`."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+from av import AudioFrame, AudioResampler, AudioStream
+from av.container import InputContainer
+from numpy.typing import NDArray
+
+from triptych.errors import InvalidRequest
+from triptych.media.readers.containers.opening import (
+    FLAC,
+    MATROSKA,
+    MP3,
+    MP4,
+    OGG,
+    WAV,
+    checked_format,
+    open_container,
+)
+from triptych.media.readers.containers.sound import flac_samples
+
+Samples = NDArray[np.float32]
+
+FORMATS = (WAV, MP3, FLAC, OGG, MATROSKA, MP4)
+HIGHEST_RATE = 768_000  # the resampler's filter grows with the rate
+# How much longer than its header a sound may be. WebM rounds each packet's duration down.
+SLACK_SECONDS, SLACK_RATIO = 1.0, 1.25
+SAMPLE_TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
+
+
+@dataclass(frozen=True)
+class AudioHeader:
+    """What can be known of a sound without decoding it."""
+
+    seconds: float  # a codec's padding may count, so use `count_samples` for the exact length
+    rate: int
+    channels: int
+
+
+def read_audio_header(data: bytes) -> AudioHeader:
+    """The length is that of the packets, since a file's own figure may be missing or false."""
+    container_format = checked_format(data, FORMATS)
+    with open_container(data, container_format) as container:
+        stream = _audio_stream(container)
+        ticks = sum(packet.duration or 0 for packet in container.demux(stream))
+        seconds = float(ticks * (stream.time_base or 0))
+        if container_format is FLAC and ticks < flac_samples(data):
+            raise InvalidRequest(
+                f"it is truncated: it has {ticks:,} of its {flac_samples(data):,} samples"
+            )
+        if seconds <= 0:
+            raise InvalidRequest("it has no sound")
+        return AudioHeader(seconds, stream.rate, stream.channels)
+
+
+def count_samples(data: bytes, rate: int) -> int:
+    """The length of what `read_audio` returns, found without holding it."""
+    return sum(len(samples) for samples in _mono_at(data, rate))
+
+
+def read_audio(data: bytes, rate: int) -> Samples:
+    """The mean of the channels, at that many samples a second."""
+    return np.concatenate(list(_mono_at(data, rate)))
+
+
+def _audio_stream(container: InputContainer) -> AudioStream:
+    if not container.streams.audio:
+        raise InvalidRequest("it has no audio track")
+    stream = container.streams.audio[0]
+    if stream.codec_context is None:
+        raise InvalidRequest("its audio codec is not supported")
+    _check_rate(stream.rate)
+    return stream
+
+
+def _check_rate(rate: int) -> None:
+    if not 0 < rate <= HIGHEST_RATE:
+        raise InvalidRequest(f"its sample rate is {rate:,} Hz, outside 1 to {HIGHEST_RATE:,}")
+
+
+def _mono_at(data: bytes, rate: int) -> Iterator[Samples]:
+    declared_seconds = read_audio_header(data).seconds
+    is_empty = True
+    with open_container(data, checked_format(data, FORMATS)) as container:
+        frames = _decoded(container, declared_seconds)
+        # Files that were joined can change their rate midway.
+        for _, alike in itertools.groupby(frames, lambda frame: frame.rate):
+            for frame in _resampled(map(_mono, alike), rate):
+                is_empty = False
+                yield np.array(frame.to_ndarray()[0], dtype=np.float32)
+    if is_empty:
+        raise InvalidRequest("it has no sound")
+
+
+def _decoded(container: InputContainer, declared_seconds: float) -> Iterator[AudioFrame]:
+    stream = _audio_stream(container)
+    stream.codec_context.options = {"err_detect": "crccheck+explode"}
+    seconds = 0.0
+    for frame in container.decode(stream):
+        _check_rate(frame.rate)
+        seconds += frame.samples / frame.rate
+        if seconds > declared_seconds * SLACK_RATIO + SLACK_SECONDS:
+            raise InvalidRequest(
+                f"it is damaged: it is longer than the {declared_seconds:.3g} s that it declares"
+            )
+        yield frame
+
+
+def _mono(frame: AudioFrame) -> AudioFrame:
+    """FFmpeg's own downmix weighs the channels. transformers takes their plain mean."""
+    channels = frame.layout.nb_channels
+    kind = np.dtype(SAMPLE_TYPES[frame.format.packed.name])
+    if frame.format.is_planar:
+        samples = np.stack([np.frombuffer(plane, kind, frame.samples) for plane in frame.planes], 1)
+    else:
+        samples = np.frombuffer(frame.planes[0], kind, frame.samples * channels)
+    values = samples.reshape(-1, channels).mean(axis=1, dtype=np.float64)
+    if kind.kind != "f":
+        full_scale = 2.0 ** (8 * kind.itemsize - 1)
+        values = values / full_scale - (kind.kind == "u")
+    if not (np.abs(values) <= np.finfo(np.float32).max).all():
+        raise InvalidRequest("it is damaged: a sample is not a finite number")
+    mono = AudioFrame.from_ndarray(values.astype(np.float32)[None], format="flt", layout="mono")
+    mono.rate = frame.rate
+    mono.time_base = Fraction(1, frame.rate)
+    return mono
+
+
+def _resampled(frames: Iterable[AudioFrame], rate: int) -> Iterator[AudioFrame]:
+    resampler = AudioResampler("flt", "mono", rate, threads=1)
+    for frame in itertools.chain(frames, [None]):
+        yield from filter(None, resampler.resample(frame))

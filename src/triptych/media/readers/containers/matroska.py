@@ -1,0 +1,90 @@
+"""The elements that WebM and MKV files are made of."""
+
+import math
+import struct
+from collections.abc import Iterator
+
+import numpy as np
+
+from triptych.errors import InvalidRequest
+from triptych.media.readers.containers.orientation import Orientation
+
+SEGMENT, CLUSTER, TRACKS, TRACK = 0x18538067, 0x1F43B675, 0x1654AE6B, 0xAE
+VIDEO, PROJECTION, YAW, ROLL = 0xE0, 0x7670, 0x7673, 0x7675
+# A cluster's timestamp, position, previous size, blocks and silent tracks; padding and checksums.
+IN_A_CLUSTER = {0xE7, 0xA7, 0xAB, 0xA3, 0xA0, 0x5854, 0xEC, 0xBF}
+# Seek head, info, cues, attachments, chapters and tags.
+IN_A_SEGMENT = {CLUSTER, TRACKS, 0x114D9B74, 0x1549A966, 0x1C53BB6B, 0x1941A469, 0x1043A770}
+IN_A_SEGMENT |= {0x1254C367}
+
+
+def check(data: bytes) -> None:
+    """Refuse a file that was cut short or has a hole. FFmpeg would skip to what it can read."""
+    for kind, body in _elements(_segment(data)):
+        kinds = {inner for inner, _ in _elements(body)} if kind == CLUSTER else {kind}
+        if not kinds <= IN_A_SEGMENT | IN_A_CLUSTER:
+            raise _damaged()
+
+
+def orientation(data: bytes) -> Orientation:
+    """That of the first video track. PyAV tells this only of a decoded frame."""
+    video = next(_find(_segment(data), TRACKS, TRACK, VIDEO), memoryview(b""))
+    is_mirrored = abs(_degrees(video, YAW)) == 180
+    angle = math.radians(_degrees(video, ROLL))
+    cos, sin = math.cos(angle), math.sin(angle)
+    mirror = np.diag([-1.0 if is_mirrored else 1.0, 1.0])
+    return Orientation.nearest_to(mirror @ np.array([[cos, -sin], [sin, cos]]))
+
+
+def _degrees(video: memoryview, kind: int) -> float:
+    value = next(_find(video, PROJECTION, kind), b"")
+    if len(value) not in (4, 8):
+        return 0.0
+    degrees: float = struct.unpack(">f" if len(value) == 4 else ">d", value)[0]
+    return degrees if math.isfinite(degrees) else 0.0
+
+
+def _segment(data: bytes) -> memoryview:
+    for segment in _find(memoryview(data), SEGMENT):
+        return segment
+    raise _truncated()
+
+
+def _find(parent: memoryview, kind: int, *deeper: int) -> Iterator[memoryview]:
+    for found, body in _elements(parent):
+        if found == kind:
+            yield from _find(body, *deeper) if deeper else [body]
+
+
+def _elements(parent: memoryview) -> Iterator[tuple[int, memoryview]]:
+    while parent:
+        kind, _, parent = _number(parent)
+        marked_size, marker, parent = _number(parent)
+        size = marked_size - marker
+        if size == marker - 1:
+            # A live recording leaves sizes unknown. Its segment runs to the end of the file, and
+            # its clusters' elements are taken as the segment's own.
+            size = len(parent) if kind == SEGMENT else 0
+        if size > len(parent):
+            is_known = kind == SEGMENT or kind in IN_A_SEGMENT or kind in IN_A_CLUSTER
+            raise _truncated() if is_known else _damaged()
+        yield kind, parent[:size]
+        parent = parent[size:]
+
+
+def _number(data: memoryview) -> tuple[int, int, memoryview]:
+    """A number whose first set bit marks its length: the number, that bit, and what follows."""
+    length = 9 - data[0].bit_length() if data else 1
+    if length > 8:
+        raise _damaged()
+    if length > len(data):
+        raise _truncated()
+    return int.from_bytes(data[:length]), 1 << 7 * length, data[length:]
+
+
+def _truncated() -> InvalidRequest:
+    return InvalidRequest("it is truncated: it ends inside an element")
+
+
+def _damaged() -> InvalidRequest:
+    return InvalidRequest("it is damaged: a part of it is not a Matroska element")

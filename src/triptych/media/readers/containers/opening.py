@@ -1,0 +1,87 @@
+"""Opens a user's bytes with FFmpeg, as one of a few formats and with no way to other files."""
+
+import io
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import av
+from av.container import InputContainer
+
+from triptych.errors import InvalidRequest
+from triptych.media.readers.containers import matroska, mp4, sound
+
+
+@dataclass(frozen=True)
+class ContainerFormat:
+    """A kind of file. We pick its demuxer, as FFmpeg's own guess could be one for playlists."""
+
+    name: str
+    demuxer: str
+    signature: bytes  # a regular expression
+    check: Callable[[bytes], None] | None = None
+
+
+MP4 = ContainerFormat("MP4, MOV", "mov", rb"....(ftyp|moov|mdat|wide|free|skip)", mp4.check)
+MATROSKA = ContainerFormat("WebM, MKV", "matroska", rb"\x1a\x45\xdf\xa3", matroska.check)
+WAV = ContainerFormat("WAV", "wav", rb"(RIFF|RF64)....WAVE", sound.check_wav)
+MP3 = ContainerFormat("MP3", "mp3", rb"\0*\xff[\xe2\xe3\xf2-\xf5\xfa-\xfd]", sound.check_mp3)
+FLAC = ContainerFormat("FLAC", "flac", rb"fLaC")
+OGG = ContainerFormat("Ogg", "ogg", rb"OggS", sound.check_ogg)
+
+# What users are likely to send instead, so that the refusal can name it.
+OTHER_SIGNATURES = {
+    "a playlist": rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat|\[playlist\]|(<\?xml[^>]*>\s*)?<MPD)",
+    "a web page": rb"\s*<(!DOCTYPE|!doctype|html)",
+    "a picture": rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP",
+    "an AVI file": rb"RIFF....AVI ",
+    "an FLV file": rb"FLV\x01",
+    "an MPEG stream": rb"G.{187}G.{187}G|\0\0\x01\xba",
+    "a raw AAC stream": rb"\xff[\xf0\xf1\xf8\xf9]",
+    "an AIFF file": rb"FORM....AIF",
+    "a WAV file": WAV.signature,
+    "an MP3 file": MP3.signature,
+    "a FLAC file": FLAC.signature,
+    "an Ogg file": OGG.signature,
+}
+SIGNATURE_BYTES = 4096
+
+
+def checked_format(data: bytes, accepted: Sequence[ContainerFormat]) -> ContainerFormat:
+    """The file's format, if it is an accepted one and the file is whole."""
+    if not data:
+        raise InvalidRequest("it is empty")
+    opening = bytes(sound.without_id3(data)[:SIGNATURE_BYTES])
+    for candidate in accepted:
+        if re.match(candidate.signature, opening, re.DOTALL):
+            if candidate.check:
+                candidate.check(data)
+            return candidate
+    names = " or ".join(", ".join(each.name for each in accepted).rsplit(", ", 1))
+    for description, signature in OTHER_SIGNATURES.items():
+        if re.match(signature, opening, re.DOTALL):
+            raise InvalidRequest(f"it is {description}, but it must be {names}")
+    raise InvalidRequest(f"its format is unknown: it must be {names}")
+
+
+@contextmanager
+def open_container(
+    data: bytes, container_format: ContainerFormat, *, probe: bool = True
+) -> Iterator[InputContainer]:
+    """With `probe`, FFmpeg decodes a little of each stream to learn what its header leaves out."""
+    options = {"protocol_whitelist": "none", "enable_drefs": "0"}
+    if not probe:
+        options["codec_whitelist"] = "none"
+    try:
+        with av.open(
+            io.BytesIO(data),
+            "r",
+            format=container_format.demuxer,
+            container_options=options,
+            metadata_errors="ignore",
+        ) as container:
+            yield container
+    except av.FFmpegError as error:
+        cause = "truncated" if isinstance(error, EOFError) else "damaged"
+        raise InvalidRequest(f"it is {cause}: {error.strerror}") from None

@@ -1,0 +1,74 @@
+"""Checks that WAV, Ogg, MP3 and FLAC files are whole, since FFmpeg silently reads what there is."""
+
+import struct
+
+from triptych.errors import InvalidRequest
+
+# A program that writes a WAV file to a pipe cannot know its size, and declares about 2 or 4 GiB.
+UNKNOWN_WAV_SIZE = 0x7FFF0000
+OGG_HEADER_BYTES = 27
+
+
+def without_id3(data: bytes) -> memoryview:
+    """What follows the tags that may open an MP3 or FLAC file."""
+    rest = memoryview(data)
+    while rest[:3] == b"ID3" and len(rest) >= 10:
+        size = sum(byte << shift for byte, shift in zip(rest[6:10], (21, 14, 7, 0), strict=True))
+        footer = 10 if rest[5] & 0x10 else 0
+        rest = rest[10 + size + footer :]
+        if not rest:
+            raise InvalidRequest("it is truncated: it ends inside its tags")
+    return rest
+
+
+def check_wav(data: bytes) -> None:
+    position = 12
+    while position + 8 <= len(data):
+        kind, size = struct.unpack_from("<4sI", data, position)
+        position += 8
+        if kind == b"data":
+            if len(data) - position < size < UNKNOWN_WAV_SIZE:
+                raise _truncated(len(data) - position, size, "bytes of sound")
+            return
+        position += size + size % 2
+    raise InvalidRequest("it is truncated: it ends before its sound begins")
+
+
+def check_ogg(data: bytes) -> None:
+    """A live recording may not mark its last page, so a cut between pages cannot be told."""
+    position = 0
+    while position < len(data):
+        if not b"OggS".startswith(data[position : position + 4]):
+            if data.find(b"OggS", position) < 0:
+                return  # a tag that some editors append
+            raise InvalidRequest("it is damaged: a part of it is not an Ogg page")
+        table = position + OGG_HEADER_BYTES
+        segments = data[table - 1] if table <= len(data) else 0
+        position = table + segments + sum(data[table : table + segments])
+    if position > len(data):
+        raise InvalidRequest("it is truncated: it ends inside a page")
+
+
+def check_mp3(data: bytes) -> None:
+    """Only a file that opens with a Xing or Info frame declares its size, as most do."""
+    frames = without_id3(data)
+    opening = bytes(frames[:64])
+    tag = max(opening.find(b"Xing"), opening.find(b"Info"))
+    if tag < 0:
+        return
+    flags = int.from_bytes(opening[tag + 4 : tag + 8])
+    has_count, has_size = flags & 1, flags & 2
+    size_at = tag + (12 if has_count else 8)
+    size = int.from_bytes(opening[size_at : size_at + 4])
+    # Some encoders count their tags too, and those may since have been edited.
+    if has_size and len(data) < size:
+        raise _truncated(len(data), size, "bytes of sound")
+
+
+def flac_samples(data: bytes) -> int:
+    """How many samples a FLAC file declares for each channel, or 0 if it does not say."""
+    return int.from_bytes(without_id3(data)[21:26]) % 2**36
+
+
+def _truncated(present: int, declared: int, unit: str) -> InvalidRequest:
+    return InvalidRequest(f"it is truncated: it has {present:,} of its {declared:,} {unit}")
