@@ -1,20 +1,27 @@
 """transformers' own processor and `generate`: the other side of the parity rule."""
 
+import hashlib
 import io
+import wave
 from functools import cache
 
+import numpy as np
 import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers.video_utils import default_sample_indices_fn, read_video_pyav
 
 from triptych import v1 as pb
 
 NEAR_TIE = 0.01
+_VIDEOS = {}
 
 
 class Reference:
     def __init__(self, model):
         self.processor = AutoProcessor.from_pretrained(model)
+        if video_processor := getattr(self.processor, "video_processor", None):
+            video_processor.fetch_videos = _read_with_pyav
         self.model = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
 
     def inputs(self, messages, **processor_options):
@@ -56,8 +63,8 @@ class Reference:
             answer.token_ids, skip_special_tokens=True
         )
 
-    def assert_logprobs(self, answer, messages, count):
-        inputs = self.inputs(messages)
+    def assert_logprobs(self, answer, messages, count, processor_options=None):
+        inputs = self.inputs(messages, **processor_options or {})
         start = inputs["input_ids"].shape[1]
         output = self.model.generate(
             **inputs,
@@ -88,7 +95,31 @@ def assert_same_tokens(ours, theirs, gaps):
 def _part(part):
     if part.HasField("image"):
         return {"type": "image", "image": Image.open(io.BytesIO(part.image.data)).convert("RGB")}
+    if part.HasField("video"):
+        # A name, since the processor samples frames as it reads only if it is given a file.
+        name = f"{hashlib.sha256(part.video.data).hexdigest()}.mp4"
+        _VIDEOS[name] = part.video.data
+        return {"type": "video", "video": name}
+    if part.HasField("audio"):
+        return {"type": "audio", "audio": _samples_of(part.audio.data)}
     return {"type": "text", "text": part.text}
+
+
+def _read_with_pyav(names, sample_indices_fn=None):
+    """transformers' PyAV reader, in place of its default, which needs torchcodec."""
+    every_frame = default_sample_indices_fn
+    videos = [
+        read_video_pyav(io.BytesIO(_VIDEOS[name]), sample_indices_fn or every_frame)
+        for name in names
+    ]
+    return list(zip(*videos, strict=True))
+
+
+def _samples_of(wav):
+    """A mono WAV file at the model's own rate, which needs no choice of resampler."""
+    with wave.open(io.BytesIO(wav)) as file:
+        assert (file.getframerate(), file.getnchannels()) == (16_000, 1)
+        return np.frombuffer(file.readframes(file.getnframes()), np.int16) / np.float32(32768)
 
 
 reference_for = cache(Reference)

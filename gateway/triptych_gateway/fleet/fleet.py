@@ -16,7 +16,7 @@ from triptych.rpc.tasks import BackgroundTasks
 from triptych.settings import GatewaySettings
 from triptych_gateway.fleet.capacity import CapacityCheck
 from triptych_gateway.fleet.discovery import Discovery, ReplicaKey
-from triptych_gateway.fleet.groups import WorkerGroup, WorkerNeeds, find_groups
+from triptych_gateway.fleet.groups import WorkerGroup, WorkerNeeds, check_modalities, find_groups
 from triptych_gateway.fleet.replica import REFRESH_SECONDS, Replica
 from triptych_gateway.fleet.worker_client import WorkerClient
 
@@ -71,6 +71,7 @@ class Fleet:
             try:
                 return self._find_group(needs)
             except Unavailable:
+                check_modalities(self.replicas(), needs)
                 # The fleet may be whole, and only lack a worker that is large enough.
                 outage_start = min(started, self._last_whole[needs.encoder])
                 if time.monotonic() - outage_start > self._recovery_seconds:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from triptych import v1 as pb
-from triptych.errors import Unavailable
+from triptych.errors import InvalidRequest, Unavailable
 from triptych.models.digests import is_same_model
-from triptych.protocol.names import stage_name
-from triptych_gateway.fleet.replica import Replica
+from triptych.protocol.names import modality_name, stage_name
+from triptych_gateway.fleet.replica import STAGES, Replica
 
 ListReplicas = Callable[[], list[Replica]]
 LANGUAGE_STAGES = [pb.STAGE_PREFILL, pb.STAGE_DECODE]
@@ -22,14 +22,15 @@ class WorkerNeeds:
     model: pb.ModelIdentity | None = (
         None  # once an answer has begun, only that model may carry it on
     )
+    modalities: frozenset["pb.Modality.ValueType"] = frozenset()  # besides text and images
 
 
 @dataclass(frozen=True)
 class WorkerGroup:
     """The healthy workers that agree with one decode worker on the model and the KV hand-off.
 
-    A worker whose KV pool is too small for the request is no member. The members are looked up
-    at each use, since they may change while a request runs.
+    A worker whose KV pool is too small for the request, or that cannot take its video or audio, is
+    no member. The members are looked up at each use, since they may change while a request runs.
     """
 
     list_replicas: ListReplicas
@@ -43,7 +44,9 @@ class WorkerGroup:
 
     def members(self, stage: "pb.Stage.ValueType") -> list[Replica]:
         """Raises `Unavailable`, with the reason, where it would be empty."""
-        agreeing = self._agreeing(stage)
+        agreeing = [each for each in self._agreeing(stage) if _takes(each, self.needs)]
+        if not agreeing:
+            raise Unavailable(f"no {stage_name(stage)} worker that is ready takes video or audio")
         if stage not in LANGUAGE_STAGES:
             return agreeing
         tokens = self.needs.context_tokens
@@ -103,6 +106,22 @@ def find_groups(list_replicas: ListReplicas, needs: WorkerNeeds) -> Iterator[Wor
             yield group
     if not found:
         raise Unavailable(problems[0] if problems else "no decode worker has the answer's model")
+
+
+def check_modalities(replicas: list[Replica], needs: WorkerNeeds) -> None:
+    """Refuse a request if a whole stage is up and cannot take it, since no wait would help."""
+    for stage in STAGES if needs.modalities else ():
+        known = [replica for replica in replicas if replica.stage == stage]
+        if known and all(not each.problem and not _takes(each, needs) for each in known):
+            names = " or ".join(map(modality_name, sorted(needs.modalities)))
+            raise InvalidRequest(
+                f"no {stage_name(stage)} worker takes {names}: that needs --backend hf, and workers "
+                "of the gateway's release"
+            )
+
+
+def _takes(replica: Replica, needs: WorkerNeeds) -> bool:
+    return needs.modalities.issubset(replica.info.capabilities.modalities)
 
 
 def _context_of(replica: Replica) -> int:

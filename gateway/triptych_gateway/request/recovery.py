@@ -21,6 +21,7 @@ from triptych.errors import (
     Unavailable,
 )
 from triptych.protocol.names import stage_name
+from triptych.protocol.prompts import clip_modalities
 from triptych.settings import FrontSettings
 from triptych_gateway.fleet.groups import WorkerNeeds
 from triptych_gateway.fleet.replica import Replica
@@ -53,7 +54,9 @@ class Recovery:
         prompt = request.prepared.prompt
         self._bans.check(prompt)
         budget = RetryBudget(prompt, self._settings, self._bans, self._router.broken_links)
-        needs = WorkerNeeds(bool(prompt.images), request.prepared.context_tokens)
+        needs = WorkerNeeds(
+            bool(prompt.images), request.prepared.context_tokens, modalities=clip_modalities(prompt)
+        )
         is_first = True
         while unfinished := [answer for answer in request.answers if not answer.finish_reason]:
             placement = await self._router.place(prompt, needs, budget.failures)

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -102,7 +103,7 @@ class RequestStats:
         self._metrics.tokens.labels("prompt").inc(self._usage.prompt_tokens)
         self._span.set_attribute("gen_ai.usage.input_tokens", self._usage.prompt_tokens)
         self._span.set_attribute("gen_ai.request.choice.count", self._choices)
-        self._span.set_attribute("triptych.images", len(prepared.images))
+        self._span.set_attributes(_media_attributes(prepared))
         for name in SAMPLING_ATTRIBUTES:
             self._span.set_attribute(f"gen_ai.request.{name}", getattr(prepared.samplings[0], name))
 
@@ -140,3 +141,14 @@ class RequestStats:
         self._last_token_at[choice] = now
         self._usage.completion_tokens += count
         self._metrics.completion_tokens.inc(count)
+
+
+def _media_attributes(prepared: PreparedRequest) -> dict[str, int]:
+    expansions = [image.expansion for image in prepared.images]
+    counts = Counter(expansion.modality for expansion in expansions)
+    return {
+        "triptych.images": counts[pb.MODALITY_UNSPECIFIED],
+        "triptych.videos": counts[pb.MODALITY_VIDEO],
+        "triptych.video_frames": sum(len(each.video.indices) for each in expansions if each.video),
+        "triptych.sounds": counts[pb.MODALITY_AUDIO],
+    }

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from triptych import v1 as pb
+from triptych.media.expansion import Expansion
 from triptych_gateway.fleet.fleet import Fleet
 from triptych_gateway.fleet.groups import WorkerNeeds
 from triptych_gateway.fleet.replica import Replica
@@ -28,7 +29,8 @@ class Router:
         group = await self._fleet.wait_for_group(needs)
         return Placement(group, prompt, failures, self._affinity, self.broken_links)
 
-    async def least_busy_encoder(self, image_tokens: int) -> WorkerClient:
-        group = await self._fleet.wait_for_group(WorkerNeeds(encoder=True))
-        encoders = holding_images(group.members(pb.STAGE_ENCODER), image_tokens)
+    async def least_busy_encoder(self, expansion: Expansion) -> WorkerClient:
+        modalities = frozenset([expansion.modality] if expansion.modality else [])
+        group = await self._fleet.wait_for_group(WorkerNeeds(encoder=True, modalities=modalities))
+        encoders = holding_images(group.members(pb.STAGE_ENCODER), expansion.rows)
         return WorkerClient.of(shortlist(encoders, failures=Counter())[0])

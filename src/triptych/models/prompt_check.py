@@ -3,6 +3,7 @@
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.models.checkpoint import Checkpoint
+from triptych.models.family import Family
 from triptych.protocol.prompts import check_token_ids
 from triptych.protocol.ranges import positions_of, total_count
 
@@ -14,16 +15,36 @@ def check_prompt(prompt: pb.Prompt, checkpoint: Checkpoint) -> None:
     if len(prompt.token_ids) > checkpoint.context_tokens:
         raise InvalidRequest(f"the prompt is past the context of {checkpoint.context_tokens}")
     check_token_ids(prompt.token_ids, checkpoint.vocabulary_size)
-    family = checkpoint.family
-    image_token_id = family.image_token_id
-    placeholders = [at for at, token in enumerate(prompt.token_ids) if token == image_token_id]
-    spans = [span for image in prompt.images for span in image.spans]
-    if total_count(spans) != len(placeholders) or positions_of(spans) != placeholders:
+    _check_spans(prompt, checkpoint.family)
+    for number, image in enumerate(prompt.images, start=1):
+        if not _fits(image, prompt, checkpoint.family):
+            raise InvalidRequest(f"the grid of image {number} does not fit its spans")
+
+
+def _check_spans(prompt: pb.Prompt, family: Family) -> None:
+    own_ids = [family.placeholder_id(image.modality) for image in prompt.images]
+    placeholder_ids = {family.image_token_id, *own_ids}
+    found = [(at, token) for at, token in enumerate(prompt.token_ids) if token in placeholder_ids]
+    claimed = (
+        (at, token)
+        for image, token in zip(prompt.images, own_ids, strict=True)
+        for at in positions_of(image.spans)
+    )
+    count = sum(total_count(image.spans) for image in prompt.images)
+    if count != len(found) or list(claimed) != found:
         raise InvalidRequest(
             "the spans in prompt.images must cover the prompt's image placeholders exactly and "
             "in order"
         )
-    for number, image in enumerate(prompt.images, start=1):
-        has_tokens = image.spans and all(span.count for span in image.spans)
-        if not has_tokens or not family.fits(image, prompt.token_ids):
-            raise InvalidRequest(f"the grid of image {number} does not fit its spans")
+
+
+def _fits(image: pb.ImageLayout, prompt: pb.Prompt, family: Family) -> bool:
+    if not image.spans or not all(span.count for span in image.spans):
+        return False
+    if not image.modality:
+        return family.fits(image, prompt.token_ids)
+    # transformers would take two runs that touch for one.
+    token_ids = prompt.token_ids
+    starts = [span.start for span in image.spans if span.start]
+    touches = any(token_ids[start - 1] == token_ids[start] for start in starts)
+    return not touches and family.clips(image.modality).fits(image)

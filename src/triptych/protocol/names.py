@@ -9,3 +9,7 @@ def stage_name(stage: "pb.Stage.ValueType") -> str:
 
 def finish_name(reason: "pb.FinishReason.ValueType") -> str:
     return pb.FinishReason.Name(reason).removeprefix("FINISH_REASON_").lower()
+
+
+def modality_name(modality: "pb.Modality.ValueType") -> str:
+    return pb.Modality.Name(modality).removeprefix("MODALITY_").lower() if modality else "image"

@@ -217,6 +217,8 @@ class Worker(pb.WorkerServiceServicer):
             stage_info.load.waiting_requests += info.load.waiting_requests
             stage_info.load.batches += info.load.batches
             info.MergeFrom(stage_info)
+        if info.backend == pb.BACKEND_HF:
+            info.capabilities.modalities.extend(self.checkpoint.family.modalities)
         return info
 
     def _queue_tokens(self) -> int:

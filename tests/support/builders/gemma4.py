@@ -15,8 +15,8 @@ def gemma4(family):
         feature_extractor=hf.Gemma4AudioFeatureExtractor(),
         image_processor=hf.Gemma4ImageProcessor(patch_size=4, max_soft_tokens=140),
         tokenizer=tokenizer,
-        video_processor=hf.Gemma4VideoProcessor(),
-        chat_template="<s>" + chat_template("<|image|>"),
+        video_processor=hf.Gemma4VideoProcessor(patch_size=4, num_frames=4),
+        chat_template="<s>" + chat_template("<|image|>", video="<|video|>", audio="<|audio|>"),
     )
     sliding, full = "sliding_attention", "full_attention"
     text = text_config(tokenizer, head_dim=16, global_head_dim=32, sliding_window=40)

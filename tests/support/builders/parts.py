@@ -31,10 +31,11 @@ def byte_tokenizer(specials, adds_bos=False, **named):
     )
 
 
-def chat_template(image):
+def chat_template(image, **clips):
+    others = "".join(f"{{% elif part.type == '{kind}' %}}{text}" for kind, text in clips.items())
     return (
         "{% for message in messages %}{{ message.role }}: {% for part in message.content %}"
-        "{% if part.type == 'image' %}" + image + "{% else %}{{ part.text }}{% endif %}"
+        "{% if part.type == 'image' %}" + image + others + "{% else %}{{ part.text }}{% endif %}"
         "{% endfor %}</s>\n{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
     )
 

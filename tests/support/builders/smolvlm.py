@@ -10,11 +10,12 @@ def smolvlm(family):
     cells = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
     frames = ["<fake_token_around_image>", "<global-img>", "<end_of_utterance>", "<video>"]
     tokenizer = byte_tokenizer([*frames, *cells], image_token="<image>")
-    parts = {"video_processor": hf.SmolVLMVideoProcessor()} if family == "smolvlm" else {}
+    sizes = {"size": {"longest_edge": 96}, "max_image_size": {"longest_edge": 32}}
+    sampling = {"fps": 1, "max_frames": 6, "video_size": {"longest_edge": 32}}
+    video = hf.SmolVLMVideoProcessor(**sizes, video_sampling=sampling)
+    parts = {"video_processor": video} if family == "smolvlm" else {}
     processor = getattr(hf, f"{prefix}Processor")(
-        image_processor=getattr(hf, f"{prefix}ImageProcessor")(
-            size={"longest_edge": 96}, max_image_size={"longest_edge": 32}
-        ),
+        image_processor=getattr(hf, f"{prefix}ImageProcessor")(**sizes),
         tokenizer=tokenizer,
         image_seq_len=4,
         chat_template="<s>" + chat_template("<image>"),

@@ -18,12 +18,24 @@ class Picture:
     store_key: bytes  # where the embedding store keeps its embeddings
 
 
-TowerInput = Picture | Tile | Tensor  # the last is embeddings, from a file
+@dataclass(frozen=True)
+class Sound:
+    """A sound's features, which go to the audio tower."""
+
+    features: Tile
+
+
+TowerInput = Picture | Sound | Tile | Tensor  # the last is embeddings, from a file
 
 
 def image_key(content_key: str, salt: str) -> bytes:
     """The cache key of a whole image, from the hash of its file and its detail."""
     return _salted(salt, f"image {content_key}".encode()).digest()
+
+
+def frames_key(frames: str, salt: str) -> bytes:
+    """The cache key of a group of a video's frames, from all that their pixels depend on."""
+    return _salted(salt, f"frames {frames}".encode()).digest()
 
 
 def corrected_image_key(key: bytes) -> bytes:

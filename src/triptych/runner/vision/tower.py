@@ -1,4 +1,4 @@
-"""Runs the vision tower and projector over a batch of pictures or tiles."""
+"""Runs the vision tower and projector over a batch of pictures or tiles, or the audio tower."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from triptych.errors import InvalidRequest, TriptychError
 from triptych.media.expansion import Tiling
 from triptych.memory.pool import Pool
 from triptych.models.family import Family, Tile
-from triptych.runner.vision.inputs import Picture, TowerInput
+from triptych.runner.vision.inputs import Picture, Sound, TowerInput
 
 # Is called with the cache key of newly encoded embeddings, and a copy of them in host memory.
 SaveEmbeddings = Callable[[bytes, Tensor], None]
@@ -68,6 +68,8 @@ class VisionTower:
     def _embed(self, inputs: list[Any]) -> Sequence[Tensor]:
         if isinstance(inputs[0], dict):
             return self._embed_tiles(inputs)
+        if isinstance(inputs[0], Sound):
+            return list(map(self._embed_sound, inputs))
         if not isinstance(inputs[0], Picture):
             return [self._move_and_check(values) for values in inputs]
         if self._family.tiling is Tiling.INTERLEAVED:
@@ -80,6 +82,12 @@ class VisionTower:
         outputs = self._family.embed(self._model, batch)
         self.tiles_encoded += len(pictures)
         return [torch.cat(features, dim=1) for features in outputs]
+
+    def _embed_sound(self, sound: Sound) -> Tensor:
+        features = {name: self._move(tensor) for name, tensor in sound.features.items()}
+        rows = self._family.audio.embed(self._model, features)
+        self.tiles_encoded += 1
+        return rows
 
     def _embed_tiles(self, tiles: list[Tile]) -> Sequence[Tensor]:
         stacked = {

@@ -233,7 +233,9 @@ class HfBackend:
     def _new_sequence(self, job: GenerationJob, prefill_only: bool) -> Sequence:
         positions = self._checkpoint.family.positions(self._model, job.prompt)
         keys = block_keys(job.prompt, self._block_size)
-        spans = [span for image in job.prompt.images for span in image.spans]
+        # An image's or a frame's tokens may see each other, but a sound's never do.
+        pictures = [image for image in job.prompt.images if image.modality != pb.MODALITY_AUDIO]
+        spans = [span for image in pictures for span in image.spans]
         image_spans = [range(span.start, span.start + span.count) for span in spans]
         return Sequence(job.transcript, positions, keys, prefill_only, image_spans=image_spans)
 

@@ -27,7 +27,7 @@ from triptych.workers.backends.sglang.arguments import (
     set_variables,
 )
 from triptych.workers.backends.sglang.engine import SglangEngine
-from triptych.workers.backends.sglang.images import image_data
+from triptych.workers.backends.sglang.images import check_only_images, image_data
 from triptych.workers.backends.sglang.local_rendezvous import LocalRendezvous, Stream
 from triptych.workers.backends.sglang.sizes import check_engine_fits, pool_arguments
 from triptych.workers.backends.sglang.support import check_runs_on_sglang, config_overrides
@@ -98,6 +98,7 @@ class SglangBackend:
     ) -> pb.PrefillResponse:
         if self._inbox is None or self._rendezvous is None:
             raise Mismatch("this worker cannot prefill")
+        check_only_images(job.prompt)
         own = self._rendezvous.host, self._rendezvous.port
         if rendezvous is None or (rendezvous.host, rendezvous.port) != own:
             raise InvalidRequest(
@@ -135,6 +136,7 @@ class SglangBackend:
             raise InvalidRequest(
                 "the SGLang back end needs handoff.rendezvous, and takes no ticket"
             )
+        check_only_images(job.prompt)
         rendezvous = handoff.rendezvous
         with span("run decode"):
             stream = await self._decode_stream(job, rendezvous)
