@@ -21,9 +21,11 @@ from numpy.typing import NDArray
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
-from triptych.media.expansion import Expansion, SampledVideo
+from triptych.media.clips.sampled_video import SampledVideo
+from triptych.media.expansion import Expansion
 from triptych.models.clips.clip_family import ClipFamily
 from triptych.models.digests import digest_text
+from triptych.protocol.processor_options import sampling_options
 
 if TYPE_CHECKING:
     from triptych.media.readers.video import VideoHeader
@@ -54,10 +56,18 @@ class VideoFamily(ClipFamily):
         # A request's options that change the pixels, as the stock processor takes them.
         self._pixel_options: dict[str, Any] = {}
 
+    def own_options(self, options: pb.ProcessorOptions) -> pb.ProcessorOptions:
+        """Those of a request's options that the stock video processor heeds."""
+        own = pb.ProcessorOptions(**sampling_options(options), **self._pixel_options_in(options))
+        self._sampling_in(own)  # which checks them
+        return own
+
     def with_options(self, options: pb.ProcessorOptions) -> Self:
         """A copy that samples and resizes as these options say."""
         other = copy.copy(self)
         other._pixel_options = self._pixel_options_in(options)
+        if size := other._pixel_options.get("size"):
+            other._pixel_options["size"] = getattr(self.settings, "size", {}) | size
         changes = self._sampling_in(options) | other._pixel_options
         other.settings = SimpleNamespace(**vars(self.settings) | changes)
         return other
@@ -85,7 +95,7 @@ class VideoFamily(ClipFamily):
 
     def _sampling_in(self, options: pb.ProcessorOptions) -> dict[str, Any]:
         """Either of `fps` and `num_frames` takes the place of both of the checkpoint's."""
-        given = given_options(options, "fps", "num_frames")
+        given = sampling_options(options)
         if len(given) > 1:
             raise InvalidRequest(f"{self._family.title} takes fps or num_frames, but not both")
         return {"do_sample_frames": True, "fps": None, "num_frames": None} | given if given else {}
@@ -194,10 +204,6 @@ class VideoFamily(ClipFamily):
         return self._stock(
             [frames], do_sample_frames=False, return_tensors="pt", **self._pixel_options | options
         )
-
-
-def given_options(options: pb.ProcessorOptions, *names: str) -> dict[str, Any]:
-    return {field.name: value for field, value in options.ListFields() if field.name in names}
 
 
 def metadata_of(video: SampledVideo) -> Any:

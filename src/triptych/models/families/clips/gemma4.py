@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triptych import v1 as pb
-from triptych.media.expansion import Expansion, SampledVideo
+from triptych.media.clips.sampled_video import SampledVideo
+from triptych.media.expansion import Expansion
 from triptych.models.clips.audio import AudioFamily
-from triptych.models.clips.video import Frame, VideoFamily, channels_first, given_options
+from triptych.models.clips.video import Frame, VideoFamily, channels_first
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,7 +38,7 @@ class Gemma4Video(VideoFamily):
     }
 
     def _pixel_options_in(self, options: pb.ProcessorOptions) -> dict[str, Any]:
-        return given_options(options, "max_soft_tokens")
+        return {"max_soft_tokens": options.max_soft_tokens} if options.max_soft_tokens else {}
 
     def _count_frames(self, header: VideoHeader) -> int:
         """A video with fewer frames than are wanted gives them all, where transformers fails."""

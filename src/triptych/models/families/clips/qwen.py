@@ -12,14 +12,9 @@ from numpy.typing import NDArray
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
-from triptych.media.expansion import SampledVideo
-from triptych.models.clips.video import (
-    Frame,
-    VideoFamily,
-    channels_first,
-    given_options,
-    metadata_of,
-)
+from triptych.media.clips.sampled_video import LONGEST_SECONDS, SampledVideo
+from triptych.models.clips.video import Frame, VideoFamily, channels_first, metadata_of
+from triptych.protocol.processor_options import given_options
 
 if TYPE_CHECKING:
     from triptych.media.readers.video import VideoHeader
@@ -32,8 +27,6 @@ SHARED_DEFAULTS = {
     "max_frames": 768,
     "cap_pixels_per_frame": None,
 }
-# A year. Positions are made from this time, and must stay far from overflowing.
-LONGEST_SECONDS = 365 * 86400
 
 
 class QwenVideo(VideoFamily):
@@ -54,10 +47,10 @@ class QwenVideo(VideoFamily):
 
     def _pixel_options_in(self, options: pb.ProcessorOptions) -> dict[str, Any]:
         bounds = self._bounds_in(options)
-        return {"size": self.settings.size | bounds} if bounds else {}
+        return {"size": bounds} if bounds else {}
 
     def _bounds_in(self, options: pb.ProcessorOptions) -> dict[str, int]:
-        return {field.name: value for field, value in options.size.ListFields()}
+        return dict(given_options(options.size))
 
     def _fit(
         self, width: int, height: int, least: int | Fraction, most: int | Fraction
@@ -127,8 +120,7 @@ class Qwen25Video(QwenVideo):
         return settings | {"size": settings["size"] | _as_edges(stored)}
 
     def _bounds_in(self, options: pb.ProcessorOptions) -> dict[str, int]:
-        pixels = given_options(options, "min_pixels", "max_pixels")
-        return super()._bounds_in(options) | _as_edges(pixels)
+        return super()._bounds_in(options) | _as_edges(dict(given_options(options)))
 
     def _count_frames(self, header: VideoHeader) -> int:
         settings, group = self.settings, self.frames_per_group

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
-from triptych.media.expansion import SampledVideo
-from triptych.models.clips.video import Frame, VideoFamily, channels_first, given_options
+from triptych.media.clips.sampled_video import SampledVideo
+from triptych.models.clips.video import Frame, VideoFamily, channels_first
+from triptych.protocol.processor_options import sampling_options
 
 if TYPE_CHECKING:
     from triptych.media.readers.video import VideoHeader
@@ -49,7 +50,7 @@ class SmolVlmVideo(VideoFamily):
 
     def _sampling_in(self, options: pb.ProcessorOptions) -> dict[str, Any]:
         """The two go together here: `fps` is the rate, and `num_frames` the most frames."""
-        given = given_options(options, "fps", "num_frames")
+        given = sampling_options(options)
         return {"do_sample_frames": True} | given if given else {}
 
     def _pixel_options_in(self, options: pb.ProcessorOptions) -> dict[str, Any]:
@@ -88,8 +89,11 @@ class SmolVlmVideo(VideoFamily):
 
     def largest_frame_pixels(self, video: SampledVideo) -> int:
         """The processor scales a frame to `size`, and only then to a tile."""
+        from transformers.models.smolvlm.video_processing_smolvlm import MAX_IMAGE_SIZE
+
         size = self._pixel_options.get("size") or self._stock.size
-        return max(super().largest_frame_pixels(video), int(size.get("longest_edge") or 0) ** 2)
+        side: int = min(size.get("longest_edge") or 0, MAX_IMAGE_SIZE)
+        return max(super().largest_frame_pixels(video), side**2)
 
     def preprocess(self, frames: Sequence[Frame], video: SampledVideo) -> Tile:
         inputs = self._run_stock(channels_first(frames))

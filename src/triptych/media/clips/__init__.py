@@ -1,0 +1,1 @@
+"""Videos and sounds, as a model takes them. `readers` opens their files."""
