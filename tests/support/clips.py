@@ -61,6 +61,27 @@ def video(
     return file.getvalue()
 
 
+def remuxed(clips, container="mp4", *, skip=0, shift=0, retime=None, container_options=None):
+    """The clips' packets in one file, without the first `skip` and `shift` frames earlier."""
+    file = io.BytesIO()
+    with av.open(file, "w", format=container, container_options=container_options) as output:
+        stream, start = None, 0
+        for clip in clips:
+            with av.open(io.BytesIO(clip)) as source:
+                original = source.streams.video[0]
+                stream = stream or output.add_stream_from_template(original)
+                packets = [packet for packet in source.demux(original) if packet.size]
+                for packet in packets[skip:]:
+                    offset = (start - shift) * packet.duration
+                    packet.pts, packet.dts = packet.pts + offset, packet.dts + offset
+                    if retime:
+                        retime(packet)
+                    packet.stream = stream
+                    output.mux(packet)
+                start += len(packets)
+    return file.getvalue()
+
+
 def every_frame(data):
     """The frames as transformers' PyAV reader decodes them: in turn, and as they are stored."""
     with av.open(io.BytesIO(data)) as container:
@@ -95,6 +116,7 @@ def audio(
     options=None,
     container_options=None,
     live=False,
+    cover=False,
 ):
     """The bytes of a file that holds `tone`."""
     layout = {1: "mono", 2: "stereo", 6: "5.1", 8: "7.1"}.get(channels, f"{channels} channels")
@@ -102,9 +124,18 @@ def audio(
     with av.open(file, "w", format=container, container_options=container_options) as output:
         codec = codec or SOUND_CODECS[container]
         stream = output.add_stream(codec, rate=rate, layout=layout, options=options)
+        if cover:
+            _add_cover_art(output)
         interleaved = tone(seconds, rate, channels, hertz).T.reshape(1, -1).copy()
         frame = av.AudioFrame.from_ndarray(interleaved, format="s16", layout=layout)
         frame.rate, frame.pts = rate, 0
         output.mux(stream.encode(frame))
         output.mux(stream.encode(None))
     return file.getvalue()
+
+
+def _add_cover_art(output):
+    stream = output.add_stream("png", width=64, height=48, pix_fmt="rgb24")
+    stream.disposition = av.stream.Disposition.attached_pic
+    output.mux(stream.encode(av.VideoFrame.from_ndarray(picture(0), format="rgb24")))
+    output.mux(stream.encode(None))

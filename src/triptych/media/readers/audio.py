@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
-from av import AudioFrame, AudioResampler, AudioStream
+from av import AudioFrame, AudioResampler, AudioStream, InvalidDataError
 from av.container import InputContainer
 from numpy.typing import NDArray
 
@@ -18,6 +19,7 @@ from triptych.media.readers.containers.opening import (
     MP4,
     OGG,
     WAV,
+    ContainerFormat,
     checked_format,
     open_container,
 )
@@ -29,6 +31,8 @@ FORMATS = (WAV, MP3, FLAC, OGG, MATROSKA, MP4)
 HIGHEST_RATE = 768_000  # the resampler's filter grows with the rate
 # How much longer than its header a sound may be. WebM rounds each packet's duration down.
 SLACK_SECONDS, SLACK_RATIO = 1.0, 1.25
+# An MP3 file's demuxer takes the tags at its end, or between joined files, for sound.
+MP3_TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 SAMPLE_TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
 
 
@@ -44,7 +48,7 @@ class AudioHeader:
 def read_audio_header(data: bytes) -> AudioHeader:
     """The length is that of the packets, since a file's own figure may be missing or false."""
     container_format = checked_format(data, FORMATS)
-    with open_container(data, container_format) as container:
+    with _open(data, container_format) as container:
         stream = _audio_stream(container)
         ticks = sum(packet.duration or 0 for packet in container.demux(stream))
         seconds = float(ticks * (stream.time_base or 0))
@@ -67,6 +71,11 @@ def read_audio(data: bytes, rate: int) -> Samples:
     return np.concatenate(list(_mono_at(data, rate)))
 
 
+def _open(data: bytes, container_format: ContainerFormat) -> AbstractContextManager[InputContainer]:
+    """A probe would decode a film's pictures too, and a film's header tells enough without one."""
+    return open_container(data, container_format, probe=container_format not in (MP4, MATROSKA))
+
+
 def _audio_stream(container: InputContainer) -> AudioStream:
     if not container.streams.audio:
         raise InvalidRequest("it has no audio track")
@@ -85,8 +94,8 @@ def _check_rate(rate: int) -> None:
 def _mono_at(data: bytes, rate: int) -> Iterator[Samples]:
     declared_seconds = read_audio_header(data).seconds
     is_empty = True
-    with open_container(data, checked_format(data, FORMATS)) as container:
-        frames = _decoded(container, declared_seconds)
+    with _open(data, checked_format(data, FORMATS)) as container:
+        frames = _bounded(_decoded(container), declared_seconds)
         # Files that were joined can change their rate midway.
         for _, alike in itertools.groupby(frames, lambda frame: frame.rate):
             for frame in _resampled(map(_mono, alike), rate):
@@ -96,11 +105,21 @@ def _mono_at(data: bytes, rate: int) -> Iterator[Samples]:
         raise InvalidRequest("it has no sound")
 
 
-def _decoded(container: InputContainer, declared_seconds: float) -> Iterator[AudioFrame]:
+def _decoded(container: InputContainer) -> Iterator[AudioFrame]:
     stream = _audio_stream(container)
-    stream.codec_context.options = {"err_detect": "crccheck+explode"}
+    if stream.codec_context.name == "flac":  # some MP3 encoders write wrong checksums
+        stream.codec_context.options = {"err_detect": "crccheck+explode"}
+    for packet in container.demux(stream):
+        try:
+            yield from stream.decode(packet)
+        except InvalidDataError:
+            if not bytes(packet).startswith(MP3_TAGS):
+                raise
+
+
+def _bounded(frames: Iterable[AudioFrame], declared_seconds: float) -> Iterator[AudioFrame]:
     seconds = 0.0
-    for frame in container.decode(stream):
+    for frame in frames:
         _check_rate(frame.rate)
         seconds += frame.samples / frame.rate
         if seconds > declared_seconds * SLACK_RATIO + SLACK_SECONDS:

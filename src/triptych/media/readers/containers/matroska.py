@@ -9,20 +9,20 @@ import numpy as np
 from triptych.errors import InvalidRequest
 from triptych.media.readers.containers.orientation import Orientation
 
-SEGMENT, CLUSTER, TRACKS, TRACK = 0x18538067, 0x1F43B675, 0x1654AE6B, 0xAE
+HEADER, SEGMENT, CLUSTER, TRACKS, TRACK = 0x1A45DFA3, 0x18538067, 0x1F43B675, 0x1654AE6B, 0xAE
 VIDEO, PROJECTION, YAW, ROLL = 0xE0, 0x7670, 0x7673, 0x7675
 # A cluster's timestamp, position, previous size, blocks and silent tracks; padding and checksums.
 IN_A_CLUSTER = {0xE7, 0xA7, 0xAB, 0xA3, 0xA0, 0x5854, 0xEC, 0xBF}
-# Seek head, info, cues, attachments, chapters and tags.
-IN_A_SEGMENT = {CLUSTER, TRACKS, 0x114D9B74, 0x1549A966, 0x1C53BB6B, 0x1941A469, 0x1043A770}
-IN_A_SEGMENT |= {0x1254C367}
+# A segment's seek head, info, cues, attachments, chapters and tags.
+METADATA = {0x114D9B74, 0x1549A966, 0x1C53BB6B, 0x1941A469, 0x1043A770, 0x1254C367}
+KNOWN = {HEADER, SEGMENT, CLUSTER, TRACKS} | IN_A_CLUSTER | METADATA
 
 
 def check(data: bytes) -> None:
     """Refuse a file that was cut short or has a hole. FFmpeg would skip to what it can read."""
     for kind, body in _elements(_segment(data)):
         kinds = {inner for inner, _ in _elements(body)} if kind == CLUSTER else {kind}
-        if not kinds <= IN_A_SEGMENT | IN_A_CLUSTER:
+        if not kinds <= KNOWN:
             raise _damaged()
 
 
@@ -66,8 +66,7 @@ def _elements(parent: memoryview) -> Iterator[tuple[int, memoryview]]:
             # its clusters' elements are taken as the segment's own.
             size = len(parent) if kind == SEGMENT else 0
         if size > len(parent):
-            is_known = kind == SEGMENT or kind in IN_A_SEGMENT or kind in IN_A_CLUSTER
-            raise _truncated() if is_known else _damaged()
+            raise _truncated() if kind in KNOWN else _damaged()
         yield kind, parent[:size]
         parent = parent[size:]
 

@@ -1,12 +1,14 @@
 """Checks that WAV, Ogg, MP3 and FLAC files are whole, since FFmpeg silently reads what there is."""
 
 import struct
+import zlib
 
 from triptych.errors import InvalidRequest
 
 # A program that writes a WAV file to a pipe cannot know its size, and declares about 2 or 4 GiB.
 UNKNOWN_WAV_SIZE = 0x7FFF0000
 OGG_HEADER_BYTES = 27
+REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
 def without_id3(data: bytes) -> memoryview:
@@ -44,9 +46,19 @@ def check_ogg(data: bytes) -> None:
             raise InvalidRequest("it is damaged: a part of it is not an Ogg page")
         table = position + OGG_HEADER_BYTES
         segments = data[table - 1] if table <= len(data) else 0
-        position = table + segments + sum(data[table : table + segments])
-    if position > len(data):
-        raise InvalidRequest("it is truncated: it ends inside a page")
+        end = table + segments + sum(data[table : table + segments])
+        if end > len(data):
+            raise InvalidRequest("it is truncated: it ends inside a page")
+        if not _matches_its_checksum(data[position:end]):
+            raise InvalidRequest("it is damaged: a page does not match its checksum")
+        position = end
+
+
+def _matches_its_checksum(page: bytes) -> bool:
+    """Ogg's CRC is zlib's with the bits in the other order, and without its two inversions."""
+    page = page.translate(REVERSED_BITS)
+    checksum = zlib.crc32(page[:22] + bytes(4) + page[26:], 0xFFFFFFFF) ^ 0xFFFFFFFF
+    return checksum == int.from_bytes(page[22:26])
 
 
 def check_mp3(data: bytes) -> None:
@@ -60,9 +72,9 @@ def check_mp3(data: bytes) -> None:
     has_count, has_size = flags & 1, flags & 2
     size_at = tag + (12 if has_count else 8)
     size = int.from_bytes(opening[size_at : size_at + 4])
-    # Some encoders count their tags too, and those may since have been edited.
+    # Against the whole file, since some encoders count its tags too.
     if has_size and len(data) < size:
-        raise _truncated(len(data), size, "bytes of sound")
+        raise _truncated(len(data), size, "bytes")
 
 
 def flac_samples(data: bytes) -> int:
