@@ -181,6 +181,16 @@ def test_a_file_cut_anywhere_is_refused_as_truncated(options):
             read_video_header(data[:length])
 
 
+def test_a_cut_between_frames_is_told_even_if_the_data_declares_no_size():
+    data = bytearray(clips.video(12, gop=100, container_options=FRAGMENTED))
+    size_at = data.index(b"mdat") - 4
+    data[size_at : size_at + 4] = bytes(4)
+    with av.open(io.BytesIO(data)) as container:
+        cut = list(container.demux())[6].pos
+    with pytest.raises(InvalidRequest, match="it is truncated"):
+        read_video_header(bytes(data[:cut]))
+
+
 def test_notes_after_the_last_box_are_not_taken_for_damage():
     assert read_video_header(clips.video(4) + b"a camera's own trailer").frames == 4
 

@@ -133,10 +133,8 @@ def _mono(frame: AudioFrame) -> AudioFrame:
     """FFmpeg's own downmix weighs the channels. transformers takes their plain mean."""
     channels = frame.layout.nb_channels
     kind = np.dtype(SAMPLE_TYPES[frame.format.packed.name])
-    if frame.format.is_planar:
-        samples = np.stack([np.frombuffer(plane, kind, frame.samples) for plane in frame.planes], 1)
-    else:
-        samples = np.frombuffer(frame.planes[0], kind, frame.samples * channels)
+    count = frame.samples * (1 if frame.format.is_planar else channels)
+    samples = np.stack([np.frombuffer(memoryview(each), kind, count) for each in frame.planes], 1)
     values = samples.reshape(-1, channels).mean(axis=1, dtype=np.float64)
     if kind.kind != "f":
         full_scale = 2.0 ** (8 * kind.itemsize - 1)

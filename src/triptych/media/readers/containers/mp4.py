@@ -56,7 +56,7 @@ def _track(data: bytes, track_id: int) -> memoryview:
 
 
 def _has_long_times(header: memoryview) -> bool:
-    return header[:1] == b"\x01"
+    return int.from_bytes(header[:1]) == 1  # the box's version
 
 
 def _matrix(header: memoryview, offset: int) -> NDArray[np.float64]:

@@ -81,7 +81,17 @@ def open_container(
             container_options=options,
             metadata_errors="ignore",
         ) as container:
+            if container_format is MP4:
+                _check_index(container, len(data))
             yield container
     except av.FFmpegError as error:
         cause = "truncated" if isinstance(error, EOFError) else "damaged"
         raise InvalidRequest(f"it is {cause}: {error.strerror}") from None
+
+
+def _check_index(container: InputContainer, file_bytes: int) -> None:
+    """An MP4 file's data may be declared to run to its end, so that only the index shows a cut."""
+    for stream in container.streams:
+        entries = stream.index_entries
+        if entries and entries[-1].pos + entries[-1].size > file_bytes:
+            raise InvalidRequest("it is truncated: its index points beyond its end")

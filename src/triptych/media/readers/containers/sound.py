@@ -14,7 +14,7 @@ REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 def without_id3(data: bytes) -> memoryview:
     """What follows the tags that may open an MP3 or FLAC file."""
     rest = memoryview(data)
-    while rest[:3] == b"ID3" and len(rest) >= 10:
+    while bytes(rest[:3]) == b"ID3" and len(rest) >= 10:
         size = sum(byte << shift for byte, shift in zip(rest[6:10], (21, 14, 7, 0), strict=True))
         footer = 10 if rest[5] & 0x10 else 0
         rest = rest[10 + size + footer :]
