@@ -29,8 +29,8 @@ Samples = NDArray[np.float32]
 
 FORMATS = (WAV, MP3, FLAC, OGG, MATROSKA, MP4)
 HIGHEST_RATE = 768_000  # the resampler's filter grows with the rate
-# How much longer than its header a sound may be. WebM rounds each packet's duration down.
-SLACK_SECONDS, SLACK_RATIO = 1.0, 1.25
+# How much longer than its timestamps a sound may be. A recorder's two clocks drift apart.
+SLACK_SECONDS, SLACK_RATIO = 1.0, 1.05
 # An MP3 file's demuxer takes the tags at its end, or between joined files, for sound.
 MP3_TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 SAMPLE_TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
@@ -50,8 +50,9 @@ def read_audio_header(data: bytes) -> AudioHeader:
     container_format = checked_format(data, FORMATS)
     with _open(data, container_format) as container:
         stream = _audio_stream(container)
-        ticks = sum(packet.duration or 0 for packet in container.demux(stream))
-        seconds = float(ticks * (stream.time_base or 0))
+        ticks, span = _total_and_span(container, stream)
+        # WebM rounds the packets' durations down, and browsers leave some out.
+        seconds = float(max(ticks, span) * (stream.time_base or 0))
         if container_format is FLAC and ticks < flac_samples(data):
             raise InvalidRequest(
                 f"it is truncated: it has {ticks:,} of its {flac_samples(data):,} samples"
@@ -84,6 +85,18 @@ def _audio_stream(container: InputContainer) -> AudioStream:
         raise InvalidRequest("its audio codec is not supported")
     _check_rate(stream.rate)
     return stream
+
+
+def _total_and_span(container: InputContainer, stream: AudioStream) -> tuple[int, int]:
+    """The sum of the packets' durations, and the time that they cover, in the stream's ticks."""
+    total = span = 0
+    start = None
+    for packet in container.demux(stream):
+        total += packet.duration or 0
+        if packet.pts is not None:
+            start = packet.pts if start is None else start
+            span = packet.pts + (packet.duration or 0) - start
+    return total, span
 
 
 def _check_rate(rate: int) -> None:
