@@ -17,6 +17,8 @@ def ask(
     question: Annotated[str, typer.Argument(help="What to ask; - for standard input.")] = "-",
     image: options.Images = None,
     file: options.Files = None,
+    video: options.Videos = None,
+    audio: options.Audios = None,
     pages: options.Pages = "",
     detail: options.DetailOption = "auto",
     mm_processor_kwargs: options.ProcessorKwargs = "",
@@ -28,7 +30,8 @@ def ask(
     timings: Annotated[bool, typer.Option("--timings", help="Show each stage's time.")] = False,
 ) -> None:
     """Ask a running gateway a question, and stream the answer."""
-    if [question, *(image or ()), *(file or ())].count("-") > 1:
+    sources = [source for given in (image, file, video, audio) for source in given or ()]
+    if [question, *sources].count("-") > 1:
         raise typer.BadParameter("standard input can hold the question or one file, not more")
     if pages and not file:
         raise typer.BadParameter(
@@ -36,10 +39,10 @@ def ask(
         )
     processor_options = options.read_processor_kwargs(mm_processor_kwargs)
     files = [document(options.read_source(source), pages) for source in file or ()]
-    images = [options.read_source(source) for source in image or ()]
+    images, videos, audios = map(options.read_sources, (image, video, audio))
     messages = [message("system", system)] if system else []
     text = _read_question() if question == "-" else question
-    messages.append(message("user", text, images, detail, files))
+    messages.append(message("user", text, images, detail, files, videos, audios))
     with connection.open() as client:
         stream = client.stream(
             messages,

@@ -1,7 +1,7 @@
 """`triptych chat` holds a conversation in the terminal."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 
 import typer
@@ -12,20 +12,28 @@ from triptych_cli.commands import question as options
 from triptych_cli.connection import Connection
 from triptych_cli.printing import print_answer
 
-HELP = "/image FILE_OR_URL adds an image to your next message. /reset starts again. /quit leaves."
+HELP = (
+    "/image, /video or /audio FILE_OR_URL adds it to your next message. "
+    "/reset starts again. /quit leaves."
+)
 
 
 def chat(
     connection: Connection,
     image: options.Images = None,
+    video: options.Videos = None,
+    audio: options.Audios = None,
     detail: options.DetailOption = "auto",
+    mm_processor_kwargs: options.ProcessorKwargs = "",
     system: options.System = None,
     max_tokens: options.MaxTokens = None,
     temperature: options.Temperature = 0,
     seed: options.Seed = None,
 ) -> None:
     """Hold a conversation with a running gateway. Ctrl-C stops an answer."""
-    images = [options.read_source(source) for source in image or ()]
+    processor_options = options.read_processor_kwargs(mm_processor_kwargs)
+    images, videos, audios = map(options.read_sources, (image, video, audio))
+    waiting = {"/image": images, "/video": videos, "/audio": audios}  # for the next message
     opening = [message("system", system)] if system else []
     history = opening
     with connection.open() as client:
@@ -37,16 +45,21 @@ def chat(
                         return
                     case ["/reset"]:
                         history = opening
-                        images = []
-                    case ["/image", source]:
-                        images.append(options.read_source(source.strip("'\"")))
+                        _clear(waiting.values())
+                    case [command, source] if command in waiting:
+                        waiting[command].append(options.read_source(source.strip("'\"")))
                     case [command] if command.startswith("/"):
                         _tell(HELP)
                     case [_, *_]:
-                        asked = [*history, message("user", line, images, detail)]
-                        images = []
+                        turn = message("user", line, images, detail, videos=videos, audios=audios)
+                        asked = [*history, turn]
+                        _clear(waiting.values())
                         stream = client.stream(
-                            asked, max_tokens=max_tokens, temperature=temperature, seed=seed
+                            asked,
+                            max_tokens=max_tokens,
+                            temperature=temperature,
+                            seed=seed,
+                            mm_processor_kwargs=processor_options,
                         )
                         with closing(stream):
                             answer = print_answer(stream)
@@ -55,6 +68,11 @@ def chat(
                 _tell(f"error: {error}. That message is left out of the conversation.")
             except KeyboardInterrupt:
                 _tell("Stopped. That message is left out of the conversation.")
+
+
+def _clear(lists: Iterable[list[bytes | str]]) -> None:
+    for sources in lists:
+        sources.clear()
 
 
 def _lines() -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""`triptych encode` saves an image's embeddings to a file."""
+"""`triptych encode` saves the embeddings of an image, a video or a sound to a file."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from triptych_cli.commands import question as options
+from triptych_cli.commands.clip_names import clip_kind
 from triptych_cli.connection import Connection
 
 
@@ -13,15 +14,29 @@ def encode(
     connection: Connection,
     image: Annotated[str, typer.Argument(help="A file, a URL, or - for standard input.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .safetensors file to write.")],
+    video: Annotated[
+        bool, typer.Option("--video", help="It is a video, though its name does not say so.")
+    ] = False,
+    audio: Annotated[
+        bool, typer.Option("--audio", help="It is a sound, or a video whose sound is meant.")
+    ] = False,
     detail: options.DetailOption = "auto",
     mm_processor_kwargs: options.ProcessorKwargs = "",
 ) -> None:
-    """Save an image's embeddings, which can then stand in for it."""
+    """Save the embeddings of an image, a video or a sound, which can then stand in for it."""
+    if video and audio:
+        raise typer.BadParameter("give --video or --audio, not both")
     if output.exists() and Path(image).exists() and output.samefile(image):
-        raise typer.BadParameter("it would overwrite the image", param_hint="--output")
+        raise typer.BadParameter("it would overwrite its source", param_hint="--output")
     processor_options = options.read_processor_kwargs(mm_processor_kwargs)
+    source = options.read_source(image)
     with connection.open() as client:
-        content = client.embed(options.read_source(image), detail, processor_options)
+        if audio or (not video and clip_kind(image) == "audio"):
+            content = client.embed_audio(source)
+        elif video or clip_kind(image) == "video":
+            content = client.embed_video(source, processor_options)
+        else:
+            content = client.embed(source, detail, processor_options)
     try:
         output.write_bytes(content)
     except OSError as error:

@@ -27,6 +27,20 @@ Files = Annotated[
         help="A PDF or a TIFF: a file, a URL, or - for standard input. May be repeated.",
     ),
 ]
+Videos = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--video",
+        help="A video or its embeddings: a file, a URL, or - for standard input. May be repeated.",
+    ),
+]
+Audios = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--audio",
+        help="A sound or its embeddings: a file, a URL, or - for standard input. May be repeated.",
+    ),
+]
 Pages = Annotated[
     str, typer.Option(help="The pages to read of each document, such as 2-3 or 1,5-.")
 ]
@@ -54,6 +68,10 @@ def read_processor_kwargs(text: str) -> dict[str, Any]:
     except InvalidRequest as error:
         raise typer.BadParameter(str(error), param_hint="--mm-processor-kwargs") from None
     return dict(json.loads(text or "{}"))
+
+
+def read_sources(sources: list[str] | None) -> list[bytes | str]:
+    return [read_source(source) for source in sources or ()]
 
 
 def read_source(source: str) -> bytes | str:

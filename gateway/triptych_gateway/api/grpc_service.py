@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 
 from triptych import v1 as pb
 from triptych.rpc.interceptor import Context
+from triptych_gateway.api.embedding import embeddable_in
 from triptych_gateway.fleet.link_speeds import measure_links
 from triptych_gateway.gateway import Gateway
 from triptych_gateway.request.generation import GenerationRequest
@@ -28,7 +29,7 @@ class GatewayService(pb.GatewayServiceServicer):
         )
 
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
-        file = await self._gateway.embed(request.image, request.mm_processor_kwargs)
+        file = await self._gateway.embed(embeddable_in(request), request.mm_processor_kwargs)
         return pb.EmbedResponse(safetensors=file)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:

@@ -8,11 +8,14 @@ from typing import Any, Self, Unpack
 from triptych import v1 as pb
 from triptych.client.conversation import (
     Answer,
+    ClipInput,
     Conversation,
     Detail,
     ImageInput,
     Options,
+    embed_audio_request,
     embed_request,
+    embed_video_request,
     generate_request,
 )
 from triptych.rpc.calls import calling, open_blocking_channel, open_channel
@@ -75,7 +78,19 @@ class Client:
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> bytes:
         """Encode an image, and return a safetensors file that can stand in for it."""
-        request = embed_request(image, detail, mm_processor_kwargs)
+        return self._embed(embed_request(image, detail, mm_processor_kwargs))
+
+    def embed_video(
+        self, video: ClipInput, mm_processor_kwargs: Mapping[str, Any] | None = None
+    ) -> bytes:
+        """As `embed`, for a file to give among `videos`."""
+        return self._embed(embed_video_request(video, mm_processor_kwargs))
+
+    def embed_audio(self, audio: ClipInput) -> bytes:
+        """As `embed`, for a file to give among `audios`."""
+        return self._embed(embed_audio_request(audio))
+
+    def _embed(self, request: pb.EmbedRequest) -> bytes:
         with calling():
             return self._gateway.Embed(request, **self._options()).safetensors
 
@@ -139,6 +154,18 @@ class AsyncClient:
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> bytes:
         request = await asyncio.to_thread(embed_request, image, detail, mm_processor_kwargs)
+        return await self._embed(request)
+
+    async def embed_video(
+        self, video: ClipInput, mm_processor_kwargs: Mapping[str, Any] | None = None
+    ) -> bytes:
+        request = await asyncio.to_thread(embed_video_request, video, mm_processor_kwargs)
+        return await self._embed(request)
+
+    async def embed_audio(self, audio: ClipInput) -> bytes:
+        return await self._embed(await asyncio.to_thread(embed_audio_request, audio))
+
+    async def _embed(self, request: pb.EmbedRequest) -> bytes:
         with calling():
             return (await self._gateway.Embed(request, **self._options())).safetensors
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 ImageInput: TypeAlias = "str | os.PathLike[str] | bytes | Image"
 FileInput: TypeAlias = str | os.PathLike[str] | bytes | pb.Document
+ClipInput: TypeAlias = str | os.PathLike[str] | bytes
 Conversation: TypeAlias = str | Sequence[pb.Message]
 Detail = Literal["auto", "low", "high"]
 DETAILS = {
@@ -26,7 +27,7 @@ DETAILS = {
     "high": pb.IMAGE_DETAIL_HIGH,
 }
 FORMATS = ("json_object", "json_schema", "regex", "choices")
-MESSAGE_OPTIONS = ("images", "files", "detail")
+MESSAGE_OPTIONS = ("images", "files", "videos", "audios", "detail")
 # The options that are fields of the request itself, as they are given.
 REQUEST_FIELDS = (
     "n",
@@ -43,12 +44,14 @@ REQUEST_FIELDS = (
 class Options(TypedDict, total=False):
     """The keyword arguments of `generate` and `stream`.
 
-    `images`, `files` and their `detail` go with a prompt that is given as text. docs/api.md
-    describes the rest.
+    `images`, `files`, `videos`, `audios` and `detail` go with a prompt that is given as text.
+    docs/api.md describes the rest.
     """
 
     images: Iterable[ImageInput]
     files: Iterable[FileInput]
+    videos: Iterable[ClipInput]
+    audios: Iterable[ClipInput]
     detail: Detail
     mm_processor_kwargs: Mapping[str, Any] | None
     cache_salt: str | None
@@ -138,11 +141,12 @@ def message(
     images: Iterable[ImageInput] = (),
     detail: Detail = "auto",
     files: Iterable[FileInput] = (),
+    videos: Iterable[ClipInput] = (),
+    audios: Iterable[ClipInput] = (),
 ) -> pb.Message:
-    """One turn of a conversation, with its files and images before its text."""
-    return pb.Message(
-        role=pb.Role.Value(f"ROLE_{role.upper()}"), parts=_parts(text, images, detail, files)
-    )
+    """One turn of a conversation, with its files, images, videos and sounds before its text."""
+    parts = _parts(text, images, detail, files, videos, audios)
+    return pb.Message(role=pb.Role.Value(f"ROLE_{role.upper()}"), parts=parts)
 
 
 def document(file: str | os.PathLike[str] | bytes, pages: str = "") -> pb.Document:
@@ -167,22 +171,31 @@ def tool_result(
     images: Iterable[ImageInput] = (),
     detail: Detail = "auto",
     files: Iterable[FileInput] = (),
+    videos: Iterable[ClipInput] = (),
+    audios: Iterable[ClipInput] = (),
 ) -> pb.Message:
     """The message that answers one of the model's calls."""
-    return pb.Message(
-        role=pb.ROLE_TOOL, tool_call_id=call.id, parts=_parts(text, images, detail, files)
-    )
+    parts = _parts(text, images, detail, files, videos, audios)
+    return pb.Message(role=pb.ROLE_TOOL, tool_call_id=call.id, parts=parts)
 
 
 def _parts(
-    text: str, images: Iterable[ImageInput], detail: Detail, files: Iterable[FileInput]
+    text: str,
+    images: Iterable[ImageInput],
+    detail: Detail,
+    files: Iterable[FileInput],
+    videos: Iterable[ClipInput],
+    audios: Iterable[ClipInput],
 ) -> list[pb.Part]:
-    for name, given in (("images", images), ("files", files)):
+    lists = {"images": images, "files": files, "videos": videos, "audios": audios}
+    for name, given in lists.items():
         if isinstance(given, str | bytes | os.PathLike):
             raise TypeError(f"{name} must be a list")
     return [
         *(_document_part(file, detail) for file in files),
         *(pb.Part(image=image_message(image, detail)) for image in images),
+        *(pb.Part(video=pb.Video(**_source(video))) for video in videos),
+        *(pb.Part(audio=pb.Audio(**_source(audio))) for audio in audios),
         pb.Part(text=text),
     ]
 
@@ -212,13 +225,24 @@ def embed_request(
     return pb.EmbedRequest(image=image_message(image, detail), mm_processor_kwargs=options)
 
 
+def embed_video_request(
+    video: ClipInput, mm_processor_kwargs: Mapping[str, Any] | None
+) -> pb.EmbedRequest:
+    options = read_processor_options(mm_processor_kwargs)
+    return pb.EmbedRequest(video=pb.Video(**_source(video)), mm_processor_kwargs=options)
+
+
+def embed_audio_request(audio: ClipInput) -> pb.EmbedRequest:
+    return pb.EmbedRequest(audio=pb.Audio(**_source(audio)))
+
+
 def generate_request(prompt: Conversation, options: Options) -> pb.GenerateRequest:
     rest: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     if isinstance(prompt, str):
         attached = {name: rest.pop(name) for name in MESSAGE_OPTIONS if name in rest}
         prompt = [message("user", prompt, **attached)]
     elif rest.keys() & MESSAGE_OPTIONS:
-        raise TypeError("in a conversation, give files, images and detail to message()")
+        raise TypeError("in a conversation, give files, images, clips and detail to message()")
     fields = {name: rest.pop(name) for name in REQUEST_FIELDS if name in rest}
     if choice := rest.pop("tool_choice", None):
         fields["tool_choice"] = _tool_choice(choice)

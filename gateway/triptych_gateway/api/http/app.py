@@ -23,9 +23,9 @@ from triptych.settings import FrontSettings
 from triptych_gateway.api.anthropic import errors as anthropic_errors
 from triptych_gateway.api.anthropic.routes import COUNT_TOKENS, MESSAGES, anthropic_routes
 from triptych_gateway.api.body_reader import BodyReader
+from triptych_gateway.api.embedding import read_embed_body
 from triptych_gateway.api.http.tracing import TracingMiddleware
 from triptych_gateway.api.openai import errors as openai_errors
-from triptych_gateway.api.openai.chat_request import read_image_request
 from triptych_gateway.api.openai.routes import CHAT_COMPLETIONS, RESPONSES, openai_routes
 from triptych_gateway.api.vllm.routes import DETOKENIZE, TOKENIZE, vllm_routes
 from triptych_gateway.gateway import Gateway
@@ -71,8 +71,8 @@ def create_app(
 
     @app.post("/embed", dependencies=guarded)
     async def embed(request: Request) -> Response:
-        image, options = await bodies.read(request, read_image_request)
-        file = await gateway.embed(image, options)
+        source, options = await bodies.read(request, read_embed_body)
+        file = await gateway.embed(source, options)
         return Response(file, media_type="application/octet-stream")
 
     @app.get("/")

@@ -10,7 +10,7 @@ from triptych.protocol.processor_options import read_processor_options
 from triptych.settings import Limits
 from triptych_gateway.api.json_body import CheckedText, JsonObject
 from triptych_gateway.api.openai import unsupported
-from triptych_gateway.api.openai.messages import ChatMessage, ImagePart
+from triptych_gateway.api.openai.messages import ChatMessage
 from triptych_gateway.api.openai.output_format import FormatFields, as_written
 from triptych_gateway.api.openai.sampling_fields import Int32, SamplingFields
 from triptych_gateway.api.openai.tools import ChatTool, tool_choice_message
@@ -112,15 +112,3 @@ def read_chat_request(body: bytes, limits: Limits) -> tuple[ChatRequest, Generat
     chat = ChatRequest.read(body, limits)
     # The response needs only the options, and the images would stay in memory with it.
     return chat.model_copy(update={"messages": []}), chat.to_request()
-
-
-class EmbedBody(ImagePart):
-    """The body of `/embed`: an image's content part, and how to read it."""
-
-    mm_processor_kwargs: dict[str, Any] | None = None
-
-
-def read_image_request(body: bytes, limits: Limits) -> tuple[pb.Image, pb.ProcessorOptions]:
-    embed, part = EmbedBody.read(body, limits), pb.Part()
-    embed.write_to(part)
-    return part.image, read_processor_options(embed.mm_processor_kwargs)

@@ -12,6 +12,7 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych_gateway.api.json_body import CheckedText, JsonObject
 from triptych_gateway.api.openai import unsupported
+from triptych_gateway.api.openai.clip_parts import AudioPart, InlineAudioPart, VideoPart
 from triptych_gateway.api.openai.tools import ChatToolCall
 
 DETAILS = {
@@ -107,7 +108,8 @@ class FilePart(JsonObject):
 
 
 ContentPart = Annotated[
-    TextPart | ImagePart | EmbeddingsPart | FilePart, Field(discriminator="type")
+    TextPart | ImagePart | EmbeddingsPart | FilePart | VideoPart | AudioPart | InlineAudioPart,
+    Field(discriminator="type"),
 ]
 
 

@@ -57,6 +57,20 @@ IN_IMAGE: dict[str, list[Any]] = {
 }
 IN_FILE: dict[str, list[Any]] = {**IN_IMAGE, "dpi": [], "file_id": [], "page_range": []}
 BESIDE_FILE: dict[str, list[Any]] = {"detail": ["auto"], "pages": []}  # they belong inside it
+# A video is sampled by the request's `mm_processor_kwargs`, and a clip is always read whole.
+IN_CLIP: dict[str, list[Any]] = {
+    **IN_IMAGE,
+    "detail": ["auto"],
+    "fps": [],
+    "max_frames": [],
+    "min_frames": [],
+    "nframes": [],
+    "num_frames": [],
+    "total_pixels": [],
+    "use_audio_in_video": [False],
+    "video_end": [],
+    "video_start": [0],
+}
 IN_STRUCTURED_OUTPUTS: dict[str, list[Any]] = {
     "disable_additional_properties": [False],
     "grammar": [],

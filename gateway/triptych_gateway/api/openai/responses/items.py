@@ -8,6 +8,7 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych_gateway.api.json_body import JsonObject, only_types, text_as_list
 from triptych_gateway.api.openai import unsupported
+from triptych_gateway.api.openai.clip_parts import RAW_PCM, AudioData
 from triptych_gateway.api.openai.messages import DETAILS, File
 from triptych_gateway.api.openai.responses.tools import qualified_name
 from triptych_gateway.api.turns import current_turn, end_paragraph
@@ -50,10 +51,31 @@ class InputFile(File):
     type: Literal["input_file"]
 
 
+class InputAudio(JsonObject):
+    """A sound, by its URL or as a chat completion gives it."""
+
+    unsupported = unsupported.IN_CLIP | {"file_id": []}
+
+    type: Literal["input_audio"]
+    audio_url: str | None = None
+    input_audio: AudioData | None = None
+    format: dict[str, Any] | None = None
+
+    def write_to(self, part: pb.Part) -> None:
+        if self.format and self.format.get("type") == "audio/pcm":
+            raise InvalidRequest(RAW_PCM)
+        if self.audio_url and not self.input_audio:
+            part.audio.url = self.audio_url
+        elif self.input_audio and not self.audio_url:
+            self.input_audio.write_to(part)
+        else:
+            raise InvalidRequest("a sound needs either `audio_url` or `input_audio`")
+
+
 InputPart = Annotated[
-    InputText | InputImage | InputFile,
+    InputText | InputImage | InputFile | InputAudio,
     Field(discriminator="type"),
-    only_types("input_text", "output_text", "input_image", "input_file"),
+    only_types("input_text", "output_text", "input_image", "input_file", "input_audio"),
 ]
 InputParts = Annotated[list[InputPart], Field(fail_fast=True), text_as_list("input_text")]
 
