@@ -7,6 +7,7 @@ from functools import partial
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
+from triptych.media.sources import Attachment
 from triptych.models.checkpoint import Checkpoint
 from triptych.protocol.names import stage_name
 from triptych.protocol.prompts import check_token_ids
@@ -92,15 +93,15 @@ class Gateway:
             prepared = await self._preparer.prepare(request, ENDLESS_CONTEXT, memory)
             return prepared.prompt.token_ids
 
-    async def embed(self, image: pb.Image, options: pb.ProcessorOptions) -> bytes:
-        """The image's embeddings, as a file that can stand in for it."""
+    async def embed(self, source: Attachment, options: pb.ProcessorOptions) -> bytes:
+        """The embeddings of an image, a video or a sound, as a file that can stand in for it."""
         with self.queues.memory.reserve() as memory:
-            loaded, *other_pages = await self._preparer.load_images([image], options, memory)
+            loaded, *other_pages = await self._preparer.load_images([source], options, memory)
             if other_pages:
                 raise InvalidRequest(
                     f"it has {len(other_pages) + 1} pages, but an embedding file holds one image"
                 )
-            encoder = await self._router.least_busy_encoder(loaded.expansion.rows)
+            encoder = await self._router.least_busy_encoder(loaded.expansion)
             return await encoder.export(loaded)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:

@@ -53,15 +53,27 @@ class Limits(Settings):
     max_image_bytes: int = Field(32 * MIB, gt=0)
     """The largest image file."""
     max_image_pixels: int = Field(DEFAULT_MAX_PIXELS, gt=0)
-    """The most pixels in one image, both as it comes and as the model resizes it."""
+    """The most pixels in one image or frame, both as it comes and as the model resizes it."""
     max_images: int = Field(32, ge=0)
-    """The most images in one request. A document counts as one."""
+    """The most images in one request. A document, a video or a sound counts as one."""
     max_document_bytes: int = Field(128 * MIB, gt=0)
     """The largest PDF, or other file that is sent as a document."""
     max_pages: int = Field(100, gt=0)
     """The most pages that one request may read, of all its PDFs and TIFFs."""
+    max_video_bytes: int = Field(128 * MIB, gt=0)
+    """The largest video file."""
+    max_video_seconds: float = Field(3600, gt=0, le=10**7)
+    """The longest video."""
+    max_video_frames: int = Field(768, gt=0)
+    """The most frames that may be sampled from one video."""
+    max_video_pixels: int = Field(2**28, gt=0)
+    """The most pixels in all of one video's sampled frames, as the model resizes them."""
+    max_audio_bytes: int = Field(32 * MIB, gt=0)
+    """The largest sound file."""
+    max_audio_seconds: float = Field(600, gt=0)
+    """The longest sound that is decoded. The model may have a lower limit of its own."""
     media_timeout_seconds: float = Field(30, gt=0)
-    """The longest that opening a PDF, or rendering one of its pages, may take."""
+    """The longest that one step of reading a PDF, a video or a sound may take."""
     max_json_depth: int = Field(100, gt=0)
     """The deepest nesting in an HTTP body or a JSON schema."""
     max_json_items: int = Field(500_000, gt=0)

@@ -79,8 +79,7 @@ def test_the_halves_share_nothing_and_make_up_the_model(tiny, family):
     assert vision.keys() & language.keys() <= {"model.image_newline"}
     language.pop("model.image_newline", None)
     assert all("lm_head" in name or "language" in name or "text" in name for name in language)
-    served = {name: tensor for name, tensor in dict(whole).items() if "audio" not in name}
-    torch.testing.assert_close({**vision, **language}, served, rtol=0, atol=0)
+    torch.testing.assert_close({**vision, **language}, dict(whole), rtol=0, atol=0)
 
 
 @pytest.fixture

@@ -25,6 +25,20 @@ class Reference:
         self.model = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
 
     def inputs(self, messages, **processor_options):
+        inputs = self._stock_inputs(messages, processor_options)
+        files = [part for each in messages for part in each.parts if not part.HasField("text")]
+        has_video = any(part.HasField("video") for part in files)
+        if has_video and self.model.config.model_type == "smolvlm":
+            # Its processor gives images and frames one name, and so keeps only the frames.
+            alone = [
+                self._stock_inputs([pb.Message(role=pb.ROLE_USER, parts=[part])], processor_options)
+                for part in files
+            ]
+            for name in ("pixel_values", "pixel_attention_mask"):
+                inputs[name] = torch.cat([each[name] for each in alone], dim=1)
+        return inputs
+
+    def _stock_inputs(self, messages, processor_options):
         conversation = [
             {
                 "role": pb.Role.Name(message.role).removeprefix("ROLE_").lower(),
@@ -38,7 +52,7 @@ class Reference:
             tokenize=True,
             return_dict=True,
             return_tensors="pt",
-            processor_kwargs=processor_options,
+            processor_kwargs=dict(processor_options),
         )
 
     def generate(self, inputs, max_tokens, **options):

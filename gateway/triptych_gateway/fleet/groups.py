@@ -115,8 +115,8 @@ def check_modalities(replicas: list[Replica], needs: WorkerNeeds) -> None:
         if known and all(not each.problem and not _takes(each, needs) for each in known):
             names = " or ".join(map(modality_name, sorted(needs.modalities)))
             raise InvalidRequest(
-                f"no {stage_name(stage)} worker takes {names}: that needs --backend hf, and workers "
-                "of the gateway's release"
+                f"no {stage_name(stage)} worker takes {names}: that needs --backend hf, and "
+                "workers of the gateway's release"
             )
 
 

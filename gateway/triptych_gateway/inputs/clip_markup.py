@@ -6,15 +6,13 @@ image, a clip cannot be expanded only after the prompt has been tokenised.
 
 import re
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from triptych.errors import InvalidRequest
 from triptych.media.expansion import Expansion
 from triptych.models.family import Family
 from triptych.protocol.names import modality_name
 from triptych_gateway.inputs.control_tokens import MARKS
-
-# The name under which a template is given the function that `ClipMarkup.placer` makes.
-PLACE_CLIPS = "triptych_place_clips"
 
 
 class ClipMarkup:
@@ -32,16 +30,16 @@ class ClipMarkup:
             for markup in family.clips(modality).markups
             if not any(token in markup for token in special)
         }
-        alternatives = (
+        groups = [f"(?P<image>{re.escape(str(family.processor.image_token))})"] + [
             f"(?P<{modality_name(modality)}>{self._any_of(family.clips(modality).markups)})"
             for modality in family.modalities
-        )
-        self._pattern = re.compile(f"(?<!{MARKS[0]})(?:{'|'.join(alternatives)})")
+        ]
+        self._pattern = re.compile(f"(?<!{MARKS[0]})(?:{'|'.join(groups)})")
 
     def in_strings(self) -> dict[str, str]:
         """What to write for each type of content part, where a template reads only strings."""
         family = self._family
-        return {
+        return {"image": family.image_markup} | {
             modality_name(modality): self.in_source(family.clips(modality).string_markup)
             for modality in family.modalities
         }
@@ -51,26 +49,21 @@ class ClipMarkup:
             source = source.replace(markup, secret)
         return source
 
-    def placer(self, expansions: Sequence[Expansion]) -> Callable[[str], str]:
-        """A function that gives each clip in a rendered template its text, with one placeholder."""
-        family = self._family
-        tokenizer = family.processor.tokenizer
-        texts: dict[str | None, list[str]] = {}
-        for clip in expansions:
-            placeholder = tokenizer.convert_ids_to_tokens(family.placeholder_id(clip.modality))
-            text = clip.text_before + placeholder + clip.text_after
-            texts.setdefault(modality_name(clip.modality), []).append(text)
+    def place(self, rendered: str, expansions: Sequence[Expansion]) -> str:
+        """Give each clip in a rendered template its text, with one placeholder."""
+        wanted = [modality_name(expansion.modality) for expansion in expansions]
+        found = [str(match.lastgroup) for match in self._pattern.finditer(rendered)]
+        if found != wanted:
+            raise InvalidRequest(
+                f"the files are [{', '.join(wanted)}], but it places [{', '.join(found)}]"
+            )
+        texts = map(self._text_of, expansions)
+        return self._pattern.sub(lambda _: next(texts), rendered)
 
-        def replace(match: re.Match[str]) -> str:
-            waiting = texts.get(match.lastgroup)
-            return waiting.pop(0) if waiting else match[0]
-
-        return lambda rendered: self._pattern.sub(replace, rendered)
+    def _text_of(self, expansion: Expansion) -> str:
+        token_id = self._family.placeholder_id(expansion.modality)
+        placeholder: str = self._family.processor.tokenizer.convert_ids_to_tokens(token_id)
+        return expansion.text_before + placeholder + expansion.text_after
 
     def _any_of(self, markups: Sequence[str]) -> str:
         return "|".join(re.escape(self.in_source(markup)) for markup in markups)
-
-
-def placing_clips(source: str) -> str:
-    """A template that writes what `source` does, passed through the function `PLACE_CLIPS`."""
-    return f"{{% set rendered %}}{source}{{% endset %}}{{{{ {PLACE_CLIPS}(rendered) }}}}"

@@ -8,7 +8,7 @@ from triptych.errors import InvalidRequest, NotFound
 from triptych.media.loaded import LoadedImage
 from triptych.media.loader import ImageLoader, WantedFile
 from triptych.media.resolution import Resolution
-from triptych.media.sources import Attachment
+from triptych.media.sources import Attachment, modality_of
 from triptych.models.checkpoint import Checkpoint
 from triptych.rpc.admission import Reservation
 from triptych.settings import FrontSettings
@@ -72,10 +72,11 @@ class Preparer:
             WantedFile(
                 source,
                 attachment,
-                source.detail or default_detail,
+                _detail_of(source, default_detail),
                 resolution,
                 _chosen_pages(source),
                 self._settings.pdf_dpi,
+                modality_of(source),
             )
             for attachment, source in enumerate(sources)
         ]
@@ -142,9 +143,21 @@ class Preparer:
         check_stop_strings(request.stop_strings, self._settings)
 
 
+def _detail_of(
+    source: Attachment, default: "pb.ImageDetail.ValueType"
+) -> "pb.ImageDetail.ValueType":
+    if isinstance(source, pb.Video | pb.Audio):
+        return pb.IMAGE_DETAIL_UNSPECIFIED
+    return source.detail or default
+
+
 def _chosen_pages(source: Attachment) -> str:
     if isinstance(source, pb.Document):
         return source.pages
+    if not isinstance(source, pb.Image):
+        return ""
+    if source.modality:
+        raise InvalidRequest("an image's modality is for encoders; give the gateway video or audio")
     if source.HasField("page") or source.HasField("processor_options"):
         raise InvalidRequest(
             "an image's page and processor_options are for encoders; give the gateway a document "

@@ -1,6 +1,5 @@
 """Builds the prompt: the chat template, with each image expanded to its placeholders."""
 
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -27,9 +26,12 @@ class PromptBuilder:
     ) -> None:
         tokenizer = checkpoint.family.processor.tokenizer
         self._tokenizer = tokenizer
+        self._family = family = checkpoint.family
+        self._video_template = None
+        if pb.MODALITY_VIDEO in family.modalities and (own := family.video.chat_template):
+            self._video_template = ChatTemplate(checkpoint, template, limits, default=own)
         self._template = ChatTemplate(checkpoint, template, limits)
         self.markup = self._template.markup
-        self._placeholder = checkpoint.family.image_token_id
         self._context_tokens = checkpoint.context_tokens
         self._longest_token = max(map(len, tokenizer.get_vocab()))
         bos = tokenizer.bos_token_id
@@ -38,7 +40,7 @@ class PromptBuilder:
     def attachments(
         self, messages: Sequence[pb.Message], other_texts: Sequence[str] = ()
     ) -> list[Attachment]:
-        """The messages' images and documents, in order.
+        """The messages' files, in order.
 
         Call this before `build`. Tokenising megabytes takes seconds, so it refuses what cannot fit.
         """
@@ -62,12 +64,14 @@ class PromptBuilder:
         images: Sequence[LoadedImage],
         options: TemplateOptions | None = None,
     ) -> pb.Prompt:
-        page_counts = Counter(image.attachment for image in images).values()
-        template_ids = self._template.token_ids(messages, options, page_counts)
+        modalities = {image.expansion.modality for image in images}
+        template = self._video_template if pb.MODALITY_VIDEO in modalities else None
+        template_ids = (template or self._template).token_ids(messages, options, images)
         # The processor adds a BOS that the template did not write; the tokenizer alone does not.
         if template_ids[:1] != self._opening:
             template_ids = self._opening + template_ids
-        if (found := template_ids.count(self._placeholder)) != len(images):
+        placeholders = {self._family.image_token_id, *map(self._family.placeholder_id, modalities)}
+        if (found := sum(map(template_ids.count, placeholders))) != len(images):
             raise InvalidRequest(
                 f"the model's chat template places {found} of the {len(images)} images; "
                 "it may take images in user messages only"
@@ -75,7 +79,7 @@ class PromptBuilder:
         token_ids: list[int] = []
         layouts: list[pb.ImageLayout] = []
         for token_id in template_ids:
-            if token_id != self._placeholder:
+            if token_id not in placeholders:
                 token_ids.append(token_id)
                 continue
             image = images[len(layouts)]
@@ -99,9 +103,13 @@ class PromptBuilder:
         return self._template.knows_reasoning
 
     def _layout(self, image: LoadedImage, start: int) -> pb.ImageLayout:
-        numbered = enumerate(image.expansion.token_ids, start)
-        spans = ranges_of(at for at, token_id in numbered if token_id == self._placeholder)
-        return pb.ImageLayout(spans=spans, grid=image.expansion.grid, key=image.key)
+        expansion = image.expansion
+        placeholder = self._family.placeholder_id(expansion.modality)
+        numbered = enumerate(expansion.token_ids, start)
+        spans = ranges_of(at for at, token_id in numbered if token_id == placeholder)
+        return pb.ImageLayout(
+            spans=spans, grid=expansion.grid, key=image.key, modality=expansion.modality
+        )
 
     def _check_length(self, texts: list[str]) -> None:
         characters = sum(map(len, texts))

@@ -2,7 +2,8 @@
 
 import inspect
 import json
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,12 +13,15 @@ from jinja2 import TemplateSyntaxError
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, StartupError
+from triptych.media.expansion import Expansion
+from triptych.media.loaded import LoadedImage
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.processor import default_chat_template
 from triptych.settings import Limits
+from triptych_gateway.inputs.clip_markup import ClipMarkup
 from triptych_gateway.inputs.control_tokens import ESCAPED_MARKS, ControlTokens
 from triptych_gateway.inputs.described_tools import describe_tools, stand_ins
-from triptych_gateway.inputs.template_probe import IMAGE, TemplateProbe, as_parts
+from triptych_gateway.inputs.template_probe import IN_STRINGS, TemplateProbe, as_parts
 from triptych_gateway.inputs.turns import (
     Turn,
     read_turns,
@@ -42,13 +46,18 @@ class ChatTemplate:
     """The model's Jinja template or `--chat-template`, with the form of content for each role."""
 
     def __init__(
-        self, checkpoint: Checkpoint, file: Path | None, limits: Limits | None = None
+        self,
+        checkpoint: Checkpoint,
+        file: Path | None,
+        limits: Limits | None = None,
+        default: str | None = None,
     ) -> None:
+        """`default` takes the place of the checkpoint's template, but not of the `file`."""
         processor = checkpoint.family.processor
         self.markup = ResponseMarkup(checkpoint)
         self._limits = limits or Limits()
         self._tokenizer = processor.tokenizer
-        source = _read(file) if file else default_chat_template(processor)
+        source = _read(file) if file else default or default_chat_template(processor)
         if not isinstance(source, str):
             raise StartupError(f"{checkpoint.name} has no chat template; give --chat-template")
         reasoning = self.markup.reasoning
@@ -56,7 +65,9 @@ class ChatTemplate:
         written = stand_ins(self.markup)
         delimiters = [*written.values(), *(each.text for each in self.markup.delimiters)]
         self._control_tokens = ControlTokens(self._tokenizer, source, delimiters)
-        written[IMAGE] = checkpoint.family.image_markup
+        self._clips = ClipMarkup(checkpoint.family)
+        written |= {IN_STRINGS[kind]: text for kind, text in self._clips.in_strings().items()}
+        source = self._clips.in_source(source)
         self._source = _with_replacements(source, written)
         self._probe = TemplateProbe(self._render, self.markup, str(processor.image_token))
         self._forms = self._probe.forms
@@ -72,9 +83,10 @@ class ChatTemplate:
         self,
         messages: Sequence[pb.Message],
         options: TemplateOptions | None = None,
-        page_counts: Iterable[int] = (),
+        images: Sequence[LoadedImage] = (),
     ) -> list[int]:
-        """`page_counts` says how many images each attachment stands for."""
+        """The prompt, with one placeholder for each of the `images`."""
+        page_counts = Counter(image.attachment for image in images).values()
         options = options or TemplateOptions()
         if reserved := self._reserved_names & options.variables.keys():
             raise InvalidRequest(f"chat_template_kwargs cannot set {min(reserved)}")
@@ -88,18 +100,32 @@ class ChatTemplate:
             turns, tools = describe_tools(turns, tools, has_system="system" in self._forms), []
         conversation = [self._as_template_message(turn) for turn in turns]
         guard_keys = self._control_tokens.guard_keys
+        variables = {
+            "tools": guard_keys(tools) or None,
+            "add_generation_prompt": options.add_generation_prompt,
+            "continue_final_message": options.continue_final_message,
+            **guard_keys(options.variables),
+        }
+        expansions = [image.expansion for image in images]
         try:
-            token_ids = self._apply(
-                conversation,
-                tools=guard_keys(tools) or None,
-                add_generation_prompt=options.add_generation_prompt,
-                continue_final_message=options.continue_final_message,
-                sanitize_control_tokens=True,  # so that a typed "<image>" stays text
-                **guard_keys(options.variables),
-            )
+            if any(expansion.modality for expansion in expansions):
+                return self._apply_with_clips(conversation, variables, expansions)
+            # Sanitised, so that a typed "<image>" stays text.
+            return list(self._apply(conversation, sanitize_control_tokens=True, **variables))
         except Exception as error:  # a template can raise whatever Python can
             raise InvalidRequest(f"the model's chat template refuses this: {error}") from None
-        return list(token_ids)
+
+    def _apply_with_clips(
+        self, conversation: list[Any], variables: dict[str, Any], expansions: list[Expansion]
+    ) -> list[int]:
+        """Guard, render and tokenise apart, as a processor does, so as to write the clips in."""
+        [guarded], _, _, variables = self._tokenizer._mark_chat_inputs(
+            self._source, [conversation], None, None, variables, tokenize=True, assistant_mask=False
+        )
+        rendered = self._apply(guarded, tokenize=False, sanitize_control_tokens=False, **variables)
+        text = self._clips.place(rendered, expansions)
+        encoded = self._tokenizer(text, add_special_tokens=False, sanitize_control_tokens=True)
+        return list(encoded["input_ids"])
 
     def _as_template_message(self, turn: Turn) -> dict[str, Any]:
         if not (form := self._forms.get(turn.role)):

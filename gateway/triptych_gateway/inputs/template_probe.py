@@ -16,8 +16,8 @@ from triptych_gateway.outputs.markup import ResponseMarkup
 # One way of handing a message's parts to a template.
 ContentForm = Callable[[ContentParts], ContentParts | str]
 
-# Stands for an image inside a string. The image's own token would be taken for typed text.
-IMAGE = secrets.token_hex(16)
+# Stand for files inside a string, by type of part. Their own tokens would be taken for typed text.
+IN_STRINGS = {kind: secrets.token_hex(16) for kind in ("image", "video", "audio")}
 PROBE = [text_part("FIRSTPROBE"), text_part("SECONDPROBE")]
 PROBE_TOOL = {
     "type": "function",
@@ -39,7 +39,7 @@ def as_parts(parts: ContentParts) -> ContentParts:
 
 
 def _as_string(parts: ContentParts) -> str:
-    return "\n".join(part.get("text", IMAGE) for part in parts)
+    return "\n".join(IN_STRINGS.get(part["type"]) or part["text"] for part in parts)
 
 
 def _as_one_part(parts: ContentParts) -> ContentParts:

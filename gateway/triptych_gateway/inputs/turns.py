@@ -91,7 +91,7 @@ def _read_turn(
         part.WhichOneof("content") for part in message.parts
     ):
         raise InvalidRequest(
-            f"message {number} needs parts, each with text, an image or a document"
+            f"message {number} needs parts, each with text, an image, a document, video or audio"
         )
     if (message.tool_calls or message.reasoning) and role != "assistant":
         raise InvalidRequest(f"message {number} has tool calls or reasoning, but is no assistant's")
@@ -102,7 +102,8 @@ def _read_turn(
         if part.HasField("text"):
             parts.append(text_part(part.text))
         else:
-            parts += ({"type": "image"} for _ in range(next(page_counts, 1)))
+            kind = str(part.WhichOneof("content")).replace("document", "image")
+            parts += ({"type": kind} for _ in range(next(page_counts, 1)))
     turn = Turn(role, parts or [text_part("")])
     if message.reasoning:
         turn.fields["reasoning_content"] = message.reasoning

@@ -1,7 +1,7 @@
 """Finds a request's units in the cache, and reserves embedding rows for those that are not."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import ExitStack, asynccontextmanager
 
 from torch import Tensor
@@ -13,9 +13,10 @@ from triptych.memory.allocator import Allocator
 from triptych.protocol.prompts import check_image_tokens
 from triptych.rpc.admission import Reservation
 from triptych.rpc.tasks import all_of
-from triptych.runner.vision.inputs import Picture, TowerInput
+from triptych.runner.vision.inputs import Picture, Sound, TowerInput
 from triptych.telemetry.tracing import span
 from triptych_encoder.batcher import Batcher, Claim
+from triptych_encoder.clip_cutter import ClipCutter
 from triptych_encoder.tiler import ImageUnits, Tiler
 
 
@@ -23,9 +24,15 @@ class CacheLookup:
     """The step between a request and the batcher, which queues only what is not cached."""
 
     def __init__(
-        self, tiler: Tiler, loader: ImageLoader, batcher: Batcher, allocator: Allocator
+        self,
+        tiler: Tiler,
+        clips: ClipCutter,
+        loader: ImageLoader,
+        batcher: Batcher,
+        allocator: Allocator,
     ) -> None:
         self._tiler = tiler
+        self._clips = clips
         self._loader = loader
         self._batcher = batcher
         self._allocator = allocator
@@ -58,44 +65,62 @@ class CacheLookup:
                 concurrency = asyncio.Semaphore(DECODES_AT_ONCE)
 
                 async def queue(index: int) -> None:
-                    """Each image goes at once, since the next may be waiting for its memory."""
-                    units = images[index]
-                    async with concurrency:
-                        inputs, share = await self._cut(units, memory)
-                    for key, tower_input in inputs:
-                        self._batcher.submit(key, tower_input, spare, units.unit_rows)
-                        claims[index].append(claim(key))
-                    _keep_until_encoded(share, claims[index])
+                    """Each portion goes at once, since the next may be waiting for its memory."""
+                    for units in self._portions(images[index]):
+                        if keys := self._cached_keys(units):
+                            claims[index] += map(claim, keys)
+                            continue
+                        async with concurrency:
+                            inputs, share = await self._cut(units, memory)
+                        for key, tower_input in inputs:
+                            self._batcher.submit(key, tower_input, spare, units.unit_rows)
+                            claims[index].append(claim(key))
+                        _keep_until_encoded(share, claims[index][-len(inputs) :])
 
                 with span("load images"):
                     await all_of(map(queue, missing))
             yield claims
 
+    def _portions(self, units: ImageUnits) -> Iterable[ImageUnits]:
+        return self._clips.portions(units) if units.image.is_clip else [units]
+
+    def _cutter_for(self, units: ImageUnits) -> Tiler | ClipCutter:
+        return self._clips if units.image.is_clip else self._tiler
+
     def _cached_keys(self, units: ImageUnits) -> list[bytes]:
         """The keys of the image's units if the batcher has every one of them, or else none."""
-        keys = [key for key in self._tiler.known_keys(units) if key and self._batcher.has(key)]
+        known_keys = self._cutter_for(units).known_keys(units)
+        keys = [key for key in known_keys if key and self._batcher.has(key)]
         return keys if len(keys) == len(units.indices) else []
 
     async def _cut(
         self, units: ImageUnits, memory: Reservation
     ) -> tuple[list[tuple[bytes, TowerInput]], PixelShare]:
         """Each unit's key and input, and the share of memory that those take."""
-        share = await self._loader.pixel_memory.take(self._tiler.cutting_bytes(units), memory)
+        cutting_bytes = self._cutter_for(units).cutting_bytes(units)
+        share = await self._loader.pixel_memory.take(cutting_bytes, memory)
         try:
             with units.image.named_in_errors():
-                decode = await self._loader.decoder_for(units.image)
-                inputs = await self._loader.run(self._tiler.cut, units, decode)
+                cut = self._clips.cut if units.image.is_clip else self._cut_image
+                inputs = await cut(units)
         except BaseException:
             share.shrink_to(0)
             raise
-        self._tiler.remember_keys(units, [key for key, _ in inputs])
         share.shrink_to(sum(_tensor_bytes(tower_input) for _, tower_input in inputs))
         return inputs, share
+
+    async def _cut_image(self, units: ImageUnits) -> list[tuple[bytes, TowerInput]]:
+        decode = await self._loader.decoder_for(units.image)
+        inputs = await self._loader.run(self._tiler.cut, units, decode)
+        self._tiler.remember_keys(units, [key for key, _ in inputs])
+        return inputs
 
 
 def _tensor_bytes(tower_input: TowerInput) -> int:
     if isinstance(tower_input, Tensor):
         return tower_input.nbytes
+    if isinstance(tower_input, Sound):
+        tower_input = tower_input.features
     tiles = tower_input.tiles if isinstance(tower_input, Picture) else [tower_input]
     return sum(tensor.nbytes for tile in tiles for tensor in tile.values())
 

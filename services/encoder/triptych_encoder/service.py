@@ -25,6 +25,7 @@ from triptych.telemetry.tracing import span
 from triptych.workers.worker import Worker
 from triptych_encoder.batcher import Batcher, Claim
 from triptych_encoder.cache_lookup import CacheLookup
+from triptych_encoder.clip_cutter import ClipCutter
 from triptych_encoder.segments import issue_segments
 from triptych_encoder.store import EmbeddingStore
 from triptych_encoder.tiler import ImageUnits, Tiler, select_units
@@ -61,7 +62,10 @@ class EncoderService(pb.EncoderServiceServicer):
         self._batch_rows = device.batch_tokens(CPU_BATCH_TOKENS)
         self._batcher = Batcher(self._tower, pool.allocator, device, self._batch_rows)
         self._tiler = Tiler(family, settings, worker.model, self._store)
-        self._cache_lookup = CacheLookup(self._tiler, self._loader, self._batcher, pool.allocator)
+        clips = ClipCutter(family, self._loader, self._tiler)
+        self._cache_lookup = CacheLookup(
+            self._tiler, clips, self._loader, self._batcher, pool.allocator
+        )
         worker.server.tasks.spawn(self._batcher.run())
 
     async def Encode(self, request: pb.EncodeRequest, context: Context) -> pb.EncodeResponse:

@@ -99,7 +99,7 @@ class Tiler:
         if image.separate_tiles:
             return self._cut_tiles(units, decode())
         store_key = self._store_key(units)
-        stored = self._read_store(store_key, units)
+        stored = self.read_store(store_key, units)
         if stored is not None:
             return [(units.key, stored)]
         return [(units.key, self._preprocess_whole(units, decode(), store_key))]
@@ -148,11 +148,11 @@ class Tiler:
             # Copied, or one waiting tile would keep all the others in memory.
             tile = {name: tensor.clone() for name, tensor in tiles[index].items()}
             key = tile_key(tile, units.salt)
-            stored = self._read_store(key, units)
+            stored = self.read_store(key, units)
             inputs.append((key, tile if stored is None else stored))
         return inputs
 
-    def _read_store(self, key: bytes, units: ImageUnits) -> Tensor | None:
+    def read_store(self, key: bytes, units: ImageUnits) -> Tensor | None:
         width = sum(map(math.prod, self._family.embedding_shapes.values()))
         rows = self._store.read(key, (units.unit_rows, width)) if self._store else None
         self.store_hits += rows is not None

@@ -31,6 +31,7 @@ def wanted_files(request: pb.EncodeRequest, resolution: Resolution) -> list[Want
                 resolution=resolution.overridden(first.processor_options),
                 pages=",".join(str(each.page.number) for each in images if each.HasField("page")),
                 dpi=first.page.dpi or DEFAULT_PDF_DPI,
+                modality=first.modality,
             )
         )
     return wanted

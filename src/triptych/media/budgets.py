@@ -13,16 +13,18 @@ COPIES_OF_A_FILE = 4
 SIGNATURE_BYTES = 9  # enough to tell embeddings from a picture
 
 
-def check_file_size(beginning: bytes, size: int, limits: Limits, is_document: bool) -> None:
+def check_file_size(beginning: bytes, size: int, limits: Limits, kind: str) -> None:
     """Embeddings are far larger than their picture, so only the request's limit bounds them."""
-    if is_safetensors(beginning):
-        limit, flag = limits.max_request_bytes, "--max-request-bytes"
-    elif is_document:
-        limit, flag = limits.max_document_bytes, "--max-document-bytes"
-    else:
-        limit, flag = limits.max_image_bytes, "--max-image-bytes"
+    kind = "request" if is_safetensors(beginning) else kind
+    limit = {
+        "request": limits.max_request_bytes,
+        "image": limits.max_image_bytes,
+        "document": limits.max_document_bytes,
+        "video": limits.max_video_bytes,
+        "audio": limits.max_audio_bytes,
+    }[kind]
     if size > limit:
-        raise InvalidRequest(f"it is over the limit of {limit} bytes ({flag})")
+        raise InvalidRequest(f"it is over the limit of {limit} bytes (--max-{kind}-bytes)")
 
 
 class FileBudget:
@@ -59,11 +61,11 @@ class FileBudget:
 class IncomingFile:
     """A file that arrives in pieces, and is refused as soon as it passes a limit."""
 
-    def __init__(self, limits: Limits, budget: FileBudget | None, is_document: bool) -> None:
+    def __init__(self, limits: Limits, budget: FileBudget | None, kind: str) -> None:
         self.announced_size = 0  # what its sender says that it will come to
         self._limits = limits
         self._budget = budget
-        self._is_document = is_document
+        self._kind = kind
         self._beginning = b""
         self._content = io.BytesIO()
 
@@ -72,7 +74,7 @@ class IncomingFile:
         size = self._content.tell() + len(piece)
         if size >= SIGNATURE_BYTES:
             expected_size = max(size, self.announced_size)
-            check_file_size(self._beginning, expected_size, self._limits, self._is_document)
+            check_file_size(self._beginning, expected_size, self._limits, self._kind)
         if self._budget:
             self._budget.add_file_bytes(len(piece))
         self._content.write(piece)

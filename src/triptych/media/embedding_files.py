@@ -1,4 +1,7 @@
-"""Reads the safetensors files that stand in for images. docs/images.md describes the format."""
+"""Reads the safetensors files that stand in for images, videos and sounds.
+
+docs/images.md describes the format.
+"""
 
 import json
 import math
@@ -11,9 +14,13 @@ from safetensors import SafetensorError, deserialize
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
+from triptych.media.clips.sampled_video import SampledVideo
 from triptych.media.expansion import Expansion, ImageExpander
+from triptych.protocol.names import modality_name
 
 FORMAT_VERSION = "1"
+# Of a video's or a sound's file, which an earlier release must not take for an image's.
+CLIP_FORMAT_VERSION = "2"
 MAX_HEADER_BYTES = 65536
 FLOATS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 INTEGERS = {"I64": "<i8", "I32": "<i4"}
@@ -38,29 +45,58 @@ def is_safetensors(data: bytes) -> bool:
     return data[8:9] == b"{" and int.from_bytes(data[:8], "little") < 2**32
 
 
-def file_metadata(weights_digest: str, whole_weights_digest: str) -> dict[str, str]:
-    return {
-        "triptych_format": FORMAT_VERSION,
+def file_metadata(
+    expansion: Expansion, weights_digest: str, whole_weights_digest: str
+) -> dict[str, str]:
+    metadata = {
+        "triptych_format": CLIP_FORMAT_VERSION if expansion.modality else FORMAT_VERSION,
         "weights_digest": weights_digest,
         "whole_weights_digest": whole_weights_digest,
     }
+    if expansion.modality:
+        metadata["modality"] = modality_name(expansion.modality)
+    if expansion.video:
+        metadata["video"] = expansion.video.to_json()
+    return metadata
 
 
-def read_embedding_file(data: bytes, family: ImageExpander) -> EmbeddingFile:
+def read_embedding_file(
+    data: bytes, family: ImageExpander, modality: "pb.Modality.ValueType" = pb.MODALITY_UNSPECIFIED
+) -> EmbeddingFile:
     tensors, metadata = _parse(data)
-    _check_tensor_names(tensors, family)
+    held, wanted = metadata.get("modality", "image")[:20], modality_name(modality)
+    if held != wanted:
+        raise InvalidRequest(f"it holds {held} embeddings, but was sent as {wanted}")
+    grid_name = "" if modality else family.grid_name
+    _check_tensor_names(tensors, family, grid_name)
     row_count = next(iter(tensors["embeddings"]["shape"]), 0)
     columns = [
         _floats(name, tensors[name], (row_count, *shape))
         for name, shape in family.embedding_shapes.items()
     ]
-    grid = _integers(family.grid_name, tensors[family.grid_name]) if family.grid_name else ()
-    expansion = family.expand_embeddings(row_count, grid) if row_count else None
-    if not expansion:
-        beside = f" and {family.grid_name} {list(grid)}" if family.grid_name else ""
-        raise InvalidRequest(f"no {family.title} image has {row_count} rows{beside}")
+    grid = _integers(grid_name, tensors[grid_name]) if grid_name else ()
+    if not row_count:
+        expansion = None
+    elif modality:
+        expansion = _expand_clip(family, modality, row_count, metadata)
+    else:
+        expansion = family.expand_embeddings(row_count, grid)
+    if not expansion or expansion.rows != row_count:
+        beside = f" and {grid_name} {list(grid)}" if grid_name else ""
+        beside += " and such frames" if modality == pb.MODALITY_VIDEO else ""
+        raise InvalidRequest(f"no {family.title} {wanted} has {row_count} rows{beside}")
     digests = metadata.get("weights_digest"), metadata.get("whole_weights_digest")
     return EmbeddingFile(np.concatenate(columns, axis=1), expansion, *digests)
+
+
+def _expand_clip(
+    family: ImageExpander, modality: "pb.Modality.ValueType", rows: int, metadata: dict[str, str]
+) -> Expansion | None:
+    if modality == pb.MODALITY_AUDIO:
+        audio = family.audio
+        return audio.expand(rows) if rows <= audio.count_rows(audio.most_samples) else None
+    video = SampledVideo.from_json(metadata.get("video", ""))
+    return family.video.expand(video) if family.video.count_rows(video) == rows else None
 
 
 def _parse(data: bytes) -> tuple[dict[str, Any], dict[str, str]]:
@@ -74,15 +110,15 @@ def _parse(data: bytes) -> tuple[dict[str, Any], dict[str, str]]:
         raise InvalidRequest(f"it is not a whole safetensors file: {error}") from None
     metadata = json.loads(data[8 : 8 + header_bytes]).get("__metadata__") or {}
     version = metadata.get("triptych_format", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
+    if version not in (FORMAT_VERSION, CLIP_FORMAT_VERSION):
         raise InvalidRequest(f"its format version {version[:20]} needs a later Triptych")
     return tensors, metadata
 
 
-def _check_tensor_names(tensors: dict[str, Any], family: ImageExpander) -> None:
+def _check_tensor_names(tensors: dict[str, Any], family: ImageExpander, grid_name: str) -> None:
     expected = list(family.embedding_shapes)
-    if family.grid_name:
-        expected.append(family.grid_name)
+    if grid_name:
+        expected.append(grid_name)
     if sorted(tensors) != sorted(expected):
         raise InvalidRequest(
             f"{family.title} needs the tensors {expected}, not {str(sorted(tensors))[:200]}"

@@ -1,11 +1,15 @@
-"""What an image becomes in a prompt."""
+"""What an image, a video or a sound becomes in a prompt."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, ClassVar, Protocol, Self
 
 from triptych import v1 as pb
+from triptych.media.clips.sampled_video import SampledVideo
+
+if TYPE_CHECKING:
+    from triptych.media.readers.video import VideoHeader
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,11 @@ class Expansion:
     tiles: int = 1
     grid: pb.Grid = field(default_factory=pb.Grid)
     stored_grid: tuple[int, ...] = ()  # what an embedding file must keep of the image's shape
+    modality: "pb.Modality.ValueType" = pb.MODALITY_UNSPECIFIED
+    # What a processor writes around a clip's tokens. It is tokenised with the rest of the prompt.
+    text_before: str = ""
+    text_after: str = ""
+    video: SampledVideo | None = None
 
 
 class Tiling(Enum):
@@ -25,6 +34,39 @@ class Tiling(Enum):
     NONE = auto()  # it reads the image whole
     SEPARATE = auto()  # the tiles' embedding rows follow one another
     INTERLEAVED = auto()  # the tiles' embedding rows are then mixed
+
+
+class VideoExpander(Protocol):
+    """The part of a `VideoFamily` that this package needs."""
+
+    @property
+    def pixels_digest(self) -> str: ...
+
+    def own_options(self, options: pb.ProcessorOptions) -> pb.ProcessorOptions: ...
+
+    def with_options(self, options: pb.ProcessorOptions) -> Self: ...
+
+    def count_frames(self, header: "VideoHeader") -> int: ...
+
+    def sample(self, header: "VideoHeader") -> SampledVideo: ...
+
+    def count_rows(self, video: SampledVideo) -> int: ...
+
+    def expand(self, video: SampledVideo) -> Expansion: ...
+
+
+class AudioExpander(Protocol):
+    """The part of an `AudioFamily` that this package needs."""
+
+    @property
+    def sampling_rate(self) -> int: ...
+
+    @property
+    def most_samples(self) -> int: ...
+
+    def count_rows(self, samples: int) -> int: ...
+
+    def expand(self, rows: int) -> Expansion: ...
 
 
 class ImageExpander(Protocol):
@@ -36,6 +78,17 @@ class ImageExpander(Protocol):
 
     @property
     def embedding_shapes(self) -> dict[str, tuple[int, ...]]: ...
+
+    @property
+    def modalities(self) -> list["pb.Modality.ValueType"]: ...
+
+    @property
+    def video(self) -> VideoExpander: ...
+
+    @property
+    def audio(self) -> AudioExpander: ...
+
+    def clips(self, modality: "pb.Modality.ValueType") -> object: ...
 
     def standard_options(self, options: pb.ProcessorOptions) -> pb.ProcessorOptions: ...
 

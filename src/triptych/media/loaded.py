@@ -6,14 +6,28 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from triptych import v1 as pb
-from triptych.media.embedding_files import EmbeddingFile
+from triptych.media.clips.sampled_video import FrameClock, SampledVideo
+from triptych.media.embedding_files import EmbeddingFile, is_safetensors
 from triptych.media.expansion import Expansion
 from triptych.media.sources import naming_in_errors
+from triptych.protocol.names import modality_name
+
+
+@dataclass(frozen=True)
+class LoadedFrames:
+    """Which frames of a video file are to be decoded."""
+
+    video: SampledVideo
+    clock: FrameClock
+    key: str  # covers all that changes a frame's pixels, but which frame it is
 
 
 @dataclass(frozen=True)
 class LoadedImage:
-    """One image or page of a request: its file, its cache key, and the tokens that stand for it."""
+    """One image or page of a request: its file, its cache key, and the tokens that stand for it.
+
+    From here to prefill a video or a sound is an image too. A video's tiles are its frame groups.
+    """
 
     image: pb.Image  # how to read the file; it has no source
     expansion: Expansion
@@ -25,6 +39,12 @@ class LoadedImage:
     separate_tiles: int = 0  # how many it has, if each can be encoded and placed by itself
     embeddings: EmbeddingFile | None = None
     decoding_bytes: int = 0  # the most memory that decoding the picture takes
+    frames: LoadedFrames | None = None
+
+    @property
+    def is_clip(self) -> bool:
+        """Whether its file is a video or a sound, and not the embeddings of one."""
+        return bool(self.image.modality) and not is_safetensors(self.file)
 
     @property
     def low_detail(self) -> bool:
@@ -39,7 +59,7 @@ class LoadedImage:
             return naming_in_errors(
                 f"document {self.attachment + 1}, page {self.image.page.number}"
             )
-        return naming_in_errors(f"image {self.attachment + 1}")
+        return naming_in_errors(f"{modality_name(self.image.modality)} {self.attachment + 1}")
 
 
 def add_images(request: pb.EncodeRequest, images: Iterable[LoadedImage]) -> None:
@@ -80,4 +100,4 @@ class CacheKeys:
 
 
 def _is_plain(image: pb.Image) -> bool:
-    return not image.HasField("page") and not image.HasField("processor_options")
+    return not (image.HasField("page") or image.HasField("processor_options") or image.modality)

@@ -1,4 +1,4 @@
-"""The one way that the gateway and the encoders take in a request's images and documents."""
+"""The one way that the gateway and the encoders take in a request's files."""
 
 import asyncio
 import os
@@ -14,6 +14,7 @@ from PIL.Image import Image
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, StartupError
 from triptych.media.budgets import FileBudget, PixelMemory
+from triptych.media.clips.measuring import ClipMeasurer
 from triptych.media.documents import PageHeader, pdf_page, picture_pages
 from triptych.media.embedding_files import is_safetensors, read_embedding_file
 from triptych.media.expansion import ImageExpander, Tiling
@@ -24,6 +25,7 @@ from triptych.media.readers.pages import select_pages
 from triptych.media.readers.pool import ReaderPool
 from triptych.media.resolution import Resolution
 from triptych.media.sources import Attachment, image_bytes, naming_in_errors
+from triptych.protocol.names import modality_name
 from triptych.rpc.admission import Reservation
 from triptych.rpc.tasks import all_of
 from triptych.settings import DEFAULT_PDF_DPI, MediaSettings
@@ -46,11 +48,13 @@ class WantedFile:
     resolution: Resolution
     pages: str = ""
     dpi: int = DEFAULT_PDF_DPI
+    modality: "pb.Modality.ValueType" = pb.MODALITY_UNSPECIFIED
 
     @property
     def name(self) -> str:
         is_document = self.pages or isinstance(self.source, pb.Document)
-        return f"{'document' if is_document else 'image'} {self.attachment + 1}"
+        kind = "document" if is_document else modality_name(self.modality)
+        return f"{kind} {self.attachment + 1}"
 
 
 class ImageLoader:
@@ -71,7 +75,8 @@ class ImageLoader:
         self._keep_embeddings = keep_embeddings
         # Threads of its own, so that text never queues behind images.
         self._threads = ThreadPoolExecutor(DECODES_AT_ONCE, "images")
-        self._readers = ReaderPool(settings.media_timeout_seconds)
+        self.readers = ReaderPool(settings.media_timeout_seconds)
+        self._clips = ClipMeasurer(family, settings, self.readers)
 
     async def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Call a function on the threads that are kept for image work.
@@ -120,7 +125,7 @@ class ImageLoader:
         if not page.dpi:
             number = page.number or 1
             return partial(load_picture, image.file, self._settings, number, image.reduction)
-        picture = await self._readers.call(pdf.render_page, image.file, page.number, page.dpi)
+        picture = await self.readers.call(pdf.render_page, image.file, page.number, page.dpi)
         if picture.size != image.size:
             raise InvalidRequest("the PDF is damaged: the page has two different sizes")
         return lambda: picture
@@ -151,15 +156,21 @@ class ImageLoader:
         self, file: WantedFile, budget: FileBudget, memory: Reservation
     ) -> list[LoadedImage]:
         file = replace(file, detail=_effective_detail(file.detail))
+        if file.modality:
+            self._family.clips(file.modality)  # which refuses, before the file is fetched
         data = file.source
         if not isinstance(data, bytes):
             data = await image_bytes(data, self._settings, budget)
         if is_safetensors(data):
             return [await self._load_embeddings(file, data, memory)]
+        if file.modality == pb.MODALITY_VIDEO:
+            return [await self._clips.video(data, file.attachment, file.resolution.video_options)]
+        if file.modality == pb.MODALITY_AUDIO:
+            return [await self._clips.audio(data, file.attachment)]
         if not pdf.is_pdf(data):
             return await self.run(self._measure_pictures, file, data)
         limits = self._settings
-        sizes = await self._readers.call(pdf.measure_pages, data, file.pages, limits.max_pages)
+        sizes = await self.readers.call(pdf.measure_pages, data, file.pages, limits.max_pages)
         pages = [pdf_page(number, points, file.dpi, limits) for number, points in sizes]
         return await self.run(self._measure_pages, file, data, pages)
 
@@ -168,9 +179,10 @@ class ImageLoader:
     ) -> LoadedImage:
         def read() -> LoadedImage:
             select_pages(file.pages, count=1, most=1)
-            embeddings = read_embedding_file(data, self._family)
-            file.resolution.check_tokens(embeddings.expansion)
-            image = pb.Image(detail=file.detail)
+            embeddings = read_embedding_file(data, self._family, file.modality)
+            if not file.modality:
+                file.resolution.check_tokens(embeddings.expansion)
+            image = pb.Image(detail=file.detail, modality=file.modality)
             kept = embeddings if self._keep_embeddings else None
             key = CacheKeys(data).of(image)
             return LoadedImage(

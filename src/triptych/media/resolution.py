@@ -9,7 +9,12 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest, StartupError
 from triptych.media.expansion import Expansion, ImageExpander
 from triptych.media.pictures import PictureHeader, reduced_size
-from triptych.protocol.processor_options import merged, parse_processor_options
+from triptych.protocol.processor_options import (
+    merged,
+    parse_processor_options,
+    sampling_options,
+    without_sampling,
+)
 from triptych.settings import FrontSettings, Limits
 
 Size = tuple[int, int]
@@ -34,6 +39,8 @@ class Resolution:
     limits: Limits
     options: pb.ProcessorOptions = field(default_factory=pb.ProcessorOptions)
     max_image_tokens: int | None = None
+    # Apart, since a video processor heeds other options, and a rate must not change an image's key.
+    video_options: pb.ProcessorOptions = field(default_factory=pb.ProcessorOptions)
 
     @classmethod
     def from_settings(cls, family: ImageExpander, settings: FrontSettings) -> Self:
@@ -52,14 +59,24 @@ class Resolution:
 
     def overridden(self, options: pb.ProcessorOptions) -> Self:
         """This, with some options replaced. They are checked against the family and the limits."""
-        options = merged(self.options, self.family.standard_options(options))
+        standard = self.family.standard_options(options)
+        video_options = self._overridden_for_videos(options)
+        options = merged(self.options, without_sampling(standard))
         limit = self.limits.max_image_pixels
         if (largest := max(options.size.shortest_edge, options.size.longest_edge)) > limit:
             raise InvalidRequest(
                 f"mm_processor_kwargs: {largest} is over the limit of {limit} (--max-image-pixels)"
             )
         self.family.with_options(options)  # which checks that they agree with each other
-        return replace(self, options=options)
+        return replace(self, options=options, video_options=video_options)
+
+    def _overridden_for_videos(self, options: pb.ProcessorOptions) -> pb.ProcessorOptions:
+        """Either of `fps` and `num_frames` takes the place of both of the defaults."""
+        defaults = self.video_options
+        if not options.ByteSize() or pb.MODALITY_VIDEO not in self.family.modalities:
+            return defaults
+        kept = without_sampling(defaults) if sampling_options(options) else defaults
+        return merged(kept, self.family.video.own_options(options))
 
     def read(self, header: PictureHeader, low_detail: bool) -> Reading:
         reading = self.within_tokens(header.size, low_detail)

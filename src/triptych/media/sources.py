@@ -1,4 +1,4 @@
-"""Gets the bytes of an image or a document, from wherever its message says they are."""
+"""Gets the bytes of one of a request's files, from wherever its message says they are."""
 
 import asyncio
 from collections.abc import Iterator
@@ -11,11 +11,19 @@ from triptych.errors import InvalidRequest
 from triptych.media.budgets import FileBudget, IncomingFile, check_file_size
 from triptych.media.data_urls import decode_data_url
 from triptych.media.fetch import fetch
+from triptych.protocol.names import modality_name
 from triptych.settings import MIB, MediaSettings
 
 BATCH_BYTES = 4 * MIB
 
-Attachment = pb.Image | pb.Document
+Attachment = pb.Image | pb.Document | pb.Video | pb.Audio
+
+
+def modality_of(source: Attachment) -> "pb.Modality.ValueType":
+    if isinstance(source, pb.Image):
+        return source.modality
+    by_type = {pb.Video: pb.MODALITY_VIDEO, pb.Audio: pb.MODALITY_AUDIO}
+    return by_type.get(type(source), pb.MODALITY_UNSPECIFIED)
 
 
 @contextmanager
@@ -35,13 +43,13 @@ async def image_bytes(
     source: Attachment, settings: MediaSettings, budget: FileBudget | None = None
 ) -> bytes:
     """Return the file, within the limits. It is counted in `budget`, if there is one."""
-    is_document = isinstance(source, pb.Document)
+    kind = "document" if isinstance(source, pb.Document) else modality_name(modality_of(source))
     if source.HasField("url"):
-        file = IncomingFile(settings, budget, is_document)
+        file = IncomingFile(settings, budget, kind)
         data = await _read_url(source.url.strip(), settings, budget, file)
     else:
         data = source.data
-        check_file_size(data, len(data), settings, is_document)
+        check_file_size(data, len(data), settings, kind)
         if budget:
             budget.add_file_bytes(len(data))
     if not data:

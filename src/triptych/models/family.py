@@ -16,11 +16,16 @@ from triptych.errors import InvalidRequest, StartupError
 from triptych.media.expansion import Expansion, Tiling
 from triptych.memory.layout import CacheLayout, FullKv, LayerCache
 from triptych.models.processor import load_processor
-from triptych.protocol.processor_options import given_options, merged
+from triptych.protocol.names import modality_name
+from triptych.protocol.processor_options import SAMPLING_OPTIONS, given_options, merged
 
 if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor
+
+    from triptych.models.clips.audio import AudioFamily
+    from triptych.models.clips.clip_family import ClipFamily
+    from triptych.models.clips.video import VideoFamily
 
 # One picture's `[rows, hidden]` tensors, which lie side by side in its embedding rows.
 Features = tuple["Tensor", ...]
@@ -56,7 +61,6 @@ class Family(ABC):
     # Attributes of the stock model's `.model`.
     vision_modules: ClassVar[tuple[str, ...]]
     language_module: ClassVar[str] = "language_model"
-    unused_modules: ClassVar[tuple[str, ...]] = ()  # which neither half loads
     tiling: ClassVar[Tiling] = Tiling.NONE
     # The `mm_processor_kwargs` that it takes.
     option_names: ClassVar[tuple[str, ...]] = ()
@@ -79,18 +83,54 @@ class Family(ABC):
     def processor(self) -> Any:
         return load_processor(self._folder, self.config)
 
+    # Video and audio
+
+    @property
+    def modalities(self) -> list[pb.Modality.ValueType]:
+        """What it takes besides text and images."""
+        classes = self._video_class, self._audio_class
+        return [each.modality for each in classes if each]
+
+    @property
+    def _video_class(self) -> type[VideoFamily] | None:
+        return None
+
+    @property
+    def _audio_class(self) -> type[AudioFamily] | None:
+        return None
+
+    @cached_property
+    def video(self) -> VideoFamily:
+        if not self._video_class:
+            raise InvalidRequest(f"this {self.title} model takes no video")
+        return self._video_class(self, self._folder)
+
+    @cached_property
+    def audio(self) -> AudioFamily:
+        if not self._audio_class:
+            raise InvalidRequest(f"this {self.title} model takes no audio")
+        return self._audio_class(self)
+
+    def clips(self, modality: pb.Modality.ValueType) -> ClipFamily:
+        """Raises `InvalidRequest` if the model lacks the modality."""
+        return self.video if modality_name(modality) == "video" else self.audio
+
+    def placeholder_id(self, modality: pb.Modality.ValueType) -> int:
+        return self.clips(modality).token_id if modality else self.image_token_id
+
     # Resolution
 
     def standard_options(self, options: pb.ProcessorOptions) -> pb.ProcessorOptions:
         """Check each option, and give any that has two names by one of them."""
+        names = self.option_names + (SAMPLING_OPTIONS if self._video_class else ())
         for name, value in given_options(options):
-            if name not in self.option_names:
-                taken = ", ".join(self.option_names) or "none"
+            if name not in names:
+                taken = ", ".join(names) or "none"
                 raise InvalidRequest(
                     f"mm_processor_kwargs: {self.title} has no option {name}; it takes {taken}"
                 )
-            if value is not False and not value > 0:
-                raise InvalidRequest(f"mm_processor_kwargs: {name} must be above 0")
+            if value is not False and not 0 < value < math.inf:
+                raise InvalidRequest(f"mm_processor_kwargs: {name} must be above 0, and finite")
         return merged(pb.ProcessorOptions(), options)
 
     def with_options(self, options: pb.ProcessorOptions) -> Self:

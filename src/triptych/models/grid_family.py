@@ -13,9 +13,12 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.media.expansion import Expansion
 from triptych.models.family import LOW_DETAIL_SIDE, Family
+from triptych.protocol.ranges import positions_of
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+IMAGE_TYPE, VIDEO_TYPE = 1, 2  # in transformers' mm_token_type_ids
 
 
 class GridFamily(Family):
@@ -142,11 +145,19 @@ class GridFamily(Family):
         from transformers import BatchFeature
 
         token_ids = np.array([list(prompt.token_ids)], dtype=np.int64)
-        inputs = {
+        token_types = np.zeros_like(token_ids)
+        for image in prompt.images:
+            token_types[0, positions_of(image.spans)] = VIDEO_TYPE if image.modality else IMAGE_TYPE
+        stills = [image.grid for image in prompt.images if not image.modality]
+        inputs: dict[str, Any] = {
             "input_ids": token_ids,
-            "mm_token_type_ids": (token_ids == self.image_token_id).astype(np.int64),
-            "image_grid_thw": np.array([_axes(image.grid) for image in prompt.images], np.int64),
+            "mm_token_type_ids": token_types,
+            "image_grid_thw": np.array(list(map(_axes, stills)), np.int64),
         }
+        if videos := [image.grid for image in prompt.images if image.modality]:
+            seconds = [grid.seconds_per_temporal_patch for grid in videos]
+            inputs["video_grid_thw"] = np.array(list(map(_axes, videos)), np.int64)
+            inputs["second_per_grid_ts"] = np.array(seconds, np.float32)
         positions, _ = model.model.get_rope_index(**BatchFeature(inputs, tensor_type="pt"))
         return list(positions[:, 0].tolist())
 

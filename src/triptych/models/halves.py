@@ -48,7 +48,7 @@ class HalfLoader:
     ) -> None:
         self._checkpoint = checkpoint
         self._title = f"the {half} of {checkpoint.name}"
-        self._dropped = (*dropped, *(f"model.{name}" for name in checkpoint.family.unused_modules))
+        self._dropped = tuple(dropped)
         self._advice = advice
         self._skeleton = load_skeleton(checkpoint)
         self._names = WeightNames(self._skeleton)

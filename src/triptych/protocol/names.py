@@ -1,6 +1,7 @@
 """Enum values as people, JSON and metrics spell them."""
 
 from triptych import v1 as pb
+from triptych.errors import InvalidRequest
 
 
 def stage_name(stage: "pb.Stage.ValueType") -> str:
@@ -12,4 +13,11 @@ def finish_name(reason: "pb.FinishReason.ValueType") -> str:
 
 
 def modality_name(modality: "pb.Modality.ValueType") -> str:
-    return pb.Modality.Name(modality).removeprefix("MODALITY_").lower() if modality else "image"
+    names = {
+        pb.MODALITY_UNSPECIFIED: "image",
+        pb.MODALITY_VIDEO: "video",
+        pb.MODALITY_AUDIO: "audio",
+    }
+    if modality not in names:
+        raise InvalidRequest(f"modality {modality} is not known")
+    return names[modality]

@@ -10,6 +10,8 @@ from google.protobuf.message import Message
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 
+SAMPLING_OPTIONS = ("fps", "num_frames")
+
 
 def parse_processor_options(text: str) -> pb.ProcessorOptions:
     """Read the value of a flag."""
@@ -48,6 +50,18 @@ def given_options(options: Message) -> Iterator[tuple[str, Any]]:
             yield from ((f"{field.name}.{name}", inner) for name, inner in given_options(value))
         else:
             yield field.name, value
+
+
+def sampling_options(options: pb.ProcessorOptions) -> dict[str, Any]:
+    """Those that are set of the options that choose a video's frames."""
+    return {name: value for name, value in given_options(options) if name in SAMPLING_OPTIONS}
+
+
+def without_sampling(options: pb.ProcessorOptions) -> pb.ProcessorOptions:
+    others = merged(pb.ProcessorOptions(), options)
+    others.ClearField("fps")
+    others.ClearField("num_frames")
+    return others
 
 
 def merged(defaults: pb.ProcessorOptions, overrides: pb.ProcessorOptions) -> pb.ProcessorOptions:

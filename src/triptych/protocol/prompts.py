@@ -35,7 +35,9 @@ def _describe(image: pb.ImageLayout) -> object:
     grid = image.grid.temporal_patches, image.grid.height_patches, image.grid.width_patches
     still = image.key, grid, [(span.start, span.count) for span in image.spans]
     # A still image's is as released, since workers of two releases compare digests.
-    return (*still, image.modality, image.grid.seconds_per_temporal_patch) if image.modality else still
+    return (
+        (*still, image.modality, image.grid.seconds_per_temporal_patch) if image.modality else still
+    )
 
 
 def clip_modalities(prompt: pb.Prompt) -> frozenset["pb.Modality.ValueType"]:

@@ -30,7 +30,10 @@ def qwen(family):
     vision = {"depth": 3, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2}
     vision |= {"out_hidden_size": 64, "patch_size": 14, "initializer_range": 0.2}
     if family == "qwen2_5_vl":
-        prefix, video = "Qwen2_5_VL", hf.Qwen2VLVideoProcessor(min_pixels=56 * 56, max_pixels=28 * 28 * 12)
+        prefix, video = (
+            "Qwen2_5_VL",
+            hf.Qwen2VLVideoProcessor(min_pixels=56 * 56, max_pixels=28 * 28 * 12),
+        )
         text = text_config(tokenizer, rope_parameters=rope)
         vision |= {"window_size": 56, "fullatt_block_indexes": [1]}
     else:
@@ -49,7 +52,9 @@ def qwen(family):
         image_processor=hf.Qwen2VLImageProcessor(min_pixels=56 * 56, max_pixels=28 * 28 * 400),
         tokenizer=tokenizer,
         video_processor=video,
-        chat_template=chat_template(f"{start}<|image_pad|>{end}", video=f"{start}<|video_pad|>{end}"),
+        chat_template=chat_template(
+            f"{start}<|image_pad|>{end}", video=f"{start}<|video_pad|>{end}"
+        ),
     )
     return processor, hf.CONFIG_MAPPING[family](
         text_config=text,

@@ -9,26 +9,41 @@ from triptych import v1 as pb
 from triptych.errors import StartupError
 from triptych.media.expansion import Expansion
 from triptych.memory.layout import FullKv, LayerCache, SharedKv, WindowKv
+from triptych.models.clips.audio import AudioFamily
+from triptych.models.clips.video import VideoFamily
+from triptych.models.families.clips.gemma4 import (
+    MOST_IMAGE_TOKENS,
+    Gemma4Audio,
+    Gemma4Video,
+    flat_patches,
+)
 from triptych.models.family import Family, Features
 
 if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor
 
-BUDGETS = (1120, 560, 280, 140, 70)  # the only ones that the processor accepts
-LOW_DETAIL_TOKENS, MOST_IMAGE_TOKENS = min(BUDGETS), max(BUDGETS)
+BUDGETS = (MOST_IMAGE_TOKENS, 560, 280, 140, 70)  # the only ones that the processor accepts
+LOW_DETAIL_TOKENS = min(BUDGETS)
 
 
 class Gemma4(Family):
-    """The Gemma 4 family, dense or with experts. Its audio tower is never loaded."""
+    """The Gemma 4 family, dense or with experts. Its smaller sizes have an audio tower too."""
 
     title = "Gemma 4"
     model_types = ("gemma4",)
     language_models = ("gemma4_text",)
-    vision_modules = ("vision_tower", "embed_vision")
-    unused_modules = ("audio_tower", "embed_audio")
+    vision_modules = ("vision_tower", "embed_vision", "audio_tower", "embed_audio")
     fits_fused_steps = False
     option_names = ("max_soft_tokens",)
+
+    @property
+    def _video_class(self) -> type[VideoFamily] | None:
+        return Gemma4Video
+
+    @property
+    def _audio_class(self) -> type[AudioFamily] | None:
+        return Gemma4Audio if self.config.audio_config else None
 
     def _apply_options(self, options: pb.ProcessorOptions) -> None:
         super()._apply_options(options)
@@ -87,16 +102,10 @@ class Gemma4(Family):
         return self._budget(low_detail) * token_side**2
 
     def preprocess(self, pictures: list[Image], low_detail: bool) -> Any:
-        """The patches are flat, so that images with any budgets can lie end to end in a batch."""
         inputs = self.processor.image_processor(
             pictures, max_soft_tokens=self._budget(low_detail), return_tensors="pt"
         )
-        positions = inputs["image_position_ids"]
-        return {
-            "patches": inputs["pixel_values"].flatten(0, 1),
-            "positions": positions.flatten(0, 1),
-            "lengths": positions.new_full((len(pictures),), positions.shape[1]),
-        }
+        return flat_patches(inputs["pixel_values"], inputs["image_position_ids"])
 
     def embed(self, model: Any, inputs: Any) -> list[Features]:
         lengths = inputs["lengths"].tolist()

@@ -2,6 +2,8 @@
 
 from typing import ClassVar
 
+from triptych.models.clips.video import VideoFamily
+from triptych.models.families.clips.qwen import Qwen25Video
 from triptych.models.grid_family import GridFamily
 
 
@@ -12,6 +14,10 @@ class Qwen25Vl(GridFamily):
     model_types: ClassVar[tuple[str, ...]] = ("qwen2_5_vl",)
     vision_modules = ("visual",)
     runs_on_sglang = True
+
+    @property
+    def _video_class(self) -> type[VideoFamily] | None:
+        return Qwen25Video
 
     def _smart_resize(
         self, height: int, width: int, factor: int, min_pixels: int, max_pixels: int

@@ -2,6 +2,8 @@
 
 from triptych.errors import StartupError
 from triptych.memory.layout import FullKv, LayerCache, RecurrentState
+from triptych.models.clips.video import VideoFamily
+from triptych.models.families.clips.qwen import Qwen3Video
 from triptych.models.families.qwen2_5_vl import Qwen25Vl
 
 
@@ -12,6 +14,10 @@ class Qwen35(Qwen25Vl):
     model_types = ("qwen3_5", "qwen3_5_moe")
     language_models = ("qwen3_5_text", "qwen3_5_moe_text")
     fits_fused_steps = False
+
+    @property
+    def _video_class(self) -> type[VideoFamily] | None:
+        return Qwen3Video
 
     @property
     def layer_caches(self) -> list[LayerCache]:

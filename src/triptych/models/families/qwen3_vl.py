@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from triptych.models.clips.video import VideoFamily
+from triptych.models.families.clips.qwen import Qwen3Video
 from triptych.models.families.qwen2_5_vl import Qwen25Vl
 from triptych.models.family import Features
 
@@ -16,6 +18,10 @@ class Qwen3Vl(Qwen25Vl):
 
     title = "Qwen3-VL"
     model_types: ClassVar[tuple[str, ...]] = ("qwen3_vl",)
+
+    @property
+    def _video_class(self) -> type[VideoFamily] | None:
+        return Qwen3Video
 
     @property
     def embedding_shapes(self) -> dict[str, tuple[int, ...]]:

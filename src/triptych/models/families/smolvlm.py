@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from triptych import v1 as pb
 from triptych.media.expansion import Expansion, Tiling
+from triptych.models.clips.video import VideoFamily
+from triptych.models.families.clips.smolvlm import SmolVlmVideo
 from triptych.models.family import Family, Tile
 
 if TYPE_CHECKING:
@@ -24,6 +26,11 @@ class SmolVlm(Family):
     tiling = Tiling.SEPARATE
     grid_name = "tile_grid"
     option_names = ("size.longest_edge", "do_image_splitting")
+
+    @property
+    def _video_class(self) -> type[VideoFamily] | None:
+        """The processor of Idefics3, which the first SmolVLM has, knows no video."""
+        return SmolVlmVideo if type(self.processor).__name__ == "SmolVLMProcessor" else None
 
     def coarser(self, most_rows: int) -> Iterator[pb.ProcessorOptions]:
         processor = self.processor.image_processor

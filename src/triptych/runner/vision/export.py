@@ -19,6 +19,7 @@ def export_file(pool: Pool, rows: list[int], expansion: Expansion, checkpoint: C
         name: values.reshape(len(rows), *shape).clone(memory_format=torch.contiguous_format)
         for (name, shape), values in zip(shapes.items(), columns, strict=True)
     }
-    if name := checkpoint.family.grid_name:
+    if (name := checkpoint.family.grid_name) and not expansion.modality:
         tensors[name] = torch.tensor(expansion.stored_grid)
-    return save(tensors, file_metadata(checkpoint.weights_digest, checkpoint.whole_weights_digest))
+    digests = checkpoint.weights_digest, checkpoint.whole_weights_digest
+    return save(tensors, file_metadata(expansion, *digests))

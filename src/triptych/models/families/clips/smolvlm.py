@@ -97,4 +97,6 @@ class SmolVlmVideo(VideoFamily):
 
     def preprocess(self, frames: Sequence[Frame], video: SampledVideo) -> Tile:
         inputs = self._run_stock(channels_first(frames))
-        return {name: inputs[name][0, 0] for name in self._stock.model_input_names if name in inputs}
+        return {
+            name: inputs[name][0, 0] for name in self._stock.model_input_names if name in inputs
+        }
