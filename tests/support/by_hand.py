@@ -26,7 +26,13 @@ class ByHand:
             await self.stack.stub(role, "Transfer").Release(release)
 
     def encode_request(self):
-        images = [part.image for each in self.messages for part in each.parts if part.image.data]
+        files = [
+            part.image.data or part.video.data for each in self.messages for part in each.parts
+        ]
+        images = [
+            pb.Image(data=data, detail=prepared.detail, modality=prepared.modality)
+            for data, prepared in zip(filter(None, files), self.prepared.images, strict=True)
+        ]
         layouts = self.prepared.prompt.images
         return pb.EncodeRequest(images=images, layouts=layouts, holder_id=self.holder_id)
 

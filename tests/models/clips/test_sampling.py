@@ -30,7 +30,8 @@ families = [Checkpoint(folder).family for folder in sys.argv[1:]]
 videos = [each.video.sample(VideoHeader((96, 48), 25, 5.0, 5.0, ())) for each in families]
 expansions = [each.video.expand(video) for each, video in zip(families, videos)]
 audio = families[-1].audio
-json.dump([each.token_ids for each in [*expansions, audio.expand(audio.count_rows(9000))]], sys.stdout)
+expansions.append(audio.expand(audio.count_rows(9000)))
+json.dump([each.token_ids for each in expansions], sys.stdout)
 """
 
 
