@@ -1,6 +1,7 @@
 """Cuts images into units.
 
-A unit is what the tower encodes and the cache keeps: one separate tile, or a whole image.
+A unit is what the tower encodes and the cache keeps: one separate tile, or a whole image. The
+`ClipCutter` makes those of videos and sounds.
 """
 
 import math

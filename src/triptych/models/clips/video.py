@@ -132,6 +132,8 @@ class VideoFamily(ClipFamily):
         return SampledVideo(header.frames, header.fps, header.seconds, indices, resized)
 
     def _check_settings(self) -> None:
+        if not self._stored:
+            raise InvalidRequest("this model's files have no readable settings for video")
         named = self._stored.get("video_processor_type", self.stock_name)
         if named != self.stock_name or not self._stored.get("do_resize", True):
             raise InvalidRequest(
@@ -227,7 +229,7 @@ def _read_settings(folder: Path) -> dict[str, Any]:
 
     try:
         stored, _ = VideoProcessorMixin.get_video_processor_dict(folder)
-    except OSError:  # the checkpoint has settings for images only
+    except OSError:  # which must not keep the checkpoint from serving images
         return {}
     return {name: value for name, value in stored.items() if value is not None}
 

@@ -43,7 +43,7 @@ class Gemma4(Family):
 
     @property
     def _audio_class(self) -> type[AudioFamily] | None:
-        return Gemma4Audio if self.config.audio_config else None
+        return Gemma4Audio if self.config.audio_config and self.processor.audio_token else None
 
     def _apply_options(self, options: pb.ProcessorOptions) -> None:
         super()._apply_options(options)

@@ -117,7 +117,8 @@ class Qwen25Video(QwenVideo):
 
     def _settings_from(self, stored: dict[str, Any]) -> dict[str, Any]:
         settings = super()._settings_from(stored)
-        return settings | {"size": settings["size"] | _as_edges(stored)}
+        edges = {name: size for name, size in settings["size"].items() if name.endswith("_edge")}
+        return settings | {"size": self.defaults["size"] | edges | _as_edges(stored)}
 
     def _bounds_in(self, options: pb.ProcessorOptions) -> dict[str, int]:
         return super()._bounds_in(options) | _as_edges(dict(given_options(options)))
