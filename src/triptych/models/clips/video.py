@@ -45,8 +45,6 @@ class VideoFamily(ClipFamily):
     stock_name: ClassVar[str]  # of transformers' video processor
     # That class's own values for the settings that are read here.
     defaults: ClassVar[dict[str, Any]]
-    # The template that the processor uses for a conversation with a video, if not the checkpoint's.
-    chat_template: str | None = None
 
     def __init__(self, family: Family, folder: Path) -> None:
         super().__init__(family)
@@ -76,6 +74,11 @@ class VideoFamily(ClipFamily):
     def pixels_digest(self) -> str:
         """A hash of the settings that a frame's pixels depend on. The model's lacks some."""
         return digest_text(json.dumps([self._stored, self._pixel_options], sort_keys=True))
+
+    @property
+    def chat_template(self) -> str | None:
+        """The processor's template for a conversation with a video, if not the checkpoint's."""
+        return None
 
     @property
     def frames_per_group(self) -> int:

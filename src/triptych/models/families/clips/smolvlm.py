@@ -34,7 +34,7 @@ class SmolVlmVideo(VideoFamily):
     def chat_template(self) -> str:
         from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 
-        return DEFAULT_CHAT_TEMPLATE
+        return str(DEFAULT_CHAT_TEMPLATE)
 
     @property
     def token_id(self) -> int:
