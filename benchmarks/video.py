@@ -19,7 +19,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import psutil
 
-from tests.support import checkpoints, clips
+from tests.support import clips
 from triptych import Client
 from triptych.media.readers.pool import ReaderPool
 from triptych.media.readers.video import read_frames, read_video_header
@@ -106,6 +106,9 @@ def ask_about(client: Client, video: bytes, frames: int) -> None:
 
 def measure_lengths(short: bytes, long: bytes) -> None:
     """The stack's model is tiny, so that what it takes is what the video takes."""
+    # Only here, since a stack cannot start in a process that has imported just part of torch.
+    from tests.support import checkpoints
+
     print_row("File, MB", len(short) / MB, len(long) / MB, 0)
     first, second = reader_cost(short), reader_cost(long)
     print_row("Reading, s", first.seconds, second.seconds, 1)
