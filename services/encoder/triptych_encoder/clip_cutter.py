@@ -7,8 +7,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from triptych.errors import InvalidRequest
-from triptych.media.clips.sampled_video import SampledVideo
-from triptych.media.expansion import Tiling
+from triptych.media.expansion import SampledVideo, Tiling
 from triptych.media.loaded import LoadedFrames, LoadedImage
 from triptych.media.loader import ImageLoader
 from triptych.media.readers.audio import read_audio

@@ -5,17 +5,18 @@ docs/images.md describes the format.
 
 import json
 import math
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError, deserialize
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
-from triptych.media.clips.sampled_video import SampledVideo
-from triptych.media.expansion import Expansion, ImageExpander
+from triptych.media.expansion import Expansion, ImageExpander, SampledVideo
 from triptych.protocol.names import modality_name
 
 FORMAT_VERSION = "1"
@@ -56,7 +57,7 @@ def file_metadata(
     if expansion.modality:
         metadata["modality"] = modality_name(expansion.modality)
     if expansion.video:
-        metadata["video"] = expansion.video.to_json()
+        metadata["video"] = json.dumps(asdict(expansion.video), separators=(",", ":"))
     return metadata
 
 
@@ -64,7 +65,8 @@ def read_embedding_file(
     data: bytes, family: ImageExpander, modality: "pb.Modality.ValueType" = pb.MODALITY_UNSPECIFIED
 ) -> EmbeddingFile:
     tensors, metadata = _parse(data)
-    held, wanted = metadata.get("modality", "image")[:20], modality_name(modality)
+    held = metadata["modality"][:20] if _is_of_a_clip(metadata) else "image"
+    wanted = modality_name(modality)
     if held != wanted:
         raise InvalidRequest(f"it holds {held} embeddings, but was sent as {wanted}")
     grid_name = "" if modality else family.grid_name
@@ -89,14 +91,25 @@ def read_embedding_file(
     return EmbeddingFile(np.concatenate(columns, axis=1), expansion, *digests)
 
 
+def _is_of_a_clip(metadata: dict[str, str]) -> bool:
+    return metadata.get("triptych_format") == CLIP_FORMAT_VERSION and "modality" in metadata
+
+
 def _expand_clip(
     family: ImageExpander, modality: "pb.Modality.ValueType", rows: int, metadata: dict[str, str]
 ) -> Expansion | None:
     if modality == pb.MODALITY_AUDIO:
         audio = family.audio
         return audio.expand(rows) if rows <= audio.count_rows(audio.most_samples) else None
-    video = SampledVideo.from_json(metadata.get("video", ""))
+    video = _read_video(metadata.get("video", ""))
     return family.video.expand(video) if family.video.count_rows(video) == rows else None
+
+
+def _read_video(text: str) -> SampledVideo:
+    with suppress(ValidationError):
+        if (video := TypeAdapter(SampledVideo).validate_json(text)).is_possible:
+            return video
+    raise InvalidRequest("its metadata does not describe a video")
 
 
 def _parse(data: bytes) -> tuple[dict[str, Any], dict[str, str]]:
@@ -110,7 +123,7 @@ def _parse(data: bytes) -> tuple[dict[str, Any], dict[str, str]]:
         raise InvalidRequest(f"it is not a whole safetensors file: {error}") from None
     metadata = json.loads(data[8 : 8 + header_bytes]).get("__metadata__") or {}
     version = metadata.get("triptych_format", FORMAT_VERSION)
-    if version not in (FORMAT_VERSION, CLIP_FORMAT_VERSION):
+    if version != FORMAT_VERSION and not _is_of_a_clip(metadata):
         raise InvalidRequest(f"its format version {version[:20]} needs a later Triptych")
     return tensors, metadata
 

@@ -6,10 +6,10 @@ import math
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
-from triptych.media.clips.sampled_video import FrameClock, SampledVideo
-from triptych.media.expansion import ImageExpander, VideoExpander
+from triptych.media.expansion import ImageExpander, SampledVideo, VideoExpander
 from triptych.media.loaded import CacheKeys, LoadedFrames, LoadedImage
 from triptych.media.readers.audio import count_samples, read_audio_header
+from triptych.media.readers.frame_clock import FrameClock
 from triptych.media.readers.pool import ReaderPool
 from triptych.media.readers.video import VideoHeader, read_video_header
 from triptych.settings import Limits

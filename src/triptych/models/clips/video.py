@@ -21,8 +21,7 @@ from numpy.typing import NDArray
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
-from triptych.media.clips.sampled_video import SampledVideo
-from triptych.media.expansion import Expansion
+from triptych.media.expansion import Expansion, SampledVideo
 from triptych.models.clips.clip_family import ClipFamily
 from triptych.models.digests import digest_text
 from triptych.protocol.processor_options import sampling_options

@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triptych import v1 as pb
-from triptych.media.clips.sampled_video import SampledVideo
-from triptych.media.expansion import Expansion
+from triptych.media.expansion import Expansion, SampledVideo
 from triptych.models.clips.audio import AudioFamily
 from triptych.models.clips.video import Frame, VideoFamily, channels_first
 

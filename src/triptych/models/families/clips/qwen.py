@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
-from triptych.media.clips.sampled_video import LONGEST_SECONDS, SampledVideo
+from triptych.media.expansion import LONGEST_SECONDS, SampledVideo
 from triptych.models.clips.video import Frame, VideoFamily, channels_first, metadata_of
 from triptych.protocol.processor_options import given_options
 

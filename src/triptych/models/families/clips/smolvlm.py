@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
-from triptych.media.clips.sampled_video import SampledVideo
+from triptych.media.expansion import SampledVideo
 from triptych.models.clips.video import Frame, VideoFamily, channels_first
 from triptych.protocol.processor_options import sampling_options
 
