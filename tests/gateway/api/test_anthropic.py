@@ -6,8 +6,8 @@ import anthropic
 import pydantic
 import pytest
 
+from tests.support.builders.scripted import scripted_stack
 from tests.support.pictures import data_url, photo
-from tests.support.scripted import scripted_stack
 from triptych import v1 as pb
 from triptych.errors import Overloaded
 from triptych.settings import Limits

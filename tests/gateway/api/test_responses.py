@@ -6,8 +6,8 @@ import openai
 import pydantic
 import pytest
 
+from tests.support.builders.scripted import scripted_stack
 from tests.support.pictures import data_url, photo
-from tests.support.scripted import scripted_stack
 from triptych.settings import Limits
 from triptych_gateway.api.openai.responses.request import read_responses_request
 

@@ -6,7 +6,7 @@ import jsonschema
 import openai
 import pytest
 
-from tests.support.scripted import scripted_stack
+from tests.support.builders.scripted import scripted_stack
 from triptych import TriptychError, message, tool
 from triptych import v1 as pb
 

@@ -10,10 +10,10 @@ from functools import partial
 
 import pytest
 
+from tests.support.builders.scripted import scripted_stack
 from tests.support.checkpoints import edit_json
 from tests.support.pictures import photo
 from tests.support.processes import ROOT
-from tests.support.scripted import scripted_stack
 from tests.support.stack import busy_one, crash, fleet, running_stack
 from triptych import message, tool, tool_result
 from triptych.client import Answer
