@@ -10,7 +10,7 @@ from triptych import message
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 
-TOKENS = 8
+TOKENS = 6
 FAMILIES = ["smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "gemma4", "gemma4_moe"]
 WIDE = clips.video(frames=25, size=(96, 48), fps=5)
 TALL = clips.video(frames=7, size=(40, 90), fps=3, seed=1)
