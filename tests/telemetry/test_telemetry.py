@@ -74,6 +74,7 @@ def test_one_trace_crosses_all_four_services(smolvlm, traces, front):
     by_name = {each["name"]: each["attributes"] for each in wait_until(whole_trace, seconds=30)}
     chat = by_name[f"chat {DEFAULT_MODEL}"]
     assert chat["gen_ai.operation.name"] == "chat"
+    assert (chat["triptych.images"], chat["triptych.videos"]) == ("1", "0")
     assert chat["gen_ai.request.max_tokens"] == chat["gen_ai.usage.output_tokens"] == "5"
     assert chat["gen_ai.response.finish_reasons"] == {"values": [{"stringValue": "length"}]}
     assert by_name["transfer embeddings"]["triptych.transfer.bytes"] == str(64 * 576 * 4)

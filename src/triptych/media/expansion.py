@@ -6,10 +6,34 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING, ClassVar, Protocol, Self
 
 from triptych import v1 as pb
-from triptych.media.clips.sampled_video import SampledVideo
 
 if TYPE_CHECKING:
     from triptych.media.readers.video import VideoHeader
+
+
+# About three years, which is far inside what a video's timestamps and positions can hold.
+LONGEST_SECONDS = 10**8
+
+
+@dataclass(frozen=True)
+class SampledVideo:
+    """All that a video's prompt is made from. An embedding file keeps it as JSON."""
+
+    frames: int  # in the whole video
+    fps: float
+    seconds: float
+    indices: tuple[int, ...]  # of the sampled frames
+    resized: tuple[int, int]  # the width and height at which the tower reads them
+
+    @property
+    def is_possible(self) -> bool:
+        return (
+            0 < len(self.indices) <= self.frames < 2**32
+            and all(0 <= index < self.frames for index in self.indices)
+            and 0 < self.seconds < LONGEST_SECONDS
+            and self.frames / LONGEST_SECONDS < self.fps < LONGEST_SECONDS
+            and all(0 < side < 2**31 for side in self.resized)
+        )
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from triptych import v1 as pb
-from triptych.media.clips.sampled_video import FrameClock, SampledVideo
 from triptych.media.embedding_files import EmbeddingFile, is_safetensors
-from triptych.media.expansion import Expansion
+from triptych.media.expansion import Expansion, SampledVideo
+from triptych.media.readers.frame_clock import FrameClock
 from triptych.media.sources import naming_in_errors
 from triptych.protocol.names import modality_name
 

@@ -14,7 +14,7 @@ from transformers.video_utils import VideoMetadata
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
-from triptych.media.clips.sampled_video import FrameClock
+from triptych.media.readers.frame_clock import FrameClock
 from triptych.media.readers.video import VideoHeader
 from triptych.models.checkpoint import Checkpoint
 

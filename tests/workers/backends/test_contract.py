@@ -6,6 +6,7 @@ from contextlib import aclosing
 
 import pytest
 
+from tests.support import clips
 from tests.support.by_hand import ByHand
 from tests.support.pictures import photo
 from tests.support.processes import is_gone
@@ -32,6 +33,18 @@ async def check(stack, messages, tokens=32):
 @pytest.mark.parametrize("images", [[], [WIDE], [WIDE, TALL]], ids=len)
 async def test_parity(stack, images):
     await check(stack, [message("user", "What is this?", images)], tokens=64)
+
+
+async def test_a_video_is_answered_rightly_or_refused(stack, backend):
+    messages = [message("user", "What happens?", videos=[clips.video(frames=4)])]
+    if backend == "hf":
+        await check(stack, messages, tokens=8)
+        return
+    with pytest.raises(TriptychError, match="takes video: that needs --backend hf"):
+        await stack.client.generate(messages)
+    async with ByHand(stack, messages) as walk:
+        with refused("INVALID_ARGUMENT", "takes no video or audio"):
+            await walk.prefill_and_decode(await walk.prefill_request())
 
 
 async def test_two_images_of_one_size_under_the_same_text(stack):

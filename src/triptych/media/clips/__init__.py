@@ -1,1 +1,1 @@
-"""Videos and sounds, as a model takes them. `readers` opens their files."""
+"""Measures videos and sounds for a model. `readers` opens their files."""

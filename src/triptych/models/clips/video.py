@@ -21,8 +21,7 @@ from numpy.typing import NDArray
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
-from triptych.media.clips.sampled_video import SampledVideo
-from triptych.media.expansion import Expansion
+from triptych.media.expansion import Expansion, SampledVideo
 from triptych.models.clips.clip_family import ClipFamily
 from triptych.models.digests import digest_text
 from triptych.protocol.processor_options import sampling_options
@@ -45,8 +44,6 @@ class VideoFamily(ClipFamily):
     stock_name: ClassVar[str]  # of transformers' video processor
     # That class's own values for the settings that are read here.
     defaults: ClassVar[dict[str, Any]]
-    # The template that the processor uses for a conversation with a video, if not the checkpoint's.
-    chat_template: str | None = None
 
     def __init__(self, family: Family, folder: Path) -> None:
         super().__init__(family)
@@ -76,6 +73,11 @@ class VideoFamily(ClipFamily):
     def pixels_digest(self) -> str:
         """A hash of the settings that a frame's pixels depend on. The model's lacks some."""
         return digest_text(json.dumps([self._stored, self._pixel_options], sort_keys=True))
+
+    @property
+    def chat_template(self) -> str | None:
+        """The processor's template for a conversation with a video, if not the checkpoint's."""
+        return None
 
     @property
     def frames_per_group(self) -> int:
@@ -132,6 +134,8 @@ class VideoFamily(ClipFamily):
         return SampledVideo(header.frames, header.fps, header.seconds, indices, resized)
 
     def _check_settings(self) -> None:
+        if not self._stored:
+            raise InvalidRequest("this model's files have no readable settings for video")
         named = self._stored.get("video_processor_type", self.stock_name)
         if named != self.stock_name or not self._stored.get("do_resize", True):
             raise InvalidRequest(
@@ -227,7 +231,7 @@ def _read_settings(folder: Path) -> dict[str, Any]:
 
     try:
         stored, _ = VideoProcessorMixin.get_video_processor_dict(folder)
-    except OSError:  # the checkpoint has settings for images only
+    except OSError:  # which must not keep the checkpoint from serving images
         return {}
     return {name: value for name, value in stored.items() if value is not None}
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
-from triptych.media.clips.sampled_video import SampledVideo
+from triptych.media.expansion import SampledVideo
 from triptych.models.clips.video import Frame, VideoFamily, channels_first
 from triptych.protocol.processor_options import sampling_options
 
@@ -34,7 +34,7 @@ class SmolVlmVideo(VideoFamily):
     def chat_template(self) -> str:
         from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 
-        return DEFAULT_CHAT_TEMPLATE
+        return str(DEFAULT_CHAT_TEMPLATE)
 
     @property
     def token_id(self) -> int:
