@@ -29,9 +29,10 @@ from triptych_gateway.inputs.prompt import PromptBuilder
 
 def token_ids(checkpoint, sizes):
     try:
-        images = [LoadedImage(None, checkpoint.family.expand(*size, False), "") for size in sizes]
+        expansions = [checkpoint.family.expand(*size, False) for size in sizes]
     except InvalidRequest:
         return None
+    images = [LoadedImage(None, each, "", attachment=at) for at, each in enumerate(expansions)]
     messages = [message("user", "Hi", [b"image"] * len(sizes))]
     return list(PromptBuilder(checkpoint).build(messages, images).token_ids)
 
