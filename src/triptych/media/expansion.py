@@ -1,11 +1,39 @@
-"""What an image becomes in a prompt."""
+"""What an image, a video or a sound becomes in a prompt."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, ClassVar, Protocol, Self
 
 from triptych import v1 as pb
+
+if TYPE_CHECKING:
+    from triptych.media.readers.video import VideoHeader
+
+
+# About three years, which is far inside what a video's timestamps and positions can hold.
+LONGEST_SECONDS = 10**8
+
+
+@dataclass(frozen=True)
+class SampledVideo:
+    """All that a video's prompt is made from. An embedding file keeps it as JSON."""
+
+    frames: int  # in the whole video
+    fps: float
+    seconds: float
+    indices: tuple[int, ...]  # of the sampled frames
+    resized: tuple[int, int]  # the width and height at which the tower reads them
+
+    @property
+    def is_possible(self) -> bool:
+        return (
+            0 < len(self.indices) <= self.frames < 2**32
+            and all(0 <= index < self.frames for index in self.indices)
+            and 0 < self.seconds < LONGEST_SECONDS
+            and self.frames / LONGEST_SECONDS < self.fps < LONGEST_SECONDS
+            and all(0 < side < 2**31 for side in self.resized)
+        )
 
 
 @dataclass(frozen=True)
@@ -17,6 +45,11 @@ class Expansion:
     tiles: int = 1
     grid: pb.Grid = field(default_factory=pb.Grid)
     stored_grid: tuple[int, ...] = ()  # what an embedding file must keep of the image's shape
+    modality: "pb.Modality.ValueType" = pb.MODALITY_UNSPECIFIED
+    # What a processor writes around a clip's tokens. It is tokenised with the rest of the prompt.
+    text_before: str = ""
+    text_after: str = ""
+    video: SampledVideo | None = None
 
 
 class Tiling(Enum):
@@ -25,6 +58,39 @@ class Tiling(Enum):
     NONE = auto()  # it reads the image whole
     SEPARATE = auto()  # the tiles' embedding rows follow one another
     INTERLEAVED = auto()  # the tiles' embedding rows are then mixed
+
+
+class VideoExpander(Protocol):
+    """The part of a `VideoFamily` that this package needs."""
+
+    @property
+    def pixels_digest(self) -> str: ...
+
+    def own_options(self, options: pb.ProcessorOptions) -> pb.ProcessorOptions: ...
+
+    def with_options(self, options: pb.ProcessorOptions) -> Self: ...
+
+    def count_frames(self, header: "VideoHeader") -> int: ...
+
+    def sample(self, header: "VideoHeader") -> SampledVideo: ...
+
+    def count_rows(self, video: SampledVideo) -> int: ...
+
+    def expand(self, video: SampledVideo) -> Expansion: ...
+
+
+class AudioExpander(Protocol):
+    """The part of an `AudioFamily` that this package needs."""
+
+    @property
+    def sampling_rate(self) -> int: ...
+
+    @property
+    def most_samples(self) -> int: ...
+
+    def count_rows(self, samples: int) -> int: ...
+
+    def expand(self, rows: int) -> Expansion: ...
 
 
 class ImageExpander(Protocol):
@@ -36,6 +102,17 @@ class ImageExpander(Protocol):
 
     @property
     def embedding_shapes(self) -> dict[str, tuple[int, ...]]: ...
+
+    @property
+    def modalities(self) -> list["pb.Modality.ValueType"]: ...
+
+    @property
+    def video(self) -> VideoExpander: ...
+
+    @property
+    def audio(self) -> AudioExpander: ...
+
+    def clips(self, modality: "pb.Modality.ValueType") -> object: ...
 
     def standard_options(self, options: pb.ProcessorOptions) -> pb.ProcessorOptions: ...
 

@@ -43,6 +43,30 @@ IMAGE_DETAIL_HIGH: ImageDetail.ValueType  # 2
 """The model's own default, whatever the gateway's --image-detail says."""
 Global___ImageDetail: _TypeAlias = ImageDetail  # noqa: Y015
 
+class _Modality:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ModalityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Modality.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    MODALITY_UNSPECIFIED: _Modality.ValueType  # 0
+    """A still image."""
+    MODALITY_VIDEO: _Modality.ValueType  # 1
+    """A video, without its sound."""
+    MODALITY_AUDIO: _Modality.ValueType  # 2
+    """Sound."""
+
+class Modality(_Modality, metaclass=_ModalityEnumTypeWrapper):
+    """What a run of placeholders stands for. Between the services, a video or a sound is an "image"."""
+
+MODALITY_UNSPECIFIED: Modality.ValueType  # 0
+"""A still image."""
+MODALITY_VIDEO: Modality.ValueType  # 1
+"""A video, without its sound."""
+MODALITY_AUDIO: Modality.ValueType  # 2
+"""Sound."""
+Global___Modality: _TypeAlias = Modality  # noqa: Y015
+
 @_typing.final
 class Range(_message.Message):
     """Consecutive positions: tokens of a prompt, or rows of a tensor."""
@@ -85,6 +109,8 @@ class ProcessorOptions(_message.Message):
     CROP_TO_PATCHES_FIELD_NUMBER: _builtins.int
     MIN_PATCHES_FIELD_NUMBER: _builtins.int
     MAX_PATCHES_FIELD_NUMBER: _builtins.int
+    FPS_FIELD_NUMBER: _builtins.int
+    NUM_FRAMES_FIELD_NUMBER: _builtins.int
     min_pixels: _builtins.int
     """The least pixels of a resized image. Qwen, PaddleOCR-VL and GLM-OCR."""
     max_pixels: _builtins.int
@@ -99,6 +125,10 @@ class ProcessorOptions(_message.Message):
     """The least tiles. InternVL."""
     max_patches: _builtins.int
     """The most tiles, not counting the overview. InternVL."""
+    fps: _builtins.float
+    """How many frames to sample from each second of a video."""
+    num_frames: _builtins.int
+    """How many frames to sample from a video in all."""
     @_builtins.property
     def size(self) -> Global___SizeBounds:
         """The bounds on a resized image. Those families, SmolVLM and Mistral 3."""
@@ -114,15 +144,19 @@ class ProcessorOptions(_message.Message):
         crop_to_patches: _builtins.bool | None = ...,
         min_patches: _builtins.int | None = ...,
         max_patches: _builtins.int | None = ...,
+        fps: _builtins.float | None = ...,
+        num_frames: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_crop_to_patches", b"_crop_to_patches", "_do_image_splitting", b"_do_image_splitting", "_max_patches", b"_max_patches", "_max_pixels", b"_max_pixels", "_max_soft_tokens", b"_max_soft_tokens", "_min_patches", b"_min_patches", "_min_pixels", b"_min_pixels", "crop_to_patches", b"crop_to_patches", "do_image_splitting", b"do_image_splitting", "max_patches", b"max_patches", "max_pixels", b"max_pixels", "max_soft_tokens", b"max_soft_tokens", "min_patches", b"min_patches", "min_pixels", b"min_pixels", "size", b"size"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_crop_to_patches", b"_crop_to_patches", "_do_image_splitting", b"_do_image_splitting", "_fps", b"_fps", "_max_patches", b"_max_patches", "_max_pixels", b"_max_pixels", "_max_soft_tokens", b"_max_soft_tokens", "_min_patches", b"_min_patches", "_min_pixels", b"_min_pixels", "_num_frames", b"_num_frames", "crop_to_patches", b"crop_to_patches", "do_image_splitting", b"do_image_splitting", "fps", b"fps", "max_patches", b"max_patches", "max_pixels", b"max_pixels", "max_soft_tokens", b"max_soft_tokens", "min_patches", b"min_patches", "min_pixels", b"min_pixels", "num_frames", b"num_frames", "size", b"size"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_crop_to_patches", b"_crop_to_patches", "_do_image_splitting", b"_do_image_splitting", "_max_patches", b"_max_patches", "_max_pixels", b"_max_pixels", "_max_soft_tokens", b"_max_soft_tokens", "_min_patches", b"_min_patches", "_min_pixels", b"_min_pixels", "crop_to_patches", b"crop_to_patches", "do_image_splitting", b"do_image_splitting", "max_patches", b"max_patches", "max_pixels", b"max_pixels", "max_soft_tokens", b"max_soft_tokens", "min_patches", b"min_patches", "min_pixels", b"min_pixels", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_crop_to_patches", b"_crop_to_patches", "_do_image_splitting", b"_do_image_splitting", "_fps", b"_fps", "_max_patches", b"_max_patches", "_max_pixels", b"_max_pixels", "_max_soft_tokens", b"_max_soft_tokens", "_min_patches", b"_min_patches", "_min_pixels", b"_min_pixels", "_num_frames", b"_num_frames", "crop_to_patches", b"crop_to_patches", "do_image_splitting", b"do_image_splitting", "fps", b"fps", "max_patches", b"max_patches", "max_pixels", b"max_pixels", "max_soft_tokens", b"max_soft_tokens", "min_patches", b"min_patches", "min_pixels", b"min_pixels", "num_frames", b"num_frames", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__crop_to_patches: _TypeAlias = _typing.Literal["crop_to_patches"]  # noqa: Y015
     _WhichOneofArgType__crop_to_patches: _TypeAlias = _typing.Literal["_crop_to_patches", b"_crop_to_patches"]  # noqa: Y015
     _WhichOneofReturnType__do_image_splitting: _TypeAlias = _typing.Literal["do_image_splitting"]  # noqa: Y015
     _WhichOneofArgType__do_image_splitting: _TypeAlias = _typing.Literal["_do_image_splitting", b"_do_image_splitting"]  # noqa: Y015
+    _WhichOneofReturnType__fps: _TypeAlias = _typing.Literal["fps"]  # noqa: Y015
+    _WhichOneofArgType__fps: _TypeAlias = _typing.Literal["_fps", b"_fps"]  # noqa: Y015
     _WhichOneofReturnType__max_patches: _TypeAlias = _typing.Literal["max_patches"]  # noqa: Y015
     _WhichOneofArgType__max_patches: _TypeAlias = _typing.Literal["_max_patches", b"_max_patches"]  # noqa: Y015
     _WhichOneofReturnType__max_pixels: _TypeAlias = _typing.Literal["max_pixels"]  # noqa: Y015
@@ -133,10 +167,14 @@ class ProcessorOptions(_message.Message):
     _WhichOneofArgType__min_patches: _TypeAlias = _typing.Literal["_min_patches", b"_min_patches"]  # noqa: Y015
     _WhichOneofReturnType__min_pixels: _TypeAlias = _typing.Literal["min_pixels"]  # noqa: Y015
     _WhichOneofArgType__min_pixels: _TypeAlias = _typing.Literal["_min_pixels", b"_min_pixels"]  # noqa: Y015
+    _WhichOneofReturnType__num_frames: _TypeAlias = _typing.Literal["num_frames"]  # noqa: Y015
+    _WhichOneofArgType__num_frames: _TypeAlias = _typing.Literal["_num_frames", b"_num_frames"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__crop_to_patches) -> _WhichOneofReturnType__crop_to_patches | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__do_image_splitting) -> _WhichOneofReturnType__do_image_splitting | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__fps) -> _WhichOneofReturnType__fps | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_patches) -> _WhichOneofReturnType__max_patches | None: ...
     @_typing.overload
@@ -147,6 +185,8 @@ class ProcessorOptions(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__min_patches) -> _WhichOneofReturnType__min_patches | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__min_pixels) -> _WhichOneofReturnType__min_pixels | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__num_frames) -> _WhichOneofReturnType__num_frames | None: ...
 
 Global___ProcessorOptions: _TypeAlias = ProcessorOptions  # noqa: Y015
 
@@ -195,6 +235,7 @@ class Image(_message.Message):
     DETAIL_FIELD_NUMBER: _builtins.int
     PAGE_FIELD_NUMBER: _builtins.int
     PROCESSOR_OPTIONS_FIELD_NUMBER: _builtins.int
+    MODALITY_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """The bytes of an image file, or of a safetensors file of embeddings. Recognised by content."""
     url: _builtins.str
@@ -203,6 +244,8 @@ class Image(_message.Message):
     """For an encoder: one of EncodeRequest.files, counted from 0."""
     detail: Global___ImageDetail.ValueType
     """How closely to read it."""
+    modality: Global___Modality.ValueType
+    """For an encoder: whether the file is a video or a sound."""
     @_builtins.property
     def page(self) -> Global___Page:
         """For an encoder: which page of a PDF or a TIFF this is."""
@@ -220,10 +263,11 @@ class Image(_message.Message):
         detail: Global___ImageDetail.ValueType = ...,
         page: Global___Page | None = ...,
         processor_options: Global___ProcessorOptions | None = ...,
+        modality: Global___Modality.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "file_index", b"file_index", "page", b"page", "processor_options", b"processor_options", "source", b"source", "url", b"url"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "detail", b"detail", "file_index", b"file_index", "page", b"page", "processor_options", b"processor_options", "source", b"source", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "detail", b"detail", "file_index", b"file_index", "modality", b"modality", "page", b"page", "processor_options", b"processor_options", "source", b"source", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["data", "url", "file_index"]  # noqa: Y015
     _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
@@ -294,6 +338,62 @@ class Document(_message.Message):
 Global___Document: _TypeAlias = Document  # noqa: Y015
 
 @_typing.final
+class Video(_message.Message):
+    """A video as its user has it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    URL_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """The bytes of an MP4, WebM, MOV or MKV file, or of a safetensors file of embeddings."""
+    url: _builtins.str
+    """A data:, http:, https: or file: URL of either."""
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        url: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "source", b"source", "url", b"url"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "source", b"source", "url", b"url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["data", "url"]  # noqa: Y015
+    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
+
+Global___Video: _TypeAlias = Video  # noqa: Y015
+
+@_typing.final
+class Audio(_message.Message):
+    """Sound as its user has it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    URL_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """The bytes of a WAV, MP3, FLAC or Opus file, or of a safetensors file of embeddings."""
+    url: _builtins.str
+    """A data:, http:, https: or file: URL of either."""
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        url: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "source", b"source", "url", b"url"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "source", b"source", "url", b"url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["data", "url"]  # noqa: Y015
+    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
+
+Global___Audio: _TypeAlias = Audio  # noqa: Y015
+
+@_typing.final
 class Grid(_message.Message):
     """An image's size in vision patches, for models whose positions depend on it."""
 
@@ -302,22 +402,26 @@ class Grid(_message.Message):
     TEMPORAL_PATCHES_FIELD_NUMBER: _builtins.int
     HEIGHT_PATCHES_FIELD_NUMBER: _builtins.int
     WIDTH_PATCHES_FIELD_NUMBER: _builtins.int
+    SECONDS_PER_TEMPORAL_PATCH_FIELD_NUMBER: _builtins.int
     temporal_patches: _builtins.int
     """Patches in time; 1 for a still image."""
     height_patches: _builtins.int
     """Patches from top to bottom."""
     width_patches: _builtins.int
     """Patches from left to right."""
+    seconds_per_temporal_patch: _builtins.float
+    """The time from one temporal patch to the next. Set for Qwen2.5-VL's videos only."""
     def __init__(
         self,
         *,
         temporal_patches: _builtins.int = ...,
         height_patches: _builtins.int = ...,
         width_patches: _builtins.int = ...,
+        seconds_per_temporal_patch: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["height_patches", b"height_patches", "temporal_patches", b"temporal_patches", "width_patches", b"width_patches"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["height_patches", b"height_patches", "seconds_per_temporal_patch", b"seconds_per_temporal_patch", "temporal_patches", b"temporal_patches", "width_patches", b"width_patches"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -332,10 +436,13 @@ class ImageLayout(_message.Message):
     SPANS_FIELD_NUMBER: _builtins.int
     GRID_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
+    MODALITY_FIELD_NUMBER: _builtins.int
     key: _builtins.str
     """A hash of the image's bytes and how it is read, from Prepare. Its tickets must vouch for the same.
     Without it, nothing from this image onwards is cached.
     """
+    modality: Global___Modality.ValueType
+    """Whether it is a video or a sound, which may have placeholder tokens of their own."""
     @_builtins.property
     def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Range]:
         """The runs of placeholder tokens that the image's embedding rows replace, in order."""
@@ -350,10 +457,11 @@ class ImageLayout(_message.Message):
         spans: _abc.Iterable[Global___Range] | None = ...,
         grid: Global___Grid | None = ...,
         key: _builtins.str = ...,
+        modality: Global___Modality.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grid", b"grid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["grid", b"grid", "key", b"key", "spans", b"spans"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grid", b"grid", "key", b"key", "modality", b"modality", "spans", b"spans"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,1 @@
+"""Measures videos and sounds for a model. `readers` opens their files."""
