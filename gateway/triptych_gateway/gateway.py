@@ -18,6 +18,7 @@ from triptych_gateway.inputs.preparer import Preparer
 from triptych_gateway.inputs.raw_text import RawTokenizer
 from triptych_gateway.metrics import GatewayMetrics
 from triptych_gateway.outputs.detokenizer import Detokenizer
+from triptych_gateway.progress import ProgressBoard
 from triptych_gateway.request.generation import GenerationRequest, PreparedRequest
 from triptych_gateway.request.pipeline import Pipeline
 from triptych_gateway.request.queues import RequestQueues
@@ -43,6 +44,7 @@ class Gateway:
         self.fleet = fleet
         self.queues = RequestQueues(settings, fleet, siblings)
         self.active_requests = 0
+        self.progress = ProgressBoard()
         self.metrics = GatewayMetrics()
         self.metrics.active.labels("gateway").set_function(lambda: self.active_requests)
         for stage in STAGES:
@@ -62,6 +64,7 @@ class Gateway:
             recovery=Recovery(self._router, settings),
             detokenizer=self._detokenizer,
             metrics=self.metrics,
+            progress=self.progress,
             tasks=tasks,
             limits=settings,
         )

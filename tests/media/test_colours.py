@@ -2,7 +2,6 @@
 
 import base64
 import io
-import os
 import shutil
 import struct
 from pathlib import Path
@@ -12,12 +11,10 @@ import pytest
 import safetensors.numpy
 import skimage
 from PIL import Image, ImageCms, PngImagePlugin
-from playwright.async_api import async_playwright
 
-from tests.gateway.api.test_page import QUIET
+from tests.support.browser import chromium
 from tests.support.pictures import photo, saved
 from tests.support.stack import running_stack
-from tests.support.tools import tool
 from triptych import message
 from triptych.media import colours
 from triptych.media.pictures import load_picture, was_misread_by_first_release
@@ -70,17 +67,13 @@ UNCORRECTED = {
 
 
 async def test_colours_are_those_that_chromium_shows():
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(
-            executable_path=tool("chromium"), args=QUIET, chromium_sandbox=os.geteuid() != 0
-        )
+    async with chromium() as browser:
         page = await browser.new_page()
         for name, data in (CORRECTED | UNCORRECTED).items():
             drawn = await page.evaluate(DRAW, f"data:;base64,{base64.b64encode(data).decode()}")
             shown = Image.open(io.BytesIO(base64.b64decode(drawn.partition(",")[2]))).convert("RGB")
             difference = np.asarray(load_picture(data, LIMITS), float) - np.asarray(shown)
             assert np.abs(difference).mean() < 1, name
-        await browser.close()
 
 
 @pytest.mark.parametrize("name", CORRECTED | UNCORRECTED)

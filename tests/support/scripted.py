@@ -101,11 +101,11 @@ class Script:
 
 @asynccontextmanager
 async def scripted_stack(tiny, folder, call_format, start=running_stack, **options):
-    """A stack with `say` and `tokenizer`. Only one may be open at a time."""
+    """A stack with `script`, `say` and `tokenizer`. Only one may be open at a time."""
     model = scripted_checkpoint(tiny, folder, call_format)
     script = Script(model)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(executor, "draw", script.draw)
         async with start(model, **options) as stack:
-            stack.say, stack.tokenizer = script.say, script.tokenizer
+            stack.script, stack.say, stack.tokenizer = script, script.say, script.tokenizer
             yield stack

@@ -18,6 +18,7 @@ class GenerationRequest:
     stop_strings: Sequence[str] = ()
     n: int = 1
     cache_salt: str = ""
+    progress_id: str = ""  # under which its client may ask for its stage
     # The rest are as in the `GenerateRequest` message.
     tools: Sequence[pb.Tool] = ()
     tool_choice: pb.ToolChoice = field(default_factory=pb.ToolChoice)

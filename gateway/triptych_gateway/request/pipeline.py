@@ -18,6 +18,7 @@ from triptych_gateway.outputs.answer_parser import AnswerParser
 from triptych_gateway.outputs.detokenizer import Detokenizer, TextDecoder
 from triptych_gateway.outputs.outbox import Outbox, Send
 from triptych_gateway.outputs.schema_check import AnswerChecks
+from triptych_gateway.progress import ProgressBoard
 from triptych_gateway.request.attempt import ActiveRequest, Attempt
 from triptych_gateway.request.decode import decode, decode_from_cache
 from triptych_gateway.request.encode import Encoding
@@ -44,6 +45,7 @@ class Pipeline:
     recovery: Recovery
     detokenizer: Detokenizer
     metrics: GatewayMetrics
+    progress: ProgressBoard
     tasks: BackgroundTasks
     limits: Limits
 
@@ -53,7 +55,11 @@ class Pipeline:
 
     async def _serve(self, request: GenerationRequest, send: Send) -> None:
         stats = RequestStats(self.metrics, send)
-        with stats.request(self.model_name), self.queues.memory.reserve() as memory:
+        with (
+            stats.request(self.model_name),
+            self.progress.showing(request.progress_id, stats.current_stage),
+            self.queues.memory.reserve() as memory,
+        ):
             with stats.stage("prepare"):
                 prepared = await self.prepare(request, memory)
             stats.record_prepared(prepared)

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,6 +14,7 @@ from triptych_gateway.metrics import GatewayMetrics
 from triptych_gateway.outputs.outbox import Send
 from triptych_gateway.request.generation import PreparedRequest
 
+STAGES_IN_ORDER = ("prepare", "encode", "prefill", "decode")
 SAMPLING_ATTRIBUTES = (
     "frequency_penalty",
     "max_tokens",
@@ -40,6 +42,7 @@ class RequestStats:
         self._finish_reasons: dict[int, str] = {}  # by choice
         self._last_token_at: dict[int, float] = {}  # by choice
         self._failed_stage = "gateway"
+        self._open_stages: Counter[str] = Counter()
         self._encode_ended_at = 0.0
         self._started = time.perf_counter()
 
@@ -65,12 +68,15 @@ class RequestStats:
     def stage(self, name: str) -> Iterator[None]:
         """Traces and times a stage. Of several answers or attempts, the longest is reported."""
         started = time.perf_counter()
+        self._open_stages[name] += 1
         try:
             with span(name):
                 yield
         except Exception:
             self._failed_stage = name
             raise
+        finally:
+            self._open_stages[name] -= 1
         ended = time.perf_counter()
         if name == "encode":
             self._encode_ended_at = ended
@@ -81,6 +87,10 @@ class RequestStats:
         field = f"{name}_seconds"
         setattr(self._timings, field, max(seconds, getattr(self._timings, field)))
         self._metrics.stage.labels(name).observe(seconds)
+
+    def current_stage(self) -> str:
+        """Stages overlap, and the earliest is the one that the others wait for."""
+        return next((name for name in STAGES_IN_ORDER if self._open_stages[name]), "waiting")
 
     def record_cached(self, tokens: int) -> None:
         """Only the call that gives the request's first token counts."""

@@ -1,12 +1,11 @@
 """The HTTP application: each dialect's routes, our own, the key and the errors."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from fastapi import Depends, FastAPI, Request
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import HTMLResponse, JSONResponse, Response
+from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
@@ -23,6 +22,7 @@ from triptych.settings import FrontSettings
 from triptych_gateway.api.anthropic import errors as anthropic_errors
 from triptych_gateway.api.anthropic.routes import COUNT_TOKENS, MESSAGES, anthropic_routes
 from triptych_gateway.api.body_reader import BodyReader
+from triptych_gateway.api.http.page_routes import page_routes
 from triptych_gateway.api.http.tracing import TracingMiddleware
 from triptych_gateway.api.openai import errors as openai_errors
 from triptych_gateway.api.openai.chat_request import read_image_request
@@ -30,11 +30,6 @@ from triptych_gateway.api.openai.routes import CHAT_COMPLETIONS, RESPONSES, open
 from triptych_gateway.api.vllm.routes import DETOKENIZE, TOKENIZE, vllm_routes
 from triptych_gateway.gateway import Gateway
 
-PAGE = Path(__file__).with_name("page.html")
-PAGE_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
-    "connect-src 'self'; frame-ancestors 'none'"
-)
 ERRORS_BY_STATUS = {404: NotFound, 408: DeadlineExceeded}
 TRACED_PATHS = {CHAT_COMPLETIONS, RESPONSES, MESSAGES, COUNT_TOKENS, TOKENIZE, DETOKENIZE}
 
@@ -53,7 +48,6 @@ def create_app(
 
     guarded = [Depends(check_key)]
     bodies = BodyReader(settings, gateway.queues.memory, gateway.metrics)
-    page = PAGE.read_bytes()
 
     app = FastAPI(openapi_url=None)
     app.add_middleware(TracingMiddleware, paths=TRACED_PATHS)
@@ -68,15 +62,12 @@ def create_app(
         )
     for routes in (openai_routes, anthropic_routes, vllm_routes):
         app.include_router(routes(gateway, bodies), dependencies=guarded)
+    app.include_router(page_routes())
 
     @app.post("/embed", dependencies=guarded)
     async def embed(request: Request) -> Response:
         image = await bodies.read(request, read_image_request)
         return Response(await gateway.embed(image), media_type="application/octet-stream")
-
-    @app.get("/")
-    async def home() -> Response:
-        return HTMLResponse(page, headers={"content-security-policy": PAGE_POLICY})
 
     @app.get("/health")
     async def health() -> Response:
@@ -88,6 +79,15 @@ def create_app(
     @app.get("/status", dependencies=guarded)
     async def status() -> dict[str, Any]:
         return status_document(await gateway.status())
+
+    @app.get("/progress/{progress_id}", dependencies=guarded)
+    async def progress(progress_id: str) -> dict[str, str | None]:
+        return {"stage": gateway.progress.stage_of(progress_id)}
+
+    @app.get("/limits", dependencies=guarded)
+    async def limits() -> dict[str, int]:
+        """Lets a client refuse a file without uploading it."""
+        return settings.model_dump(include={"max_request_bytes", "max_image_bytes"})
 
     @app.post("/cache/clear", dependencies=guarded)
     async def clear_caches() -> dict[str, int]:

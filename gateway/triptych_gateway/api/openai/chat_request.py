@@ -44,6 +44,7 @@ class ChatRequest(FormatFields, SamplingFields):
 
     messages: list[ChatMessage] = Field(fail_fast=True)
     stream_options: StreamOptions | None = None
+    progress_id: str | None = Field(None, pattern=r"^[A-Za-z0-9_-]{1,64}$")
     n: Int32 | None = None
     stop: list[CheckedText] | None = Field(None, fail_fast=True)
     max_completion_tokens: Int32 | None = None
@@ -85,6 +86,7 @@ class ChatRequest(FormatFields, SamplingFields):
             stop_strings=self.stop or (),
             n=1 if self.n is None else self.n,
             cache_salt=self.cache_salt or "",
+            progress_id=self.progress_id or "",
             tools=[tool.to_message() for tool in self.tools or ()],
             tool_choice=tool_choice_message(self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls is not False,

@@ -1,0 +1,55 @@
+// Calls the gateway, and turns every way in which a call can fail into a GatewayError.
+
+const TIMEOUT_MS = 10_000;
+
+let apiKey = "";
+
+/** A failed call. `kind` says who failed: "gateway", "proxy", "network" or "stream". */
+export class GatewayError extends Error {
+  constructor(kind, { status = null, message = "", code = null } = {}) {
+    super(message);
+    Object.assign(this, { kind, status, code });
+  }
+
+  get needsKey() {
+    return this.code === "unauthenticated";
+  }
+}
+
+/** Keeps the key for later calls, once the gateway has taken it. */
+export async function useKey(key) {
+  // A header cannot hold other characters, and fetch's refusal would look like a network's.
+  if (/[^\x20-\xff]/.test(key)) throw new GatewayError("gateway", { code: "unauthenticated" });
+  await getJson("v1/models", key);
+  apiKey = key;
+}
+
+export async function getJson(path, key = apiKey) {
+  const response = await call(path, key, { signal: AbortSignal.timeout(TIMEOUT_MS) });
+  return response.json().catch(() => {
+    throw new GatewayError("proxy", { status: response.status });
+  });
+}
+
+/** Returns the stream of bytes that holds the response's server-sent events. */
+export async function postForEvents(path, body, signal) {
+  const headers = { "content-type": "application/json" };
+  const response = await call(path, apiKey, { method: "POST", headers, body, signal });
+  if (!response.headers.get("content-type")?.startsWith("text/event-stream")) {
+    throw new GatewayError("proxy", { status: response.status }); // such as its sign-in page
+  }
+  return response.body;
+}
+
+async function call(path, key, options) {
+  // Not in Authorization, which a proxy may need for a password of its own.
+  const headers = { ...options.headers, ...(key && { "x-api-key": key }) };
+  const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch(() => {
+    throw new GatewayError("network");
+  });
+  if (response.ok) return response;
+  const { status } = response;
+  const error = (await response.json().catch(() => null))?.error;
+  if (typeof error?.message !== "string") throw new GatewayError("proxy", { status });
+  throw new GatewayError("gateway", { status, message: error.message, code: error.code });
+}

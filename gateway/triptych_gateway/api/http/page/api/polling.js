@@ -1,0 +1,31 @@
+// Follows what changes on the gateway: its workers, and the stage of a running request.
+
+import { getJson } from "./gateway.js";
+
+const STATUS_MS = 1000;
+const STAGE_MS = 250;
+
+const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+export async function pollStatus({ onStatus, onFailure }) {
+  while (true) {
+    // The gateway asks every worker each time, which a forgotten tab should not make it do.
+    if (!document.hidden) await getJson("status").then(onStatus, onFailure);
+    await sleep(STATUS_MS);
+  }
+}
+
+/** An id that nobody else can guess. `crypto.randomUUID` is missing from pages on plain HTTP. */
+export function newProgressId() {
+  return crypto.getRandomValues(new Uint32Array(4)).join("-");
+}
+
+/** Reports the request's stage until `signal` aborts, or null while the gateway does not know it. */
+export async function pollStage(progressId, onStage, signal) {
+  await sleep(STAGE_MS);
+  while (!signal.aborted) {
+    const progress = await getJson(`progress/${progressId}`).catch(() => null);
+    onStage(progress?.stage ?? null);
+    await sleep(STAGE_MS);
+  }
+}

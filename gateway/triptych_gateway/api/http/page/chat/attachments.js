@@ -1,0 +1,75 @@
+// Reads a user's file, and writes it as a part of a message.
+//
+// An attachment is { name, size, kind, url, pages }. It holds the file's bytes in a data URL, which
+// both its preview and every request use, so a later change on disk cannot make them differ.
+
+import { megabytes } from "../format.js";
+
+const BASE64_GROWTH = 4 / 3;
+const DOCUMENT_TYPES = [
+  [/^%PDF-/, "application/pdf"],
+  [/^(II[*+]\0|MM\0[*+])/, "image/tiff"], // which may have many pages
+];
+const SAFETENSORS = /^.{4}\0{4}\{/s;
+// For files to which the system gives no media type.
+const VIDEO_NAME = /\.(mp4|m4v|mov|mkv|webm)$/i;
+const AUDIO_NAME = /\.(wav|mp3|m4a|flac|ogg|opus)$/i;
+
+/** Throws an error that tells the user why, if the file cannot be sent. `limits` may be null. */
+export async function readAttachment(file, limits) {
+  const { name, size } = file;
+  const unreadable = () => {
+    throw new Error(`${name} could not be read. If it is a folder, attach the files inside it.`);
+  };
+  const firstBytes = await file.slice(0, 16).arrayBuffer().catch(unreadable);
+  if (!size) throw new Error(`${name} is empty.`);
+  const beginning = String.fromCharCode(...new Uint8Array(firstBytes));
+  const [, documentType] = DOCUMENT_TYPES.find(([signature]) => signature.test(beginning)) ?? [];
+  const kind = documentType ? "document" : mediaKind(file);
+  if (limits) checkSize(file, kind === "image" && !SAFETENSORS.test(beginning), limits);
+  const url = await dataUrl(file.slice(0, size, documentType ?? file.type)).catch(unreadable);
+  return { name, size, kind, url, pages: "" };
+}
+
+export function contentPart({ name, kind, url, pages }, detail) {
+  switch (kind) {
+    case "document":
+      return { type: "file", file: { file_data: url, filename: name, ...(pages && { pages }) } };
+    case "video":
+      return { type: "video_url", video_url: { url } };
+    case "audio":
+      return { type: "audio_url", audio_url: { url } };
+    default:
+      return { type: "image_url", image_url: { url, detail } };
+  }
+}
+
+/** Anything unknown goes as an image, since the gateway reads more formats than a browser knows. */
+function mediaKind({ type, name }) {
+  if (type.startsWith("audio/") || AUDIO_NAME.test(name)) return "audio";
+  if (type.startsWith("video/") || VIDEO_NAME.test(name)) return "video";
+  return "image";
+}
+
+function checkSize({ name, size }, isPicture, limits) {
+  const fitsInRequest = limits.max_request_bytes / BASE64_GROWTH;
+  const [limit, flag] =
+    isPicture && limits.max_image_bytes < fitsInRequest
+      ? [limits.max_image_bytes, "--max-image-bytes"]
+      : [fitsInRequest, "--max-request-bytes"];
+  if (size > limit) {
+    throw new Error(
+      `${name} is ${megabytes(size)}, and the gateway takes at most ${megabytes(limit)}. ` +
+        `Attach a smaller file, or raise ${flag}.`,
+    );
+  }
+}
+
+function dataUrl(blob) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(reader.error);
+    reader.readAsDataURL(blob);
+  });
+}

@@ -1,0 +1,65 @@
+"""One browser and one scripted stack, which all of the page's tests share."""
+
+from contextlib import asynccontextmanager
+
+import pytest
+from playwright.async_api import expect
+
+from tests.gateway.page.chat_page import ChatPage
+from tests.gateway.page.proxy import running_proxy
+from tests.support.browser import chromium
+from tests.support.scripted import scripted_stack
+from tests.support.stack import WORKERS, running_stack
+
+PATIENCE_MS = 30_000
+
+
+@pytest.fixture(scope="package")
+async def browser_page():
+    async with chromium() as browser:
+        expect.set_options(timeout=PATIENCE_MS)
+        yield await browser.new_page()
+
+
+@pytest.fixture(scope="package")
+async def scripted(tiny, tmp_path_factory):
+    async with scripted_stack(tiny, tmp_path_factory.mktemp("page"), "json") as stack:
+        yield stack
+
+
+@pytest.fixture
+async def stack(scripted):
+    await scripted.clear_caches()
+    scripted.say("Hello.")
+    yield scripted
+    await scripted.assert_nothing_held()
+
+
+@pytest.fixture
+async def chat(browser_page, stack):
+    """The page, not yet opened. No test may leave an uncaught error or a breach of its policy."""
+    await browser_page.set_viewport_size({"width": 1100, "height": 800})
+    await browser_page.emulate_media(color_scheme="light")
+    with ChatPage(browser_page, stack.gateway.url) as chat:
+        yield chat
+        await browser_page.goto("about:blank")
+    assert chat.errors == []
+
+
+@pytest.fixture
+async def proxy(stack):
+    async with running_proxy(stack.gateway.url) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def other_gateway(stack):
+    """Starts a gateway with other settings, on the shared workers but for those in `own`."""
+
+    @asynccontextmanager
+    async def start(own=(), **options):
+        shared = {role: getattr(stack, role) for role in WORKERS if role not in own}
+        async with running_stack(stack.model, running=shared, **options) as other:
+            yield other
+
+    return start

@@ -1,0 +1,22 @@
+"""Headless Chromium."""
+
+import os
+from contextlib import asynccontextmanager
+
+from playwright.async_api import async_playwright
+
+from tests.support.tools import tool
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+
+@asynccontextmanager
+async def chromium():
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(
+            executable_path=tool("chromium"), args=QUIET, chromium_sandbox=os.geteuid() != 0
+        )
+        try:
+            yield browser
+        finally:
+            await browser.close()
