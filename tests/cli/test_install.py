@@ -30,6 +30,13 @@ def test_the_wheel_has_only_our_own_top_level_names(wheel):
     assert all(name.startswith("triptych") for name in names)
 
 
+def test_the_wheel_has_every_file_of_the_web_page(wheel):
+    files = (ROOT / "gateway/triptych_gateway/api/http/page").rglob("*.*")
+    names = {str(file.relative_to(ROOT / "gateway")) for file in files}
+    assert names
+    assert names <= set(zipfile.ZipFile(wheel).namelist())
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_up_and_ask(wheel, tiny, tmp_path, source):
     if source == "git" and not (ROOT / ".git").exists():

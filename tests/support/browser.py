@@ -14,7 +14,9 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 async def chromium():
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(
-            executable_path=tool("chromium"), args=QUIET, chromium_sandbox=os.geteuid() != 0
+            executable_path=tool("chromium"),
+            args=[*QUIET, "--disable-gpu"],  # an emulated one takes the CPU from the stack
+            chromium_sandbox=os.geteuid() != 0,
         )
         try:
             yield browser

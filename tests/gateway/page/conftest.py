@@ -42,7 +42,8 @@ async def chat(browser_page, stack):
     await browser_page.emulate_media(color_scheme="light")
     with ChatPage(browser_page, stack.gateway.url) as chat:
         yield chat
-        await browser_page.goto("about:blank")
+        # This ends the page's calls. Leaving the site would cost the browser a new process.
+        await browser_page.goto(f"{stack.gateway.url}/health")
     assert chat.errors == []
 
 

@@ -6,6 +6,7 @@ import pillow_heif
 from playwright.async_api import expect
 
 from tests.gateway.page.chat_page import images_in, picture, texts_of, upload
+from tests.support.documents import text_pdf
 from tests.support.pictures import photo, saved
 from tests.support.stack import eventually
 
@@ -114,6 +115,32 @@ async def test_a_file_that_the_browser_cannot_draw_gets_a_tile_with_its_name(cha
     await expect(turn.locator(".name")).to_have_text(["scan.tiff", "phone.heic", "astronaut.png"])
     await expect(turn.locator(".badge")).to_have_text(["tiff", "heic"])
     await expect(turn.locator("img")).to_have_js_property("naturalWidth", photo().width)
+
+
+async def test_a_documents_chosen_pages_are_read_and_errors_name_the_right_file(chat, stack):
+    def tiles_encoded():
+        return stack.encoder.describe().load.tiles_encoded
+
+    await chat.open()
+    await chat.attach(upload("report.pdf", text_pdf("One", "Two", "Three"), "application/pdf"))
+    pages = chat.page.get_by_label("Pages of report.pdf")
+    await pages.fill("7")
+    alert = (await chat.ask("What is this?", ends="failed")).get_by_role("alert")
+    await expect(alert).to_contain_text("report.pdf: `pages` asks for page 7")
+
+    before = tiles_encoded()
+    await chat.button("Edit").click()
+    await pages.fill("2-3")
+    await pages.press("Enter")
+    await chat.until("complete")
+    await expect(chat.last.locator(".tile")).to_contain_text("Pages 2-3")
+    assert tiles_encoded() == before + 2
+
+    # Only the encoder finds this damage, and it sees pages where the user sees files.
+    cut_short = upload("cut.png", picture()["buffer"][:2000], "image/png")
+    await chat.attach(cut_short, picture("coffee"))
+    alert = (await chat.ask("And these?", ends="failed")).get_by_role("alert")
+    await expect(alert).to_contain_text("cut.png: ")
 
 
 async def test_files_that_are_too_large_are_named_with_their_sizes(chat, other_gateway):

@@ -12,6 +12,7 @@ from playwright.async_api import expect
 
 from tests.gateway.page.chat_page import images_in, picture, texts_of
 from tests.support.stack import WORKERS, eventually, paused
+from triptych_gateway.api.openai import chat_json
 
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
 
@@ -130,21 +131,27 @@ async def test_the_length_limit_and_an_empty_answer_are_marked(chat, stack):
     await expect(turn.locator(".mark")).to_have_text("The model gave an empty answer.")
 
 
-async def test_bars_are_in_proportion_in_dark_mode(chat):
+async def test_bars_are_in_proportion_in_dark_mode(chat, monkeypatch):
+    timings = {"prepare_seconds": 1, "encode_seconds": 4, "prefill_seconds": 2, "decode_seconds": 3}
     await chat.page.emulate_media(color_scheme="dark")
     await chat.open()
     await chat.attach(picture())
-    async with chat.page.expect_response("**/chat/completions") as asked:
-        turn = await chat.ask("What is this?")
-    times = re.search(r'"timings": ({.*?})', await (await asked.value).text())
-    timings = json.loads(times[1])
-    bar = np.asarray(Image.open(io.BytesIO(await turn.locator(".bar").screenshot())).convert("RGB"))
-    middle_row = bar[len(bar) // 2].astype(int)
+    for each in (timings, dict.fromkeys(timings, 0.25)):
+        monkeypatch.setattr(chat_json, "timings", lambda last, each=each: each)
+        await chat.ask("What is this?")
+    await expect(chat.turns.locator(".bar")).to_have_count(2)
+    long, short = await chat.turns.locator(".bar").all()
+    await expect(chat.button("Stop")).to_be_hidden()
+    widths = [(await bar.bounding_box())["width"] for bar in (long, short)]
+    assert widths[1] / widths[0] == pytest.approx(1 / 10, abs=0.01)
+
+    pixels = np.asarray(Image.open(io.BytesIO(await long.screenshot())).convert("RGB"))
+    middle_row = pixels[len(pixels) // 2].astype(int)
     for field, seconds in timings.items():
-        dot = turn.locator(f"li.{field.removesuffix('_seconds')} .dot")
+        dot = chat.last.locator(f"li.{field.removesuffix('_seconds')} .dot")
         colour = await dot.evaluate("dot => getComputedStyle(dot).backgroundColor")
         is_painted = np.abs(middle_row - list(map(int, re.findall(r"\d+", colour)))).max(1) < 4
-        assert is_painted.mean() == pytest.approx(seconds / sum(timings.values()), abs=0.02)
+        assert is_painted.mean() == pytest.approx(seconds / 10, abs=0.02)
 
 
 async def test_reasoning_and_calls_are_shown_and_results_go_back(chat, stack):

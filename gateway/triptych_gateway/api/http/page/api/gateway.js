@@ -44,11 +44,14 @@ export async function postForEvents(path, body, signal) {
 async function call(path, key, options) {
   // Not in Authorization, which a proxy may need for a password of its own.
   const headers = { ...options.headers, ...(key && { "x-api-key": key }) };
+  const keyAtStart = apiKey;
   const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch(() => {
     throw new GatewayError("network");
   });
   if (response.ok) return response;
   const { status } = response;
+  // The right key came while this call was on its way, so the user must not be asked again.
+  if (status === 401 && apiKey !== keyAtStart) return call(path, apiKey, options);
   const error = (await response.json().catch(() => null))?.error;
   if (typeof error?.message !== "string") throw new GatewayError("proxy", { status });
   throw new GatewayError("gateway", { status, message: error.message, code: error.code });

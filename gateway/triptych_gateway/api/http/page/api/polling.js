@@ -10,7 +10,7 @@ const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 export async function pollStatus({ onStatus, onFailure }) {
   while (true) {
     // The gateway asks every worker each time, which a forgotten tab should not make it do.
-    if (!document.hidden) await getJson("status").then(onStatus, onFailure);
+    if (!document.hidden) await getJson("status").then(onStatus).catch(onFailure);
     await sleep(STATUS_MS);
   }
 }
@@ -20,10 +20,10 @@ export function newProgressId() {
   return crypto.getRandomValues(new Uint32Array(4)).join("-");
 }
 
-/** Reports the request's stage until `signal` aborts, or null while the gateway does not know it. */
-export async function pollStage(progressId, onStage, signal) {
+/** Reports a request's stage while it runs, or null if the gateway does not know it. */
+export async function pollStage(progressId, { onStage, isRunning }) {
   await sleep(STAGE_MS);
-  while (!signal.aborted) {
+  while (isRunning()) {
     const progress = await getJson(`progress/${progressId}`).catch(() => null);
     onStage(progress?.stage ?? null);
     await sleep(STAGE_MS);

@@ -6,10 +6,7 @@
 import { megabytes } from "../format.js";
 
 const BASE64_GROWTH = 4 / 3;
-const DOCUMENT_TYPES = [
-  [/^%PDF-/, "application/pdf"],
-  [/^(II[*+]\0|MM\0[*+])/, "image/tiff"], // which may have many pages
-];
+const PDF_OR_TIFF = /^(%PDF-|II[*+]\0|MM\0[*+])/;
 const SAFETENSORS = /^.{4}\0{4}\{/s;
 // For files to which the system gives no media type.
 const VIDEO_NAME = /\.(mp4|m4v|mov|mkv|webm)$/i;
@@ -24,16 +21,15 @@ export async function readAttachment(file, limits) {
   const firstBytes = await file.slice(0, 16).arrayBuffer().catch(unreadable);
   if (!size) throw new Error(`${name} is empty.`);
   const beginning = String.fromCharCode(...new Uint8Array(firstBytes));
-  const [, documentType] = DOCUMENT_TYPES.find(([signature]) => signature.test(beginning)) ?? [];
-  const kind = documentType ? "document" : mediaKind(file);
-  if (limits) checkSize(file, kind === "image" && !SAFETENSORS.test(beginning), limits);
-  const url = await dataUrl(file.slice(0, size, documentType ?? file.type)).catch(unreadable);
+  const kind = kindOf(file, beginning);
+  if (limits) checkSize(file, SAFETENSORS.test(beginning) ? "embeddings" : kind, limits);
+  const url = await dataUrl(file).catch(unreadable);
   return { name, size, kind, url, pages: "" };
 }
 
 export function contentPart({ name, kind, url, pages }, detail) {
   switch (kind) {
-    case "document":
+    case "document": // never in low detail, in which a page's text cannot be read
       return { type: "file", file: { file_data: url, filename: name, ...(pages && { pages }) } };
     case "video":
       return { type: "video_url", video_url: { url } };
@@ -45,18 +41,19 @@ export function contentPart({ name, kind, url, pages }, detail) {
 }
 
 /** Anything unknown goes as an image, since the gateway reads more formats than a browser knows. */
-function mediaKind({ type, name }) {
+function kindOf({ type, name }, beginning) {
+  if (type === "application/pdf" || PDF_OR_TIFF.test(beginning)) return "document";
   if (type.startsWith("audio/") || AUDIO_NAME.test(name)) return "audio";
   if (type.startsWith("video/") || VIDEO_NAME.test(name)) return "video";
   return "image";
 }
 
-function checkSize({ name, size }, isPicture, limits) {
+/** A kind of file that has no limit of its own must still fit in a request. */
+function checkSize({ name, size }, kind, limits) {
+  const ownLimit = limits[`max_${kind}_bytes`] ?? Infinity;
   const fitsInRequest = limits.max_request_bytes / BASE64_GROWTH;
-  const [limit, flag] =
-    isPicture && limits.max_image_bytes < fitsInRequest
-      ? [limits.max_image_bytes, "--max-image-bytes"]
-      : [fitsInRequest, "--max-request-bytes"];
+  const limit = Math.min(ownLimit, fitsInRequest);
+  const flag = limit === ownLimit ? `--max-${kind}-bytes` : "--max-request-bytes";
   if (size > limit) {
     throw new Error(
       `${name} is ${megabytes(size)}, and the gateway takes at most ${megabytes(limit)}. ` +

@@ -49,7 +49,8 @@ export class Conversation extends EventTarget {
   }
 
   async #answer(turn, history, fields) {
-    const request = (this.#request = new AbortController());
+    const request = new AbortController();
+    this.#request = request;
     const progressId = newProgressId();
     const earlier = history.flatMap((each) => [...each.promptMessages(), each.answerMessage()]);
     const body = {
@@ -59,15 +60,18 @@ export class Conversation extends EventTarget {
       progress_id: progressId,
       ...fields,
     };
-    pollStage(progressId, (stage) => turn.setStage(stage), request.signal);
+    pollStage(progressId, {
+      onStage: (stage) => turn.setStage(stage),
+      isRunning: () => turn.isRunning,
+    });
     try {
       for await (const chunk of streamCompletion(body, request.signal)) turn.addChunk(chunk);
       if (turn.isRunning) throw new GatewayError("stream"); // it gave no finish reason
     } catch (error) {
       const attachments = [...history, turn].flatMap((each) => each.attachments);
       turn.end("failed", explain(error, attachments));
+      request.abort();
     }
-    request.abort();
     this.#changed();
   }
 

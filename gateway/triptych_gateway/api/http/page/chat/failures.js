@@ -11,8 +11,8 @@ const ADVICE_BY_CODE = {
   unavailable: "Check the workers, and try again when each stage has a healthy one.",
 };
 const USUAL_ADVICE = "Try again. If it keeps failing, read the gateway's log.";
-// The gateway numbers each kind of file by itself, through the whole conversation.
-const NUMBERED_FILE = /^(image|document|video|audio) (\d+)/;
+// The gateway names a file by its place among all of the conversation's files.
+const NUMBERED_FILE = /^(?:encoder \S+: )?(?:image|document|video|audio) (\d+)(?=[:,])/;
 const BYTE_LIMIT = /limit of (\d+)(?: bytes)?(?= \(--max-[a-z]+-bytes\))/;
 
 /** `attachments` are all those that the request held, in order. */
@@ -50,8 +50,8 @@ function explainTooLarge(error, attachments) {
 /** Puts a file's name in place of its number, and megabytes in place of bytes. */
 function nameTheFile(message, attachments) {
   const readable = message.replace(BYTE_LIMIT, (_, bytes) => `limit of ${megabytes(bytes)}`);
-  const [numbered, kind, position] = readable.match(NUMBERED_FILE) ?? [];
-  const file = attachments.filter((each) => each.kind === kind)[position - 1];
+  const [numbered, position] = readable.match(NUMBERED_FILE) ?? [];
+  const file = attachments[position - 1];
   if (!file) return sentence(readable);
   return `${readable === message ? file.name : withSize(file)}${readable.slice(numbered.length)}.`;
 }

@@ -31,7 +31,11 @@ export class Tray {
   /** Waits for the files that are still being read, and says whether all were taken. */
   async finishReading() {
     const refusalsBefore = this.#refusals;
-    await this.#reading;
+    let awaited;
+    while (awaited !== this.#reading) {
+      awaited = this.#reading; // which is replaced if more files come meanwhile
+      await awaited;
+    }
     return this.#refusals === refusalsBefore;
   }
 

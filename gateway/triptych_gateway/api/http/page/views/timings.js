@@ -5,18 +5,24 @@ import { count, duration, number } from "../format.js";
 
 const STAGES = ["prepare", "encode", "prefill", "decode"];
 
+export const totalSeconds = (timings) =>
+  STAGES.reduce((sum, name) => sum + timings[`${name}_seconds`], 0);
+
+/** The bar is full at the --longest-seconds of an element around it, so turns can be compared. */
 export function timingsView(timings, usage) {
   const stages = STAGES.map((name) => ({ name, seconds: timings[`${name}_seconds`] }));
-  const total = stages.reduce((sum, { seconds }) => sum + seconds, 0);
+  const total = totalSeconds(timings);
   const segments = stages.map(({ name, seconds }) => {
     const segment = element("span", { className: name });
     segment.style.width = `${(100 * seconds) / total}%`;
     return segment;
   });
+  const bar = element("div", { className: "bar", ariaHidden: "true" }, ...segments);
+  bar.style.width = `calc(100% * ${total} / var(--longest-seconds))`;
   return element(
     "div",
     { className: "timings" },
-    element("div", { className: "bar", ariaHidden: "true" }, ...segments),
+    bar,
     element("ul", { ariaLabel: "Time in each stage" }, ...stages.map(legendItem)),
     element("p", { className: "savings" }, savings(usage)),
   );

@@ -2,6 +2,7 @@
 
 import { byId } from "../dom.js";
 import { AutoScroll } from "./auto-scroll.js";
+import { totalSeconds } from "./timings.js";
 import { TurnView } from "./turn-view.js";
 
 export class Transcript {
@@ -32,7 +33,10 @@ export class Transcript {
         mayTakeResults: turn === history.at(-1) && !running,
       });
     }
+    const totals = turns.filter((turn) => turn.timings).map((turn) => totalSeconds(turn.timings));
+    this.#list.style.setProperty("--longest-seconds", Math.max(0, ...totals));
     byId("welcome").hidden = turns.length > 0;
+    if (!turns.length) byId("announcement").replaceChildren();
   }
 
   #add(turn) {
