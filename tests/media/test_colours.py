@@ -12,7 +12,7 @@ import safetensors.numpy
 import skimage
 from PIL import Image, ImageCms, PngImagePlugin
 
-from tests.support.browser import chromium
+from tests.gateway.page.browser import chromium
 from tests.support.pictures import photo, saved
 from tests.support.stack import running_stack
 from triptych import message

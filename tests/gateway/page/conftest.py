@@ -5,9 +5,9 @@ from contextlib import asynccontextmanager
 import pytest
 from playwright.async_api import expect
 
+from tests.gateway.page.browser import chromium
 from tests.gateway.page.chat_page import ChatPage
 from tests.gateway.page.proxy import running_proxy
-from tests.support.browser import chromium
 from tests.support.scripted import scripted_stack
 from tests.support.stack import WORKERS, running_stack
 
