@@ -31,7 +31,7 @@ from triptych_gateway.api.vllm.routes import DETOKENIZE, TOKENIZE, vllm_routes
 from triptych_gateway.gateway import Gateway
 
 ERRORS_BY_STATUS = {404: NotFound, 408: DeadlineExceeded}
-FILE_LIMITS = {"max_request_bytes", "max_image_bytes", "max_document_bytes"}
+SIZE_LIMITS = {f"max_{kind}_bytes" for kind in ("request", "image", "document", "video", "audio")}
 TRACED_PATHS = {CHAT_COMPLETIONS, RESPONSES, MESSAGES, COUNT_TOKENS, TOKENIZE, DETOKENIZE}
 
 
@@ -89,7 +89,7 @@ def create_app(
     @app.get("/limits", dependencies=guarded)
     async def limits() -> dict[str, int]:
         """Lets a client refuse a file without uploading it."""
-        return settings.model_dump(include=FILE_LIMITS)
+        return settings.model_dump(include=SIZE_LIMITS)
 
     @app.post("/cache/clear", dependencies=guarded)
     async def clear_caches() -> dict[str, int]:
