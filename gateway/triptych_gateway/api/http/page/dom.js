@@ -12,7 +12,7 @@ export function button(label, onclick, properties = {}) {
   return element("button", { type: "button", onclick, ...properties }, label);
 }
 
-/** Changes only what differs, so a selection survives and a screen reader does not repeat itself. */
+/** Changes only what differs, so a selection survives and a screen reader says nothing twice. */
 export function setText(target, text) {
   const node = target.firstChild;
   if (!node || !text.startsWith(node.data)) target.textContent = text;

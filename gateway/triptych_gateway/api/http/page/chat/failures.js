@@ -22,7 +22,7 @@ export function explain(error, attachments = []) {
   if (error.status === 413) return explainTooLarge(error, attachments);
   switch (error.kind) {
     case "network":
-      return "The gateway cannot be reached. Check your connection and that it is running, then try again.";
+      return "The gateway cannot be reached. Check the network and that it is running.";
     case "stream":
       return "The connection broke before the answer ended. Try again.";
     case "proxy":
@@ -32,8 +32,10 @@ export function explain(error, attachments = []) {
           ? "The gateway may be down, restarting or too slow for it. Try again in a moment."
           : "Sign in to the proxy again, or check where it sends requests.")
       );
-    default:
-      return `${nameTheFile(error.message, attachments)} ${ADVICE_BY_CODE[error.code] ?? USUAL_ADVICE}`;
+    default: {
+      const advice = ADVICE_BY_CODE[error.code] ?? USUAL_ADVICE;
+      return `${nameTheFile(error.message, attachments)} ${advice}`;
+    }
   }
 }
 

@@ -7,7 +7,7 @@ import { contentPart } from "./attachments.js";
  * calls, { results: [{ call, text }] }. A turn fires "change" whenever there is more to show.
  */
 export class Turn extends EventTarget {
-  /** "running", and then for good "complete", "cut" (at the length limit), "stopped" or "failed". */
+  /** "running", and in the end "complete", "cut" (at the length limit), "stopped" or "failed". */
   state = "running";
   startedAt = performance.now();
   stage = null;
@@ -69,7 +69,11 @@ export class Turn extends EventTarget {
   promptMessages() {
     const { results, text, detail } = this.prompt;
     if (results) {
-      return results.map(({ call, text }) => ({ role: "tool", tool_call_id: call.id, content: text }));
+      return results.map(({ call, text }) => ({
+        role: "tool",
+        tool_call_id: call.id,
+        content: text,
+      }));
     }
     const content = this.attachments.map((attachment) => contentPart(attachment, detail));
     if (text) content.push({ type: "text", text });

@@ -44,12 +44,6 @@ export class Composer {
     this.#question.focus();
   }
 
-  /** What the user has typed or attached stays, since it may be meant for the new chat. */
-  reset() {
-    this.#notice.replaceChildren();
-    this.focus();
-  }
-
   retry(turn) {
     if (!this.#checkOptions()) return;
     this.#conversation.remove(turn);
@@ -81,7 +75,7 @@ export class Composer {
     this.#tray.clear();
   }
 
-  /** A question that is replaced before its first word hands its files on, or they would be lost. */
+  /** A question replaced before its first word hands its files on, or they would be lost. */
   #unansweredAttachments() {
     const { running } = this.#conversation;
     return running && !running.hasAnswer ? running.attachments : [];

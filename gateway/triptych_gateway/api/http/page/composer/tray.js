@@ -23,7 +23,9 @@ export class Tray {
   }
 
   addFiles(files, folderNames) {
-    for (const name of folderNames) this.#refuse(`${name} is a folder. Attach the files inside it.`);
+    for (const name of folderNames) {
+      this.#refuse(`${name} is a folder. Attach the files inside it.`);
+    }
     // One after another, so that a large file keeps its place before a small one.
     this.#reading = this.#reading.then(() => this.#read(files));
   }
@@ -71,7 +73,9 @@ export class Tray {
       this.#onRemove();
     };
     if (attachment.kind === "document") item.append(pagesField(attachment));
-    item.append(button("×", remove, { className: "remove", ariaLabel: `Remove ${attachment.name}` }));
+    item.append(
+      button("×", remove, { className: "remove", ariaLabel: `Remove ${attachment.name}` }),
+    );
     this.#attachmentsByTile.set(item, attachment);
     this.#list.append(item);
   }

@@ -27,7 +27,12 @@ export class ToolCalls {
   #add(call) {
     const { name, arguments: written } = call.function;
     const label = `Result of ${name}`;
-    const field = element("textarea", { rows: 1, ariaLabel: label, placeholder: label, hidden: true });
+    const field = element("textarea", {
+      rows: 1,
+      ariaLabel: label,
+      placeholder: label,
+      hidden: true,
+    });
     this.#entries.push({ call, field });
     this.#send.before(
       element(

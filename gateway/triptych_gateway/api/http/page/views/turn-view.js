@@ -95,7 +95,8 @@ function markOf(turn) {
   const reason = {
     cut: "Incomplete: the answer reached the length limit.",
     stopped: "Incomplete: you stopped the answer.",
-    failed: turn.hasAnswer || turn.reasoning ? "Incomplete: the answer broke off." : "Not answered.",
+    failed:
+      turn.hasAnswer || turn.reasoning ? "Incomplete: the answer broke off." : "Not answered.",
   }[turn.state];
   return turn.isInHistory ? reason : `${reason} ${LEFT_OUT}`;
 }

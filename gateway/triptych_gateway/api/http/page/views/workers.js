@@ -26,7 +26,7 @@ export class WorkersPanel {
     setText(byId("model"), model);
     const unhealthy = workers.filter((worker) => !worker.healthy).length;
     if (!ready) this.#summarise("down", sentence(`Not ready: ${problem}`));
-    else if (unhealthy) this.#summarise("degraded", `Ready, with ${count(unhealthy, "worker")} unhealthy.`);
+    else if (unhealthy) this.#summarise("degraded", `Ready, with ${unhealthy} unhealthy.`);
     else this.#summarise("ready", "Ready. Every worker is healthy.");
     const stages = STAGES.map((stage) => stageView(stage, workers));
     const shown = this.#stages.children;
@@ -56,7 +56,9 @@ function stageView({ role, className, title, job }, workers) {
     "section",
     { className: `stage ${className}` },
     element("h3", {}, title, " ", element("span", { className: "note" }, job)),
-    cards.length ? element("ul", {}, ...cards) : element("p", { className: "problem" }, "No worker."),
+    cards.length
+      ? element("ul", {}, ...cards)
+      : element("p", { className: "problem" }, "No worker."),
   );
 }
 
@@ -90,7 +92,11 @@ function poolView([name, { used_rows: used, cached_rows: cached, total_rows: tot
   return element(
     "div",
     { className: "pool" },
-    element("p", {}, `${POOL_TITLES[name] ?? name}: ${label(used)} in use, ${label(cached)} cached`),
+    element(
+      "p",
+      {},
+      `${POOL_TITLES[name] ?? name}: ${label(used)} in use, ${label(cached)} cached`,
+    ),
     element("div", { className: "bar", ariaHidden: "true" }, fill),
   );
 }
