@@ -1,6 +1,5 @@
 """What the page says when the key, a proxy, the gateway or a worker fails, and how it goes on."""
 
-import pytest
 from playwright.async_api import expect
 
 from tests.gateway.page.chat_page import picture, texts_of
@@ -39,20 +38,19 @@ async def test_it_works_under_a_path_prefix(chat, proxy):
     assert proxy.paths_outside_prefix == []
 
 
-@pytest.mark.parametrize(
-    ("status", "said"),
-    [
-        (502, "with HTTP 502. The gateway may be down"),
-        (413, "too large for a proxy in front of the gateway. It holds astronaut.png (0.0"),
-        (200, "with HTTP 200. Sign in to the proxy"),
-    ],
-)
-async def test_a_proxys_own_answer_is_explained(chat, proxy, status, said):
+async def test_a_proxys_own_answer_is_explained(chat, proxy):
     await chat.open(proxy.url)
     await chat.attach(picture())
-    proxy.status = status
-    turn = await chat.ask("What is this?", ends="failed")
-    await expect(turn.get_by_role("alert")).to_contain_text(said)
+    proxy.status = 502
+    alert = (await chat.ask("What is this?", ends="failed")).get_by_role("alert")
+    await expect(alert).to_contain_text("with HTTP 502. The gateway may be down")
+    for status, said in [
+        (413, "too large for a proxy in front of the gateway. It holds astronaut.png (0.0"),
+        (200, "with HTTP 200. Sign in to the proxy"),
+    ]:
+        proxy.status = status
+        await chat.button("Try again").click()
+        await expect(alert).to_contain_text(said)
     proxy.status = None
     await chat.button("Try again").click()
     await chat.until("complete")
