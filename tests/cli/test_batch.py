@@ -1,6 +1,7 @@
 """`triptych batch`, against a stack in this process."""
 
 import asyncio
+import base64
 import fcntl
 import io
 import json
@@ -16,6 +17,7 @@ import pytest
 from PIL import Image, ImageCms
 from typer.testing import CliRunner
 
+from tests.support.clips import audio, video
 from tests.support.documents import endless_pdf, file_part, stream, text_pdf
 from tests.support.pictures import data_url, photo, saved
 from tests.support.processes import TRIPTYCH
@@ -458,3 +460,15 @@ async def test_a_file_that_changes_under_it_gets_no_answer(batch, folder, output
     monkeypatch.setattr(Upload, "chunks", lambda self: CUP.save(folder / "cat.png") or chunks(self))
     assert (await batch(folder, *ASK)).status == 3
     assert "changed while" in results_in(output)["cat.png"]["error"]["message"]
+
+
+async def test_a_clip_goes_as_a_video_and_a_sound_as_audio(batch, folder, output, answer_to):
+    clip = video(container="matroska")
+    (folder / "clip.MKV").write_bytes(clip)
+    (folder / "call.wav").write_bytes(audio())
+    assert (await batch(folder, *ASK)).status == 3
+    results = results_in(output)
+    url = "data:;base64," + base64.b64encode(clip).decode()
+    expected = await answer_to({"type": "video_url", "video_url": {"url": url}})
+    assert text_of(results["clip.MKV"]) == expected
+    assert "audio" in results["call.wav"]["error"]["message"]

@@ -115,6 +115,12 @@ async def test_every_api_takes_a_pdf(stack, sdk):
     assert counted.json()["input_tokens"] == expected.prompt_tokens
 
 
+async def test_a_prepared_picture_has_only_the_fields_that_decode_takes(stack):
+    request = pb.PrepareRequest(messages=[message("user", "Hi", [photo()], detail="low")])
+    prepared = await stack.stub("gateway").Prepare(request)
+    assert [field.name for field, _ in prepared.ListFields()] == ["prompt", "sampling"]
+
+
 async def test_the_stages_can_be_called_by_hand_with_what_prepare_returns(stack):
     request = pb.PrepareRequest(
         messages=[message("user", "Hi", files=[document(THREE_PAGES, "2-")])]

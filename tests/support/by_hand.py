@@ -29,10 +29,9 @@ class ByHand:
         files = [
             part.image.data or part.video.data for each in self.messages for part in each.parts
         ]
-        images = [
-            pb.Image(data=data, detail=prepared.detail, modality=prepared.modality)
-            for data, prepared in zip(filter(None, files), self.prepared.images, strict=True)
-        ]
+        images = [pb.Image(data=data) for data in files if data]
+        for image, prepared in zip(images, self.prepared.images, strict=False):
+            image.MergeFrom(prepared)
         layouts = self.prepared.prompt.images
         return pb.EncodeRequest(images=images, layouts=layouts, holder_id=self.holder_id)
 

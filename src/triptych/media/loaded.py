@@ -70,7 +70,7 @@ def add_images(request: pb.EncodeRequest, images: Iterable[LoadedImage]) -> None
         image.CopyFrom(loaded.image)
         request.image_indices.append(loaded.attachment)
         # An encoder from before pages and options would ignore them, but it finds no file here.
-        if _is_plain(image):
+        if is_plain(image):
             image.data = loaded.file
             continue
         if loaded.attachment not in file_indices:
@@ -93,11 +93,12 @@ class CacheKeys:
             digest.update(self._file)
             self._by_detail[image.detail] = digest.hexdigest()
         key = self._by_detail[image.detail]
-        if _is_plain(image):  # embedding stores hold these keys, so they must never change
+        if is_plain(image):  # embedding stores hold these keys, so they must never change
             return key
         reading = image.SerializeToString(deterministic=True)
         return hashlib.sha256(b"\xff" + key.encode() + reading).hexdigest()  # no detail is 255
 
 
-def _is_plain(image: pb.Image) -> bool:
+def is_plain(image: pb.Image) -> bool:
+    """Whether it is one whole picture at the processor's defaults, as every release can read."""
     return not (image.HasField("page") or image.HasField("processor_options") or image.modality)

@@ -512,7 +512,9 @@ class PrepareResponse(_message.Message):
 
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_prompt_pb2.Image]:
-        """One for each of the prompt's images and pages, as Encode needs it, but for its source."""
+        """One for each of the prompt's images and pages, as Encode needs it, but for its source.
+        Empty if each is a whole picture with no processor options.
+        """
 
     def __init__(
         self,

@@ -5,6 +5,7 @@ import mimetypes
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from pathlib import PurePath
 from typing import Any
 
 CONTENT = "data:;base64,"  # the gateway knows a file by its content, and ignores a media type
@@ -25,13 +26,17 @@ PARTS: dict[str, Callable[[str, str], ContentPart]] = {
         "type": "image_url",
         "image_url": {"url": CONTENT, "detail": detail},
     },
+    "video": lambda *_: {"type": "video_url", "video_url": {"url": CONTENT}},
+    "audio": lambda *_: {"type": "audio_url", "audio_url": {"url": CONTENT}},
 }
+# Python knows these only on a host that has a list of media types.
+MORE_KINDS = {".mkv": "video", ".m4v": "video", ".flac": "audio", ".m4a": "audio", ".ogg": "audio"}
 
 
 def kind_by_name(path: str) -> str | None:
     media_type = mimetypes.guess_type(f"/{path}")[0] or ""  # the slash keeps it from being a URL
     kind = "document" if media_type == "application/pdf" else media_type.partition("/")[0]
-    return kind if kind in PARTS else None
+    return kind if kind in PARTS else MORE_KINDS.get(PurePath(path).suffix.lower())
 
 
 def kind_of(path: str, head: bytes) -> str:
