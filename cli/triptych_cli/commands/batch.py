@@ -36,7 +36,7 @@ def batch(
     source: Annotated[
         Path,
         typer.Argument(
-            exists=True, help="A folder, one document or image, or an OpenAI batch file (JSONL)."
+            exists=True, help="A folder, one of its files, or an OpenAI batch file (JSONL)."
         ),
     ],
     output: Annotated[

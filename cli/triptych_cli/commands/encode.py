@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from triptych_cli.clip_names import clip_kind
 from triptych_cli.commands import question as options
-from triptych_cli.commands.clip_names import clip_kind
 from triptych_cli.connection import Connection
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import json
 
 import pytest
 
@@ -10,7 +11,7 @@ from tests.support.processes import run
 from tests.support.stack import refused, running_stack
 from triptych import Client, message
 from triptych import v1 as pb
-from triptych_cli.commands.clip_names import clip_kind
+from triptych_cli.clip_names import clip_kind
 
 VIDEO, SOUND = clips.video(16), clips.audio(0.5)
 SOUND_BASE64 = base64.b64encode(SOUND).decode()
@@ -168,6 +169,23 @@ async def test_ask_chat_and_encode_take_clips(stack, tmp_path):
     assert await command("ask", *asked, stdin=SOUND) == expected
     typed = f"/audio sound.safetensors\n{QUESTION}".encode()
     assert await command("chat", "--video=clip.mp4", frames, length, stdin=typed) == expected
+
+
+async def test_a_batch_takes_a_folder_of_clips(stack, tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    for name, content in {"a.MKV": VIDEO, "b.wav": SOUND, "cut.mp4": VIDEO[:-300]}.items():
+        (folder / name).write_bytes(content)
+    flags = [f"--prompt={QUESTION}", "--max-tokens=6", '--mm-processor-kwargs={"num_frames": 2}']
+    flags += ["--output=out.jsonl", f"--gateway={stack.gateway.server.address}"]
+    ended = await asyncio.to_thread(run, "batch", "in", *flags, cwd=tmp_path)
+    assert ended.returncode == 3, ended.stderr
+    lines = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    results = {line["custom_id"]: line for line in lines}
+    for name, attached in {"a.MKV": {"videos": [VIDEO]}, "b.wav": {"audios": [SOUND]}}.items():
+        expected, reply = await answer_to(stack, **attached), results[name]["response"]["body"]
+        assert reply["choices"][0]["message"]["content"] == expected.text
+        assert reply["usage"]["prompt_tokens"] == expected.usage.prompt_tokens
+    assert "video 1: it is truncated" in json.dumps(results["cut.mp4"])
 
 
 @pytest.mark.parametrize(

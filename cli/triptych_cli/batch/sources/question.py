@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
+from triptych_cli.clip_names import clip_kind
+
 CONTENT = "data:;base64,"  # the gateway knows a file by its content, and ignores a media type
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # the last two are BigTIFF's
 HEAD_BYTES = 1024  # a PDF's signature may lie anywhere in these
@@ -25,11 +27,16 @@ PARTS: dict[str, Callable[[str, str], ContentPart]] = {
         "type": "image_url",
         "image_url": {"url": CONTENT, "detail": detail},
     },
+    "video": lambda *_: {"type": "video_url", "video_url": {"url": CONTENT}},
+    "audio": lambda *_: {"type": "audio_url", "audio_url": {"url": CONTENT}},
 }
 
 
 def kind_by_name(path: str) -> str | None:
-    media_type = mimetypes.guess_type(f"/{path}")[0] or ""  # the slash keeps it from being a URL
+    path = f"/{path}"  # the slash keeps it from being a URL
+    if clip := clip_kind(path):  # a host's table of media types may lack some, such as MKV's
+        return clip
+    media_type = mimetypes.guess_type(path)[0] or ""
     kind = "document" if media_type == "application/pdf" else media_type.partition("/")[0]
     return kind if kind in PARTS else None
 
