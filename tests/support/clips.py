@@ -1,6 +1,7 @@
 """Small video and sound files, made with PyAV."""
 
 import io
+import os
 from fractions import Fraction
 
 import av
@@ -58,6 +59,10 @@ def video(
             frame.pts, frame.time_base = pts, tick
             output.mux(stream.encode(frame))
         output.mux(stream.encode(None))
+    if codec == "libsvtav1":
+        # Run as root, it leaves its caller a real-time thread. Every later thread would inherit
+        # that, and one that spins would then starve the rest for ever.
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     return file.getvalue()
 
 
