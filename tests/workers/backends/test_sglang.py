@@ -90,6 +90,7 @@ def end_one_of_its_threads(prefill):
     subprocess.run([sglang_on_cpu.python(), "-c", SEND_NONSENSE, str(port)], check=True, timeout=60)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("harm", [kill_the_scheduler, end_one_of_its_threads])
 def test_a_dead_engine_ends_its_worker(tiny, tmp_path, harm):
     with worker("prefill", tiny("qwen2_5_vl"), tmp_path, "--sglang-arg=page_size=4") as prefill:

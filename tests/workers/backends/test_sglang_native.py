@@ -13,7 +13,7 @@ from tests.workers.backends.test_sglang import worker
 from triptych import TriptychError, message
 from triptych import v1 as pb
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.exhaustive, pytest.mark.timeout(900)]
 
 PLAIN = {"repetition_penalty": 1.0}  # the checkpoint has one, and SGLang's leaves the prompt out
 GREEDY = {"temperature": 0, "max_tokens": 24} | PLAIN
