@@ -15,6 +15,11 @@ WHITESPACE = b" \t\r\n\f"
 NOT_BASE64 = "its data: URL is not valid base64"
 
 
+def as_url(text: str) -> str:
+    """Clients put either a URL or bare base64 in the same field. Only a URL has a colon."""
+    return text if ":" in text[:16] else f"data:;base64,{text}"
+
+
 def decode_data_url(url: str) -> Iterator[bytes]:
     """Yield the URL's content in pieces. Its media type is ignored, since it is often wrong."""
     start = url.find(",") + 1

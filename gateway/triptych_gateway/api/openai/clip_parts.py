@@ -6,6 +6,7 @@ from pydantic import BeforeValidator
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
+from triptych.media.data_urls import as_url
 from triptych_gateway.api.json_body import JsonObject
 from triptych_gateway.api.openai import unsupported
 
@@ -60,8 +61,7 @@ class AudioData(JsonObject):
     def write_to(self, part: pb.Part) -> None:
         if self.format and self.format.startswith("pcm"):
             raise InvalidRequest(RAW_PCM)
-        is_url = ":" in self.data[:16]  # which some clients send here
-        part.audio.url = self.data if is_url else f"data:;base64,{self.data}"
+        part.audio.url = as_url(self.data)
 
 
 class InlineAudioPart(JsonObject):

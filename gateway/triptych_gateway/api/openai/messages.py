@@ -10,6 +10,7 @@ from pydantic import Field, StrictInt, field_validator
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
+from triptych.media.data_urls import as_url
 from triptych_gateway.api.json_body import CheckedText, JsonObject
 from triptych_gateway.api.openai import unsupported
 from triptych_gateway.api.openai.clip_parts import AudioPart, InlineAudioPart, VideoPart
@@ -89,8 +90,7 @@ class File(JsonObject):
         source = self.file_data or self.file_url
         if not source or (self.file_data and self.file_url):
             raise InvalidRequest("a file needs either `file_data` or `file_url`")
-        is_bare_base64 = self.file_data and ":" not in source[:16]
-        part.document.url = f"data:;base64,{source}" if is_bare_base64 else source
+        part.document.url = as_url(source) if self.file_data else source
         part.document.pages = "" if self.pages is None else str(self.pages)
         part.document.detail = DETAILS[self.detail or "auto"]
 
