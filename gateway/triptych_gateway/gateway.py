@@ -53,6 +53,8 @@ class Gateway:
         for stage in STAGES:
             healthy = self.metrics.workers.labels(stage_name(stage))
             healthy.set_function(partial(fleet.count_healthy, stage))
+            backlog = self.metrics.backlog.labels(stage_name(stage))
+            backlog.set_function(partial(fleet.backlog_seconds, stage))
 
         self._vocabulary_size = checkpoint.vocabulary_size
         self._preparer = Preparer(checkpoint, settings)
@@ -124,6 +126,7 @@ class Gateway:
         )
 
     async def metrics_text(self) -> bytes:
+        await self.fleet.refresh()
         return self.metrics.exposition(await self._siblings.reports() if self._siblings else [])
 
     async def _prepare(self, request: GenerationRequest, memory: Reservation) -> PreparedRequest:

@@ -11,7 +11,8 @@ from triptych.telemetry.buckets import SECONDS_BUCKETS
 
 # One process's samples by their metric's name, each as its name, its labels and its value.
 Report = dict[str, list[Any]]
-HEALTHY_WORKERS = "triptych_healthy_workers"
+# Every process sees the same workers, so these are not added up.
+FLEET_METRICS = ("triptych_healthy_workers", "triptych_backlog_seconds")
 
 
 class GatewayMetrics:
@@ -33,6 +34,9 @@ class GatewayMetrics:
         self.completion_tokens = self.tokens.labels("completion")
         self.active = self._gauge("active_requests", "Requests in progress.", "stage")
         self.workers = self._gauge("healthy_workers", "Workers that can be used.", "stage")
+        self.backlog = self._gauge(
+            "backlog_seconds", "The work that waits for a stage alone, over its rate.", "stage"
+        )
 
     def count_request(self, last_stage: str, code: str) -> None:
         self._requests.labels(code).inc()
@@ -69,7 +73,7 @@ class MetricTotals(Collector):
 
     def collect(self) -> Iterator[Metric]:
         for metric in self._own.collect():
-            if metric.name != HEALTHY_WORKERS:  # every process sees the same ones
+            if metric.name not in FLEET_METRICS:
                 theirs = [Sample(*each) for report in self._reports for each in report[metric.name]]
                 metric.samples = _add_up([*metric.samples, *theirs])
             yield metric

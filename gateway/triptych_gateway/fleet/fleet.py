@@ -14,6 +14,7 @@ from triptych.protocol.names import stage_name
 from triptych.rpc.dialer import Dialer
 from triptych.rpc.tasks import BackgroundTasks
 from triptych.settings import GatewaySettings
+from triptych_gateway.fleet.backlog import backlog_seconds
 from triptych_gateway.fleet.capacity import CapacityCheck
 from triptych_gateway.fleet.discovery import Discovery, ReplicaKey
 from triptych_gateway.fleet.groups import WorkerGroup, WorkerNeeds, check_modalities, find_groups
@@ -48,6 +49,10 @@ class Fleet:
 
     def count_healthy(self, stage: "pb.Stage.ValueType") -> int:
         return sum(replica.stage == stage and not replica.problem for replica in self.replicas())
+
+    def backlog_seconds(self, stage: "pb.Stage.ValueType") -> float:
+        """As of the last `refresh`."""
+        return backlog_seconds(self.replicas(), stage)
 
     def pool_tokens(self, stage: "pb.Stage.ValueType") -> list[int]:
         """The size of each healthy worker's KV pool."""
@@ -87,10 +92,14 @@ class Fleet:
             return str(error)
         return ""
 
-    async def statuses(self) -> list[pb.WorkerStatus]:
+    async def refresh(self) -> None:
+        """Asks each worker to describe itself."""
         with suppress(TimeoutError):
             async with asyncio.timeout(STATUS_SECONDS):
                 await asyncio.gather(*(replica.refresh() for replica in self.replicas()))
+
+    async def statuses(self) -> list[pb.WorkerStatus]:
+        await self.refresh()
         return [replica.status() for replica in self.replicas()]
 
     async def clear_caches(self) -> int:
@@ -104,7 +113,7 @@ class Fleet:
     async def meet(self) -> None:
         """Finds the workers and asks each to describe itself, once."""
         await self._discover()
-        await self.statuses()
+        await self.refresh()
 
     async def watch(self, report_ready: Callable[[bool], Awaitable[None]]) -> None:
         while True:

@@ -49,6 +49,7 @@ class Replica:
         self._end_session(self.problem)
 
         self.active_calls = 0  # from this gateway
+        self._others_calls = 0  # as the worker last reported
         self.lease_keepers = 0  # requests that may have leases there
 
         self._tasks = tasks
@@ -69,9 +70,14 @@ class Replica:
         return bool(self._poll) and time.monotonic() - self._polled_at > SLOW_SECONDS
 
     @property
+    def load(self) -> int:
+        """Its calls from all gateways. Our own count at once, so that a burst is spread."""
+        return self.active_calls + self._others_calls
+
+    @property
     def busyness(self) -> tuple[bool, int, float]:
         """A sort key that puts the best choice first. Equally busy replicas take turns."""
-        return self.is_slow, self.active_calls, self._chosen_at
+        return self.is_slow, self.load, self._chosen_at
 
     @property
     def is_in_use(self) -> bool:
@@ -82,7 +88,8 @@ class Replica:
         """One that is well and unused needs none: its open streams tell of any change."""
         was_chosen = self._chosen_at > self._polled_at
         is_well = self._is_serving and not self.problem
-        return self.is_in_use or was_chosen or not is_well
+        has_stale_load = self._others_calls > 0 and not self.info.capabilities.has_load_stream
+        return self.is_in_use or was_chosen or has_stale_load or not is_well
 
     def mark_chosen(self) -> None:
         """Sends it to the back of the line. By a count, a newcomer would draw a whole burst."""
@@ -151,6 +158,8 @@ class Replica:
         if info.owner.instance_id != self.info.owner.instance_id:
             self._end_session("it has restarted")
         self.info = info
+        if not info.capabilities.has_load_stream:
+            self._note_load(info.load.active_requests)
         if info.stall:
             self._lose(info.stall)
             return
@@ -167,6 +176,8 @@ class Replica:
                 streams = [self._hold(session), self._watch_health()]
                 if self.stage == pb.STAGE_DECODE and self.info.capabilities.has_feed:
                     streams.append(self._read_feed(session))
+                if self.info.capabilities.has_load_stream:
+                    streams.append(self._watch_load())
                 await first_of(streams)
         if not session.has_ended:
             self._lose("its connection has broken")
@@ -175,6 +186,14 @@ class Replica:
         stub = pb.DecodeServiceStub(self.channel)
         request = pb.FeedRequest(feed_id=session.feed.id)
         await session.feed.distribute(stub.Feed(request, metadata=self.dialer.metadata()))
+
+    async def _watch_load(self) -> None:
+        stub = pb.WorkerServiceStub(self.channel)
+        async for report in stub.WatchLoad(pb.WatchLoadRequest(), metadata=self.dialer.metadata()):
+            self._note_load(report.active_requests)
+
+    def _note_load(self, active_requests: int) -> None:
+        self._others_calls = max(0, active_requests - self.active_calls)
 
     async def _hold(self, session: Session) -> None:
         """Each end learns at once of the other's death, and the worker then frees our leases."""

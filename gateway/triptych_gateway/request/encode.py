@@ -78,7 +78,7 @@ class Encoding:
                 raise
             # Holding one encoder's pool while waiting for another's could deadlock them.
             self._leases.close()
-            least_busy = min(shares, key=lambda encoder: encoder.replica.active_calls)
+            least_busy = min(shares, key=lambda encoder: encoder.replica.load)
             await self._call_encoders({least_busy: {index: [] for index in images}})
 
     async def _call_encoders(self, shares: dict[WorkerClient, TilesByImage]) -> None:

@@ -30,11 +30,11 @@ def shortlist(replicas: list[Replica], failures: Counter[Replica]) -> list[Repli
     """
     ranked = sorted(replicas, key=lambda replica: (failures[replica], replica.busyness))
     best = ranked[0]
-    most_calls = best.active_calls * SPARE_RATIO + SPARE_CALLS[best.stage]
+    most_calls = best.load * SPARE_RATIO + SPARE_CALLS[best.stage]
     return [
         replica
         for replica in ranked
         if failures[replica] == failures[best]
         and replica.is_slow == best.is_slow
-        and replica.active_calls <= most_calls
+        and replica.load <= most_calls
     ]

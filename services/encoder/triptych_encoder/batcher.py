@@ -14,6 +14,7 @@ from triptych.runner.vision.inputs import TowerInput
 from triptych.runner.vision.tower import VisionTower
 from triptych.transfer.leases import Outcome
 from triptych.workers.device import Device
+from triptych.workers.rates import BusyClock
 
 logger = logging.getLogger(__name__)
 
@@ -45,9 +46,16 @@ class Batcher:
     """
 
     def __init__(
-        self, tower: VisionTower, allocator: Allocator, device: Device, max_tokens: int
+        self,
+        tower: VisionTower,
+        allocator: Allocator,
+        device: Device,
+        max_tokens: int,
+        clock: BusyClock,
     ) -> None:
         self.batches = 0
+        self.rows_encoded = 0
+        self._clock = clock
         self.waiting: deque[EncodeJob] = deque()
         self._jobs: dict[bytes, EncodeJob] = {}  # waiting or running
         self._tower = tower
@@ -55,6 +63,10 @@ class Batcher:
         self._device = device
         self._max_tokens = max_tokens
         self._has_work = asyncio.Event()
+
+    @property
+    def unfinished_rows(self) -> int:
+        return sum(len(job.rows) for job in self._jobs.values())
 
     def has(self, key: bytes) -> bool:
         """Whether the unit is cached, waiting or being encoded."""
@@ -99,8 +111,9 @@ class Batcher:
         while True:
             await self._has_work.wait()
             self._has_work.clear()
-            while self.waiting:
-                await self._encode(self._next_batch())
+            with self._clock.running():
+                while self.waiting:
+                    await self._encode(self._next_batch())
 
     def _next_batch(self) -> list[EncodeJob]:
         batch = [self.waiting.popleft()]
@@ -127,6 +140,7 @@ class Batcher:
                 return
         else:
             self.batches += 1
+            self.rows_encoded += sum(map(len, destinations))
             for job in batch:
                 self._allocator.remember(job.key, job.rows)
                 self._end(job, None)

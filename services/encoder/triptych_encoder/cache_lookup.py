@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 
 from torch import Tensor
 
@@ -15,6 +15,7 @@ from triptych.rpc.admission import Reservation
 from triptych.rpc.tasks import all_of
 from triptych.runner.vision.inputs import Picture, Sound, TowerInput
 from triptych.telemetry.tracing import span
+from triptych_encoder.backlog import EncoderBacklog, Queue
 from triptych_encoder.batcher import Batcher, Claim
 from triptych_encoder.clip_cutter import ClipCutter
 from triptych_encoder.tiler import ImageUnits, Tiler
@@ -30,7 +31,9 @@ class CacheLookup:
         loader: ImageLoader,
         batcher: Batcher,
         allocator: Allocator,
+        backlog: EncoderBacklog,
     ) -> None:
+        self._backlog = backlog
         self._tiler = tiler
         self._clips = clips
         self._loader = loader
@@ -57,7 +60,7 @@ class CacheLookup:
 
             # Reserve rows for everything before pinning any: two requests must not each hold half
             # of what they need.
-            async with self._allocator.reserve(needed_rows) as reserved:
+            async with self._reserve(needed_rows) as reserved:
                 claims = [list(map(claim, self._cached_keys(units))) for units in images]
                 missing = [index for index, found in enumerate(claims) if not found]
                 spare = iter(reserved)
@@ -66,12 +69,15 @@ class CacheLookup:
 
                 async def queue(index: int) -> None:
                     """Each portion goes at once, since the next may be waiting for its memory."""
+                    rows_left = images[index].rows
                     for units in self._portions(images[index]):
+                        rows_left -= units.rows
                         if keys := self._cached_keys(units):
                             claims[index] += map(claim, keys)
                             continue
-                        async with concurrency:
-                            inputs, share = await self._cut(units, memory)
+                        with self._backlog.waiting(Queue.PIXELS, units.rows + rows_left):
+                            async with concurrency:
+                                inputs, share = await self._cut(units, memory)
                         for key, tower_input in inputs:
                             self._batcher.submit(key, tower_input, spare, units.unit_rows)
                             claims[index].append(claim(key))
@@ -80,6 +86,13 @@ class CacheLookup:
                 with span("load images"):
                     await all_of(map(queue, missing))
             yield claims
+
+    @asynccontextmanager
+    async def _reserve(self, count: int) -> AsyncIterator[list[int]]:
+        async with AsyncExitStack() as held:
+            with self._backlog.waiting(Queue.POOL, count):
+                rows = await held.enter_async_context(self._allocator.reserve(count))
+            yield rows
 
     def _portions(self, units: ImageUnits) -> Iterable[ImageUnits]:
         return self._clips.portions(units) if units.image.is_clip else [units]
@@ -100,7 +113,7 @@ class CacheLookup:
         cutting_bytes = self._cutter_for(units).cutting_bytes(units)
         share = await self._loader.pixel_memory.take(cutting_bytes, memory)
         try:
-            with units.image.named_in_errors():
+            with units.image.named_in_errors(), self._backlog.clock.running():
                 cut = self._clips.cut if units.image.is_clip else self._cut_image
                 inputs = await cut(units)
         except BaseException:

@@ -23,6 +23,7 @@ from triptych.runner.vision.tower import VisionTower
 from triptych.settings import EncoderSettings
 from triptych.telemetry.tracing import span
 from triptych.workers.worker import Worker
+from triptych_encoder.backlog import EncoderBacklog
 from triptych_encoder.batcher import Batcher, Claim
 from triptych_encoder.cache_lookup import CacheLookup
 from triptych_encoder.clip_cutter import ClipCutter
@@ -60,11 +61,14 @@ class EncoderService(pb.EncoderServiceServicer):
         self._loader = ImageLoader(family, settings, keep_embeddings=True)
         self._resolution = Resolution(family, settings)
         self._batch_rows = device.batch_tokens(CPU_BATCH_TOKENS)
-        self._batcher = Batcher(self._tower, pool.allocator, device, self._batch_rows)
+        self._backlog = EncoderBacklog(pool.allocator)
+        self._batcher = Batcher(
+            self._tower, pool.allocator, device, self._batch_rows, self._backlog.clock
+        )
         self._tiler = Tiler(family, settings, worker.model, self._store)
         clips = ClipCutter(family, self._loader, self._tiler)
         self._cache_lookup = CacheLookup(
-            self._tiler, clips, self._loader, self._batcher, pool.allocator
+            self._tiler, clips, self._loader, self._batcher, pool.allocator, self._backlog
         )
         worker.server.tasks.spawn(self._batcher.run())
 
@@ -104,6 +108,9 @@ class EncoderService(pb.EncoderServiceServicer):
                 store_hits=self._tiler.store_hits,
             ),
         )
+
+    def backlogs(self) -> list[pb.Backlog]:
+        return [self._backlog.measure(self._batcher.unfinished_rows, self._batcher.rows_encoded)]
 
     def match_prefix(self, prompt: pb.Prompt) -> int:
         return 0

@@ -29,12 +29,16 @@ class Engine:
         self.scheduler = Scheduler(blocks, layout, limits)
         self.steps = 0
         self.preemptions = 0
-        self.tokens_computed = 0
+        self.prompt_tokens = self.answer_tokens = 0
         self.prompt_seconds = self.answer_seconds = 0.0
         self._executor = executor
         self._leaving: set[Sequence] = set()
         self._has_work = asyncio.Event()
         blocks.on_free = self._has_work.set
+
+    @property
+    def tokens_computed(self) -> int:
+        return self.prompt_tokens + self.answer_tokens
 
     @asynccontextmanager
     async def admit(self, sequence: Sequence) -> AsyncIterator[None]:
@@ -153,6 +157,7 @@ class Engine:
         )
         if tokens:
             self.steps += 1
-            self.tokens_computed += tokens
+            self.answer_tokens += answer_tokens
+            self.prompt_tokens += tokens - answer_tokens
             self.answer_seconds += result.seconds * answer_tokens / tokens
             self.prompt_seconds += result.seconds * (tokens - answer_tokens) / tokens

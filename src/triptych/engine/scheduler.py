@@ -35,7 +35,7 @@ class Scheduler:
         self._block_size = layout.block_size
         self._limits = limits
         self.waiting: deque[Sequence] = deque()
-        self._handed_over: deque[Sequence] = deque()
+        self.handed_over: deque[Sequence] = deque()
         self.admitted: dict[Sequence, None] = {}  # oldest first
         self.in_flight: deque[Plan[Sequence]] = deque()  # oldest first
         self._removed: list[tuple[Plan[Sequence], Sequence]] = []  # each with the plan it waits for
@@ -43,14 +43,14 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         if sequence.block_table:
             # It brings its blocks and skips the queue, whose head may be waiting for just those.
-            self._handed_over.append(sequence)
+            self.handed_over.append(sequence)
         else:
             self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Drop a sequence, and free its KV blocks when no step uses them. Twice is harmless."""
         self.admitted.pop(sequence, None)
-        for queue in (self.waiting, self._handed_over):
+        for queue in (self.waiting, self.handed_over):
             if sequence in queue:
                 queue.remove(sequence)
         if self.in_flight:
@@ -94,8 +94,8 @@ class Scheduler:
         self._removed = [each for each in self._removed if each[0] is not plan]
 
     def _admit_handed_over(self) -> None:
-        while self._handed_over and len(self.admitted) < self._limits.sequences:
-            sequence = self._handed_over.popleft()
+        while self.handed_over and len(self.admitted) < self._limits.sequences:
+            sequence = self.handed_over.popleft()
             self.admitted[sequence] = None
             sequence.state = SequenceState.LOADING
             sequence.admitted.set()

@@ -53,6 +53,9 @@ class Leases:
     def __len__(self) -> int:
         return len(self._leases)
 
+    def count_in(self, pool: Pool) -> int:
+        return sum(lease.pool is pool for lease in self._leases.values())
+
     def issue(
         self,
         pool: Pool,

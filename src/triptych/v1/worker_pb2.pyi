@@ -159,6 +159,7 @@ class Capabilities(_message.Message):
     MAX_TAIL_TOKENS_FIELD_NUMBER: _builtins.int
     HAS_FEED_FIELD_NUMBER: _builtins.int
     MODALITIES_FIELD_NUMBER: _builtins.int
+    HAS_LOAD_STREAM_FIELD_NUMBER: _builtins.int
     max_context_tokens: _builtins.int
     """The most tokens of one request that it can hold, prompt and answer together. 0 on an encoder."""
     max_image_tokens: _builtins.int
@@ -175,6 +176,8 @@ class Capabilities(_message.Message):
     """The longest uncached tail that Decode reads without a hand-off."""
     has_feed: _builtins.bool
     """Whether it answers DecodeService/Feed."""
+    has_load_stream: _builtins.bool
+    """Whether it answers WatchLoad."""
     @_builtins.property
     def rendezvous(self) -> _ticket_pb2.Rendezvous:
         """On a prefill worker that hands off by rendezvous: its host and port. The caller chooses the `room`."""
@@ -196,10 +199,11 @@ class Capabilities(_message.Message):
         max_tail_tokens: _builtins.int = ...,
         has_feed: _builtins.bool = ...,
         modalities: _abc.Iterable[_prompt_pb2.Modality.ValueType] | None = ...,
+        has_load_stream: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["rendezvous", b"rendezvous"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size_tokens", b"block_size_tokens", "handoff_kind", b"handoff_kind", "has_feed", b"has_feed", "lease_ttl_seconds", b"lease_ttl_seconds", "max_context_tokens", b"max_context_tokens", "max_image_tokens", b"max_image_tokens", "max_tail_tokens", b"max_tail_tokens", "modalities", b"modalities", "pool_tokens", b"pool_tokens", "rendezvous", b"rendezvous"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size_tokens", b"block_size_tokens", "handoff_kind", b"handoff_kind", "has_feed", b"has_feed", "has_load_stream", b"has_load_stream", "lease_ttl_seconds", b"lease_ttl_seconds", "max_context_tokens", b"max_context_tokens", "max_image_tokens", b"max_image_tokens", "max_tail_tokens", b"max_tail_tokens", "modalities", b"modalities", "pool_tokens", b"pool_tokens", "rendezvous", b"rendezvous"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -274,6 +278,36 @@ class Work(_message.Message):
 Global___Work: _TypeAlias = Work  # noqa: Y015
 
 @_typing.final
+class Backlog(_message.Message):
+    """The work that waits for one of a worker's stages, and for no other stage."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STAGE_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
+    stage: Global___Stage.ValueType
+    """The stage."""
+    tokens: _builtins.float
+    """Image tokens to encode, prompt tokens to read, or an estimate of the answer tokens to generate."""
+    tokens_per_second: _builtins.float
+    """How fast the stage has lately got through such tokens while it had any. 0 until it has done some."""
+    def __init__(
+        self,
+        *,
+        stage: Global___Stage.ValueType = ...,
+        tokens: _builtins.float = ...,
+        tokens_per_second: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["stage", b"stage", "tokens", b"tokens", "tokens_per_second", b"tokens_per_second"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Backlog: _TypeAlias = Backlog  # noqa: Y015
+
+@_typing.final
 class Load(_message.Message):
     """How busy a worker is, and what it has done since it started."""
 
@@ -290,6 +324,7 @@ class Load(_message.Message):
     ROWS_RECEIVED_FIELD_NUMBER: _builtins.int
     WORK_FIELD_NUMBER: _builtins.int
     STORE_HITS_FIELD_NUMBER: _builtins.int
+    BACKLOGS_FIELD_NUMBER: _builtins.int
     active_requests: _builtins.int
     """Requests in progress, waiting ones included."""
     waiting_requests: _builtins.int
@@ -316,6 +351,10 @@ class Load(_message.Message):
     def work(self) -> Global___Work:
         """Time that the device has spent on each stage's work. A shared step is split by tokens."""
 
+    @_builtins.property
+    def backlogs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Backlog]:
+        """One for each of its stages."""
+
     def __init__(
         self,
         *,
@@ -330,10 +369,11 @@ class Load(_message.Message):
         rows_received: _builtins.int = ...,
         work: Global___Work | None = ...,
         store_hits: _builtins.int = ...,
+        backlogs: _abc.Iterable[Global___Backlog] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "batches", b"batches", "leases", b"leases", "pools", b"pools", "preemptions", b"preemptions", "rows_received", b"rows_received", "store_hits", b"store_hits", "tiles_encoded", b"tiles_encoded", "tokens_computed", b"tokens_computed", "waiting_requests", b"waiting_requests", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "backlogs", b"backlogs", "batches", b"batches", "leases", b"leases", "pools", b"pools", "preemptions", b"preemptions", "rows_received", b"rows_received", "store_hits", b"store_hits", "tiles_encoded", b"tiles_encoded", "tokens_computed", b"tokens_computed", "waiting_requests", b"waiting_requests", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -387,6 +427,8 @@ class WorkerInfo(_message.Message):
     METRICS_ADDRESS_FIELD_NUMBER: _builtins.int
     STALL_FIELD_NUMBER: _builtins.int
     FAST_PATHS_FIELD_NUMBER: _builtins.int
+    DEVICE_ID_FIELD_NUMBER: _builtins.int
+    BACKEND_VERSION_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     """Its process id."""
     backend: Global___Backend.ValueType
@@ -399,6 +441,10 @@ class WorkerInfo(_message.Message):
     """The host:port that serves its Prometheus metrics at /metrics."""
     stall: _builtins.str
     """Set while its engine makes no progress: what is stuck."""
+    device_id: _builtins.str
+    """The same for workers that share a GPU, or the same cores of one host."""
+    backend_version: _builtins.str
+    """On SGLang, its version. Prefill and decode must agree."""
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[Global___Stage.ValueType]:
         """The stages that it serves."""
@@ -438,10 +484,12 @@ class WorkerInfo(_message.Message):
         metrics_address: _builtins.str = ...,
         stall: _builtins.str = ...,
         fast_paths: _abc.Iterable[Global___FastPath] | None = ...,
+        device_id: _builtins.str = ...,
+        backend_version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capabilities", b"capabilities", "load", b"load", "model", b"model", "owner", b"owner"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "capabilities", b"capabilities", "device", b"device", "draining", b"draining", "fast_paths", b"fast_paths", "load", b"load", "metrics_address", b"metrics_address", "model", b"model", "owner", b"owner", "pid", b"pid", "roles", b"roles", "stall", b"stall"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "backend_version", b"backend_version", "capabilities", b"capabilities", "device", b"device", "device_id", b"device_id", "draining", b"draining", "fast_paths", b"fast_paths", "load", b"load", "metrics_address", b"metrics_address", "model", b"model", "owner", b"owner", "pid", b"pid", "roles", b"roles", "stall", b"stall"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -487,6 +535,45 @@ class DescribeResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DescribeResponse: _TypeAlias = DescribeResponse  # noqa: Y015
+
+@_typing.final
+class WatchLoadRequest(_message.Message):
+    """Asks to be kept informed of a worker's load."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WatchLoadRequest: _TypeAlias = WatchLoadRequest  # noqa: Y015
+
+@_typing.final
+class WatchLoadResponse(_message.Message):
+    """A worker's load at one moment."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACTIVE_REQUESTS_FIELD_NUMBER: _builtins.int
+    active_requests: _builtins.int
+    """As in Load, from all callers."""
+    def __init__(
+        self,
+        *,
+        active_requests: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WatchLoadResponse: _TypeAlias = WatchLoadResponse  # noqa: Y015
 
 @_typing.final
 class MeasureLinkRequest(_message.Message):

@@ -40,6 +40,11 @@ class WorkerServiceStub:
                 request_serializer=triptych_dot_v1_dot_worker__pb2.DescribeRequest.SerializeToString,
                 response_deserializer=triptych_dot_v1_dot_worker__pb2.DescribeResponse.FromString,
                 _registered_method=True)
+        self.WatchLoad = channel.unary_stream(
+                '/triptych.v1.WorkerService/WatchLoad',
+                request_serializer=triptych_dot_v1_dot_worker__pb2.WatchLoadRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_worker__pb2.WatchLoadResponse.FromString,
+                _registered_method=True)
         self.MeasureLink = channel.unary_unary(
                 '/triptych.v1.WorkerService/MeasureLink',
                 request_serializer=triptych_dot_v1_dot_worker__pb2.MeasureLinkRequest.SerializeToString,
@@ -63,6 +68,13 @@ class WorkerServiceServicer:
 
     def Describe(self, request, context):
         """Says what this worker is and how busy it is.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WatchLoad(self, request, context):
+        """Says how many requests this worker has, at once and then after each change, ten times a second at most.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -96,6 +108,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.Describe,
                     request_deserializer=triptych_dot_v1_dot_worker__pb2.DescribeRequest.FromString,
                     response_serializer=triptych_dot_v1_dot_worker__pb2.DescribeResponse.SerializeToString,
+            ),
+            'WatchLoad': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchLoad,
+                    request_deserializer=triptych_dot_v1_dot_worker__pb2.WatchLoadRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_worker__pb2.WatchLoadResponse.SerializeToString,
             ),
             'MeasureLink': grpc.unary_unary_rpc_method_handler(
                     servicer.MeasureLink,
@@ -141,6 +158,33 @@ class WorkerService:
             '/triptych.v1.WorkerService/Describe',
             triptych_dot_v1_dot_worker__pb2.DescribeRequest.SerializeToString,
             triptych_dot_v1_dot_worker__pb2.DescribeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchLoad(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/triptych.v1.WorkerService/WatchLoad',
+            triptych_dot_v1_dot_worker__pb2.WatchLoadRequest.SerializeToString,
+            triptych_dot_v1_dot_worker__pb2.WatchLoadResponse.FromString,
             options,
             channel_credentials,
             insecure,

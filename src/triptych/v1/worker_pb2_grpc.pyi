@@ -35,6 +35,8 @@ class WorkerServiceStub:
     def __new__(cls, channel: _aio.Channel) -> WorkerServiceAsyncStub: ...
     Describe: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DescribeRequest, _worker_pb2.DescribeResponse]
     """Says what this worker is and how busy it is."""
+    WatchLoad: _grpc.UnaryStreamMultiCallable[_worker_pb2.WatchLoadRequest, _worker_pb2.WatchLoadResponse]
+    """Says how many requests this worker has, at once and then after each change, ten times a second at most."""
     MeasureLink: _grpc.UnaryUnaryMultiCallable[_worker_pb2.MeasureLinkRequest, _worker_pb2.MeasureLinkResponse]
     """Has another worker write to this one, as it would for a ticket, and times it."""
     MatchPrefix: _grpc.UnaryUnaryMultiCallable[_worker_pb2.MatchPrefixRequest, _worker_pb2.MatchPrefixResponse]
@@ -49,6 +51,8 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Describe: _aio.UnaryUnaryMultiCallable[_worker_pb2.DescribeRequest, _worker_pb2.DescribeResponse]  # type: ignore[assignment]
     """Says what this worker is and how busy it is."""
+    WatchLoad: _aio.UnaryStreamMultiCallable[_worker_pb2.WatchLoadRequest, _worker_pb2.WatchLoadResponse]  # type: ignore[assignment]
+    """Says how many requests this worker has, at once and then after each change, ten times a second at most."""
     MeasureLink: _aio.UnaryUnaryMultiCallable[_worker_pb2.MeasureLinkRequest, _worker_pb2.MeasureLinkResponse]  # type: ignore[assignment]
     """Has another worker write to this one, as it would for a ticket, and times it."""
     MatchPrefix: _aio.UnaryUnaryMultiCallable[_worker_pb2.MatchPrefixRequest, _worker_pb2.MatchPrefixResponse]  # type: ignore[assignment]
@@ -66,6 +70,14 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.DescribeResponse, _abc.Awaitable[_worker_pb2.DescribeResponse]]:
         """Says what this worker is and how busy it is."""
+
+    @_abc_1.abstractmethod
+    def WatchLoad(
+        self,
+        request: _worker_pb2.WatchLoadRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.WatchLoadResponse], _abc.AsyncIterator[_worker_pb2.WatchLoadResponse]]:
+        """Says how many requests this worker has, at once and then after each change, ten times a second at most."""
 
     @_abc_1.abstractmethod
     def MeasureLink(

@@ -26,7 +26,9 @@ from triptych.transfer.leases import Leases
 from triptych.transfer.redeemer import TicketRedeemer
 from triptych.transfer.service import TransferService
 from triptych.transfer.tensor_specs import DATA_TYPES
+from triptych.workers.active_requests import ActiveRequests
 from triptych.workers.device import Device
+from triptych.workers.device_ids import device_id
 from triptych.workers.metrics import WorkerMetrics
 from triptych.workers.watchdog import Watchdog
 
@@ -42,6 +44,9 @@ class WorkerStage(Protocol):
 
     def describe(self) -> pb.WorkerInfo:
         """The fields of the worker's description that this stage knows."""
+
+    def backlogs(self) -> list[pb.Backlog]:
+        """What waits for it. Unlike `describe`, this is called on the event loop only."""
 
     def match_prefix(self, prompt: pb.Prompt) -> int: ...
 
@@ -62,12 +67,13 @@ class Worker(pb.WorkerServiceServicer):
         self.host = settings.advertise_host or advertised_host(settings.host)
         self._owner = pb.Owner(instance_id=secrets.token_hex(8))
         self._pools: list[Pool] = []
-        self._active_requests = 0
+        self._active_requests = ActiveRequests()
         self.fast_paths = FastPaths(settings.fast_paths)
         self.checkpoint = Checkpoint.from_settings(settings)
         # Reading these loads the processor, so a bad one fails now and no request waits for it.
         logger.debug("answers end at the tokens %s", sorted(self.checkpoint.eos_token_ids))
         self.device = Device(settings, self.checkpoint.context_tokens, roles)
+        self._device_id = device_id(self.device.torch)
         self.model = _identify(self.checkpoint, self.device)
         self.server = Server(settings, settings.worker_token, "--worker-token")
         self.watchdog = Watchdog(settings.step_timeout_seconds, self.server.set_healthy)
@@ -144,16 +150,13 @@ class Worker(pb.WorkerServiceServicer):
     @contextmanager
     def handling(self, request_id: str, tokens: int = 0) -> Iterator[Reservation]:
         """Count, log and admit one request. Yields its reservation in the queue."""
-        self._active_requests += 1
-        try:
-            with (
-                logged_request(request_id, self._metrics.count_request),
-                self._queue.reserve() as reservation,
-            ):
-                reservation.add(tokens)
-                yield reservation
-        finally:
-            self._active_requests -= 1
+        with (
+            self._active_requests.one_more(),
+            logged_request(request_id, self._metrics.count_request),
+            self._queue.reserve() as reservation,
+        ):
+            reservation.add(tokens)
+            yield reservation
 
     async def MeasureLink(
         self, request: pb.MeasureLinkRequest, context: Context
@@ -175,7 +178,16 @@ class Worker(pb.WorkerServiceServicer):
         return pb.ClearCacheResponse()
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
-        return pb.DescribeResponse(worker=self.describe())
+        info = self.describe()
+        backlogs = [backlog for stage in self.stages for backlog in stage.backlogs()]
+        info.load.backlogs.extend(each for each in backlogs if each.stage in self.roles)
+        return pb.DescribeResponse(worker=info)
+
+    async def WatchLoad(
+        self, request: pb.WatchLoadRequest, context: Context
+    ) -> AsyncIterator[pb.WatchLoadResponse]:
+        async for count in self._active_requests.watch():
+            yield pb.WatchLoadResponse(active_requests=count)
 
     def describe(self) -> pb.WorkerInfo:
         pools = [
@@ -193,12 +205,15 @@ class Worker(pb.WorkerServiceServicer):
             owner=self._owner,
             pid=os.getpid(),
             device=str(self.device.torch),
+            device_id=self._device_id,
             model=self.model,
             capabilities=pb.Capabilities(
-                lease_ttl_seconds=self.leases.ttl_seconds, has_feed=pb.STAGE_DECODE in self.roles
+                lease_ttl_seconds=self.leases.ttl_seconds,
+                has_feed=pb.STAGE_DECODE in self.roles,
+                has_load_stream=True,
             ),
             load=pb.Load(
-                active_requests=self._active_requests,
+                active_requests=self._active_requests.count,
                 leases=len(self.leases),
                 pools=pools,
                 rows_received=self.redeemer.rows_received,
@@ -229,7 +244,7 @@ class Worker(pb.WorkerServiceServicer):
         return (running_tokens + 2 * queued_tokens) * len(self.roles)
 
     def _is_busy(self) -> bool:
-        return bool(self._active_requests or len(self.leases) or self.transfers.writes)
+        return bool(self._active_requests.count or len(self.leases) or self.transfers.writes)
 
 
 def _identify(checkpoint: Checkpoint, device: Device) -> pb.ModelIdentity:

@@ -20,8 +20,10 @@ from triptych.runner.interface import Runner, RunnerInputs
 from triptych.runner.stock import ATTENTION
 from triptych.settings import LanguageSettings
 from triptych.telemetry.tracing import span
+from triptych.workers.backends.backlog import EngineBacklog
 from triptych.workers.backends.early_starts import EarlyStartBudget
 from triptych.workers.backends.embeddings import EmbeddingInbox, needed_after
+from triptych.workers.backends.hf_load import engine_load
 from triptych.workers.backends.interface import Divert, GenerationJob, token_message
 from triptych.workers.backends.kv_pool import KvPoolBuilder
 from triptych.workers.worker import Worker
@@ -85,6 +87,8 @@ class HfBackend:
         executor = DeviceExecutor(runner, kv, device.thread, layout)
         self._engine = Engine(executor, kv.allocator, layout, limits)
         self._kv_cache = self._engine.scheduler.cache
+        self._backlog = EngineBacklog()
+        self._max_batch_size = settings.max_batch_size
         self._max_tail_tokens = settings.max_tail_tokens
         self._early_starts = EarlyStartBudget(
             batch_size=settings.max_batch_size,
@@ -115,6 +119,11 @@ class HfBackend:
                 ),
             ),
         )
+
+    def backlogs(self) -> list[pb.Backlog]:
+        handoffs = self._worker.leases.count_in(self._kv)
+        load = engine_load(self._engine, self._kv.allocator, self._max_batch_size, handoffs)
+        return self._backlog.measure(load)
 
     def match_prefix(self, prompt: pb.Prompt) -> int:
         keys = block_keys(prompt, self._block_size)
@@ -167,7 +176,9 @@ class HfBackend:
             self._adopt_rows(sequence, handoff.ticket)
         elif has_ticket:
             sequence.stored_tokens = handoff.ticket.kv.token_count
-        async with self._engine.admit(sequence):
+        async with AsyncExitStack() as held:
+            held.enter_context(self._backlog.answering(job.transcript))
+            await held.enter_async_context(self._engine.admit(sequence))
             cached_tokens = sequence.computed
             if not has_ticket:
                 self._check_tail(job, sequence)

@@ -107,6 +107,9 @@ class Backend(Protocol):
     def describe(self) -> pb.WorkerInfo:
         """The back end, its capabilities and its counters."""
 
+    def backlogs(self) -> list[pb.Backlog]:
+        """What waits for prefill alone, and for decode alone."""
+
     def match_prefix(self, prompt: pb.Prompt) -> int:
         """How many of a checked prompt's tokens need neither embeddings nor a hand-off."""
 

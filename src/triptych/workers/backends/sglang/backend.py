@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
 
+import sglang
 import torch
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from triptych.protocol.ranges import total_count
 from triptych.rpc.addresses import check_allowed, free_port, is_loopback, join_address
 from triptych.settings import LanguageSettings, PrefillSettings
 from triptych.telemetry.tracing import span
+from triptych.workers.backends.backlog import EngineBacklog
 from triptych.workers.backends.embeddings import EmbeddingInbox, needed_after
 from triptych.workers.backends.interface import Divert, GenerationJob, token_message
 from triptych.workers.backends.sglang.arguments import (
@@ -28,6 +30,7 @@ from triptych.workers.backends.sglang.arguments import (
 )
 from triptych.workers.backends.sglang.engine import SglangEngine
 from triptych.workers.backends.sglang.images import check_only_images, image_data
+from triptych.workers.backends.sglang.load import engine_load, load_message
 from triptych.workers.backends.sglang.local_rendezvous import LocalRendezvous, Stream
 from triptych.workers.backends.sglang.sizes import check_engine_fits, pool_arguments
 from triptych.workers.backends.sglang.support import check_runs_on_sglang, config_overrides
@@ -54,6 +57,7 @@ class SglangBackend:
         self._worker = worker
         self._allowed_peers = settings.allowed_peers
         self._inbox = inbox
+        self._backlog = EngineBacklog()
         self._rendezvous = None
         self._local_rendezvous = LocalRendezvous() if len(worker.roles) > 1 else None
         arguments = _engine_arguments(worker, settings)
@@ -72,6 +76,7 @@ class SglangBackend:
     def describe(self) -> pb.WorkerInfo:
         return pb.WorkerInfo(
             backend=pb.BACKEND_SGLANG,
+            backend_version=sglang.__version__,
             capabilities=pb.Capabilities(
                 max_context_tokens=self.context_tokens,
                 max_image_tokens=self._inbox.pool.allocator.capacity if self._inbox else 0,
@@ -80,8 +85,11 @@ class SglangBackend:
                 handoff_kind=pb.HANDOFF_KIND_RENDEZVOUS,
                 rendezvous=self._rendezvous,
             ),
-            load=_load(self._engine),
+            load=load_message(self._engine.loads(), self._engine.page_size),
         )
+
+    def backlogs(self) -> list[pb.Backlog]:
+        return self._backlog.measure(engine_load(self._engine.loads()))
 
     def match_prefix(self, prompt: pb.Prompt) -> int:
         return 0  # SGLang looks into its cache only once it has the embeddings
@@ -138,7 +146,7 @@ class SglangBackend:
             )
         check_only_images(job.prompt)
         rendezvous = handoff.rendezvous
-        with span("run decode"):
+        with span("run decode"), self._backlog.answering(job.transcript):
             stream = await self._decode_stream(job, rendezvous)
             async with aclosing(stream):
                 is_first = True
@@ -233,25 +241,6 @@ def _engine_arguments(worker: Worker, settings: LanguageSettings) -> dict[str, A
         "sleep_on_idle": True,
         "watchdog_timeout": settings.step_timeout_seconds,
     }
-
-
-def _load(engine: SglangEngine) -> pb.Load:
-    loads = engine.loads()
-    moments = [load.decode_moments for load in loads if load.decode_moments]
-    kv = pb.PoolUsage(
-        name="kv",
-        used_rows=-(-sum(load.num_used_tokens for load in loads) // engine.page_size),
-        total_rows=sum(load.max_total_num_tokens for load in loads) // engine.page_size,
-    )
-    return pb.Load(
-        waiting_requests=sum(load.num_waiting_reqs for load in loads),
-        batches=sum(int(steps) for steps, *_ in moments),
-        work=pb.Work(
-            prefill_seconds=sum(load.total_prefill_busy_us for load in loads) / 1e6,
-            decode_seconds=sum(microseconds for _, _, microseconds, *_ in moments) / 1e6,
-        ),
-        pools=[kv] if kv.total_rows else [],
-    )
 
 
 def _copy_with_digest(pool: Tensor, rows: list[int]) -> tuple[Tensor, str]:
