@@ -22,6 +22,7 @@ from triptych_gateway.metrics import GatewayMetrics
 from triptych_gateway.outputs.detokenizer import Detokenizer
 from triptych_gateway.progress import ProgressBoard
 from triptych_gateway.request.generation import GenerationRequest, PreparedRequest
+from triptych_gateway.request.needs import needs_of_export
 from triptych_gateway.request.pipeline import Pipeline
 from triptych_gateway.request.queues import RequestQueues
 from triptych_gateway.request.recovery import Recovery
@@ -107,7 +108,8 @@ class Gateway:
                 raise InvalidRequest(
                     f"it has {len(other_pages) + 1} pages, but an embedding file holds one image"
                 )
-            encoder = await self._router.least_busy_encoder(loaded.expansion)
+            needs = needs_of_export(loaded)
+            encoder = await self._router.least_busy_encoder(needs, loaded.expansion.rows)
             return await encoder.export(loaded)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:

@@ -6,9 +6,8 @@ from triptych import v1 as pb
 from triptych_gateway.fleet.replica import Replica
 
 
-def backlog_seconds(replicas: list[Replica], stage: "pb.Stage.ValueType") -> float:
-    """How long a stage's healthy workers would take over the work that waits for them alone."""
-    workers = [each for each in replicas if each.stage == stage and not each.problem]
+def backlog_seconds(workers: list[Replica], stage: "pb.Stage.ValueType") -> float:
+    """How long a stage's workers would take over the work that waits for them alone."""
     reports = [each for worker in workers for each in worker.info.load.backlogs]
     backlogs = [each for each in reports if each.stage == stage]
     rates = [each.tokens_per_second for each in backlogs if each.tokens_per_second]

@@ -17,7 +17,8 @@ from triptych.settings import GatewaySettings
 from triptych_gateway.fleet.backlog import backlog_seconds
 from triptych_gateway.fleet.capacity import CapacityCheck
 from triptych_gateway.fleet.discovery import Discovery, ReplicaKey
-from triptych_gateway.fleet.groups import WorkerGroup, WorkerNeeds, check_modalities, find_groups
+from triptych_gateway.fleet.groups import WorkerGroup, check_servable, find_groups
+from triptych_gateway.fleet.needs import WorkerNeeds
 from triptych_gateway.fleet.replica import REFRESH_SECONDS, Replica
 from triptych_gateway.fleet.worker_client import WorkerClient
 
@@ -47,17 +48,22 @@ class Fleet:
     def replicas(self) -> list[Replica]:
         return [self._replicas[key] for key in sorted(self._replicas)]
 
+    def healthy(self, stage: "pb.Stage.ValueType") -> list[Replica]:
+        return [each for each in self.replicas() if each.stage == stage and not each.problem]
+
     def count_healthy(self, stage: "pb.Stage.ValueType") -> int:
-        return sum(replica.stage == stage and not replica.problem for replica in self.replicas())
+        return len(self.healthy(stage))
+
+    def has_first_release(self, stage: "pb.Stage.ValueType") -> bool:
+        return any(replica.is_first_release for replica in self.healthy(stage))
 
     def backlog_seconds(self, stage: "pb.Stage.ValueType") -> float:
         """As of the last `refresh`."""
-        return backlog_seconds(self.replicas(), stage)
+        return backlog_seconds(self.healthy(stage), stage)
 
     def pool_tokens(self, stage: "pb.Stage.ValueType") -> list[int]:
         """The size of each healthy worker's KV pool."""
-        healthy = [each for each in self.replicas() if each.stage == stage and not each.problem]
-        return [replica.info.capabilities.pool_tokens for replica in healthy]
+        return [replica.info.capabilities.pool_tokens for replica in self.healthy(stage)]
 
     def context_tokens(self) -> int:
         """The longest request that the fleet can serve. During an outage it is as it last was."""
@@ -76,7 +82,7 @@ class Fleet:
             try:
                 return self._find_group(needs)
             except Unavailable:
-                check_modalities(self.replicas(), needs)
+                check_servable(self.replicas(), needs)
                 # The fleet may be whole, and only lack a worker that is large enough.
                 outage_start = min(started, self._last_whole[needs.encoder])
                 if time.monotonic() - outage_start > self._recovery_seconds:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, Unavailable
 from triptych.models.digests import is_same_model
-from triptych.protocol.names import modality_name, stage_name
+from triptych.protocol.names import stage_name
+from triptych_gateway.fleet.needs import WorkerNeeds
 from triptych_gateway.fleet.replica import STAGES, Replica
 
 ListReplicas = Callable[[], list[Replica]]
@@ -14,22 +15,10 @@ LANGUAGE_STAGES = [pb.STAGE_PREFILL, pb.STAGE_DECODE]
 
 
 @dataclass(frozen=True)
-class WorkerNeeds:
-    """What a request asks of the workers that serve it."""
-
-    encoder: bool = False
-    context_tokens: int = 0  # its prompt and its longest answer
-    model: pb.ModelIdentity | None = (
-        None  # once an answer has begun, only that model may carry it on
-    )
-    modalities: frozenset["pb.Modality.ValueType"] = frozenset()  # besides text and images
-
-
-@dataclass(frozen=True)
 class WorkerGroup:
     """The healthy workers that agree with one decode worker on the model and the KV hand-off.
 
-    A worker whose KV pool is too small for the request, or that cannot take its video or audio, is
+    A worker whose KV pool is too small for the request, or that cannot take all that it holds, is
     no member. The members are looked up at each use, since they may change while a request runs.
     """
 
@@ -44,13 +33,15 @@ class WorkerGroup:
 
     def members(self, stage: "pb.Stage.ValueType") -> list[Replica]:
         """Raises `Unavailable`, with the reason, where it would be empty."""
-        agreeing = [each for each in self._agreeing(stage) if _takes(each, self.needs)]
-        if not agreeing:
-            raise Unavailable(f"no {stage_name(stage)} worker that is ready takes video or audio")
+        agreeing = self._agreeing(stage)
+        able = [each for each in agreeing if not self.needs.lacking_in(each)]
+        if not able:
+            lacking = self.needs.lacking_in(agreeing[0])
+            raise Unavailable(f"no {stage_name(stage)} worker that is ready takes {lacking}")
         if stage not in LANGUAGE_STAGES:
-            return agreeing
+            return able
         tokens = self.needs.context_tokens
-        if large_enough := [replica for replica in agreeing if _context_of(replica) >= tokens]:
+        if large_enough := [replica for replica in able if _context_of(replica) >= tokens]:
             return large_enough
         raise Unavailable(f"no {stage_name(stage)} worker that is ready holds {tokens} tokens")
 
@@ -108,20 +99,13 @@ def find_groups(list_replicas: ListReplicas, needs: WorkerNeeds) -> Iterator[Wor
         raise Unavailable(problems[0] if problems else "no decode worker has the answer's model")
 
 
-def check_modalities(replicas: list[Replica], needs: WorkerNeeds) -> None:
+def check_servable(replicas: list[Replica], needs: WorkerNeeds) -> None:
     """Refuse a request if a whole stage is up and cannot take it, since no wait would help."""
-    for stage in STAGES if needs.modalities else ():
+    for stage in STAGES:
         known = [replica for replica in replicas if replica.stage == stage]
-        if known and all(not each.problem and not _takes(each, needs) for each in known):
-            names = " or ".join(map(modality_name, sorted(needs.modalities)))
-            raise InvalidRequest(
-                f"no {stage_name(stage)} worker takes {names}: that needs --backend hf, and "
-                "workers of the gateway's release"
-            )
-
-
-def _takes(replica: Replica, needs: WorkerNeeds) -> bool:
-    return needs.modalities.issubset(replica.info.capabilities.modalities)
+        if known and all(not each.problem and needs.lacking_in(each) for each in known):
+            lacking = needs.lacking_in(known[0])
+            raise InvalidRequest(f"no {stage_name(stage)} worker takes {lacking}")
 
 
 def _context_of(replica: Replica) -> int:
@@ -148,4 +132,6 @@ def _traits(info: pb.WorkerInfo, stage: "pb.Stage.ValueType") -> dict[str, objec
         traits["back end"] = pb.Backend.Name(info.backend)
         traits["hand-off"] = pb.HandoffKind.Name(info.capabilities.handoff_kind)
         traits["block size"] = info.capabilities.block_size_tokens
+        if info.backend_version:
+            traits["back end version"] = info.backend_version
     return traits

@@ -70,6 +70,11 @@ class Replica:
         return bool(self._poll) and time.monotonic() - self._polled_at > SLOW_SECONDS
 
     @property
+    def is_first_release(self) -> bool:
+        """Every later worker hashes the whole of its weights."""
+        return not self.info.model.whole_weights_digest
+
+    @property
     def load(self) -> int:
         """Its calls from all gateways. Our own count at once, so that a burst is spread."""
         return self.active_calls + self._others_calls

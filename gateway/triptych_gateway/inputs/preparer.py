@@ -56,7 +56,8 @@ class Preparer:
         samplings = await asyncio.to_thread(
             samplings_for, request, prompt, context_tokens, self._checkpoint, self._settings
         )
-        return PreparedRequest(prompt, images, samplings, parsing)
+        is_seeded = request.sampling.HasField("seed") and samplings[0].temperature > 0
+        return PreparedRequest(prompt, images, samplings, parsing, is_seeded)
 
     async def verify_images(self, prepared: PreparedRequest, memory: Reservation) -> None:
         await self._loader.verify(prepared.images, memory)

@@ -39,6 +39,7 @@ class PreparedRequest:
     images: list[LoadedImage]
     samplings: list[pb.Sampling]  # one for each answer, with every default filled in
     parsing: ParsingPlan | None = None  # if its answers may hold reasoning or calls
+    is_seeded: bool = False  # whether it samples from a seed that its caller chose
 
     @property
     def context_tokens(self) -> int:

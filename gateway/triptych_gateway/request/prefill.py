@@ -24,8 +24,10 @@ async def prefill(
             )
             attempt.remember_cached(handoff.source, answer)
             reply = await handoff.source.prefill(request)
+    if reply.handoff.HasField("ticket"):
+        # Once its client has a token, no other model can take the answer over.
+        attempt.placement.check_can_decode()
+        handoff.ticket = reply.handoff.ticket
     attempt.stats.record_cached(reply.cached_tokens)
     answer.extend([reply.token])
-    if reply.handoff.HasField("ticket"):
-        handoff.ticket = reply.handoff.ticket
     handoff.prefilled.set()

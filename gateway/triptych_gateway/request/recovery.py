@@ -21,14 +21,13 @@ from triptych.errors import (
     Unavailable,
 )
 from triptych.protocol.names import stage_name
-from triptych.protocol.prompts import clip_modalities
 from triptych.settings import FrontSettings
-from triptych_gateway.fleet.groups import WorkerNeeds
 from triptych_gateway.fleet.replica import Replica
 from triptych_gateway.fleet.session import cancel_if_any_lost
 from triptych_gateway.fleet.worker_client import WorkerClient
 from triptych_gateway.request.attempt import ActiveRequest, Attempt
 from triptych_gateway.request.bans import Bans
+from triptych_gateway.request.needs import needs_of_request
 from triptych_gateway.routing.broken_links import BrokenLinks
 from triptych_gateway.routing.router import Router
 
@@ -54,9 +53,7 @@ class Recovery:
         prompt = request.prepared.prompt
         self._bans.check(prompt)
         budget = RetryBudget(prompt, self._settings, self._bans, self._router.broken_links)
-        needs = WorkerNeeds(
-            bool(prompt.images), request.prepared.context_tokens, modalities=clip_modalities(prompt)
-        )
+        needs = await needs_of_request(request.prepared, self._router.fleet, self._settings)
         is_first = True
         while unfinished := [answer for answer in request.answers if not answer.finish_reason]:
             placement = await self._router.place(prompt, needs, budget.failures)

@@ -1,6 +1,7 @@
 """Ranks a stage's replicas by whether a request fits on them, and by how busy they are."""
 
 from collections import Counter
+from collections.abc import Callable
 
 from triptych import v1 as pb
 from triptych_gateway.fleet.replica import Replica
@@ -9,6 +10,13 @@ from triptych_gateway.fleet.replica import Replica
 # An encoder's hits do not queue, and decode runs its calls in one batch.
 SPARE_CALLS = {pb.STAGE_ENCODER: 16, pb.STAGE_PREFILL: 4, pb.STAGE_DECODE: 8}
 SPARE_RATIO = 1.5
+
+IsUnfit = Callable[[Replica], bool]
+
+
+def if_possible_without(replicas: list[Replica], is_unfit: IsUnfit) -> list[Replica]:
+    """The fit replicas, or all of them if none is."""
+    return [replica for replica in replicas if not is_unfit(replica)] or replicas
 
 
 def holding_images(replicas: list[Replica], image_tokens: int) -> list[Replica]:
@@ -20,7 +28,7 @@ def holding_images(replicas: list[Replica], image_tokens: int) -> list[Replica]:
     def is_too_small(replica: Replica) -> bool:
         return 0 < replica.info.capabilities.max_image_tokens < image_tokens
 
-    return [replica for replica in replicas if not is_too_small(replica)] or replicas
+    return if_possible_without(replicas, is_too_small)
 
 
 def shortlist(replicas: list[Replica], failures: Counter[Replica]) -> list[Replica]:

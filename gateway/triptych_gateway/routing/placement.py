@@ -1,7 +1,7 @@
 """Chooses the workers for one attempt at a request."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from triptych import v1 as pb
@@ -12,9 +12,7 @@ from triptych_gateway.fleet.replica import Replica
 from triptych_gateway.fleet.worker_client import WorkerClient
 from triptych_gateway.routing.affinity import CacheAffinity, TilesByImage
 from triptych_gateway.routing.broken_links import BrokenLinks
-from triptych_gateway.routing.load import holding_images, shortlist
-
-IsUnfit = Callable[[Replica], bool]
+from triptych_gateway.routing.load import IsUnfit, holding_images, if_possible_without, shortlist
 
 
 class Placement:
@@ -58,6 +56,10 @@ class Placement:
             return self._use(combined)
         return self._use(self._choose(pb.STAGE_DECODE, self._is_cut_off_from(prefill.replica)))
 
+    def check_can_decode(self) -> None:
+        """Raises `Unavailable` if the group's last decode worker has left since it was chosen."""
+        self.group.members(pb.STAGE_DECODE)
+
     def choose_encoders(
         self, images: dict[int, LoadedImage], prefill: WorkerClient
     ) -> dict[WorkerClient, TilesByImage]:
@@ -83,8 +85,8 @@ class Placement:
     def _shortlist(self, stage: "pb.Stage.ValueType", is_unfit: IsUnfit) -> list[Replica]:
         """When all are unfit, all are tried: a broken link may have healed."""
         members = holding_images(self.group.members(stage), self._image_tokens)
-        fit = [replica for replica in members if not is_unfit(replica)]
-        return shortlist(fit or members, self._failures)
+        fit = if_possible_without(members, is_unfit)
+        return shortlist(if_possible_without(fit, self.group.needs.is_last_resort), self._failures)
 
     def _is_cut_off_from(self, prefill: Replica) -> IsUnfit:
         return partial(self._broken_links.is_broken, prefill)
