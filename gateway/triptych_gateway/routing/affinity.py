@@ -26,7 +26,7 @@ class CacheAffinity:
     """
 
     def __init__(self) -> None:
-        self._addresses: defaultdict[int, LRUCache[bytes | str, str]] = defaultdict(
+        self._addresses: defaultdict[int, LRUCache[bytes, str]] = defaultdict(
             lambda: LRUCache(REMEMBERED_KEYS)
         )
 
@@ -51,7 +51,9 @@ class CacheAffinity:
         for key in _prefix_keys(prompt, answer):
             last_seen_at[key] = replica.address
 
-    def for_images(self, encoders: list[Replica], images: dict[int, LoadedImage]) -> EncoderShares:
+    def for_images(
+        self, encoders: list[Replica], images: dict[int, LoadedImage], salt: str
+    ) -> EncoderShares:
         """Spreads a request's images, and the separate tiles of each, over the encoders."""
         shares: EncoderShares = defaultdict(dict)
         ring = sorted(encoders, key=lambda encoder: encoder.address)
@@ -66,20 +68,25 @@ class CacheAffinity:
                     encoder = ring[(first + tile) % len(ring)]
                     shares[encoder].setdefault(index, []).append(tile)
             else:
-                encoder = self._for_whole_image(encoders, image, tokens_given)
+                encoder = self._for_whole_image(encoders, _image_key(image, salt), tokens_given)
                 tokens_given[encoder] += image.expansion.rows
                 shares[encoder][index] = []
         return shares
 
     def _for_whole_image(
-        self, encoders: list[Replica], image: LoadedImage, tokens_given: Counter[Replica]
+        self, encoders: list[Replica], key: bytes, tokens_given: Counter[Replica]
     ) -> Replica:
         """The encoder that last saw the image, or else the one with least of this request."""
         last_seen_at = self._addresses[pb.STAGE_ENCODER]
-        familiar = [each for each in encoders if each.address == last_seen_at.get(image.key)]
+        familiar = [each for each in encoders if each.address == last_seen_at.get(key)]
         encoder = familiar[0] if familiar else min(encoders, key=lambda each: tokens_given[each])
-        last_seen_at[image.key] = encoder.address
+        last_seen_at[key] = encoder.address
         return encoder
+
+
+def _image_key(image: LoadedImage, salt: str) -> bytes:
+    """An encoder caches an image apart for each salt, so another's copy is of no use."""
+    return hashlib.sha256((image.key + salt).encode()).digest()[:8]
 
 
 def _prefix_keys(prompt: pb.Prompt, answer: Sequence[int]) -> list[bytes]:

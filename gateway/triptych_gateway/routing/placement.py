@@ -67,7 +67,7 @@ class Placement:
             encoders = [combined]
         else:
             encoders = self._shortlist(pb.STAGE_ENCODER, self._is_cut_off_from(prefill.replica))
-        shares = self._affinity.for_images(encoders, images)
+        shares = self._affinity.for_images(encoders, images, self._prompt.cache_salt)
         return {self._use(encoder): tiles for encoder, tiles in shares.items()}
 
     def remember_cached(self, worker: WorkerClient, answer: Sequence[int] = ()) -> None:
