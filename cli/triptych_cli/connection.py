@@ -1,13 +1,13 @@
 """How the client commands reach the gateway."""
 
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 import typer
 
-from triptych.client import DEFAULT_ADDRESS, Client, Tls
+from triptych.client import DEFAULT_ADDRESS, AsyncClient, Client, Tls
 from triptych.errors import ConnectionFailed, InvalidRequest
 from triptych.rpc.addresses import split_address
 from triptych.settings import Settings
@@ -33,15 +33,25 @@ class Connection(Settings):
 
     @contextmanager
     def open(self, timeout: float | None = None) -> Iterator[Client]:
+        with self._dialling() as tls, Client(self.gateway, timeout, self.api_key, tls) as client:
+            yield client
+
+    @asynccontextmanager
+    async def open_async(self) -> AsyncIterator[AsyncClient]:
+        with self._dialling() as tls:
+            async with AsyncClient(self.gateway, None, self.api_key, tls) as client:
+                yield client
+
+    @contextmanager
+    def _dialling(self) -> Iterator[Tls | None]:
+        """Yields what to dial with, and explains a connection that fails."""
         if self.gateway.startswith(("http://", "https://")):
             raise typer.BadParameter("give the gRPC host:port, not a URL", param_hint="--gateway")
         tls = Tls(self.ca, self.client_cert, self.client_key)
-        wants_tls = self.tls or tls != Tls()
-        with Client(self.gateway, timeout, self.api_key, tls if wants_tls else None) as client:
-            try:
-                yield client
-            except ConnectionFailed as error:
-                raise ConnectionFailed(self._explain(error)) from None
+        try:
+            yield tls if self.tls or tls != Tls() else None
+        except ConnectionFailed as error:
+            raise ConnectionFailed(self._explain(error)) from None
 
     def _explain(self, error: ConnectionFailed) -> str:
         """Say what to try next. gRPC gives the cause only as text, so dial again to learn it."""

@@ -20,6 +20,7 @@ from triptych_cli.commands.cache import cache
 from triptych_cli.commands.chat import chat
 from triptych_cli.commands.encode import encode
 from triptych_cli.commands.health import health
+from triptych_cli.commands.plan import plan
 from triptych_cli.commands.status import status
 from triptych_cli.commands.up import up
 from triptych_cli.connection import Connection
@@ -35,7 +36,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(with_flags(UpSettings)(up))
-for command in (ask, chat, encode, status, doctor):
+for command in (ask, chat, encode, status, plan, doctor):
     app.command()(with_flags(Connection)(command))
 app.command()(with_flags(BatchConnection)(batch))
 app.command()(health)

@@ -1,0 +1,1 @@
+"""Measures a running stack, and sizes a fleet from that."""
