@@ -1,0 +1,25 @@
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  name: triptych-prefill
+spec:
+  scaleTargetRef: {name: triptych-prefill}
+  maxReplicaCount: 8
+  triggers:
+    # Enough workers to get through what waits in two seconds. Each gateway reports the whole fleet.
+    - name: backlog
+      type: prometheus
+      metricType: AverageValue
+      metadata:
+        query: >-
+          max(avg_over_time(triptych_backlog_seconds{stage="prefill"}[1m])
+          * triptych_healthy_workers{stage="prefill"})
+        threshold: "2"
+        ignoreNullValues: "false" # with no gateway to ask, the count stays as it is
+    # Workers that keep up have no backlog. This keeps them, until they would be under 70% busy.
+    - name: busy
+      type: prometheus
+      metricType: AverageValue
+      metadata:
+        query: sum(rate(triptych_work_seconds_total{work="prefill"}[1m]))
+        threshold: "0.7"
