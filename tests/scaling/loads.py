@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from collections import Counter
 from contextlib import asynccontextmanager
 from functools import cache
 
@@ -47,3 +48,17 @@ async def backlogs(http):
     families = text_string_to_metric_families((await http.get("/metrics")).text)
     [family] = [each for each in families if each.name == "triptych_backlog_seconds"]
     return {sample.labels["stage"]: sample.value for sample in family.samples}
+
+
+async def assert_backlog_names(stack, stage, callers):
+    """Under load, the stage has by far the most on average. Afterwards none has any."""
+    totals = Counter()
+    async with under_load(stack.client, heavy_on(stage), callers) as answers:
+        while len(answers) < callers // 2:
+            totals.update(await backlogs(stack.http))
+            await asyncio.sleep(0.02)
+    [(first, most), (_, second), _] = totals.most_common()
+    assert first == stage, totals
+    assert most > 2 * second, totals
+    await stack.assert_nothing_held()
+    assert not any((await backlogs(stack.http)).values())

@@ -1,13 +1,12 @@
 """`triptych_backlog_seconds` names the stage that is behind, and no stage that waits for it."""
 
 import asyncio
-from collections import Counter
 from contextlib import AsyncExitStack
 
 import httpx
 import pytest
 
-from tests.scaling.loads import ask, backlogs, heavy_on, under_load
+from tests.scaling.loads import ask, assert_backlog_names, backlogs, heavy_on
 from tests.support.pictures import photo
 from tests.support.stack import WORKERS, eventually, paused, running_stack, serve
 from triptych import message
@@ -22,16 +21,7 @@ def picture(number):
 
 @pytest.mark.parametrize("stage", WORKERS)
 async def test_it_names_the_stage_that_a_load_leans_on(stack, stage):
-    totals = Counter()
-    async with under_load(stack.client, heavy_on(stage), callers=8) as answers:
-        while len(answers) < 4:
-            totals.update(await backlogs(stack.http))
-            await asyncio.sleep(0.02)
-    [(first, most), (_, second), _] = totals.most_common()
-    assert first == stage
-    assert most > 2 * second
-    await stack.assert_nothing_held()
-    assert await backlogs(stack.http) == AT_REST
+    await assert_backlog_names(stack, stage, callers=8)
 
 
 @pytest.fixture(scope="module")

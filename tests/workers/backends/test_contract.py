@@ -6,6 +6,7 @@ from contextlib import aclosing
 
 import pytest
 
+from tests.scaling.loads import assert_backlog_names
 from tests.support import clips
 from tests.support.by_hand import ByHand
 from tests.support.pictures import photo
@@ -66,6 +67,11 @@ async def test_the_prefix_cache_its_salt_and_clearing_it(stack):
     assert [await cached(), await cached(), await cached("a")] == [0, 64, 0]
     await stack.client.clear_caches()
     assert await cached() == 0
+
+
+@pytest.mark.parametrize("stage", ["prefill", "decode"])
+async def test_the_backlog_names_the_stage_that_a_load_leans_on(stack, stage):
+    await assert_backlog_names(stack, stage, callers=4)
 
 
 async def test_six_requests_at_once(stack):
