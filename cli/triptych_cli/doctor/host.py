@@ -11,6 +11,8 @@ from triptych.errors import StartupError
 from triptych_cli.doctor.finding import Finding, Verdict
 from triptych_cli.extras import require
 
+KERNEL_DRIVER = Path("/proc/driver/nvidia/version")
+
 
 def check_host() -> Iterator[Finding]:
     try:
@@ -28,11 +30,7 @@ def _gpus() -> Iterator[Finding]:
     import torch
 
     if not torch.cuda.is_available():
-        if Path("/proc/driver/nvidia/version").exists():
-            cuda = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
-            yield Verdict.FAIL, f"an NVIDIA driver is loaded, but torch ({cuda}) sees no GPU"
-        else:
-            yield Verdict.WARN, "no GPU: workers will use the CPU, and need no CuPy"
+        yield _why_no_gpu()
         return
     indices = range(torch.cuda.device_count())
     for index in indices:
@@ -45,6 +43,24 @@ def _gpus() -> Iterator[Finding]:
         else:
             yield Verdict.WARN, f"cuda:{one} and cuda:{other} have no peer access: copies are slow"
     yield _cupy()
+
+
+def _why_no_gpu() -> Finding:
+    import torch
+
+    from triptych.workers.cuda_driver import driver_cuda_version, old_driver_problem
+
+    if problem := old_driver_problem():
+        return Verdict.FAIL, problem
+    if not KERNEL_DRIVER.exists():
+        return Verdict.WARN, "no GPU: workers will use the CPU, and need no CuPy"
+    if not driver_cuda_version():
+        return Verdict.FAIL, (
+            "an NVIDIA driver is loaded, but its libcuda.so.1 is not found. Give the container a "
+            "GPU, or put the library's folder on LD_LIBRARY_PATH"
+        )
+    cuda = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
+    return Verdict.FAIL, f"an NVIDIA driver is loaded, but torch ({cuda}) sees no GPU"
 
 
 def _cupy() -> Finding:

@@ -1,6 +1,7 @@
 """Where and in what type a worker computes, and how large its pools are there."""
 
 import asyncio
+import logging
 import re
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -13,10 +14,13 @@ from triptych.errors import StartupError
 from triptych.memory.layout import CacheLayout
 from triptych.memory.pool import Pool, RowShapes, row_bytes
 from triptych.settings import MIB, EmbeddingPoolSettings, EngineSettings, WorkerSettings
+from triptych.workers.cuda_driver import old_driver_problem
 from triptych.workers.device_claims import claim_device
 from triptych.workers.gpu_share import GpuShare, MemoryClaim
 from triptych.workers.shared_cores import SharedCores
 from triptych.workers.watchdog import WatchedThread, WorkContext
+
+logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
@@ -146,10 +150,18 @@ def _torch_dtype(name: str, is_gpu: bool) -> torch.dtype:
 
 
 def _torch_device(name: str) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    if name == "cpu":
         return torch.device("cpu")
     if not (match := re.fullmatch(r"auto|cuda(?::(\d+))?", name)):
         raise StartupError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
+    if not torch.cuda.is_available():
+        problem = old_driver_problem()
+        if name == "auto":
+            if problem:
+                logger.warning("running on the CPU, because %s", problem)
+            return torch.device("cpu")
+        if problem:
+            raise StartupError(f"--device is {name}, but {problem}")
     index = int(match[1] or 0)
     count = torch.cuda.device_count()
     if index >= count:
