@@ -1,10 +1,12 @@
-# docker build --target gateway .   (no torch)
-# docker build --target worker .    (encoder, prefill and decode; CUDA comes in torch's wheels)
-FROM python:3.11-slim-bookworm AS base
+# `make images` builds both targets:
+#   gateway   has no torch
+#   worker    runs the encoder, prefill and decode; CUDA comes in torch's wheels
+ARG BASE_IMAGE=python:3.11-slim-bookworm
+FROM ${BASE_IMAGE} AS base
 ENV PATH=/opt/triptych/bin:$PATH PYTHONUNBUFFERED=1
 
 FROM base AS build
-RUN python -m venv /opt/triptych
+RUN python3 -m venv /opt/triptych
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md ./
 COPY src src
@@ -16,12 +18,23 @@ FROM build AS build-gateway
 RUN --mount=type=cache,target=/root/.cache/pip pip install -c constraints.txt ".[gateway]"
 
 FROM build AS build-worker
-RUN --mount=type=cache,target=/root/.cache/pip pip install -c constraints.txt ".[hf,cuda13]"
+# torch's default wheel is for CUDA 13, so CUDA 12 needs an index that has PyTorch's build for it.
+ARG CUDA_MAJOR=13
+ARG TORCH_INDEX=
+RUN --mount=type=cache,target=/root/.cache/pip \
+    pip install -c constraints.txt ".[hf,cuda$CUDA_MAJOR]" \
+    ${TORCH_INDEX:+--extra-index-url "$TORCH_INDEX"}
+# pip passes over an index that lacks the pinned torch, and only warns of an unknown extra.
+RUN built_for=$(python -c "import torch; print(torch.version.cuda)") \
+    && if [ "${built_for%.*}" != "$CUDA_MAJOR" ]; then \
+        echo "torch is built for CUDA $built_for, not $CUDA_MAJOR: check TORCH_INDEX" >&2; exit 1; \
+    fi
 
 FROM base AS runtime
 # One uid in every image: shared-memory and CUDA IPC transfers need it. A new volume takes its
 # owner from these folders.
-RUN useradd --uid 10001 --create-home triptych && install -d -o triptych /models /claims
+RUN useradd --uid 10001 --create-home triptych \
+    && install -d -o triptych /models /claims /home/triptych/.cache
 ENV HF_HOME=/models TRIPTYCH_HOST=0.0.0.0
 USER 10001
 WORKDIR /home/triptych
@@ -36,8 +49,13 @@ CMD ["gateway"]
 
 FROM runtime AS worker
 # The fast paths are built at start: the CPU kernels by us, and their GPU launchers by Triton.
+# The fonts are for PDFs in Chinese, Japanese or Korean that do not embed their own.
 USER root
-RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
+RUN apt-get update && apt-get install -y --no-install-recommends fonts-noto-cjk gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
 USER 10001
 COPY --from=build-worker /opt/triptych /opt/triptych
+# GKE mounts the driver in /usr/local/nvidia, and leaves it to the image to look there.
+ENV PATH=$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+# Beside the CPU kernels, so that one volume keeps all that is compiled.
+ENV TRITON_CACHE_DIR=/home/triptych/.cache/triton

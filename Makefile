@@ -10,10 +10,19 @@ BIN := $(VENV)/bin
 PYTEST := PATH="$(CURDIR)/.tools/bin:$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist loadgroup
 comma := ,
 
+# The container images. docs/deployment.md explains these.
+BUILDER ?= $(if $(shell command -v docker),docker,buildah)
+REGISTRY ?=
+TAG ?= latest
+image = $(if $(REGISTRY),$(REGISTRY)/)triptych-$(1):$(TAG)
+# Only those that are set are passed on, so the defaults stay in the Dockerfiles.
+build_args = $(foreach name,$(1),$(if $($(name)),--build-arg $(name)='$($(name))'))
+
 # The services start much faster from .pyc files.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo up test test-system test-gpu test-gpu-engine test-sglang chaos compare lint format stubs install install-sglang tools sdk sdk-python sdk-typescript sdk-go
+.PHONY: images image-gateway image-worker image-sglang smoke
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -81,6 +90,25 @@ sdk-typescript: install
 
 sdk-go: install
 	$(BIN)/buf generate --template sdk/go/buf.gen.yaml
+
+images: image-gateway image-worker
+
+image-gateway:
+	$(BUILDER) build --target gateway --tag $(call image,gateway) \
+		$(call build_args,BASE_IMAGE) $(ARGS) .
+
+image-worker:
+	$(BUILDER) build --target worker --tag $(call image,worker) \
+		$(call build_args,BASE_IMAGE CUDA_MAJOR TORCH_INDEX) $(ARGS) .
+
+image-sglang:
+	$(BUILDER) build --file Dockerfile.sglang --tag $(call image,sglang) \
+		$(call build_args,SGLANG_BASE_IMAGE) $(ARGS) .
+
+# It needs only Python's standard library, so a build host installs nothing.
+smoke:
+	$(PYTHON) -m scripts.smoke --builder $(BUILDER) \
+		--gateway-image $(call image,gateway) --worker-image $(call image,worker) $(ARGS)
 
 # The programs that the deployment tests drive.
 tools: .tools/bin/grpcurl
