@@ -31,14 +31,12 @@ x-service: &service
   volumes:
     - ${MODEL_CACHE:-models}:/models
     - claims:/claims
+    - kernels:/home/triptych/.cache # what the workers compile as they start
 
 x-worker: &worker
   <<: *service
   image: triptych-worker
   pull_policy: never
-  build:
-    context: .
-    target: worker
   # Without these, and every GPU visible to every worker, tensors fall back to TCP.
   pid: service:anchor
   ipc: service:anchor
@@ -104,6 +102,13 @@ services:
 
   decode:
     <<: *worker
+    # For every worker: builds of one tag at once can collide, and each topology has this service.
+    build:
+      context: .
+      target: worker
+      args:
+        CUDA_MAJOR: ${CUDA_MAJOR:-13}
+        TORCH_INDEX: ${TORCH_INDEX:-}
     command: [decode]
     environment:
       <<: *worker-environment
@@ -115,6 +120,7 @@ services:
       test: [CMD, triptych, health, "127.0.0.1:50063"]
 
   # Owns the workers' PID and IPC namespaces. If a worker did, its restart would kill the others.
+  # At boot Docker may start a worker before it; deploy/compose/triptych.service sees to that.
   anchor:
     image: busybox:1.37
     command: [sleep, infinity]
@@ -154,3 +160,4 @@ services:
 volumes:
   models:
   claims:
+  kernels:

@@ -3,6 +3,8 @@ kind: Deployment
 metadata:
   name: any
 spec:
+  # Covers a worker's drain, pull and download. A new gateway is not ready until the workers are.
+  progressDeadlineSeconds: 3600
   template:
     spec:
       terminationGracePeriodSeconds: 135 # longer than TRIPTYCH_DRAIN_SECONDS

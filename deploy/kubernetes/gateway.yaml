@@ -22,7 +22,10 @@ spec:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 50051}
           resources:
-            requests: {cpu: "1", memory: 5Gi} # its own, and --max-queued-bytes
+            requests:
+              cpu: "1"
+              memory: 5Gi # its own, and --max-queued-bytes
+              ephemeral-storage: 1Gi # it downloads no weights
           startupProbe:
             grpc: {port: 50051, service: liveness}
             periodSeconds: 2

@@ -3,6 +3,10 @@ kind: Deployment
 metadata:
   name: any
 spec:
+  # An old pod goes first. On a full cluster, a new one would wait for its GPU for ever.
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   template:
     metadata:
       labels: {triptych/kind: worker}
@@ -21,8 +25,13 @@ spec:
             - {name: grpc, containerPort: 50060}
             - {name: metrics, containerPort: 9090}
           resources:
-            requests: {cpu: "4", memory: 24Gi}
+            requests:
+              cpu: "4"
+              memory: 24Gi
+              ephemeral-storage: 24Gi # the default model's 17 GB, and the kernels
             limits: {nvidia.com/gpu: 1}
+          volumeMounts:
+            - {name: kernels, mountPath: /home/triptych/.cache}
           startupProbe:
             grpc: {port: 50060, service: liveness}
             periodSeconds: 5
@@ -34,3 +43,6 @@ spec:
             grpc: {port: 50060}
             periodSeconds: 2
             timeoutSeconds: 5
+      volumes:
+        - name: kernels
+          emptyDir: {} # a container that restarts need not compile them again

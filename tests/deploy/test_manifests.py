@@ -75,9 +75,10 @@ def test_each_topology_has_an_override(topology):
 def test_the_sglang_override_switches_prefill_and_decode():
     services = compose("sglang", DECODE_SGLANG_ARGS="tp_size=2 quantization=fp8")
     assert services["encoder"]["image"] == "triptych-worker"
+    assert services["decode"]["build"].keys() == {"context", "dockerfile"}
+    assert services["decode"]["build"]["dockerfile"] == "Dockerfile.sglang"
     for role in ("prefill", "decode"):
-        assert services[role]["build"].keys() == {"context", "dockerfile"}
-        assert services[role]["build"]["dockerfile"] == "Dockerfile.sglang"
+        assert services[role]["image"] == "triptych-sglang"
         settings = settings_of(role, services[role]["environment"])
         assert settings.backend == "sglang"
     assert settings.sglang_arg == ("tp_size=2", "quantization=fp8")
