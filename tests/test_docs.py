@@ -9,11 +9,18 @@ from tests.support import surface
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SCRIPTS = [*(ROOT / "benchmarks").glob("*.py"), ROOT / "tests/chaos/__main__.py"]
+SCRIPTS = [
+    *(ROOT / "benchmarks").glob("*.py"),
+    ROOT / "scripts/smoke/__main__.py",
+    ROOT / "tests/chaos/__main__.py",
+]
 OTHER_PROGRAMS_FLAGS = {
     "any": ["--help"],
+    "buildah": ["--isolation"],
     "docker": ["--env-file", "--profile", "--scale", "--target"],
     "jq": ["--arg"],
+    "kubectl": ["--from-literal"],
+    "systemctl": ["--now"],
     "vllm": ["--max-model-len", "--max-num-seqs", "--mm-processor-kwargs"],
 }
 FLAG = r"(?<![\w-])--[a-z][a-z0-9-]*"
