@@ -17,7 +17,7 @@ RELEASED = Path(__file__).with_name("released")
 PICTURE = RELEASED / "picture.png"
 QUESTION = {"prompt": "What is this?", "temperature": 0, "max_tokens": 12}
 STORED_UNITS = {"smolvlm": 10, "qwen2_5_vl": 1}  # tiles, or the whole image
-RAISED_LIMITS = ("--max-request-bytes", "--max-queued-bytes", "--max-redirects")
+RAISED_LIMITS = ("--max-request-bytes", "--max-queued-bytes", "--max-redirects", "--drain-seconds")
 # Unless they are set, these follow the GPU's free memory, and the pool that it gives.
 SELF_SIZED = ("--kv-memory-fraction default=0.2", "--max-queued-tokens default=65536")
 

@@ -1,12 +1,12 @@
 """All that the gateway can do, apart from how it is asked."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing, contextmanager
 from functools import partial
 
 from triptych import v1 as pb
-from triptych.errors import InvalidRequest
+from triptych.errors import InvalidRequest, Unavailable
 from triptych.media.sources import Attachment
 from triptych.models.checkpoint import Checkpoint
 from triptych.protocol.names import stage_name
@@ -46,6 +46,7 @@ class Gateway:
         self.fleet = fleet
         self.queues = RequestQueues(settings, fleet, siblings)
         self.active_requests = 0
+        self.refuses_requests = False
         self.http_port = 0  # known once the HTTP server listens
         self.progress = ProgressBoard()
         self.metrics = GatewayMetrics()
@@ -73,13 +74,10 @@ class Gateway:
         )
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[pb.GenerateResponse]:
-        self.active_requests += 1
-        try:
+        with self._under_way():
             async with aclosing(self._pipeline.generate(request)) as responses:
                 async for response in responses:
                     yield response
-        finally:
-            self.active_requests -= 1
 
     async def prepare(self, request: GenerationRequest) -> PreparedRequest:
         """Checks a request in full, without calling a worker."""
@@ -99,7 +97,7 @@ class Gateway:
 
     async def embed(self, source: Attachment, options: pb.ProcessorOptions) -> bytes:
         """The embeddings of an image, a video or a sound, as a file that can stand in for it."""
-        with self.queues.memory.reserve() as memory:
+        with self._under_way(), self.queues.memory.reserve() as memory:
             loaded, *other_pages = await self._preparer.load_images([source], options, memory)
             if other_pages:
                 raise InvalidRequest(
@@ -125,6 +123,18 @@ class Gateway:
 
     async def metrics_text(self) -> bytes:
         return self.metrics.exposition(await self._siblings.reports() if self._siblings else [])
+
+    @contextmanager
+    def _under_way(self) -> Iterator[None]:
+        """Admits a request that needs workers, and makes a drain wait for it."""
+        if self.refuses_requests:
+            self.metrics.count_request("gateway", Unavailable.code)
+            raise Unavailable("the server is stopping, and takes no new requests")
+        self.active_requests += 1
+        try:
+            yield
+        finally:
+            self.active_requests -= 1
 
     async def _prepare(self, request: GenerationRequest, memory: Reservation) -> PreparedRequest:
         return await self._preparer.prepare(request, self.fleet.context_tokens(), memory)

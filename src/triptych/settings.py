@@ -203,6 +203,8 @@ class GatewaySettings(NetworkSettings, FrontSettings):
     """The prefill workers, likewise."""
     decode_addresses: CommaList = ["127.0.0.1:50063"]
     """The decode workers, likewise."""
+    refuse_while_draining: bool = False
+    """Refuse new requests after SIGTERM. Leave it off where a load balancer takes them away."""
 
 
 class ComputeSettings(Settings):

@@ -1,11 +1,15 @@
 """`triptych up` runs a whole stack on this machine."""
 
+import sys
 import time
 from contextlib import suppress
+from typing import NoReturn
 
 from triptych.client import DEFAULT_ADDRESS
 from triptych_cli.launch.stack import console, running_stack
-from triptych_cli.launch.supervisor import UpSettings
+from triptych_cli.launch.supervisor import Supervisor, UpSettings
+
+STOPPING = "Stopping. Answers under way have {seconds:g} s to finish; Ctrl-C stops them at once."
 
 
 def up(settings: UpSettings) -> None:
@@ -16,8 +20,15 @@ def up(settings: UpSettings) -> None:
         console.print(f"  Web page    {stack.url}")
         console.print(f"  OpenAI API  {stack.url}/v1\n  gRPC        {address}")
         console.print(f'Try: triptych ask{flag} --image photo.jpg "What is this?"')
-        while True:
-            for child in stack.children:
-                if news := child.keep_alive():
-                    console.print(news)
-            time.sleep(0.25)
+        with suppress(KeyboardInterrupt):
+            _keep_alive(stack)
+        with suppress(OSError):  # the terminal has closed, or Ctrl-C has ended a pipe's reader
+            print(STOPPING.format(seconds=settings.drain_seconds), file=sys.stderr)
+
+
+def _keep_alive(stack: Supervisor) -> NoReturn:
+    while True:
+        for child in stack.children:
+            if news := child.keep_alive():
+                console.print(news)
+        time.sleep(0.25)

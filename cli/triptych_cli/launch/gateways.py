@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 from triptych.settings import GatewaySettings
 from triptych_cli.flags import as_text, variable_name
 from triptych_cli.launch.child import SUPERVISOR_PID
+from triptych_cli.launch.signals import DRAIN_SIGNAL
 from triptych_gateway import service
 from triptych_gateway.service import RunningGateway
 from triptych_gateway.siblings import Siblings
@@ -41,7 +42,7 @@ async def _serve_as_first(settings: GatewaySettings) -> AsyncIterator[RunningGat
             finally:
                 keeping.cancel()
                 for process in others:  # all drain at once
-                    process.terminate()
+                    process.send_signal(DRAIN_SIGNAL)
         for process in others:
             await asyncio.to_thread(process.wait)
 
@@ -81,5 +82,5 @@ def _start(
         SIBLING: place,
     }
     command = [sys.executable, "-P", "-m", "triptych_cli", "gateway"]
-    # In a group of its own, or a Ctrl-C would reach it twice, which skips the drain.
+    # In a group of its own, so that Ctrl-C comes to the first process alone.
     return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, process_group=0)

@@ -1,6 +1,5 @@
 """Runs one service as this process."""
 
-import asyncio
 import gc
 import importlib
 import os
@@ -10,12 +9,14 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, NoReturn
 
 from triptych.errors import StartupError
+from triptych.rpc.tasks import first_of
 from triptych.settings import ServiceSettings, WorkerSettings
 from triptych.workers.backends.registry import backend_spec
 from triptych.workers.lifetime import die_with_parent, exit_now
 from triptych_cli.extras import require
 from triptych_cli.launch.allocators import settle_memory
 from triptych_cli.launch.child import SUPERVISOR_PID
+from triptych_cli.launch.signals import STOP_SIGNALS, until_told_to_drain
 
 # The module whose `serve` runs each service.
 SERVICE_MODULES = {
@@ -31,8 +32,9 @@ def run_service(name: str, settings: ServiceSettings) -> None:
     """Load the named service, serve until a signal or a crash, and exit the process."""
     if supervisor := os.environ.get(SUPERVISOR_PID):
         die_with_parent(int(supervisor))
-    # While it loads there is nothing to drain, and a container's first process would ignore this.
-    signal.signal(signal.SIGTERM, lambda number, _: exit_now(128 + number))
+    # While it loads there is nothing to drain, and a container's first process would ignore these.
+    for each in STOP_SIGNALS:
+        signal.signal(each, lambda number, _: exit_now(128 + number))
     gc.disable()  # until it has loaded, which is then a fifth faster
     if isinstance(settings, WorkerSettings):
         _prepare_worker(settings)
@@ -46,7 +48,7 @@ def run_service(name: str, settings: ServiceSettings) -> None:
 
     configure_logging(name, settings.log_level)
     service = importlib.import_module(SERVICE_MODULES[name])
-    uvloop.run(_serve(name, service.serve(settings)))
+    uvloop.run(_serve(name, service.serve(settings), has_supervisor=bool(supervisor)))
 
 
 def _prepare_worker(settings: WorkerSettings) -> None:
@@ -84,27 +86,19 @@ def quieten_libraries() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 
-async def _serve(name: str, service: AbstractAsyncContextManager[Any]) -> NoReturn:
+async def _serve(
+    name: str, service: AbstractAsyncContextManager[Any], has_supervisor: bool
+) -> NoReturn:
     from triptych.telemetry.export import exporting_spans
 
     try:
         with exporting_spans(name):
             async with service as running:
                 settle_memory(runs_a_tower=name in ("encoder", "worker"))
-                await _until_stopped(running.server.tasks.crashed)
-        status = int(running.server.tasks.crashed.is_set())
+                crashed = running.server.tasks.crashed
+                await first_of([crashed.wait(), until_told_to_drain(has_supervisor)])
+        status = int(crashed.is_set())
     except StartupError as error:
         print(f"{name}: error: {error}", file=sys.stderr, flush=True)
         status = 1
     exit_now(status)
-
-
-async def _until_stopped(crashed: asyncio.Event) -> None:
-    loop = asyncio.get_running_loop()
-    signals = (signal.SIGINT, signal.SIGTERM)
-    waiting = asyncio.create_task(crashed.wait())
-    for number in signals:
-        loop.add_signal_handler(number, waiting.cancel)
-    await asyncio.wait([waiting])
-    for number in signals:
-        loop.add_signal_handler(number, exit_now, 128 + number)  # a second one skips the drain

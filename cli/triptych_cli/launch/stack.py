@@ -15,19 +15,23 @@ from triptych.errors import StartupError, TriptychError
 from triptych.workers.backends.registry import backend_spec
 from triptych_cli.extras import require
 from triptych_cli.launch.process import hide_torch, quieten_libraries
+from triptych_cli.launch.signals import STOP_SIGNALS, StopAtOnce, StopRequests
 from triptych_cli.launch.supervisor import Supervisor, UpSettings
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
 
 
 @contextmanager
 def running_stack(settings: UpSettings) -> Iterator[Supervisor]:
-    """Start a stack, and yield it once it can answer. A stop signal raises `KeyboardInterrupt`."""
+    """Start a stack, and yield it once it can answer. It drains when the block ends.
+
+    A stop signal raises `KeyboardInterrupt`. A second raises `SystemExit`, and kills the stack.
+    """
     require("serve")
-    for number in STOP_SIGNALS:
+    requests = StopRequests(_interrupt, _stop_at_once)
+    for number in (*STOP_SIGNALS, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            signal.signal(number, _interrupt_once)
+            signal.signal(number, requests)
     _check_backend(settings)
     # Every service gets this commit, so a branch that moves cannot change one that restarts.
     commit = _download(settings)
@@ -37,10 +41,12 @@ def running_stack(settings: UpSettings) -> Iterator[Supervisor]:
         yield stack
 
 
-def _interrupt_once(*_: object) -> NoReturn:
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)  # a second one must not cut the clean-up short
+def _interrupt() -> NoReturn:
     raise KeyboardInterrupt
+
+
+def _stop_at_once(status: int) -> NoReturn:
+    raise StopAtOnce(status)
 
 
 def _check_backend(settings: UpSettings) -> None:

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -27,6 +27,7 @@ from triptych.settings import (
 from triptych.workers.backends.registry import backend_spec
 from triptych_cli.flags import as_text, variable_name
 from triptych_cli.launch.child import SUPERVISOR_PID, Child
+from triptych_cli.launch.signals import DRAIN_SIGNAL, HOLD_SIGNAL, StopAtOnce
 
 LOOPBACK = "127.0.0.1"
 KILL_AFTER_SECONDS = 5
@@ -53,7 +54,7 @@ class UpSettings(
     """With --backend sglang, the Python of the environment that has the sglang extra."""
     log_level: Literal["debug", "info", "warning", "error"] = "warning"
     """The least severe messages to log."""
-    drain_seconds: float = Field(0, ge=0)
+    drain_seconds: float = Field(30, ge=0)
     """How long requests in progress may go on after Ctrl-C or SIGTERM."""
 
 
@@ -110,6 +111,7 @@ class Supervisor:
                 "http_port": http_port,
                 "grpc_port": grpc_port,
                 "unix_socket": self._socket_file,
+                "refuse_while_draining": True,  # no load balancer will take its clients away
             },
             # Huge pages make copying a large request, which holds the GIL, five times as fast.
             GLIBC_TUNABLES="glibc.malloc.hugetlb=1",
@@ -121,11 +123,25 @@ class Supervisor:
             if child.ending:
                 raise StartupError(f"the {child.role} {child.ending}, so the stack has stopped")
 
-    def __exit__(self, *error: object) -> None:
-        # The gateway goes first, so that the requests it drains still have their workers.
-        self._stop([child for child in self.children if child.role == "gateway"])
-        self._stop(self.children)
-        self._reservations.close()
+    def __exit__(self, kind: type[BaseException] | None = None, *_: object) -> None:
+        try:
+            if kind is not StopAtOnce:
+                self._drain()
+        finally:  # also when a second signal cuts the drain short
+            for child in self.children:
+                child.process.kill()
+            for child in self.children:
+                child.process.wait()
+            self._reservations.close()
+
+    def _drain(self) -> None:
+        """The gateway goes first, so that the requests it drains still have their workers."""
+        gateways = [child for child in self.children if child.role == "gateway"]
+        workers = [child for child in self.children if child.role != "gateway"]
+        for worker in workers:
+            worker.process.send_signal(HOLD_SIGNAL)
+        _stop(gateways, self._settings.drain_seconds + KILL_AFTER_SECONDS)
+        _stop(workers, KILL_AFTER_SECONDS)
 
     def _start_worker(self, stages: str, device: str) -> Child:
         port = self._reserve_port()
@@ -188,13 +204,13 @@ class Supervisor:
         reservation.bind((LOOPBACK, 0))
         return int(reservation.getsockname()[1])
 
-    def _stop(self, children: list[Child]) -> None:
-        for child in children:
-            child.process.terminate()
-        deadline = time.monotonic() + self._settings.drain_seconds + KILL_AFTER_SECONDS
-        for child in children:
-            try:
-                child.process.wait(max(0, deadline - time.monotonic()))
-            except subprocess.TimeoutExpired:
-                child.process.kill()
-                child.process.wait()
+
+def _stop(children: list[Child], seconds: float) -> None:
+    """Tell the children to drain, and kill any that outlasts the time."""
+    for child in children:
+        child.process.send_signal(DRAIN_SIGNAL)
+    deadline = time.monotonic() + seconds
+    for child in children:
+        with suppress(subprocess.TimeoutExpired):
+            child.process.wait(max(0, deadline - time.monotonic()))
+        child.process.kill()

@@ -1,9 +1,12 @@
 """The program of a `ReaderProcess`. It ends when its parent closes the connection, or dies."""
 
 import math
+import os
 import resource
+import select
 import signal
 import sys
+import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
@@ -17,11 +20,22 @@ def main(descriptor: int) -> None:
     if hard_limit == resource.RLIM_INFINITY or hard_limit > MEMORY_BYTES:
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # systemd sends this to every process of a service, whose requests may still be draining.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    threading.Thread(target=_exit_on_hang_up, args=[descriptor], daemon=True).start()
     connection = Connection(descriptor)
     with suppress(EOFError, ConnectionError):
         connection.send(True)
         while True:
             connection.send(_outcome_of_next_call(connection))
+
+
+def _exit_on_hang_up(descriptor: int) -> None:
+    """Ends the process with its parent, even in the middle of a long call."""
+    watched = select.poll()
+    watched.register(descriptor, select.POLLHUP)
+    watched.poll()
+    os._exit(0)
 
 
 def _outcome_of_next_call(connection: Connection) -> object:

@@ -37,7 +37,9 @@ def _follow_the_worker() -> None:
     """
     if parent := multiprocessing.parent_process():
         die_with_parent(parent.pid or 0)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C asks the worker to drain first
+    # Ctrl-C and systemd signal every process at once, and the worker must drain first.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
 
 
 def _die_with_thread(failure: threading.ExceptHookArgs) -> NoReturn:
