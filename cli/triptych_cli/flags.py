@@ -8,10 +8,22 @@ from typing import Annotated, Any
 import typer
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
+from typer.core import TyperCommand
 
 from triptych.settings import Settings
 
 Command = Callable[..., None]
+
+
+class PlainHelpCommand(TyperCommand):
+    """A command whose help is a plain list.
+
+    Typer's table has a column for each of name, type and text, and cuts names short to fit them.
+    """
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        self.rich_markup_mode = None
+        super().format_help(ctx, formatter)
 
 
 def variable_name(setting: str) -> str:

@@ -24,7 +24,7 @@ from triptych_cli.commands.status import status
 from triptych_cli.commands.up import up
 from triptych_cli.connection import Connection
 from triptych_cli.doctor import doctor
-from triptych_cli.flags import with_flags
+from triptych_cli.flags import PlainHelpCommand, with_flags
 from triptych_cli.launch.process import run_service
 from triptych_cli.launch.supervisor import UpSettings
 
@@ -34,11 +34,13 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(with_flags(UpSettings)(up))
+add_command = app.command(cls=PlainHelpCommand)
+add_service = app.command(cls=PlainHelpCommand, rich_help_panel="One service")
+add_command(with_flags(UpSettings)(up))
 for command in (ask, chat, encode, status, doctor):
-    app.command()(with_flags(Connection)(command))
-app.command()(with_flags(BatchConnection)(batch))
-app.command()(health)
+    add_command(with_flags(Connection)(command))
+add_command(with_flags(BatchConnection)(batch))
+add_command(health)
 app.add_typer(cache, name="cache")
 
 
@@ -57,35 +59,35 @@ def _options(
     """The options that come before a command."""
 
 
-@app.command(rich_help_panel="One service")
+@add_service
 @with_flags(GatewaySettings)
 def gateway(settings: GatewaySettings) -> None:
     """Run the gateway: prompts, routing, and the gRPC and HTTP fronts."""
     run_service("gateway", settings)
 
 
-@app.command(rich_help_panel="One service")
+@add_service
 @with_flags(EncoderSettings)
 def encoder(settings: EncoderSettings) -> None:
     """Run an encoder: the vision tower and projector."""
     run_service("encoder", settings)
 
 
-@app.command(rich_help_panel="One service")
+@add_service
 @with_flags(PrefillSettings)
 def prefill(settings: PrefillSettings) -> None:
     """Run a prefill worker: reads prompts and samples the first token."""
     run_service("prefill", settings)
 
 
-@app.command(rich_help_panel="One service")
+@add_service
 @with_flags(DecodeSettings)
 def decode(settings: DecodeSettings) -> None:
     """Run a decode worker: generates the rest of each answer."""
     run_service("decode", settings)
 
 
-@app.command(rich_help_panel="One service")
+@add_service
 @with_flags(CombinedSettings)
 def worker(settings: CombinedSettings) -> None:
     """Run several stages in one process."""

@@ -1,16 +1,20 @@
 """The commands, as processes."""
 
 import json
+import re
 import signal
 import socket
 import subprocess
 import sys
 
 import pytest
+import typer
+from typer.testing import CliRunner
 
 from tests.support.processes import is_gone, run, triptych_up, wait_until
 from triptych import Answer, Client, Tls
 from triptych_cli.launch import child as child_module
+from triptych_cli.main import app
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
@@ -92,6 +96,24 @@ def test_a_bad_flag_is_named(arguments, cause):
     result = run(*arguments)
     assert result.returncode == 2
     assert cause in result.stderr
+
+
+def commands_under(command, words=()):
+    yield words, command
+    for word, child in getattr(command, "commands", {}).items():
+        yield from commands_under(child, (*words, word))
+
+
+def test_help_shows_every_flag_whole_in_80_columns(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 80)
+    for words, command in commands_under(typer.main.get_command(app)):
+        text = CliRunner().invoke(app, [*words, "--help"], terminal_width=80).output
+        shown = set(re.findall(r"--[\w-]+", text))
+        names = {name for each in command.params for name in [*each.opts, *each.secondary_opts]}
+        assert {name for name in names if name.startswith("--")} - shown == set(), words
+        assert "\N{HORIZONTAL ELLIPSIS}" not in text
+        assert max(map(len, text.splitlines())) <= 80
 
 
 def test_no_gateway():

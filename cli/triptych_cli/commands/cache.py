@@ -3,12 +3,12 @@
 import typer
 
 from triptych_cli.connection import Connection
-from triptych_cli.flags import with_flags
+from triptych_cli.flags import PlainHelpCommand, with_flags
 
 cache = typer.Typer(help="Manage the workers' caches.", no_args_is_help=True)
 
 
-@cache.command()
+@cache.command(cls=PlainHelpCommand)
 @with_flags(Connection)
 def clear(connection: Connection) -> None:
     """Empty every worker's caches."""
