@@ -1,6 +1,7 @@
 """A gateway of several processes, on one pair of ports."""
 
 import asyncio
+import signal
 import socket
 import subprocess
 import sys
@@ -11,9 +12,11 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.processes import is_gone
 from tests.support.stack import WORKERS, eventually, paused
 from triptych import AsyncClient
 from triptych.rpc.addresses import free_port
+from triptych_cli.launch.signals import ECHO_SECONDS
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3, "temperature": 0}
 REQUESTS = 24  # each on a new connection, so that both processes get some
@@ -96,6 +99,22 @@ async def test_limits_and_metrics_add_up_and_a_drain_loses_nothing(stack):
         assert statuses == [200] * 3 + [429] * (REQUESTS - 3)
         assert await asyncio.to_thread(process.wait, 30) == 0
         assert not child.is_running()
+
+
+async def test_a_second_signal_ends_every_process_at_once(stack):
+    async with gateway_of_two(stack, "--drain-seconds=600") as (process, http, _, _):
+        [child] = psutil.Process(process.pid).children()
+        with paused(stack.prefill.device.thread):
+            asking = asyncio.create_task(ask(http))
+            await eventually(lambda: stack.prefill.describe().load.active_requests)
+            process.terminate()
+            await asyncio.sleep(5 * ECHO_SECONDS)
+            assert process.poll() is None
+            process.terminate()
+            assert await asyncio.to_thread(process.wait, 30) == 128 + signal.SIGTERM
+            with pytest.raises(httpx.TransportError):
+                await asking
+        await eventually(lambda: is_gone(child))
 
 
 async def test_the_gateway_ends_as_a_whole_when_one_process_dies(stack):
