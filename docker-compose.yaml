@@ -135,8 +135,15 @@ services:
     profiles: [monitoring]
     image: prom/prometheus:v3.5.0
     restart: unless-stopped
+    environment:
+      TRIPTYCH_API_KEY: ${TRIPTYCH_API_KEY:-none}
+    # Prometheus reads a key from a file, and never from a variable.
+    working_dir: /etc/prometheus
+    entrypoint: [sh, -c, 'printenv TRIPTYCH_API_KEY > api-key && exec prometheus "$$@"', sh]
+    command: [--config.file=prometheus.yml, --storage.tsdb.path=/prometheus]
     volumes:
       - ./deploy/monitoring/prometheus.yaml:/etc/prometheus/prometheus.yml:ro
+      - ./deploy/monitoring/alerts.yaml:/etc/prometheus/alerts.yaml:ro
     ports: ["127.0.0.1:9090:9090"]
 
   grafana:

@@ -1,5 +1,9 @@
 global:
   scrape_interval: 5s
+  evaluation_interval: 15s
+
+rule_files:
+  - alerts.yaml
 
 scrape_configs:
   - job_name: gateway
@@ -9,3 +13,8 @@ scrape_configs:
     http_sd_configs:
       - url: http://gateway:8000/metrics/targets
         refresh_interval: 10s
+        authorization:
+          type: Bearer # older releases have no default here
+          # Compose writes TRIPTYCH_API_KEY to this file inside the container. The one in the
+          # repository is a placeholder, which a gateway without a key ignores.
+          credentials_file: api-key

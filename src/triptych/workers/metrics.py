@@ -12,6 +12,7 @@ from triptych import v1 as pb
 from triptych.errors import StartupError
 from triptych.protocol.names import stage_name
 from triptych.rpc.addresses import join_address
+from triptych.runner.fast_paths import TURNED_OFF
 from triptych.transfer.metrics import TransferMetrics
 
 GAUGES = {
@@ -53,7 +54,8 @@ class WorkerMetrics(Collector):
         self._requests.labels(self._stage, code).inc()
 
     def collect(self) -> Iterator[Metric]:
-        load = self._describe().load
+        info = self._describe()
+        load = info.load
         for kind, fields in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
             for field, meaning in fields.items():
                 metric = kind(f"triptych_{field}", meaning, labels=["stage"])
@@ -71,6 +73,14 @@ class WorkerMetrics(Collector):
         for pool in load.pools:
             pools.add_metric([self._stage, pool.name], pool.used_rows / pool.total_rows)
         yield pools
+        failed = GaugeMetricFamily(
+            "triptych_fast_path_failed",
+            "1 for a fast path that could not be used, and 0 if it is in use or was turned off.",
+            labels=["stage", "path"],
+        )
+        for path in info.fast_paths:
+            failed.add_metric([self._stage, path.name], path.problem not in ("", TURNED_OFF))
+        yield failed
 
     @contextmanager
     def serve(self, host: str, port: int) -> Iterator[int]:
