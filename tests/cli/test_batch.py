@@ -121,6 +121,13 @@ async def another_gateway(stack, **options):
         yield gateway
 
 
+def test_a_file_is_a_pdf_only_if_the_gateway_would_say_so():
+    picture = saved(CAT, "JPEG", comment=b"%PDF-1.7")
+    late_header = b" " * 1024 + text_pdf("one")
+    heads = [file[: folder_module.HEAD_BYTES] for file in (picture, late_header)]
+    assert [folder_module._kind_of("scan", head) for head in heads] == ["image", "document"]
+
+
 async def test_a_folder_of_every_kind_of_file(batch, folder, answer_to):
     pdf, tiff = text_pdf("one", "two"), two_page_tiff()
     (folder / "sub").mkdir()

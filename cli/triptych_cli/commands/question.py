@@ -1,6 +1,5 @@
 """The options and inputs that `ask`, `chat` and `encode` share."""
 
-import json
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,7 +8,7 @@ import typer
 
 from triptych.client.conversation import Detail, is_url
 from triptych.errors import InvalidRequest
-from triptych.protocol.processor_options import parse_processor_options
+from triptych.protocol.processor_options import load_processor_kwargs, read_processor_options
 
 Images = Annotated[
     list[str] | None,
@@ -64,10 +63,11 @@ Seed = Annotated[
 
 def read_processor_kwargs(text: str) -> dict[str, Any]:
     try:
-        parse_processor_options(text)
+        options = load_processor_kwargs(text)
+        read_processor_options(options)  # so that a bad one is blamed on the flag
     except InvalidRequest as error:
         raise typer.BadParameter(str(error), param_hint="--mm-processor-kwargs") from None
-    return dict(json.loads(text or "{}"))
+    return options
 
 
 def read_sources(sources: list[str] | None) -> list[bytes | str]:

@@ -15,6 +15,11 @@ SAMPLING_OPTIONS = ("fps", "num_frames")
 
 def parse_processor_options(text: str) -> pb.ProcessorOptions:
     """Read the value of a flag."""
+    return read_processor_options(load_processor_kwargs(text))
+
+
+def load_processor_kwargs(text: str) -> dict[str, Any]:
+    """The JSON object in a flag, whose options have not been checked."""
     try:
         given = json.loads(text or "{}")
     except ValueError:
@@ -23,7 +28,7 @@ def parse_processor_options(text: str) -> pb.ProcessorOptions:
         raise InvalidRequest(
             f'mm_processor_kwargs must be JSON like {{"max_pixels": 1000000}}, not {text[:100]!r}'
         )
-    return read_processor_options(given)
+    return given
 
 
 def read_processor_options(given: Mapping[str, Any] | None) -> pb.ProcessorOptions:

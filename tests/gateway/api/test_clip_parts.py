@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+import re
 
 import pytest
 
@@ -11,7 +12,7 @@ from tests.support.processes import run
 from tests.support.stack import refused, running_stack
 from triptych import Client, message
 from triptych import v1 as pb
-from triptych_cli.clip_names import clip_kind
+from triptych_cli.clip_names import AUDIO_SUFFIXES, VIDEO_SUFFIXES, clip_kind
 
 VIDEO, SOUND = clips.video(16), clips.audio(0.5)
 SOUND_BASE64 = base64.b64encode(SOUND).decode()
@@ -199,3 +200,12 @@ async def test_a_batch_takes_a_folder_of_clips(stack, tmp_path):
 )
 def test_a_name_tells_a_clips_kind(source, kind):
     assert clip_kind(source) == kind
+
+
+@pytest.mark.parametrize(
+    ("name", "suffixes"), [("VIDEO_NAME", VIDEO_SUFFIXES), ("AUDIO_NAME", AUDIO_SUFFIXES)]
+)
+async def test_the_page_knows_the_same_suffixes_as_the_commands(stack, name, suffixes):
+    script = (await stack.http.get("/page/chat/attachments.js")).text
+    listed = re.search(rf"{name} = .*\((.*)\)", script)[1]
+    assert {f".{each}" for each in listed.split("|")} == set(suffixes)

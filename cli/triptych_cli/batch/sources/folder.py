@@ -12,10 +12,16 @@ from tempfile import TemporaryFile
 from typing import IO
 
 from triptych.errors import InvalidRequest
+from triptych.media.readers import pdf
 from triptych.media.readers.pool import ReaderPool
 from triptych_cli.batch.items import PAGE_MARK, BatchItem
 from triptych_cli.batch.sources.pages import cut_page, list_pages
-from triptych_cli.batch.sources.question import HEAD_BYTES, FileQuestion, kind_of
+from triptych_cli.batch.sources.question import (
+    HEAD_BYTES,
+    TIFF_SIGNATURES,
+    FileQuestion,
+    kind_by_name,
+)
 from triptych_cli.batch.sources.walk import walk
 from triptych_cli.batch.upload import FileStamp, Upload
 
@@ -67,7 +73,7 @@ class FolderSource:
     async def upload(self, item: BatchItem) -> AsyncIterator[Upload]:
         with _open(item.path) as file:
             stamp = item.stamp or FileStamp.of(file)
-            kind = kind_of(item.path, file.read(HEAD_BYTES))
+            kind = _kind_of(item.path, file.read(HEAD_BYTES))
             digest = item.digest or await _digest(file)
             if not (item.page and stamp.size > SMALL_DOCUMENT_BYTES):
                 pages = str(item.page or self._pages)
@@ -98,7 +104,7 @@ class FolderSource:
         numbers: Sequence[int] = ()
         try:
             with _open(item.path) as file:
-                if kind_of(item.path, file.read(HEAD_BYTES)) == "document":
+                if _kind_of(item.path, file.read(HEAD_BYTES)) == "document":
                     item = replace(item, stamp=FileStamp.of(file), digest=await _digest(file))
                     numbers = await self._readers.call(list_pages, item.path, self._pages)
         except InvalidRequest as error:
@@ -135,3 +141,10 @@ async def _digest(file: IO[bytes]) -> str:
     file.seek(0)
     digest = await asyncio.to_thread(hashlib.file_digest, file, "sha256")  # type: ignore[arg-type]
     return digest.hexdigest()
+
+
+def _kind_of(path: str, head: bytes) -> str:
+    """A file of no known kind goes as an image, and the gateway says if it is none."""
+    if head.startswith(TIFF_SIGNATURES) or pdf.is_pdf(head):
+        return "document"
+    return kind_by_name(path) or "image"

@@ -11,7 +11,7 @@ from triptych_cli.clip_names import clip_kind
 
 CONTENT = "data:;base64,"  # the gateway knows a file by its content, and ignores a media type
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # the last two are BigTIFF's
-HEAD_BYTES = 1024  # a PDF's signature may lie anywhere in these
+HEAD_BYTES = 2048  # more than `pdf.is_pdf` reads
 MOST_PAGES = 100_000  # of one document
 
 ContentPart = dict[str, Any]
@@ -39,13 +39,6 @@ def kind_by_name(path: str) -> str | None:
     media_type = mimetypes.guess_type(path)[0] or ""
     kind = "document" if media_type == "application/pdf" else media_type.partition("/")[0]
     return kind if kind in PARTS else None
-
-
-def kind_of(path: str, head: bytes) -> str:
-    """A file of no known kind goes as an image, and the gateway says if it is none."""
-    if head.startswith(TIFF_SIGNATURES) or b"%PDF-" in head:
-        return "document"
-    return kind_by_name(path) or "image"
 
 
 @dataclass(frozen=True)
