@@ -73,6 +73,10 @@ class Gateway:
             limits=settings,
         )
 
+    async def warm_up(self) -> None:
+        with self.queues.memory.reserve() as memory:
+            await self._preparer.warm_up(memory)
+
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[pb.GenerateResponse]:
         with self._under_way():
             async with aclosing(self._pipeline.generate(request)) as responses:

@@ -35,6 +35,7 @@ async def serve(
     server = Server(settings, settings.api_key, "--api-key", shares_port=bool(siblings))
     fleet = Fleet(settings, checkpoint, server.tasks)
     gateway = Gateway(checkpoint, settings, fleet, server.tasks, siblings)
+    await gateway.warm_up()
     app = create_app(gateway, settings, is_draining=lambda: server.draining)
     server.add(GatewayService(gateway))
     await server.set_healthy(False)

@@ -151,6 +151,12 @@ async def eventually(condition, seconds=20):
             await asyncio.sleep(0.01)
 
 
+def assert_unused(load):
+    """Of a worker that has counted nothing and holds nothing, not even in a cache."""
+    sizes = [pb.PoolUsage(name=pool.name, total_rows=pool.total_rows) for pool in load.pools]
+    assert load == pb.Load(pools=sizes, work=pb.Work())
+
+
 async def busy_one(workers):
     await eventually(lambda: any(each.describe().load.active_requests for each in workers))
     return next(each for each in workers if each.describe().load.active_requests)

@@ -1,12 +1,14 @@
 """The prepare stage: checks a request and makes what the workers need, without calling any."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import replace
 
 from triptych import v1 as pb
-from triptych.errors import InvalidRequest, NotFound
+from triptych.errors import InvalidRequest, NotFound, TriptychError
 from triptych.media.loaded import LoadedImage
 from triptych.media.loader import ImageLoader, WantedFile
+from triptych.media.pictures import sample_picture
 from triptych.media.resolution import Resolution
 from triptych.media.sources import Attachment, modality_of
 from triptych.models.checkpoint import Checkpoint
@@ -57,6 +59,15 @@ class Preparer:
             samplings_for, request, prompt, context_tokens, self._checkpoint, self._settings
         )
         return PreparedRequest(prompt, images, samplings, parsing)
+
+    async def warm_up(self, memory: Reservation) -> None:
+        """Builds one prompt, so that no request is the first to use the template and processor."""
+        parts = [pb.Part(image=pb.Image(data=sample_picture())), pb.Part(text="What is this?")]
+        request = GenerationRequest([pb.Message(role=pb.ROLE_USER, parts=parts)], pb.Sampling())
+        with suppress(TriptychError):  # the limits, or the operator's template, may refuse it
+            sources = await asyncio.to_thread(self._find_images, request)
+            images = await self.load_images(sources, request.mm_processor_kwargs, memory)
+            await asyncio.to_thread(self._build_prompt, request, images)
 
     async def verify_images(self, prepared: PreparedRequest, memory: Reservation) -> None:
         await self._loader.verify(prepared.images, memory)

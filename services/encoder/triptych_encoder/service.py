@@ -30,6 +30,7 @@ from triptych_encoder.segments import issue_segments
 from triptych_encoder.store import EmbeddingStore
 from triptych_encoder.tiler import ImageUnits, Tiler, select_units
 from triptych_encoder.wanted_files import wanted_files
+from triptych_encoder.warm_up import warm_up_encoder
 
 # One SmolVLM tile. A CPU gains nothing from more, and the first image would wait for the rest.
 CPU_BATCH_TOKENS = 64
@@ -228,6 +229,7 @@ async def add_encoder(worker: Worker, settings: EncoderSettings) -> None:
     await device.run(speed_up_tower, model, worker.fast_paths)
     if worker.checkpoint.family.packs_images:
         await device.run(use_packed_attention, model, worker.fast_paths)
+    await warm_up_encoder(worker, settings, model)
     service = EncoderService(worker, settings, pool, model)
     worker.server.add(service)
     worker.stages.append(service)

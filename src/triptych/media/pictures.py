@@ -43,6 +43,7 @@ TURNS: dict[object, Image.Transpose] = {
 QUARTER_TURNS = {TURNS[orientation] for orientation in (5, 6, 7, 8)}  # swap width and height
 
 LONGEST_SIDE = 1_000_000  # each line costs memory, however few pixels it has
+SAMPLE_SIDE = 224
 JPEG_REDUCTIONS = (2, 4, 8)  # a JPEG can be decoded at these fractions of its sides
 
 # The peak of `load_picture`: the decoded image, its converted copy, and the codec's own buffers.
@@ -67,6 +68,12 @@ class PictureHeader:
 
     def decoding_bytes_at(self, reduction: int) -> int:
         return self.decoding_bytes // reduction**2 + self.unreduced_bytes
+
+
+def sample_picture() -> bytes:
+    """A small JPEG, for a service to warm up on."""
+    Image.new("RGB", (SAMPLE_SIDE, SAMPLE_SIDE), "grey").save(file := io.BytesIO(), "JPEG")
+    return file.getvalue()
 
 
 def reduced_size(size: tuple[int, int], reduction: int) -> tuple[int, int]:

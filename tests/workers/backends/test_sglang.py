@@ -10,7 +10,7 @@ import pytest
 from tests.support.pictures import photo
 from tests.support.processes import is_gone, triptych_up, wait_until
 from tests.support.reference import reference_for
-from tests.support.stack import running_stack
+from tests.support.stack import assert_unused, running_stack
 from tests.support.workers import WorkerProcess
 from tests.workers.backends import sglang_on_cpu
 from triptych import Client, message
@@ -35,11 +35,13 @@ def test_up_serves_qwen3_vl_on_loopback_and_leaves_no_process(tiny, tmp_path):
     model = tiny("qwen3_vl")
     flags = [f"--model={model}", f"--sglang-python={sglang_on_cpu.python()}", *sglang_on_cpu.FLAGS]
     pictures = [photo("chelsea", (200, 90)), photo("rocket", (70, 180))]
-    with triptych_up(
-        tmp_path, *flags, "--max-batch-tokens=32", **sglang_on_cpu.environment()
-    ) as up:
+    flags += ["--max-batch-tokens=32", "--log-level=info"]
+    with triptych_up(tmp_path, *flags, **sglang_on_cpu.environment()) as up:
         children = up.wait_until_ready(seconds=600).children()
         with Client(up.address) as client:
+            for each in client.status().workers:
+                assert_unused(each.info.load)
+            assert up.log.read_text().count("the engine is warm") == 2
             for count in range(3):
                 messages = [message("user", "What is this?", pictures[:count])]
                 answer = client.generate(messages, temperature=0, max_tokens=48)
@@ -55,6 +57,8 @@ async def test_prefill_and_decode_in_one_worker(tiny, tmp_path):
     model, pictures = tiny("qwen2_5_vl"), [photo("chelsea", (200, 90)), photo("rocket", (70, 180))]
     with worker("worker", model, tmp_path, "--stages=pd", "--max-batch-tokens=32") as both:
         running = {"worker": both.wait_until_ready()}
+        assert "the engine is warm" in both.log.read_text()
+        assert_unused(both.describe().load)
         async with running_stack(model, running=running, topology="e+pd") as stack:
 
             async def check(count, tokens):

@@ -65,6 +65,12 @@ class VisionTower:
                 store_key = unit.store_key if isinstance(unit, Picture) else key
                 self._save(store_key, pool[destination].cpu())
 
+    @torch.inference_mode()
+    def rehearse(self, unit: TowerInput) -> None:
+        """Encode an input and drop its embeddings, which need no room in the pool."""
+        self._embed([unit])
+        self._pool.synchronize()
+
     def _embed(self, inputs: list[Any]) -> Sequence[Tensor]:
         if isinstance(inputs[0], dict):
             return self._embed_tiles(inputs)

@@ -24,6 +24,7 @@ from triptych.workers.backends.early_starts import EarlyStartBudget
 from triptych.workers.backends.embeddings import EmbeddingInbox, needed_after
 from triptych.workers.backends.interface import Divert, GenerationJob, token_message
 from triptych.workers.backends.kv_pool import KvPoolBuilder
+from triptych.workers.backends.warm_up import warm_up_runner
 from triptych.workers.worker import Worker
 
 CPU_BATCH_TOKENS = 512
@@ -51,6 +52,7 @@ class HfBackend:
         embeddings = inbox.pool.rows if inbox else None
         inputs_for = partial(RunnerInputs, model, checkpoint.family, embeddings=embeddings)
         kv, runner = await KvPoolBuilder(worker, settings, layout, step_tokens, inputs_for).build()
+        await device.run(warm_up_runner, runner, inputs_for(kv.rows.view(-1, *layout.block_shape)))
         backend = cls(worker, settings, model, runner, kv, layout, inbox)
         worker.server.tasks.spawn(backend._engine.run(device.cores.pause_after_step))
         return backend

@@ -74,7 +74,9 @@ class SglangSpec(BackendSpec):
     ) -> "Backend":
         from triptych.workers.backends.sglang.backend import SglangBackend
 
-        return SglangBackend(worker, settings, inbox)
+        backend = SglangBackend(worker, settings, inbox)
+        await backend.warm_up()
+        return backend
 
 
 BACKENDS: dict[str, BackendSpec] = {"hf": HfSpec(), "sglang": SglangSpec()}

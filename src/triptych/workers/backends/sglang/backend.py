@@ -31,6 +31,7 @@ from triptych.workers.backends.sglang.images import check_only_images, image_dat
 from triptych.workers.backends.sglang.local_rendezvous import LocalRendezvous, Stream
 from triptych.workers.backends.sglang.sizes import check_engine_fits, pool_arguments
 from triptych.workers.backends.sglang.support import check_runs_on_sglang, config_overrides
+from triptych.workers.backends.sglang.warm_up import EngineWarmUp
 from triptych.workers.backends.sglang.weights import check_weights_are_whole
 from triptych.workers.worker import Worker
 
@@ -68,6 +69,11 @@ class SglangBackend:
         self.context_tokens = min(worker.checkpoint.context_tokens, self._engine.context_tokens)
         worker.server.tasks.spawn(self._engine.watch())
         worker.server.tasks.spawn(worker.watchdog.watch("SGLang engine", self._engine.activity))
+
+    async def warm_up(self) -> None:
+        pool = self._inbox.pool if self._inbox else None
+        await EngineWarmUp(self._engine, self._worker.checkpoint, self._skeleton, pool).run()
+        self._engine.zero_counters()
 
     def describe(self) -> pb.WorkerInfo:
         return pb.WorkerInfo(

@@ -1,6 +1,7 @@
 """One `sglang.Engine`, living inside our process and on our event loop."""
 
 import asyncio
+import copy
 import logging
 import secrets
 import signal
@@ -61,10 +62,18 @@ class SglangEngine:
         asyncio.get_running_loop().add_signal_handler(signal.SIGQUIT, self._died.set)
         self.page_size: int = self._engine.server_args.page_size
         self.context_tokens = self._engine.longest_sequence()
-        self._hands_off: bool = self._engine.server_args.disaggregation_mode != "null"
+        self.hands_off: bool = self._engine.server_args.disaggregation_mode != "null"
+        self._zero_points: dict[int, Any] = {}  # snapshots, by data-parallel rank
 
     def loads(self) -> list[Any]:
         """What each data-parallel scheduler last said of itself."""
+        return [_since(self._zero_points.get(each.dp_rank), each) for each in self._snapshots()]
+
+    def zero_counters(self) -> None:
+        """Leave the work so far out of `loads`. SGLang cannot reset its own counters."""
+        self._zero_points = {each.dp_rank: each for each in self._snapshots()}
+
+    def _snapshots(self) -> list[Any]:
         return list(self._engine.tokenizer_manager.load_snapshot_reader.read_all())
 
     def activity(self) -> Activity | None:
@@ -120,7 +129,7 @@ class SglangEngine:
                 finish_reason = meta_info["finish_reason"]
                 if finish_reason and finish_reason["type"] == "abort":
                     # On either side, the first token comes only once the KV has been handed off.
-                    in_handoff = self._hands_off and not received
+                    in_handoff = self.hands_off and not received
                     raise _abort_error(finish_reason, in_handoff, prefill_address)
                 logprobs = read_logprobs(meta_info, received)
                 tokens = _append_new_tokens(transcript, output["output_ids"], logprobs, received)
@@ -132,6 +141,19 @@ class SglangEngine:
                 if transcript.finish:
                     return
         raise TriptychError(f"SGLang ended the answer after {transcript.generated} tokens")
+
+
+def _since(earlier: Any, snapshot: Any) -> Any:
+    """A load snapshot whose counters start from an earlier one's, if there is one."""
+    if earlier is None:
+        return snapshot
+    since = copy.copy(snapshot)
+    since.total_prefill_busy_us -= earlier.total_prefill_busy_us
+    since.total_prefill_uncached_tokens -= earlier.total_prefill_uncached_tokens
+    if earlier.decode_moments:
+        moments = zip(snapshot.decode_moments, earlier.decode_moments, strict=True)
+        since.decode_moments = [now - then for now, then in moments]
+    return since
 
 
 def _append_new_tokens(
