@@ -186,10 +186,10 @@ async def test_large_pictures_wait_as_files_and_are_decoded_in_turn(stack, monke
         at_once.append(small.encoder.stages[0]._queued_bytes.used)
         return load_picture(*arguments)
 
-    monkeypatch.setattr(loader, "load_picture", counting)
     pictures = [Image.new("RGB", (280, 280), (red, 0, 0)) for red in range(6)]
     limit, workers = 30 * 10**6, {role: getattr(stack, role) for role in WORKERS[1:]}
     async with running_stack(stack.model, running=workers, max_queued_bytes=limit) as small:
+        monkeypatch.setattr(loader, "load_picture", counting)
         with paused(small.encoder.device.thread):
             asking = asyncio.create_task(small.client.generate("Hi", images=pictures, max_tokens=1))
             await eventually(lambda: len(at_once) == 5)  # the sixth has no room

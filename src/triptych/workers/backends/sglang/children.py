@@ -5,8 +5,8 @@ import signal
 import threading
 from typing import Any, NoReturn
 
-from triptych.workers.backends.sglang.late_writes import guard_against_late_writes
-from triptych.workers.backends.sglang.redial import redial_after_failed_writes
+from triptych.workers.backends.sglang.patches.late_writes import guard_against_late_writes
+from triptych.workers.backends.sglang.patches.redial import redial_after_failed_writes
 from triptych.workers.lifetime import die_with_parent, exit_now
 
 
