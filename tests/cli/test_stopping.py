@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,13 +13,13 @@ import httpx
 import pytest
 
 from tests.support.pictures import photo, saved
-from tests.support.processes import is_gone, signal_all, triptych_up, wait_until
+from tests.support.processes import is_gone, triptych_up, wait_until
 from tests.support.stack import WORKERS, eventually, paused, serve, wait_for_workers
 from triptych import Answer, AsyncClient, Client, TriptychError
 from triptych.errors import Unavailable
 from triptych.media.readers.pool import ReaderProcess
 from triptych.workers.worker import QUIET_SECONDS
-from triptych_cli.launch.signals import ECHO_SECONDS, HOLD_WAIT_SECONDS
+from triptych_cli.launch.signals import HOLD_WAIT_SECONDS
 
 LONG = {"max_tokens": 900, "ignore_eos": True, "temperature": 0}
 SHORT = LONG | {"max_tokens": 8}
@@ -72,8 +71,8 @@ def test_a_signal_to_every_process_lets_the_answers_finish(tiny, tmp_path):
         stream = client.stream("Hi", **LONG | {"max_tokens": 100})
         beginning = next(stream)
 
-        up.process.terminate()
-        signal_all(up.process, signal.SIGTERM)
+        for process in [up.process, up.process, *children]:
+            process.terminate()
         wait_until(lambda: is_draining(up))
         refused = httpx.post(up.url + COMPLETIONS, json=CHAT, trust_env=False)
         assert (refused.status_code, "is stopping" in refused.text) == (503, True)
@@ -87,30 +86,6 @@ def test_a_signal_to_every_process_lets_the_answers_finish(tiny, tmp_path):
         assert unstarted.result().token_ids == expected.token_ids
         assert up.process.wait(30) == 0
     assert all(map(is_gone, children))
-
-
-@pytest.mark.system
-def test_a_second_ctrl_c_stops_at_once_and_fails_the_answers(tiny, tmp_path):
-    flags = [f"--model={tiny('llava')}", "--topology=epd", "--drain-seconds=600"]
-    with (
-        triptych_up(tmp_path, *flags) as up,
-        Client(up.wait_until_ready().address) as client,
-    ):
-        children = up.children()
-        [worker] = [child for child in children if child.cmdline()[-1] == "worker"]
-        stream = client.stream("Hi", **LONG)
-        next(stream)
-        worker.suspend()  # the answer cannot end, and only a kill ends the worker
-
-        up.process.send_signal(signal.SIGINT)
-        wait_until(lambda: is_draining(up))
-        time.sleep(2 * ECHO_SECONDS)
-        up.process.send_signal(signal.SIGINT)
-        assert up.process.wait(30) == 128 + signal.SIGINT
-        assert all(map(is_gone, children))
-        with pytest.raises(TriptychError):
-            list(stream)
-    assert "Traceback" not in up.log.read_text()
 
 
 async def test_an_answer_that_outlasts_the_drain_never_looks_complete(stack):

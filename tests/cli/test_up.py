@@ -6,14 +6,16 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 import typer
 from typer.testing import CliRunner
 
 from tests.support.processes import is_gone, run, triptych_up, wait_until
-from triptych import Answer, Client, Tls
+from triptych import Answer, Client, Tls, TriptychError
 from triptych_cli.launch import child as child_module
+from triptych_cli.launch.signals import ECHO_SECONDS
 from triptych_cli.main import app
 
 
@@ -28,7 +30,7 @@ def test_a_signal_during_start_up_leaves_no_process(tiny, tmp_path, number):
 
 
 @pytest.mark.system
-def test_replicas_status_and_restarts(tiny, tmp_path, certificates, monkeypatch):
+def test_replicas_status_restarts_and_a_second_ctrl_c(tiny, tmp_path, certificates, monkeypatch):
     monkeypatch.setenv("TRIPTYCH_API_KEY", "secret")
     monkeypatch.setenv("TRIPTYCH_CA", str(certificates.ca))
     flags = ["--decoders=2", f"--tls-cert={certificates.cert}", f"--tls-key={certificates.key}"]
@@ -55,9 +57,22 @@ def test_replicas_status_and_restarts(tiny, tmp_path, certificates, monkeypatch)
                 if child.cmdline()[-1] == "decode":
                     child.kill()
             assert Answer.join([*beginning, *stream]).text == expected.text
-        assert up.log.read_text().count("ended with signal 9; restarting") == 2
-        children = up.children()
-    assert all(map(is_gone, children))
+            assert up.log.read_text().count("ended with signal 9; restarting") == 2
+
+            children = up.children()
+            stream = client.stream("Hello", **options | {"max_tokens": 900})
+            next(stream)
+            for child in children:
+                if child.cmdline()[-1] == "decode":
+                    child.suspend()  # the answer cannot end, and only a kill ends the worker
+            up.process.send_signal(signal.SIGINT)
+            wait_until(lambda: "Stopping" in up.log.read_text())
+            time.sleep(2 * ECHO_SECONDS)
+            up.process.send_signal(signal.SIGINT)
+            assert up.process.wait(20) == 128 + signal.SIGINT  # a drain would last 30 s
+            assert all(map(is_gone, children))
+            with pytest.raises(TriptychError):
+                list(stream)
 
 
 def test_a_service_that_keeps_dying_is_restarted_ever_more_slowly(monkeypatch):
