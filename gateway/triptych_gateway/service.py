@@ -35,6 +35,7 @@ async def serve(
     server = Server(settings, settings.api_key, "--api-key", shares_port=bool(siblings))
     fleet = Fleet(settings, checkpoint, server.tasks)
     gateway = Gateway(checkpoint, settings, fleet, server.tasks, siblings)
+    await gateway.warm_up()
     app = create_app(gateway, settings, is_draining=lambda: server.draining)
     server.add(GatewayService(gateway))
     await server.set_healthy(False)
@@ -52,6 +53,7 @@ async def serve(
         try:
             yield RunningGateway(server, url, fleet)
         finally:
+            gateway.refuses_requests = settings.refuse_while_draining
             await server.drain(lambda: gateway.active_requests > 0)
             await server.stop()
             await fleet.close()

@@ -9,7 +9,7 @@ from cloudcoil.models.keda.v1alpha1 import ScaledObject
 
 from tests.scaling.autoscaler import Autoscaler, manifests, prometheus, wait_until_scraping
 from tests.scaling.loads import heavy_on, under_load
-from tests.support.deployments import Pods, gateway_for
+from tests.scaling.pods import Pods, gateway_for
 from tests.support.reference import reference_for
 from tests.support.stack import WORKERS, eventually
 

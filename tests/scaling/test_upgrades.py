@@ -13,7 +13,7 @@ import pytest
 
 from tests.scaling.autoscaler import manifests
 from tests.scaling.loads import ask, under_load
-from tests.support.deployments import Pods, gateway_for
+from tests.scaling.pods import Pods, gateway_for
 from tests.support.pictures import photo, saved
 from tests.support.processes import ROOT
 from tests.support.reference import reference_for

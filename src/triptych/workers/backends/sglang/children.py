@@ -5,8 +5,8 @@ import signal
 import threading
 from typing import Any, NoReturn
 
-from triptych.workers.backends.sglang.late_writes import guard_against_late_writes
-from triptych.workers.backends.sglang.redial import redial_after_failed_writes
+from triptych.workers.backends.sglang.patches.late_writes import guard_against_late_writes
+from triptych.workers.backends.sglang.patches.redial import redial_after_failed_writes
 from triptych.workers.lifetime import die_with_parent, exit_now
 
 
@@ -37,7 +37,9 @@ def _follow_the_worker() -> None:
     """
     if parent := multiprocessing.parent_process():
         die_with_parent(parent.pid or 0)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C asks the worker to drain first
+    # Ctrl-C and systemd signal every process at once, and the worker must drain first.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
 
 
 def _die_with_thread(failure: threading.ExceptHookArgs) -> NoReturn:
