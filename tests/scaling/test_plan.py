@@ -40,7 +40,7 @@ async def test_it_measures_every_stage_past_its_caches_and_counts_workers(stack)
 async def test_a_trickle_of_text_is_not_worth_a_split(stack):
     tiles_before = stack.encoder.describe().load.tiles_encoded
     result = await plan(stack, "--rate=0.01", "--images=0")
-    assert "Do not split: with --topology epd, the workers number 1 in place of 3" in result.stdout
+    assert "Do not split: --topology epd takes 1 epd, where the full split takes 3" in result.stdout
     assert stack.encoder.describe().load.tiles_encoded == tiles_before
 
 

@@ -84,7 +84,7 @@ def _print_plan(document: dict[str, Any]) -> None:
     table = Table("stage", "seconds a request", "running", "needed", box=None, pad_edge=False)
     for stage, seconds in document["seconds_per_request"].items():
         table.add_row(stage, f"{seconds:.3g}", str(running[stage]), str(document[stage]))
-    console = Console(highlight=False, markup=False)
+    console = Console(highlight=False, markup=False, soft_wrap=True)
     console.print(
         f"{document['model']}, at {document['rate']:g} requests a second "
         f"of {document['prompt_tokens']} prompt tokens:\n"
@@ -92,13 +92,10 @@ def _print_plan(document: dict[str, Any]) -> None:
     console.print(table)
     console.print(
         f"\nWith a device each, those workers are full at {document['most_rate']:.3g} requests a "
-        f"second. The running stack is full at {running['predicted_rate']:.3g}."
+        f"second.\nThe running stack is full at {running['predicted_rate']:.3g}."
     )
     if running["measured_rate"]:
         console.print(f"Under the traffic itself, it served {running['measured_rate']:.3g}.")
     console.print(document["advice"])
-    if document["topology"] != "e+p+d":
-        counts = [f"{count} of {letters}" for letters, count in document["workers"].items()]
-        console.print(f"That is {' and '.join(counts)}.")
     for warning in document["warnings"]:
         console.print(f"Note: {warning}")

@@ -87,9 +87,10 @@ class Planner:
         if topology == SPLIT:
             return SPLIT, f"Split all three stages, over {sizing.total(SPLIT)} workers.{unsplit}"
         verdict = "Do not split" if topology == "epd" else "Split only in part"
+        kinds = [f"{sizing.workers(letters)} {letters}" for letters in topology.split("+")]
         return topology, (
-            f"{verdict}: with --topology {topology}, the workers number {sizing.total(topology)} "
-            f"in place of {sizing.total(SPLIT)}.{unsplit}"
+            f"{verdict}: --topology {topology} takes {' and '.join(kinds)}, where the full split "
+            f"takes {sizing.total(SPLIT)} workers.{unsplit}"
         )
 
 
