@@ -19,7 +19,7 @@ OTHER_PROGRAMS_FLAGS = {
     "buildah": ["--isolation"],
     "docker": ["--env-file", "--profile", "--scale", "--target"],
     "jq": ["--arg"],
-    "kubectl": ["--from-literal"],
+    "kubectl": ["--for", "--from-literal", "--replicas", "--timeout", "--watch"],
     "systemctl": ["--now"],
     "vllm": ["--max-model-len", "--max-num-seqs", "--mm-processor-kwargs"],
 }

@@ -25,7 +25,7 @@ from triptych_gateway.request.generation import GenerationRequest, PreparedReque
 from triptych_gateway.request.needs import needs_of_export
 from triptych_gateway.request.pipeline import Pipeline
 from triptych_gateway.request.queues import RequestQueues
-from triptych_gateway.request.recovery import Recovery
+from triptych_gateway.request.recovery.retries import Recovery
 from triptych_gateway.routing.router import Router
 from triptych_gateway.siblings import Siblings
 

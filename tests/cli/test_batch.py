@@ -29,7 +29,7 @@ from triptych_cli.batch.sources import folder as folder_module
 from triptych_cli.batch.sources.pages import cut_page
 from triptych_cli.batch.upload import Upload
 from triptych_cli.main import app
-from triptych_gateway.request.recovery import Recovery
+from triptych_gateway.request.recovery.retries import Recovery
 
 CAT, CUP = photo("chelsea", (56, 56)), photo("coffee", (56, 56))
 ASK = ["--prompt=What?", "--max-tokens=6"]

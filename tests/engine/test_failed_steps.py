@@ -10,7 +10,7 @@ from triptych import TriptychError, message
 from triptych.memory.pool import Pool
 from triptych.runner import executor
 from triptych.runner.cpu.runner import NativeRunner
-from triptych_gateway.request.recovery import RetryBudget
+from triptych_gateway.request.recovery.retries import RetryBudget
 
 CULPRIT_SEED = 13
 QUESTIONS = [[message("user", f"Question {at}?")] for at in range(3)]

@@ -138,7 +138,7 @@ async def test_http_keeps_every_digit_of_a_schema(stack):
 
 
 async def test_an_answer_that_breaks_its_schema_is_an_error_and_is_not_retried(stack, sdk, caplog):
-    caplog.set_level("INFO", "triptych_gateway.request.recovery")
+    caplog.set_level("INFO", "triptych_gateway.request.recovery.retries")
     twice = {"type": "array", "items": {"const": 7}, "minItems": 2, "maxItems": 2}
     schema = twice | {"uniqueItems": True}
     cause = r"`uniqueItems` at \$: it repeats an item"

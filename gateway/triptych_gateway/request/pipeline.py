@@ -26,7 +26,7 @@ from triptych_gateway.request.generation import GenerationRequest, PreparedReque
 from triptych_gateway.request.handoff import Handoff
 from triptych_gateway.request.prefill import prefill
 from triptych_gateway.request.queues import RequestQueues
-from triptych_gateway.request.recovery import Recovery
+from triptych_gateway.request.recovery.retries import Recovery
 from triptych_gateway.request.shortcuts import (
     find_cached_conversation,
     find_cached_sibling,

@@ -13,7 +13,7 @@ from tests.support.stack import fleet
 from triptych import message
 from triptych.rpc.calls import open_channel
 from triptych.transfer import owners
-from triptych_gateway.request.recovery import RetryBudget
+from triptych_gateway.request.recovery.retries import RetryBudget
 
 CAT = [message("user", "What is this?", [photo("chelsea", (96, 96))])]
 OPTIONS = {"temperature": 0, "max_tokens": 4, "min_tokens": 4}

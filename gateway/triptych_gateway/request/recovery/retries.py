@@ -26,8 +26,8 @@ from triptych_gateway.fleet.replica import Replica
 from triptych_gateway.fleet.session import cancel_if_any_lost
 from triptych_gateway.fleet.worker_client import WorkerClient
 from triptych_gateway.request.attempt import ActiveRequest, Attempt
-from triptych_gateway.request.bans import Bans
 from triptych_gateway.request.needs import needs_of_request
+from triptych_gateway.request.recovery.bans import Bans
 from triptych_gateway.routing.broken_links import BrokenLinks
 from triptych_gateway.routing.router import Router
 
