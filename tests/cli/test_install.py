@@ -63,7 +63,8 @@ def test_up_and_ask(wheel, tiny, tmp_path, source):
         up.process.send_signal(signal.SIGINT if source == "wheel" else signal.SIGTERM)
         assert up.process.wait(30) == 0
     assert all(map(is_gone, children))
-    assert up.log.read_text().splitlines()[-1].startswith("Try:")  # quiet, with no OTEL_* set
+    last_lines = up.log.read_text().splitlines()[-2:]  # nothing comes between, with no OTEL_* set
+    assert [line.split()[0] for line in last_lines] == ["Try:", "Stopping."]
     reference = reference_for(model)
     token_ids, _ = reference.generate(reference.inputs([message("user", "What?", [photo()])]), 16)
     text = reference.processor.tokenizer.decode(token_ids, skip_special_tokens=True)
