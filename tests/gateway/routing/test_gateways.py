@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.support.pictures import photo
-from tests.support.stack import WORKERS, eventually, fleet, paused, serve
+from tests.support.stack import WORKERS, eventually, fleet, paused, serve, wait_for_workers
 from triptych import AsyncClient
 
 
@@ -29,6 +29,7 @@ async def test_a_worker_that_another_gateway_has_filled_is_passed_over(stack, ro
             serve("gateway", stack.model, **addresses) as other,
             AsyncClient(other.server.address) as others_client,
         ):
+            await wait_for_workers(others_client, 3)
             with paused(full.device.thread):
                 stuck = asyncio.gather(*(asking(others_client, at) for at in range(3)))
                 await eventually(lambda: load_as_seen() == 3)
