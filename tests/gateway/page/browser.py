@@ -15,7 +15,11 @@ async def chromium():
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(
             executable_path=tool("chromium"),
-            args=[*QUIET, "--disable-gpu"],  # an emulated one takes the CPU from the stack
+            args=[
+                *QUIET,
+                "--disable-gpu",  # an emulated one takes the CPU from the stack
+                "--disable-smooth-scrolling",  # it stops short if the list grows meanwhile
+            ],
             chromium_sandbox=os.geteuid() != 0,
         )
         try:
