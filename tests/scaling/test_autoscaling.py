@@ -13,6 +13,9 @@ from tests.scaling.pods import Pods, gateway_for
 from tests.support.reference import reference_for
 from tests.support.stack import WORKERS, eventually
 
+# A default batch has room for every caller, and then decode is rightly left with one worker.
+FLAGS = {"encoder": [], "prefill": [], "decode": ["--max-batch-size=6"]}
+
 
 @pytest.fixture(scope="module")
 def objects():
@@ -57,7 +60,7 @@ async def test_the_rule_follows_a_shifting_load_and_no_request_fails(
             wanted = await scaler.replicas(current)
             if wanted > current:
                 changes.append((role, +1))
-                await pods.start(role, model)
+                await pods.start(role, model, *FLAGS[role])
             elif wanted < current:
                 changes.append((role, -1))
                 await pods.stop(role, pods.ready[role][0])  # the older, which is surely in use
@@ -76,7 +79,7 @@ async def test_the_rule_follows_a_shifting_load_and_no_request_fails(
         reference_for(model).assert_parity(answers[0], messages, tokens, min_new_tokens=tokens)
 
     with Pods(tmp_path, monkeypatch) as pods:
-        await asyncio.gather(*(pods.start(role, model) for role in WORKERS))
+        await asyncio.gather(*(pods.start(role, model, *FLAGS[role]) for role in WORKERS))
         async with gateway_for(model) as gateway, asyncio.TaskGroup() as tasks:
             url = pods.enter_context(prometheus(tmp_path, f"{gateway.url}/metrics/targets"))
             async with httpx.AsyncClient(base_url=url, trust_env=False) as series:
