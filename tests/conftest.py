@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -13,6 +14,17 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # tests fork only to run
 if "TEST_DEVICE" not in os.environ:
     os.environ["TRITON_INTERPRET"] = "1"
 pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """As in a service, the garbage collector is spared the objects of torch and transformers."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)

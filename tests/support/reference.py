@@ -65,31 +65,54 @@ class Reference:
             return_dict_in_generate=True,
             **options,
         )
-        best = [scores[0].topk(2).values for scores in output.scores]
         token_ids = output.sequences[0, inputs["input_ids"].shape[1] :].tolist()
-        return token_ids, [float(first - second) for first, second in best]
+        return token_ids, list(map(_gap, output.scores))
+
+    @torch.inference_mode()
+    def generate_along(self, token_ids, inputs, max_tokens, **options):
+        """What `generate` returns, up to its first token that is not in `token_ids`.
+
+        Until then their contexts are the same, so one forward pass can take all of the steps.
+        `tests/models/test_reference.py` checks that for every family.
+        """
+
+        def decode(model, sequence, logits_processor, stopping_criteria, **unused):
+            chosen, gaps = [], []
+            for logits in self.logits_along(token_ids, inputs):
+                scores = logits_processor(sequence, logits[None])
+                sequence = torch.cat([sequence, scores.argmax(dim=1, keepdim=True)], dim=1)
+                chosen.append(int(sequence[0, -1]))
+                gaps.append(_gap(scores))
+                if stopping_criteria(sequence, scores) or chosen != token_ids[: len(chosen)]:
+                    break
+            return chosen, gaps
+
+        return self.model.generate(
+            **inputs, do_sample=False, max_new_tokens=max_tokens, custom_generate=decode, **options
+        )
+
+    @torch.inference_mode()
+    def logits_along(self, token_ids, inputs):
+        """The logits after the prompt, and after each of `token_ids`."""
+        # Apart from the prompt, since an answer may hold the token that stands for an image.
+        prompt = self.model(**inputs, use_cache=True)
+        answer = self.model(torch.tensor([token_ids]), past_key_values=prompt.past_key_values)
+        return torch.cat([prompt.logits[0, -1:], answer.logits[0]])
 
     def assert_parity(self, answer, messages, max_tokens, processor_options=None, **options):
         inputs = self.inputs(messages, **processor_options or {})
         assert answer.usage.prompt_tokens == inputs["input_ids"].shape[1]
-        assert_same_tokens(answer.token_ids, *self.generate(inputs, max_tokens, **options))
+        expected = self.generate_along(answer.token_ids, inputs, max_tokens, **options)
+        assert_same_tokens(answer.token_ids, *expected)
         assert answer.text == self.processor.tokenizer.decode(
             answer.token_ids, skip_special_tokens=True
         )
 
     def assert_logprobs(self, answer, messages, count, processor_options=None):
         inputs = self.inputs(messages, **processor_options or {})
-        start = inputs["input_ids"].shape[1]
-        output = self.model.generate(
-            **inputs,
-            do_sample=False,
-            max_new_tokens=len(answer.token_ids),
-            prefix_allowed_tokens_fn=lambda _, so_far: [answer.token_ids[len(so_far) - start]],
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
-        for token, logits in zip(answer.tokens, output.logits, strict=True):
-            expected = logits[0].log_softmax(dim=0)
+        steps = self.logits_along(answer.token_ids, inputs)[:-1]
+        for token, logits in zip(answer.tokens, steps, strict=True):
+            expected = logits.log_softmax(dim=0)
             reported = [token.logprob, *token.top_logprobs]
             assert [each.id for each in reported] == [
                 token.id,
@@ -104,6 +127,11 @@ def assert_same_tokens(ours, theirs, gaps):
             assert gaps[index] < NEAR_TIE, f"token {index} differs: {ours} != {theirs}"
             return
     assert len(ours) == len(theirs)
+
+
+def _gap(scores):
+    first, second = scores[0].topk(2).values
+    return float(first - second)
 
 
 def _part(part):
