@@ -21,7 +21,7 @@ build_args = $(foreach name,$(1),$(if $($(name)),--build-arg $(name)='$($(name))
 # The services start much faster from .pyc files.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo up test test-system test-gpu test-gpu-engine test-sglang chaos compare lint format stubs install install-sglang tools sdk sdk-python sdk-typescript sdk-go
+.PHONY: demo up test test-system test-exhaustive test-gpu test-gpu-engine test-sglang chaos bench-gpu compare lint format stubs install install-sglang tools sdk sdk-python sdk-typescript sdk-go
 .PHONY: images image-gateway image-worker image-sglang smoke
 
 demo: install
@@ -31,24 +31,32 @@ up: install
 	$(BIN)/triptych up $(ARGS)
 
 test: install
-	$(PYTEST) -m "not system" $(ARGS)
+	$(PYTEST) -m "not system and not exhaustive" $(ARGS)
 
 test-system: install
-	$(PYTEST) -m system $(ARGS)
+	$(PYTEST) -m "system and not exhaustive" $(ARGS)
+
+test-exhaustive: install
+	$(PYTEST) -m exhaustive $(ARGS)
 
 # On a GPU host: make test-gpu EXTRAS=cuda13
 test-gpu: test-gpu-engine
-	TEST_DEVICE=cuda:0 $(BIN)/pytest tests/models/test_parity.py $(ARGS)
+	TEST_DEVICE=cuda:0 $(BIN)/pytest tests/models/test_parity.py \
+		tests/gpu/test_bfloat16.py tests/gpu/test_restarts.py $(ARGS)
 
 # Needs neither NIXL, CuPy nor a download.
 test-gpu-engine: install
-	TEST_DEVICE=cuda:0 $(BIN)/pytest tests/gpu tests/runner/test_runners.py $(ARGS)
+	TEST_DEVICE=cuda:0 $(BIN)/pytest tests/gpu/test_device.py tests/runner/test_runners.py $(ARGS)
 
 test-sglang: install-sglang
 	SGLANG_PYTHON=$(SGLANG_VENV)/bin/python $(BIN)/pytest tests/workers/backends $(ARGS)
 
 chaos: install
 	SGLANG_PYTHON=$(SGLANG_VENV)/bin/python OMP_NUM_THREADS=1 $(BIN)/python -m tests.chaos $(ARGS)
+
+# On a GPU host: make bench-gpu EXTRAS=cuda13
+bench-gpu: install
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 compare: install $(AIPERF_VENV)/bin/aiperf
 	$(BIN)/python benchmarks/compare.py --aiperf $(AIPERF_VENV)/bin/aiperf $(ARGS)
@@ -125,7 +133,8 @@ install-sglang: install
 	$(BIN)/uv pip install --quiet --python $(SGLANG_VENV) -c constraints-sglang.txt \
 		-e ".[sglang$(if $(EXTRAS),$(comma)$(EXTRAS))]"
 
+# Without bytecode, since most of torch and transformers is never imported.
 $(VENV)/.installed$(EXTRAS): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -c constraints.txt -e ".[dev$(if $(EXTRAS),$(comma)$(EXTRAS))]"
+	$(BIN)/pip install --no-compile -c constraints.txt -e ".[dev$(if $(EXTRAS),$(comma)$(EXTRAS))]"
 	touch $@

@@ -16,6 +16,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from triptych.settings import DEFAULT_MODEL
 
+ONE_TILE = {"do_image_splitting": False}  # as the race asks of SmolVLM, with `detail: low`
+
 
 class Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
@@ -24,7 +26,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         self._begin("application/json")
-        self.wfile.write(json.dumps({"data": [{"id": DEFAULT_MODEL}]}).encode())
+        self.wfile.write(json.dumps({"data": [{"id": self.model.name_or_path}]}).encode())
 
     def do_POST(self) -> None:
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -34,8 +36,8 @@ class Handler(BaseHTTPRequestHandler):
             tokenize=True,
             return_dict=True,
             return_tensors="pt",
-            processor_kwargs={"do_image_splitting": False},
-        )
+            processor_kwargs=ONE_TILE if self.model.name_or_path == DEFAULT_MODEL else {},
+        ).to(self.model.device)
         self._begin("text/event-stream")
         count, prompt = request["max_tokens"], inputs["input_ids"].shape[1]
         output = self.model.generate(
@@ -84,7 +86,12 @@ class QueueingServer(HTTPServer):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--port", type=int, default=8100)
-    port = parser.parse_args().port
-    Handler.processor = AutoProcessor.from_pretrained(DEFAULT_MODEL)
-    Handler.model = AutoModelForImageTextToText.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
-    QueueingServer(("127.0.0.1", port), Handler).serve_forever()
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtype", default="float32")
+    options = parser.parse_args()
+    Handler.processor = AutoProcessor.from_pretrained(options.model)
+    Handler.model = AutoModelForImageTextToText.from_pretrained(
+        options.model, dtype=options.dtype, device_map=options.device
+    )
+    QueueingServer(("127.0.0.1", options.port), Handler).serve_forever()

@@ -10,7 +10,7 @@ from tests.support import surface
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SCRIPTS = [
-    *(ROOT / "benchmarks").glob("*.py"),
+    *(ROOT / "benchmarks").rglob("*.py"),
     ROOT / "scripts/smoke/__main__.py",
     ROOT / "tests/chaos/__main__.py",
 ]

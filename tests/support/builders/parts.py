@@ -13,8 +13,10 @@ TOWER = {
 }
 
 
-def byte_tokenizer(specials, adds_bos=False, **named):
+def byte_tokenizer(specials, adds_bos=False, words=0, **named):
+    """Each byte of a prompt is a token. `words` are further tokens, which only answers have."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    alphabet += [f"Ġ{number}" for number in range(words)]
     tokenizer = Tokenizer(models.BPE({byte: at for at, byte in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
