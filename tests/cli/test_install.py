@@ -37,7 +37,7 @@ def test_the_wheel_has_every_file_of_the_web_page(wheel):
     assert names <= set(zipfile.ZipFile(wheel).namelist())
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
 def test_up_and_ask(wheel, tiny, tmp_path, source):
     if source == "git" and not (ROOT / ".git").exists():
         pytest.skip("this is not a clone")

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from tests.support.by_hand import ByHand
-from tests.support.checkpoints import FAMILIES
+from tests.support.checkpoints import FAMILIES, case
 from tests.support.pictures import data_url, photo
 from tests.support.reference import reference_for
 from tests.support.stack import WORKERS, eventually, fleet, paused, refused, running_stack
@@ -64,7 +64,7 @@ async def test_red_then_blue_then_red(stack):
     }
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*map(case, FAMILIES)])
 async def test_a_follow_up_runs_on_decode_and_reuses_the_answer_too(tiny, family):
     async with running_stack(tiny(family)) as stack:
         first = await stack.client.generate(CAT, regex=" [a-z]{47}", temperature=0)

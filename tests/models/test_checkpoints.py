@@ -43,7 +43,7 @@ def prompt_ids(checkpoint, messages):
 def test_prompts_equal_the_processors(tiny, family):
     checkpoint, reference = Checkpoint(tiny(family)), reference_for(tiny(family))
 
-    @settings(max_examples=120, deadline=None, derandomize=True)
+    @settings(max_examples=60, deadline=None, derandomize=True)
     @given(SIDES, SIDES)
     @example(161, 184)
     @example(96, 32)

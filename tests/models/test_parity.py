@@ -41,6 +41,7 @@ async def family_stack(request, tiny):
     family, block_size = request.param
     options = {"block_size": block_size, "prefill": {"max_batch_tokens": CHUNK}}
     async with running_stack(tiny(family), **options) as stack:
+        stack.family = family
         yield stack
         await stack.assert_nothing_held()
 
@@ -66,7 +67,7 @@ async def test_two_images_with_a_chunk_edge_inside_one(family_stack, monkeypatch
     monkeypatch.setattr(executor, "pack", recording_pack)
     await check(family_stack, TWO_IMAGES, tokens=64)
     # Where an image's tokens see each other, it must run in one chunk.
-    assert any(edges) != ("gemma4_moe" in family_stack.model)
+    assert any(edges) != (family_stack.family == "gemma4_moe")
 
 
 async def test_the_answer_depends_on_the_pixels(family_stack):
@@ -129,14 +130,13 @@ async def test_dropping_the_mrope_delta_breaks_parity(tiny, family, monkeypatch)
             await check(stack, TWO_IMAGES)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-async def test_low_detail_is_one_tile(tiny, family):
+async def test_low_detail_is_one_tile(family_stack):
+    stack, family = family_stack, family_stack.family
     picture = photo("coffee", (600, 500))
     messages = [message("user", "What?", [picture], detail="low")]
-    reference = reference_for(tiny(family))
-    async with running_stack(tiny(family)) as stack:
-        answer = await stack.client.generate(messages, temperature=0, max_tokens=TOKENS)
-        assert stack.encoder.describe().load.tiles_encoded == 1
+    reference, tiles = reference_for(stack.model), stack.encoder.describe().load.tiles_encoded
+    answer = await stack.client.generate(messages, temperature=0, max_tokens=TOKENS)
+    assert stack.encoder.describe().load.tiles_encoded == tiles + 1
     if family == "llava_next":
         assert_same_tokens(answer.token_ids, *overview_only(reference, messages))
         return

@@ -7,6 +7,7 @@ import pytest
 
 from tests.models.test_parity import TALL, TWO_IMAGES, WIDE, check
 from tests.support.by_hand import ByHand
+from tests.support.checkpoints import case
 from tests.support.pictures import photo
 from tests.support.reference import reference_for
 from tests.support.stack import busy_one, crash, eventually, fleet, paused, running_stack
@@ -22,7 +23,7 @@ OTHERS = ["qwen3_5_moe", "qwen3_vl_moe", "paddleocr_vl", "glm_ocr", "internvl", 
 # Only the rows of a window or a state are handed over differently from one topology to the next.
 @pytest.mark.parametrize(
     ("family", "topology"),
-    [*product(HYBRIDS, TOPOLOGIES), *zip(OTHERS, cycle(TOPOLOGIES), strict=False)],
+    [*product(HYBRIDS, TOPOLOGIES), *map(case, OTHERS, cycle(TOPOLOGIES))],
 )
 async def test_every_topology(tiny, family, topology):
     async with running_stack(tiny(family), topology=topology) as stack:
@@ -42,7 +43,7 @@ async def test_a_second_question_about_an_image_starts_near_its_end(tiny, family
         assert usage.prompt_tokens - usage.cached_tokens < len(question + "</s>\nassistant:") + 16
 
 
-@pytest.mark.parametrize("family", [*HYBRIDS, *OTHERS])
+@pytest.mark.parametrize("family", [*HYBRIDS, *map(case, OTHERS)])
 async def test_preempted_answers_stay_exact_and_outlive_their_worker(tiny, family):
     requests = [[message("user", f"Number {at}?", [WIDE])] for at in range(4)]
     options = {"temperature": 0, "max_tokens": 80, "min_tokens": 80}

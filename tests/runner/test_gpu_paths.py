@@ -11,7 +11,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from transformers.integrations import moe
 
-from tests.support.checkpoints import FAMILIES
+from tests.support.checkpoints import FAMILIES, case
 from tests.support.processes import ROOT
 from tests.support.runners import (
     MIXED,
@@ -159,7 +159,7 @@ def moved(inputs):
     return replace(inputs, cache=inputs.cache.to(CUDA), embeddings=inputs.embeddings.to(CUDA))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*map(case, FAMILIES)])
 def test_the_step_stays_on_the_device_and_never_waits_for_it(tiny, family, fake_gpu):
     inputs = runner_inputs(tiny(family), dtype=torch.bfloat16)
     with fake_gpu:

@@ -58,7 +58,9 @@ async def answered(answers, more=8):
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("order", [WORKERS, WORKERS[::-1]])
+@pytest.mark.parametrize(
+    "order", [WORKERS, pytest.param(WORKERS[::-1], marks=pytest.mark.exhaustive)]
+)
 async def test_the_first_release_is_replaced_one_worker_at_a_time(
     stack, first_release, tmp_path, monkeypatch, order
 ):

@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import save
 
-from tests.support.checkpoints import twin_of
+from tests.support.checkpoints import case, twin_of
 from tests.support.pictures import photo
 from tests.support.processes import wait_until
 from tests.support.reference import reference_for
@@ -69,7 +69,9 @@ async def writes_finished(stack):
     await eventually(done.done)
 
 
-@pytest.mark.parametrize(("family", "units"), [("smolvlm", 10), ("qwen3_vl", 1), ("mistral3", 1)])
+@pytest.mark.parametrize(
+    ("family", "units"), [("smolvlm", 10), ("qwen3_vl", 1), case("mistral3", 1)]
+)
 async def test_a_hit_after_a_restart_and_a_miss_for_damage_or_other_weights(
     tiny, tmp_path, family, units
 ):

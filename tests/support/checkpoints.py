@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 import transformers as hf
 
@@ -12,7 +13,7 @@ from tests.support.builders import gemma4, internvl, llava, mistral3, ocr, qwen,
 
 def build(family, folder, seed=0):
     torch.manual_seed(seed)
-    processor, config = (BUILDERS | VARIANTS)[family](family)
+    processor, config = (BUILDERS | VARIANTS | SHALLOW)[family](family)
     model = hf.AutoModelForImageTextToText.from_config(config)
     for name, weight in model.named_parameters():
         if name.endswith("proj.bias"):
@@ -28,6 +29,11 @@ def build(family, folder, seed=0):
     if family in PUBLISHED_LAYOUTS:
         PUBLISHED_LAYOUTS[family](Path(folder))
     return str(folder)
+
+
+def case(family, *others):
+    """The parameters of an engine's test, which CI runs only if the family is distinct."""
+    return pytest.param(family, *others, marks=[] if family in DISTINCT else pytest.mark.exhaustive)
 
 
 def twin_of(model, folder):
@@ -68,12 +74,16 @@ BUILDERS = {
     "mistral3": mistral3.mistral3,
 }
 FAMILIES = list(BUILDERS)
+# One for each kind of cache, of positions and of mask. To the engine, the others are like these.
+DISTINCT = ["smolvlm", "qwen3_vl", "qwen3_5", "gemma4", "gemma4_moe"]
 # A family with another of its language models. Each gets one parity test, and not the whole suite.
 VARIANTS = {
     "internvl_qwen2": internvl.internvl,
     "internvl_llama": internvl.internvl,
     "mistral3_mistral": mistral3.mistral3,
 }
+# For tests that dictate a long answer, and so have no use for the model's depth.
+SHALLOW = {"qwen3_5_shallow": qwen.shallow_qwen3_5, "gemma4_shallow": gemma4.gemma4}
 # What turns the folder that transformers saves into the one that the makers publish.
 PUBLISHED_LAYOUTS = {
     "paddleocr_vl": ocr.flatten_paddleocr_vl,

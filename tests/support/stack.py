@@ -28,6 +28,7 @@ SERVICES = {
     "worker": (combined, kinds.CombinedSettings),
     "gateway": (gateway_service, kinds.GatewaySettings),
 }
+TLS = httpx.create_ssl_context()  # once, since loading the authorities is slow
 WORKERS = ("encoder", "prefill", "decode")
 ROLES = {role[0]: role for role in WORKERS}
 DEFAULTS = {
@@ -110,7 +111,7 @@ async def running_stack(model, running=None, topology="e+p+d", **options):
         client = await held.enter_async_context(
             AsyncClient(gateway.server.address, api_key=options.get("api_key"))
         )
-        http = httpx.AsyncClient(base_url=gateway.url, timeout=60, trust_env=False)
+        http = httpx.AsyncClient(base_url=gateway.url, timeout=60, trust_env=False, verify=TLS)
         channels = {
             role: await held.enter_async_context(open_channel(each.server.address))
             for role, each in services.items()

@@ -24,7 +24,7 @@ def pan_across(picture, frames=24):
     return file.getvalue()
 
 
-@pytest.mark.system
+@pytest.mark.exhaustive
 @pytest.mark.timeout(900)
 def test_it_describes_a_clip_as_transformers_does(tmp_path):
     clip = pan_across(photo("chelsea", None))

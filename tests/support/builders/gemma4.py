@@ -26,6 +26,9 @@ def gemma4(family):
         text |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
         text |= {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": len(tokenizer)}
         audio = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    elif family == "gemma4_shallow":
+        text |= {"layer_types": [sliding, full], "hidden_size_per_layer_input": 0}
+        audio = None
     else:
         text |= {"layer_types": [sliding, sliding, full], "hidden_size_per_layer_input": 0}
         text |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}

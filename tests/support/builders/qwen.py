@@ -65,3 +65,10 @@ def qwen(family):
         vision_end_token_id=tokenizer.convert_tokens_to_ids(end),
         tie_word_embeddings=family in ("qwen3_vl", "qwen3_5"),
     )
+
+
+def shallow_qwen3_5(name):
+    processor, config = qwen("qwen3_5")
+    config.text_config.layer_types = ["linear_attention", "full_attention"]
+    config.text_config.num_hidden_layers = 2
+    return processor, config

@@ -20,7 +20,12 @@ from tests.support.checkpoints import edit_json
 from tests.support.stack import running_stack
 from triptych.runner import executor
 
-FAMILY_OF = {"json": "qwen3_vl", "xml": "qwen3_5", "gemma": "gemma4", "none": "smolvlm"}
+FAMILY_OF = {
+    "json": "qwen3_vl",
+    "xml": "qwen3_5_shallow",
+    "gemma": "gemma4_shallow",
+    "none": "smolvlm",
+}
 USUAL_TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 GEMMA_TAGS = ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>']
 CONTENT = """{% macro content(parts) %}{% if parts is string %}{{ parts }}{% else %}\

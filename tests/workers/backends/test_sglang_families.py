@@ -14,7 +14,7 @@ from tests.support.stack import running_stack
 from tests.workers.backends.test_sglang import worker
 from triptych import message
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.exhaustive, pytest.mark.timeout(900)]
 
 PICTURES = [photo("chelsea", (200, 90)), photo("rocket", (70, 180))]
 CHUNKS = "--max-batch-tokens=32"  # so that their edges fall inside images
@@ -65,8 +65,8 @@ async def check_parity(stack, model, tokens=24):
     ("family", "flags"),
     [
         ("qwen3_5", [ONE_TOKEN_BLOCKS]),
-        pytest.param("qwen3_vl_moe", [], marks=pytest.mark.exhaustive),
-        pytest.param("qwen3_5_moe", [NO_PREFIX_CACHE], marks=pytest.mark.exhaustive),
+        ("qwen3_vl_moe", []),
+        ("qwen3_5_moe", [NO_PREFIX_CACHE]),
     ],
 )
 async def test_parity_across_a_handoff(published, tmp_path, family, flags):
@@ -80,7 +80,6 @@ async def test_parity_across_a_handoff(published, tmp_path, family, flags):
         await stack.assert_nothing_held()
 
 
-@pytest.mark.exhaustive
 async def test_two_ranks_hand_off_to_two(published, tmp_path, monkeypatch):
     """SGLang reslices the KV between unequal numbers of ranks only on GPUs."""
     monkeypatch.setenv("SGLANG_CPU_OMP_THREADS_BIND", "0|0")  # a core for each rank
@@ -94,7 +93,6 @@ async def test_two_ranks_hand_off_to_two(published, tmp_path, monkeypatch):
         await stack.assert_nothing_held()
 
 
-@pytest.mark.exhaustive
 async def test_an_fp8_checkpoint(tiny, tmp_path):
     model = str(quantise(tiny("qwen3_vl"), tmp_path, "fp8").folder)
     with worker("worker", model, tmp_path, "--stages=pd") as both:

@@ -9,7 +9,7 @@ from tests.support.namespaces.split_stack import split_stack
 from tests.support.processes import signal_all, wait_until
 from tests.workers.backends import sglang_on_cpu
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.exhaustive, pytest.mark.timeout(900)]
 
 SGLANG_GIVES_UP_SECONDS = 30
 
