@@ -57,6 +57,11 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
         parser.error("torch sees no GPU; docs/performance.md says how to try this on a CPU")
     if "," in options.device:
         parser.error("--device takes one device, since the floors are those of one")
+    names = [*options.servers, *(name for name, _ in options.peer)]
+    if len(set(names)) < len(names):
+        parser.error("each server needs a name of its own")
+    if options.model and options.layers:
+        parser.error("--layers cuts down the random model, and not a --model")
     if options.model and AutoConfig.from_pretrained(options.model).model_type != "qwen2_5_vl":
         parser.error("the floors are worked out for Qwen2.5-VL only")
     return options, flags
@@ -104,8 +109,10 @@ def launches(options: argparse.Namespace, model: str, flags: list[str]) -> list[
 
 def heading(options: argparse.Namespace, hardware: Hardware) -> str:
     model = options.model or "Random weights at Qwen2.5-VL-7B's shapes"
-    if options.layers or options.scale != 1:
-        model += f", cut down (--layers {options.layers}, --scale {options.scale})"
+    if options.layers:
+        model += f", with --layers {options.layers}"
+    if options.scale != 1:
+        model += f", at --scale {options.scale}"
     return (
         f"{model}, in {options.dtype}.\n"
         f"{hardware.name}: it copies {hardware.bytes_per_second / 1e9:,.0f} GB/s, "

@@ -93,35 +93,22 @@ def print_table(results: Results) -> None:
 
 
 def _comparisons(results: Results) -> Iterator[str]:
-    """The rows whose target is a ratio of two figures."""
-    at_least, at_most = f"{GREEDY_SHARE_TARGET} or more", f"{PAUSE_RATIO_TARGET} or less"
-    baseline = results.get("epd", {})
+    """The lines that divide one figure's time by another's."""
+    as_greedy, combined = f"{GREEDY_SHARE_TARGET} or more", results.get("epd", {})
     for server, own in results.items():
-        ratios = [
-            (
-                "speed with top-k and top-p, to greedy",
-                at_least,
-                own.get("greedy"),
-                own.get("sampled"),
-            ),
-            ("speed with a schema, to without", at_least, own.get("fewer"), own.get("schema")),
-        ]
-        if own is not baseline:
-            pause_target = at_most if server == "e+p+d" else ""
-            ratios += [
-                (
-                    "longest pause, to `epd`'s",
-                    pause_target,
-                    own.get("pause"),
-                    baseline.get("pause"),
-                ),
-                (
-                    "speed with four images, to `epd`'s",
-                    "",
-                    baseline.get("albums"),
-                    own.get("albums"),
-                ),
-            ]
-        for title, target, above, below in ratios:
-            if above and below:
-                yield f"| `{server}`: {title} | {target} | {above.seconds / below.seconds:.2f} |"
+        title = f"`{server}`: speed with top-k and top-p, to greedy"
+        yield from _ratio(title, as_greedy, own.get("greedy"), own.get("sampled"))
+        title = f"`{server}`: speed with a schema, to without"
+        yield from _ratio(title, as_greedy, own.get("fewer"), own.get("schema"))
+        if own is not combined:
+            title = f"`{server}`: longest pause, to `epd`'s"
+            target = f"{PAUSE_RATIO_TARGET} or less" if server == "e+p+d" else ""
+            yield from _ratio(title, target, own.get("pause"), combined.get("pause"))
+            title = f"`{server}`: speed with four images, to `epd`'s"
+            yield from _ratio(title, "", combined.get("albums"), own.get("albums"))
+
+
+def _ratio(title: str, target: str, above: Figure | None, below: Figure | None) -> Iterator[str]:
+    """No line, unless both were measured."""
+    if above and below:
+        yield f"| {title} | {target} | {above.seconds / below.seconds:.2f} |"
