@@ -21,6 +21,14 @@ def test_it_equals_generate(tiny, family):
     assert along == (token_ids, pytest.approx(gaps, abs=1e-3))
 
 
+def test_an_earlier_prompts_images_move_no_position(tiny):
+    reference = reference_for(tiny("qwen3_vl"))
+    text = reference.inputs([message("user", "Hello")])
+    token_ids, _ = reference.generate(text, 8)
+    reference.logits_along(token_ids, reference.inputs(QUESTION))
+    assert reference.logits_along(token_ids, text).argmax(dim=1)[:-1].tolist() == token_ids
+
+
 @pytest.mark.parametrize(
     "spoil",
     [

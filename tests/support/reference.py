@@ -94,6 +94,9 @@ class Reference:
     @torch.inference_mode()
     def logits_along(self, token_ids, inputs):
         """The logits after the prompt, and after each of `token_ids`."""
+        for module in self.model.modules():
+            if hasattr(module, "rope_deltas"):  # a prompt without images would keep the last one's
+                module.rope_deltas = None
         # Apart from the prompt, since an answer may hold the token that stands for an image.
         prompt = self.model(**inputs, use_cache=True)
         answer = self.model(torch.tensor([token_ids]), past_key_values=prompt.past_key_values)
