@@ -133,8 +133,7 @@ install-sglang: install
 	$(BIN)/uv pip install --quiet --python $(SGLANG_VENV) -c constraints-sglang.txt \
 		-e ".[sglang$(if $(EXTRAS),$(comma)$(EXTRAS))]"
 
-# Without bytecode, since most of torch and transformers is never imported.
 $(VENV)/.installed$(EXTRAS): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --no-compile -c constraints.txt -e ".[dev$(if $(EXTRAS),$(comma)$(EXTRAS))]"
+	$(BIN)/pip install -c constraints.txt -e ".[dev$(if $(EXTRAS),$(comma)$(EXTRAS))]"
 	touch $@

@@ -46,7 +46,7 @@ def test_each_stage_is_scaled_by_its_own_signal_and_has_time_to_drain(objects, r
     assert policy["periodSeconds"] > pod["terminationGracePeriodSeconds"]
 
 
-@pytest.mark.system
+@pytest.mark.exhaustive
 async def test_the_rule_follows_a_shifting_load_and_no_request_fails(
     objects, tiny, tmp_path, monkeypatch
 ):

@@ -77,7 +77,7 @@ def test_an_adapter_brings_the_revision_of_its_base(hub, tiny, tmp_path):
     assert checkpoint.whole_weights_digest == Checkpoint(str(folder)).whole_weights_digest
 
 
-@pytest.mark.system
+@pytest.mark.exhaustive
 def test_up_pins_the_commit_of_an_adapter_from_the_hub(hub, tiny, tmp_path):
     saved = save_adapter(tiny("llava"), tmp_path / "adapter", use_dora=True)
     edit_json(saved.folder / "adapter_config.json", base_model_name_or_path="acme/model")

@@ -53,6 +53,7 @@ def test_up_serves_qwen3_vl_on_loopback_and_leaves_no_process(tiny, tmp_path):
     wait_until(lambda: all(map(is_gone, children)), seconds=10)
 
 
+@pytest.mark.exhaustive
 async def test_prefill_and_decode_in_one_worker(tiny, tmp_path):
     model, pictures = tiny("qwen2_5_vl"), [photo("chelsea", (200, 90)), photo("rocket", (70, 180))]
     with worker("worker", model, tmp_path, "--stages=pd", "--max-batch-tokens=32") as both:
