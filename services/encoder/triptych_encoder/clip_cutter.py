@@ -10,8 +10,7 @@ from triptych.errors import InvalidRequest
 from triptych.media.expansion import SampledVideo, Tiling
 from triptych.media.loaded import LoadedFrames, LoadedImage
 from triptych.media.loader import ImageLoader
-from triptych.media.readers.audio import read_audio
-from triptych.media.readers.video import read_frames
+from triptych.media.readers.clips import read_audio, read_frames
 from triptych.models.clips.video import Frame, VideoFamily
 from triptych.models.family import BYTES_PER_RESIZED_PIXEL, BYTES_PER_TOWER_PIXEL, Family
 from triptych.runner.vision.inputs import Picture, Sound, TowerInput, frames_key

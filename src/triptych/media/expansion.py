@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar, Protocol, Self
 from triptych import v1 as pb
 
 if TYPE_CHECKING:
-    from triptych.media.readers.video import VideoHeader
+    from triptych.media.readers.headers import VideoHeader
 
 
 # About three years, which is far inside what a video's timestamps and positions can hold.

@@ -251,3 +251,10 @@ def test_the_readers_import_nothing_heavy():
         "print({'torch', 'transformers'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+def test_the_services_leave_ffmpeg_to_their_readers():
+    program = (
+        "import sys, triptych_gateway.service, triptych_encoder.service;print('av' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"

@@ -15,14 +15,14 @@ from transformers.video_utils import VideoMetadata
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.media.readers.frame_clock import FrameClock
-from triptych.media.readers.video import VideoHeader
+from triptych.media.readers.headers import VideoHeader
 from triptych.models.checkpoint import Checkpoint
 
 FAMILIES = ["smolvlm", "qwen2_5_vl", "qwen3_vl", "gemma4"]
 WITHOUT_TORCH = """
 import json, sys
 sys.modules["torch"] = sys.modules["torchvision"] = None
-from triptych.media.readers.video import VideoHeader
+from triptych.media.readers.headers import VideoHeader
 from triptych.models.checkpoint import Checkpoint
 import triptych_gateway.inputs.preparer
 

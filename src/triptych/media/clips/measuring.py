@@ -8,10 +8,10 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.media.expansion import ImageExpander, SampledVideo, VideoExpander
 from triptych.media.loaded import CacheKeys, LoadedFrames, LoadedImage
-from triptych.media.readers.audio import count_samples, read_audio_header
+from triptych.media.readers.clips import count_samples, read_audio_header, read_video_header
 from triptych.media.readers.frame_clock import FrameClock
+from triptych.media.readers.headers import VideoHeader
 from triptych.media.readers.pool import ReaderPool
-from triptych.media.readers.video import VideoHeader, read_video_header
 from triptych.settings import Limits
 
 FEWER_FRAMES = "Lower fps or num_frames in mm_processor_kwargs"

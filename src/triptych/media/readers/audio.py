@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
@@ -24,6 +23,7 @@ from triptych.media.readers.containers.opening import (
     open_container,
 )
 from triptych.media.readers.containers.sound import flac_samples
+from triptych.media.readers.headers import AudioHeader
 
 Samples = NDArray[np.float32]
 
@@ -34,15 +34,6 @@ SLACK_SECONDS, SLACK_RATIO = 1.0, 1.05
 # An MP3 file's demuxer takes the tags at its end, or between joined files, for sound.
 MP3_TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 SAMPLE_TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
-
-
-@dataclass(frozen=True)
-class AudioHeader:
-    """What can be known of a sound without decoding it."""
-
-    seconds: float  # a codec's padding may count, so use `count_samples` for the exact length
-    rate: int
-    channels: int
 
 
 def read_audio_header(data: bytes) -> AudioHeader:

@@ -1,7 +1,7 @@
 """Reads a video's header and its sampled frames. Call these through a `ReaderPool`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from av import VideoStream
@@ -26,22 +26,11 @@ from triptych.media.readers.frames import (
     by_seeking,
     set_up_decoder,
 )
+from triptych.media.readers.headers import VideoHeader
 from triptych.media.readers.timeline import Timeline, packets_of, read_timeline
 
 FORMATS = (MP4, MATROSKA)
 USUAL_FPS = 25.0  # for a single frame that has no duration
-
-
-@dataclass(frozen=True)
-class VideoHeader:
-    """What can be known of a video without decoding it."""
-
-    size: tuple[int, int]  # upright, as width and height
-    frames: int
-    fps: float  # the mean, if the rate varies
-    seconds: float
-    # When each frame appears, in seconds. It is `index / fps` only at a constant rate.
-    times: tuple[float, ...] = field(repr=False)
 
 
 @dataclass(frozen=True)

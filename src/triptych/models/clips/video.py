@@ -27,7 +27,7 @@ from triptych.models.digests import digest_text
 from triptych.protocol.processor_options import sampling_options
 
 if TYPE_CHECKING:
-    from triptych.media.readers.video import VideoHeader
+    from triptych.media.readers.headers import VideoHeader
     from triptych.models.family import Family, Tile
 
 Frame = NDArray[np.uint8]  # [height, width, RGB]

@@ -17,7 +17,7 @@ from triptych.models.clips.video import Frame, VideoFamily, channels_first
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from triptych.media.readers.video import VideoHeader
+    from triptych.media.readers.headers import VideoHeader
     from triptych.models.family import Tile
 
 # The largest of the budgets that the processors accept, for an image or a frame.

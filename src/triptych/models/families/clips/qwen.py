@@ -17,7 +17,7 @@ from triptych.models.clips.video import Frame, VideoFamily, channels_first, meta
 from triptych.protocol.processor_options import given_options
 
 if TYPE_CHECKING:
-    from triptych.media.readers.video import VideoHeader
+    from triptych.media.readers.headers import VideoHeader
     from triptych.models.family import Tile
 
 SHARED_DEFAULTS = {

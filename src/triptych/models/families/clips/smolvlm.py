@@ -15,7 +15,7 @@ from triptych.models.clips.video import Frame, VideoFamily, channels_first
 from triptych.protocol.processor_options import sampling_options
 
 if TYPE_CHECKING:
-    from triptych.media.readers.video import VideoHeader
+    from triptych.media.readers.headers import VideoHeader
     from triptych.models.family import Tile
 
 SKIPPED_SECONDS = 1  # at each end of a long video

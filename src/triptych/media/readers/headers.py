@@ -1,0 +1,20 @@
+"""What can be known of a video or a sound without decoding it."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class VideoHeader:
+    size: tuple[int, int]  # upright, as width and height
+    frames: int
+    fps: float  # the mean, if the rate varies
+    seconds: float
+    # When each frame appears, in seconds. It is `index / fps` only at a constant rate.
+    times: tuple[float, ...] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class AudioHeader:
+    seconds: float  # a codec's padding may count, so use `count_samples` for the exact length
+    rate: int
+    channels: int
