@@ -70,11 +70,13 @@ class Up:
 
 
 @contextmanager
-def triptych_up(folder, *arguments, command=TRIPTYCH, **environment):
+def triptych_up(folder, *arguments, command=None, **environment):
+    """Runs by the module unless given a `command`, so that a checkout needs no installing."""
+    program = [command] if command else [sys.executable, "-P", "-m", "triptych_cli"]
     log = folder / "up.log"
     with log.open("w") as output:
         process = subprocess.Popen(
-            [command, "up", "--http-port=0", "--grpc-port=0", "--device=cpu", *arguments],
+            [*program, "up", "--http-port=0", "--grpc-port=0", "--device=cpu", *arguments],
             stdout=output,
             stderr=output,
             cwd=folder,
