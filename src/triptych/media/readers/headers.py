@@ -1,10 +1,12 @@
-"""What can be known of a video or a sound without decoding it."""
+"""The headers of clips, apart from their readers, so that a service can hold one without FFmpeg."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class VideoHeader:
+    """What can be known of a video without decoding it."""
+
     size: tuple[int, int]  # upright, as width and height
     frames: int
     fps: float  # the mean, if the rate varies
@@ -15,6 +17,8 @@ class VideoHeader:
 
 @dataclass(frozen=True)
 class AudioHeader:
+    """What can be known of a sound without decoding it."""
+
     seconds: float  # a codec's padding may count, so use `count_samples` for the exact length
     rate: int
     channels: int
