@@ -73,8 +73,8 @@ async def test_formats(native):
     schema = {"type": "array", "items": {"enum": ["a", 7]}, "minItems": 4, "maxItems": 4}
     answer = await native.client.generate("A list?", json_schema=schema, max_tokens=60)
     assert (len(json.loads(answer.text)), answer.finish_reason) == (4, "stop")
-    answer = await native.client.generate("A code?", regex=r"[A-C]{3}-\d{2}", max_tokens=60)
-    assert re.fullmatch(r"[A-C]{3}-\d{2}", answer.text)
+    answer = await native.client.generate("A code?", regex=r"[A-C]{3}-[0-9]{2}", max_tokens=60)
+    assert re.fullmatch(r"[A-C]{3}-[0-9]{2}", answer.text)
     answer = await native.client.generate("A code?", regex=r"[A-C]{30}", max_tokens=5)
     assert (answer.finish_reason, len(answer.token_ids)) == ("length", 5)
 
