@@ -4,7 +4,6 @@ import asyncio
 import io
 import os
 import subprocess
-import sys
 import tarfile
 from contextlib import AsyncExitStack
 
@@ -15,7 +14,7 @@ from tests.scaling.autoscaler import manifests
 from tests.scaling.loads import ask, under_load
 from tests.scaling.pods import Pods, gateway_for
 from tests.support.pictures import photo, saved
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, by_module
 from tests.support.reference import reference_for
 from tests.support.stack import WORKERS, eventually, paused, serve
 from triptych import AsyncClient, TriptychError, message
@@ -106,7 +105,7 @@ async def test_the_first_releases_gateway_uses_todays_workers(stack, first_relea
     port = free_port("127.0.0.1")
     flags = [f"--{role}-addresses={getattr(stack, role).server.address}" for role in WORKERS]
     flags += [f"--model={stack.model}", f"--grpc-port={port}", "--http-port=0"]
-    command = [sys.executable, "-P", "-m", "triptych_cli", "gateway", *flags]
+    command = [*by_module(), "gateway", *flags]
     gateway = await asyncio.create_subprocess_exec(*command, env=os.environ | first_release)
     try:
         async with AsyncClient(f"127.0.0.1:{port}") as client, asyncio.timeout(60):

@@ -16,6 +16,11 @@ ROOT = Path(__file__).parents[2]
 TRIPTYCH = str(Path(sys.executable).with_name("triptych"))
 
 
+def by_module(python=sys.executable):
+    """The command as a module, so that a checkout needs no installing."""
+    return [python, "-P", "-m", "triptych_cli"]
+
+
 def run(*arguments, command=TRIPTYCH, cwd=None, stdin=subprocess.DEVNULL, **environment):
     return subprocess.run(
         [command, *map(str, arguments)],
@@ -71,8 +76,7 @@ class Up:
 
 @contextmanager
 def triptych_up(folder, *arguments, command=None, **environment):
-    """Runs by the module unless given a `command`, so that a checkout needs no installing."""
-    program = [command] if command else [sys.executable, "-P", "-m", "triptych_cli"]
+    program = [command] if command else by_module()
     log = folder / "up.log"
     with log.open("w") as output:
         process = subprocess.Popen(

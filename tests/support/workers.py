@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import grpc
 import psutil
 
-from tests.support.processes import wait_until
+from tests.support.processes import by_module, wait_until
 from triptych import v1 as pb
 from triptych.rpc.addresses import free_port
 from triptych.rpc.calls import CHANNEL_OPTIONS
@@ -20,7 +20,7 @@ class WorkerProcess:
         port = free_port("127.0.0.1")
         self.server = SimpleNamespace(address=f"127.0.0.1:{port}")
         self.log = folder / f"{role}-{port}.log"
-        self._command = [python, "-P", "-m", "triptych_cli", role, f"--model={model}"]
+        self._command = [*by_module(python), role, f"--model={model}"]
         self._command += [f"--port={port}", "--device=cpu", "--threads=1", *flags]
         self._environment = os.environ | {"OMP_NUM_THREADS": "1"} | environment
         self._channel = grpc.insecure_channel(self.server.address, CHANNEL_OPTIONS)

@@ -8,7 +8,7 @@ import time
 from contextlib import contextmanager
 
 from tests.support.namespaces.network import Network
-from tests.support.processes import TRIPTYCH, wait_until
+from tests.support.processes import TRIPTYCH, by_module, wait_until
 from tests.support.tools import output
 
 WORKERS = ("prefill-1", "prefill-2", "decode")
@@ -73,7 +73,7 @@ def split_stack(model, folder, *worker_flags, python=sys.executable, **environme
     flags = [*common, "--device=cpu", "--allowed-peers=172.30.0.0/24", *worker_flags]
     commands = {"gateway": [TRIPTYCH, "gateway", *common, *GATEWAY_FLAGS]}
     for host in WORKERS:
-        commands[host] = [python, "-P", "-m", "triptych_cli", host.partition("-")[0], *flags]
+        commands[host] = [*by_module(python), host.partition("-")[0], *flags]
     with Network(folder) as network:
         for host in commands:
             network.add_host(host)
