@@ -34,7 +34,7 @@ FROM base AS runtime
 # One uid in every image: shared-memory and CUDA IPC transfers need it. A new volume takes its
 # owner from these folders.
 RUN useradd --uid 10001 --create-home triptych \
-    && install -d -o triptych /models /claims /home/triptych/.cache
+    && install -d -o triptych /models /claims /secrets /home/triptych/.cache
 ENV HF_HOME=/models TRIPTYCH_HOST=0.0.0.0
 USER 10001
 WORKDIR /home/triptych

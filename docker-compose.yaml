@@ -7,7 +7,10 @@ x-environment: &environment
   TRIPTYCH_MAX_MODEL_LEN: ${TRIPTYCH_MAX_MODEL_LEN:-}
   TRIPTYCH_HOST: 0.0.0.0
   HF_TOKEN: ${HF_TOKEN:-}
+  # Without a token, the services make one up and share it in the folder.
   TRIPTYCH_WORKER_TOKEN: ${TRIPTYCH_WORKER_TOKEN:-}
+  TRIPTYCH_NO_WORKER_TOKEN: ${TRIPTYCH_NO_WORKER_TOKEN:-}
+  TRIPTYCH_SECRETS_FOLDER: /secrets
   # An empty value turns tracing off.
   OTEL_EXPORTER_OTLP_ENDPOINT: ${OTEL_EXPORTER_OTLP_ENDPOINT-http://jaeger:4317}
 
@@ -31,6 +34,7 @@ x-service: &service
   volumes:
     - ${MODEL_CACHE:-models}:/models
     - claims:/claims
+    - secrets:/secrets
     - kernels:/home/triptych/.cache # what the workers compile as they start
 
 x-worker: &worker
@@ -64,12 +68,18 @@ services:
     environment:
       <<: *environment
       TRIPTYCH_API_KEY: ${TRIPTYCH_API_KEY:-}
+      TRIPTYCH_NO_API_KEY: ${TRIPTYCH_NO_API_KEY:-}
+      TRIPTYCH_PUBLISHED_HOST: ${PUBLISH_HOST:-127.0.0.1}
+      TRIPTYCH_ALLOWED_HOSTS: ${TRIPTYCH_ALLOWED_HOSTS:-}
+      TRIPTYCH_ALLOWED_ORIGINS: ${TRIPTYCH_ALLOWED_ORIGINS:-}
+      TRIPTYCH_ALLOWED_MEDIA_DOMAINS: ${TRIPTYCH_ALLOWED_MEDIA_DOMAINS:-}
       TRIPTYCH_GATEWAY_WORKERS: ${TRIPTYCH_GATEWAY_WORKERS:-1}
       TRIPTYCH_ENCODER_ADDRESSES: encoder:50061
       TRIPTYCH_PREFILL_ADDRESSES: prefill:50062
       TRIPTYCH_DECODE_ADDRESSES: decode:50063
     # So that it stops first, and drains while the workers still run.
     depends_on: [encoder, prefill, decode]
+    # Open these to the network with PUBLISH_HOST, which also makes the gateway demand a key.
     ports:
       - ${PUBLISH_HOST:-127.0.0.1}:${HTTP_PORT:-8000}:8000
       - ${PUBLISH_HOST:-127.0.0.1}:${GRPC_PORT:-50051}:50051
@@ -167,4 +177,5 @@ services:
 volumes:
   models:
   claims:
+  secrets:
   kernels:

@@ -35,6 +35,12 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(group))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def secrets_folder(tmp_path_factory):
+    """What services make up stays out of the developer's home."""
+    os.environ["TRIPTYCH_SECRETS_FOLDER"] = str(tmp_path_factory.mktemp("secrets"))
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Gives the folder of a family's tiny checkpoint."""

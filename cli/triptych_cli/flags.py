@@ -75,7 +75,10 @@ def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
         kind = list[str] | None
         default = None
         variable = ""  # the settings class reads it itself: Typer would split it inside quotes
-    option = typer.Option(help=field.description, envvar=variable or None, show_envvar=False)
+    names = ["--" + name.replace("_", "-")] if name.startswith("no_") else []  # no --no-no-...
+    option = typer.Option(
+        *names, help=field.description, envvar=variable or None, show_envvar=False
+    )
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
     )

@@ -23,8 +23,8 @@ spec:
           envFrom:
             - configMapRef: {name: triptych}
             - secretRef: {name: huggingface, optional: true} # with the key HF_TOKEN
-            # With TRIPTYCH_API_KEY and TRIPTYCH_WORKER_TOKEN.
-            - secretRef: {name: triptych-access, optional: true}
+            # With TRIPTYCH_API_KEY and TRIPTYCH_WORKER_TOKEN. No pod starts without it.
+            - secretRef: {name: triptych-access}
           volumeMounts:
             - {name: models, mountPath: /models}
       volumes:

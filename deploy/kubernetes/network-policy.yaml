@@ -1,4 +1,4 @@
-# The workers and NIXL have no authentication, so only Triptych's own pods may reach them.
+# NIXL has no authentication, so only Triptych's own pods may reach the workers.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

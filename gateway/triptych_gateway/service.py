@@ -1,11 +1,14 @@
 """Puts the gateway together and runs its gRPC and HTTP servers."""
 
 import logging
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
 
 from triptych.models.checkpoint import Checkpoint
+from triptych.rpc.addresses import is_loopback
+from triptych.rpc.credentials import with_api_key, with_worker_token
 from triptych.rpc.server import Server
 from triptych.settings import GatewaySettings
 from triptych_gateway.api.grpc_service import GatewayService
@@ -31,6 +34,7 @@ class RunningGateway:
 async def serve(
     settings: GatewaySettings, siblings: Siblings | None = None
 ) -> AsyncIterator[RunningGateway]:
+    settings = _with_secrets(settings, is_announced=not (siblings and siblings.index))
     checkpoint = Checkpoint.from_settings(settings)
     server = Server(settings, settings.api_key, "--api-key", shares_port=bool(siblings))
     fleet = Fleet(settings, checkpoint, server.tasks)
@@ -57,3 +61,13 @@ async def serve(
             await server.drain(lambda: gateway.active_requests > 0)
             await server.stop()
             await fleet.close()
+
+
+def _with_secrets(given: GatewaySettings, is_announced: bool) -> GatewaySettings:
+    settings = with_api_key(given, given.published_host or given.host)
+    if is_announced and settings.api_key != given.api_key:
+        # Not a log line, which --log-level could hide.
+        print(f"Callers need this made-up API key: {settings.api_key}", file=sys.stderr)
+    addresses = given.encoder_addresses + given.prefill_addresses + given.decode_addresses
+    hosts = [given.host, *(address.rpartition(":")[0].strip("[]") for address in addresses)]
+    return settings if all(map(is_loopback, hosts)) else with_worker_token(settings)

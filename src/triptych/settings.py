@@ -31,7 +31,16 @@ def _check_origins(origins: list[str]) -> list[str]:
     return origins
 
 
+def _as_host_patterns(names: list[str]) -> list[str]:
+    """Spell host names as they are spelt on the wire. A URL would silently never match."""
+    for name in names:
+        if not re.fullmatch(r"\*|(\*\.)?[\w.-]+|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:]*", name):
+            raise ValueError(f"{name!r} is not a host name, such as example.com or *.example.com")
+    return [name.rstrip(".").encode("idna").decode().lower() for name in names]
+
+
 CommaList = Annotated[list[str], NoDecode, BeforeValidator(_split_commas)]
+HostPatterns = Annotated[CommaList, AfterValidator(_as_host_patterns)]
 # A flag that may be repeated. Its variable holds the values as a shell would split them.
 Repeated = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split_words)]
 Port = Annotated[int, Field(ge=0, le=65535)]
@@ -109,8 +118,10 @@ class Limits(Settings):
 class MediaSettings(Limits):
     """The settings that say where images may be fetched from."""
 
+    allowed_media_domains: HostPatterns = ["*"]
+    """The only hosts that media URLs may lead to, such as *.example.com. none fetches no URL."""
     allowed_media_hosts: CommaList = []
-    """Private networks and host names that image URLs may lead to. Public ones always may."""
+    """Private networks and host names that media URLs may lead to, besides public ones."""
     allowed_media_path: Path | None = None
     """The folder whose files requests may name. By default they may name none."""
     fetch_timeout_seconds: float = Field(20, gt=0)
@@ -136,6 +147,8 @@ class ServiceSettings(Limits):
     """How long requests in progress may go on after SIGTERM."""
     worker_token: str | None = None
     """The secret that workers demand of their callers. Give every service the same one."""
+    secrets_folder: Path = Path("~/.cache/triptych/secrets")
+    """Where a key or a token is kept that was made up because none was given."""
     tls_cert: Path | None = None
     """Serve TLS with this PEM certificate chain, and show it to workers."""
     tls_key: Path | None = None
@@ -147,6 +160,8 @@ class ServiceSettings(Limits):
 class NetworkSettings(ServiceSettings):
     """The settings of a service that runs by itself, and so may call workers over TLS."""
 
+    no_worker_token: bool = False
+    """Let workers that listen beyond loopback take calls from anyone."""
     worker_ca: Path | None = None
     """Call workers over TLS, and trust this authority."""
     worker_tls_name: str | None = None
@@ -173,7 +188,11 @@ class FrontSettings(MediaSettings, ServiceSettings):
     pdf_dpi: int = Field(DEFAULT_PDF_DPI, gt=0, le=2400)
     """The resolution at which a PDF's pages are rendered."""
     api_key: str | None = None
-    """The bearer token that both fronts demand."""
+    """The bearer token that both fronts demand. Beyond loopback, one is made up by default."""
+    no_api_key: bool = False
+    """Listen beyond loopback without a key, open to anyone who can reach the ports."""
+    allowed_hosts: HostPatterns = []
+    """The domain names that HTTP callers may use, or *. With a key, any by default."""
     allowed_origins: Annotated[CommaList, AfterValidator(_check_origins)] = []
     """The origins whose web pages may call the HTTP API, with commas between, or * for all."""
     max_retries: int = Field(2, ge=0)
@@ -203,6 +222,8 @@ class GatewaySettings(NetworkSettings, FrontSettings):
     """The prefill workers, likewise."""
     decode_addresses: CommaList = ["127.0.0.1:50063"]
     """The decode workers, likewise."""
+    published_host: str | None = None
+    """In a container, the address that its ports are published on, if not the same as --host."""
     refuse_while_draining: bool = False
     """Refuse new requests after SIGTERM. Leave it off where a load balancer takes them away."""
 

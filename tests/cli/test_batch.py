@@ -160,6 +160,20 @@ async def test_a_folder_of_every_kind_of_file(batch, folder, answer_to):
     assert (again.status, results_in(output)) == (3, results)
 
 
+async def test_a_link_that_leads_out_is_skipped_and_named(batch, folder, output, tmp_path):
+    (tmp_path / "private").mkdir()
+    CUP.save(tmp_path / "private/cup.png")
+    for name, target in {"in.png": "cat.png", "out.png": "../private/cup.png"}.items():
+        (folder / name).symlink_to(target)
+    (folder / "more").symlink_to(tmp_path / "private")
+
+    run = await batch(folder, *ASK)
+    assert (run.status, set(results_in(output))) == (0, {"cat.png", "in.png"})
+    assert all(f"{name}: skipped" in run.said for name in ("out.png", "more"))
+    await batch(folder, *ASK, "--follow-links")
+    assert set(results_in(output)) == {"cat.png", "in.png", "out.png", "more/cup.png"}
+
+
 async def test_the_flags_reach_the_request(batch, folder, output, answer_to):
     photo(size=(300, 300)).save(folder / "large.png")
     (folder / "a.pdf").write_bytes(pdf := text_pdf("one", "two"))

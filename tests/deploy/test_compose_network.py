@@ -35,6 +35,7 @@ def deployment(tmp_path_factory):
     # What the gateway's image installs.
     gateway = install(folder / "env", "-c", ROOT / "constraints.txt", f"{ROOT}[gateway]")
     machine = {name: os.environ[name] for name in ("PATH", "HOME", "HF_HOME") if name in os.environ}
+    machine |= {"HF_HUB_OFFLINE": "1", "TRIPTYCH_SECRETS_FOLDER": str(folder / "secrets")}
     hosts = ["gateway-1", "encoder-1", "prefill-1", "decode-1", "decode-2"]
 
     with Network(folder) as network:
@@ -51,7 +52,7 @@ def deployment(tmp_path_factory):
                 gateway if name == "gateway" else TRIPTYCH,
                 *services[name]["command"],
                 isolated=host not in SHARING,
-                env=machine | services[name]["environment"] | {"HF_HUB_OFFLINE": "1"},
+                env=services[name]["environment"] | machine,
             )
         for host, process in processes.items():
             log = folder / f"{host}.log"
@@ -90,6 +91,12 @@ def scaled(deployment):
 def test_the_gateway_has_no_torch(deployment):
     script = "from importlib.util import find_spec; print(find_spec('torch'), find_spec('nixl'))"
     assert output(deployment.gateway.with_name("python"), "-c", script) == "None None\n"
+
+
+def test_a_worker_refuses_the_network(deployment):
+    call = [tool("grpcurl"), "-plaintext", "decode:50063", "triptych.v1.WorkerService/Describe"]
+    command = deployment.network.command("client", *call)
+    assert "Unauthenticated" in subprocess.run(command, capture_output=True, text=True).stderr
 
 
 def test_the_right_answer_over_tcp(deployment, expected):

@@ -43,6 +43,13 @@ def test_the_gpu_stack():
         assert (settings.model, worker["environment"]["HF_TOKEN"]) == (gateway.model, "secret")
 
 
+@pytest.mark.parametrize("host", ["127.0.0.1", "0.0.0.0"])
+def test_the_gateway_knows_where_it_is_published(host):
+    gateway = compose(PUBLISH_HOST=host)["gateway"]
+    published = settings_of("gateway", gateway["environment"]).published_host
+    assert {port["host_ip"] for port in gateway["ports"]} == {published} == {host}
+
+
 def test_every_service_gets_the_revision_and_the_context():
     services = compose(TRIPTYCH_REVISION="v2", TRIPTYCH_MAX_MODEL_LEN="4096")
     for role in ("gateway", *WORKERS):
@@ -141,6 +148,7 @@ def test_the_kubernetes_manifests():
         assert settings_of(role, environment).drain_seconds < pod["terminationGracePeriodSeconds"]
         assert container["args"][:2] == [role, f"--port={port}"]
         assert service["clusterIP"] == "None"
+        assert {"secretRef": {"name": "triptych-access"}} in container["envFrom"]  # not optional
         assert service["selector"].items() <= pods[role]["metadata"]["labels"].items()
         flag = f"--{role}-addresses=triptych-{role}:{port}"
         assert flag in pods["gateway"]["spec"]["containers"][0]["args"]

@@ -237,3 +237,20 @@ async def test_files_only_under_the_allowed_path(tmp_path):
     ]:
         with pytest.raises(InvalidRequest, match="--allowed-media-path"):
             await get(f"{inside.as_uri()}/{name}", given)
+
+
+@pytest.mark.parametrize("domains", ["photos.test", "*.TEST.", "a.example, photos.test"])
+async def test_only_the_allowed_domains_are_fetched_at_any_hop(site, domains):
+    settings = MediaSettings(allowed_media_hosts=[ALLOWED], allowed_media_domains=domains)
+    assert await get(f"{site.url}/cat", settings) == PICTURE
+    for prefix in ("", f"{site.url}/to?"):
+        with pytest.raises(InvalidRequest, match="not in --allowed-media-domains"):
+            await get(f"{prefix}http://{ALLOWED}:{site.port}/cat", settings)
+    assert site.connections == 2
+
+
+async def test_with_no_domain_allowed_nothing_is_fetched(site):
+    settings = MediaSettings(allowed_media_hosts=[ALLOWED], allowed_media_domains="none")
+    with pytest.raises(InvalidRequest, match="fetches no URL"):
+        await get(f"{site.url}/cat", settings)
+    assert site.connections == 0

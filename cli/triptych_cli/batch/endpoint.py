@@ -79,6 +79,8 @@ class Endpoint:
             raise Unavailable(str(error) or type(error).__name__) from None
         if response.status_code == 401:
             raise BatchStopped("the gateway refuses the key; give its --api-key")
+        if response.status_code == 403:
+            raise BatchStopped(f"the gateway refuses every request: {error_message(response)}")
         return response
 
 

@@ -64,6 +64,8 @@ class BatchJob:
             progress.show_step(f"Found {plan.total:,} requests")
             first_problem = first_problem or f"{item.label}: {item.problem}"
             has_good_item = has_good_item or not item.problem
+        for link in self.folder.skipped_links if self.folder else []:
+            progress.tell(f"{link}: skipped, as it leads out of the folder (see --follow-links)")
         if not plan.total:
             raise BatchStopped(f"{self.source_path} holds nothing to send")
         if not (has_good_item or self.folder):

@@ -57,6 +57,9 @@ def batch(
     seed: options.Seed = None,
     mm_processor_kwargs: options.ProcessorKwargs = "",
     skip_special_tokens: options.SkipSpecialTokens = True,
+    follow_links: Annotated[
+        bool, typer.Option("--follow-links", help="Also send what links lead to outside SOURCE.")
+    ] = False,
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Also send again what the gateway has refused.")
     ] = False,
@@ -88,13 +91,14 @@ def batch(
         if pages:
             _check_pages(pages)
         left_out = [output, schema] if schema else [output]
-        folder = FolderSource(source, question, pages, per_page, left_out)
+        folder = FolderSource(source, question, pages, per_page, left_out, follow_links)
     else:
         _refuse_for_batch_file(
             prompt=prompt,
             schema=schema,
             per_page=per_page or None,
             pages=pages or None,
+            follow_links=follow_links or None,
             detail=None if detail == "auto" else detail,
             system=system,
             max_tokens=max_tokens,

@@ -19,6 +19,10 @@ def up(settings: UpSettings) -> None:
         flag = "" if address == DEFAULT_ADDRESS else f" --gateway {address}"
         console.print(f"  Web page    {stack.url}")
         console.print(f"  OpenAI API  {stack.url}/v1\n  gRPC        {address}")
+        if key := stack.made_up_key:
+            console.print(f"  API key     {key}")
+            console.print("Callers need this made-up key, as --api-key or TRIPTYCH_API_KEY.")
+            flag += f" --api-key {key}"
         console.print(f'Try: triptych ask{flag} --image photo.jpg "What is this?"')
         with suppress(KeyboardInterrupt):
             _keep_alive(stack)

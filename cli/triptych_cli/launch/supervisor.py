@@ -17,6 +17,7 @@ from pydantic import Field
 from triptych.client import Client
 from triptych.errors import StartupError
 from triptych.rpc.addresses import join_address, local_host
+from triptych.rpc.credentials import with_api_key
 from triptych.settings import (
     ComputeSettings,
     EmbeddingPoolSettings,
@@ -66,9 +67,11 @@ class Supervisor:
 
     def __init__(self, settings: UpSettings) -> None:
         self.children: list[Child] = []
+        keyed = with_api_key(settings, settings.host)
+        self.made_up_key = None if settings.api_key else keyed.api_key
         # A key on the gateway would be worth little beside open workers.
-        token = settings.worker_token or (settings.api_key and secrets.token_hex(16))
-        self._settings = settings.model_copy(update={"worker_token": token})
+        token = settings.worker_token or (keyed.api_key and secrets.token_hex(16))
+        self._settings = keyed.model_copy(update={"worker_token": token})
         self._reservations = ExitStack()
         folder = self._reservations.enter_context(TemporaryDirectory(prefix="triptych-"))
         self._socket_file = f"{folder}/gateway"
@@ -174,7 +177,8 @@ class Supervisor:
 
         `defaults` are further variables, which the user's own environment may replace.
         """
-        settings = self._settings.model_dump(exclude_none=True) | overrides | {"worker_ca": ""}
+        settings = self._settings.model_dump(exclude_none=True) | overrides
+        settings |= {"worker_ca": "", "no_worker_token": not self._settings.worker_token}
         environment = {
             **defaults,
             **os.environ,

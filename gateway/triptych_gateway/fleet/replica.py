@@ -154,7 +154,7 @@ class Replica:
 
     def _explain_silence(self, error: TriptychError) -> str:
         if isinstance(error, Unauthenticated):
-            return "it has another --worker-token"
+            return "it has another --worker-token; give every service the same one"
         if isinstance(error, ConnectionFailed) and self.dialer.uses_tls:
             return f"it does not answer over TLS: {error}"  # gRPC's words name a bad certificate
         return f"it does not answer ({error.code})"

@@ -13,7 +13,7 @@ import httpx2 as httpx  # unlike httpx, it decompresses a bounded piece at a tim
 
 from triptych.errors import InvalidRequest
 from triptych.media.budgets import IncomingFile
-from triptych.rpc.addresses import is_listed
+from triptych.rpc.addresses import is_listed, matches_host
 from triptych.settings import MediaSettings
 
 # Images are compressed already, but a server that compresses them again is still understood.
@@ -80,6 +80,10 @@ async def _checked_addresses(url: httpx.URL, settings: MediaSettings) -> list[st
     if url.scheme not in ("http", "https") or not url.host or not 0 < port < 65536:
         raise InvalidRequest("its URL, or one that it redirects to, is not a valid http(s) one")
     host = url.raw_host.decode()
+    if settings.allowed_media_domains == ["none"]:
+        raise InvalidRequest("this server fetches no URL (--allowed-media-domains); send the file")
+    if not matches_host(host, settings.allowed_media_domains):
+        raise InvalidRequest(f"the host {host[:100]} is not in --allowed-media-domains")
     allowed = settings.allowed_media_hosts
     try:
         addresses = await asyncio.wrap_future(_lookups.submit(resolve, host))

@@ -2,7 +2,9 @@
 
 import re
 import socket
+from collections.abc import Iterable
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from ipaddress import ip_address, ip_network
 
 from triptych.errors import Forbidden, InvalidRequest, StartupError
@@ -59,6 +61,11 @@ def check_allowed(address: str, allowed: list[str]) -> None:
 
 def is_listed(host: str, names_and_networks: list[str]) -> bool:
     return any(host == entry or _in_network(host, entry) for entry in names_and_networks)
+
+
+def matches_host(host: str, patterns: Iterable[str]) -> bool:
+    """Whether a host is one of the names, or under one that begins with `*.`. `*` is any host."""
+    return any(fnmatchcase(host.lower().removesuffix("."), pattern) for pattern in patterns)
 
 
 def _in_network(host: str, network: str) -> bool:

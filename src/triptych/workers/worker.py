@@ -16,6 +16,7 @@ from triptych.models.digests import digest_text
 from triptych.models.prompt_check import check_prompt
 from triptych.rpc.addresses import advertised_host, is_loopback, join_address
 from triptych.rpc.admission import QueueLimit, Reservation
+from triptych.rpc.credentials import with_worker_token
 from triptych.rpc.interceptor import Context
 from triptych.rpc.server import Server
 from triptych.runner.fast_paths import FastPaths
@@ -61,6 +62,8 @@ class Worker(pb.WorkerServiceServicer):
     """
 
     def __init__(self, roles: list["pb.Stage.ValueType"], settings: WorkerSettings) -> None:
+        if not (is_loopback(settings.host) or settings.tls_client_ca):
+            settings = with_worker_token(settings)
         self.roles = roles
         self.stages: list[WorkerStage] = []  # an encoder, a back end, or both
         self.settings = settings

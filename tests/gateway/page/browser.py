@@ -11,12 +11,13 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 
 
 @asynccontextmanager
-async def chromium():
+async def chromium(*flags):
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(
             executable_path=tool("chromium"),
             args=[
                 *QUIET,
+                *flags,
                 "--disable-gpu",  # an emulated one takes the CPU from the stack
                 "--disable-smooth-scrolling",  # it stops short if the list grows meanwhile
             ],

@@ -39,11 +39,14 @@ class FolderSource:
         pages: str,
         per_page: bool,
         left_out: Sequence[Path],
+        follow_links: bool,
     ) -> None:
         self.options: object = [question.identity(), pages, per_page]
         self.max_tokens = question.max_tokens
         self.question = question
+        self.skipped_links: list[str] = []
         self._root = root
+        self._follow_links = follow_links
         self._pages = pages
         self._per_page = per_page
         self._left_out = [path.stat() for path in left_out if os.access(path, os.F_OK)]
@@ -52,7 +55,7 @@ class FolderSource:
     async def items(self) -> AsyncIterator[BatchItem]:
         is_folder = self._root.is_dir()
         base = self._root if is_folder else self._root.parent
-        for path in walk(self._root) if is_folder else [str(self._root)]:
+        for path in walk(self._root, self._may_follow) if is_folder else [str(self._root)]:
             if self._is_left_out(path):
                 continue
             name = _relative_name(path, base)
@@ -116,6 +119,14 @@ class FolderSource:
         for number in numbers:
             custom_id = f"{item.name}{PAGE_MARK}{number}"
             yield replace(item, custom_id=custom_id, label=custom_id, page=number)
+
+    def _may_follow(self, link: str) -> bool:
+        """A folder that came from someone else may link to the user's private files."""
+        target = Path(os.path.realpath(link))
+        if self._follow_links or target.is_relative_to(self._root.resolve()):
+            return True
+        self.skipped_links.append(_relative_name(link, self._root))
+        return False
 
     def _is_left_out(self, path: str) -> bool:
         with suppress(OSError):

@@ -1,7 +1,7 @@
 """Finds the files under a folder."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 # What operating systems and editors leave in folders, besides names that begin with a dot.
@@ -9,11 +9,11 @@ JUNK_NAMES = {"__macosx", "$recycle.bin", "@eadir", "desktop.ini", "icon\r", "th
 JUNK_PREFIXES = (".", "~$")
 
 
-def walk(root: Path) -> Iterator[str]:
+def walk(root: Path, may_follow: Callable[[str], bool]) -> Iterator[str]:
     """Yield the paths of what is not a folder, and of any folder that cannot be listed.
 
-    They come in no order, since sorting would hold every name. Links are followed, unless they
-    lead back to a folder on the way to them.
+    They come in no order, since sorting would hold every name. A link is followed if
+    `may_follow` says so, unless it leads back to a folder on the way to it.
     """
     pending = [(str(root), [root.resolve()])]
     while pending:
@@ -22,6 +22,8 @@ def walk(root: Path) -> Iterator[str]:
             with os.scandir(folder) as entries:
                 for entry in entries:
                     if entry.name.startswith(JUNK_PREFIXES) or entry.name.lower() in JUNK_NAMES:
+                        continue
+                    if entry.is_symlink() and not may_follow(entry.path):
                         continue
                     if not _is_folder(entry):
                         yield entry.path

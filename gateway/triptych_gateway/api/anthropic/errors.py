@@ -10,6 +10,7 @@ from triptych_gateway.api.failures import headers_for, reportable, status_for
 OVERLOADED = 529  # in this API a 429 means that the caller is over its own quota
 ERROR_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     408: "timeout_error",
     413: "request_too_large",

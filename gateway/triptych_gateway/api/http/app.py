@@ -1,4 +1,4 @@
-"""The HTTP application: each dialect's routes, our own, the key and the errors."""
+"""The HTTP application: each dialect's routes, our own, and the errors."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,18 +11,18 @@ from starlette.exceptions import HTTPException
 
 from triptych.errors import (
     DeadlineExceeded,
+    Forbidden,
     InvalidRequest,
     NotFound,
     TriptychError,
-    Unauthenticated,
 )
 from triptych.protocol.status import status_document
-from triptych.rpc.security import is_authorised
 from triptych.settings import FrontSettings
 from triptych_gateway.api.anthropic import errors as anthropic_errors
 from triptych_gateway.api.anthropic.routes import COUNT_TOKENS, MESSAGES, anthropic_routes
 from triptych_gateway.api.body_reader import BodyReader
 from triptych_gateway.api.embedding import read_embed_body
+from triptych_gateway.api.http.access import HttpAccess
 from triptych_gateway.api.http.page_routes import page_routes
 from triptych_gateway.api.http.tracing import TracingMiddleware
 from triptych_gateway.api.openai import errors as openai_errors
@@ -30,7 +30,7 @@ from triptych_gateway.api.openai.routes import CHAT_COMPLETIONS, RESPONSES, open
 from triptych_gateway.api.vllm.routes import DETOKENIZE, TOKENIZE, vllm_routes
 from triptych_gateway.gateway import Gateway
 
-ERRORS_BY_STATUS = {404: NotFound, 408: DeadlineExceeded}
+ERRORS_BY_STATUS = {403: Forbidden, 404: NotFound, 408: DeadlineExceeded}
 SIZE_LIMITS = {f"max_{kind}_bytes" for kind in ("request", "image", "document", "video", "audio")}
 TRACED_PATHS = {CHAT_COMPLETIONS, RESPONSES, MESSAGES, COUNT_TOKENS, TOKENIZE, DETOKENIZE}
 
@@ -38,19 +38,11 @@ TRACED_PATHS = {CHAT_COMPLETIONS, RESPONSES, MESSAGES, COUNT_TOKENS, TOKENIZE, D
 def create_app(
     gateway: Gateway, settings: FrontSettings, is_draining: Callable[[], bool]
 ) -> FastAPI:
-    async def check_key(request: Request) -> None:
-        # Anthropic's clients may send both headers, with a placeholder in one.
-        bearer = request.headers.get("authorization")
-        x_api_key = f"Bearer {request.headers.get('x-api-key', '')}"
-        if not any(is_authorised(each, settings.api_key) for each in (bearer, x_api_key)):
-            raise Unauthenticated(
-                "send the server's --api-key as `Authorization: Bearer ...` or `x-api-key: ...`"
-            )
-
-    guarded = [Depends(check_key)]
+    access = HttpAccess(settings)
+    guarded = [Depends(access.check_caller)]
     bodies = BodyReader(settings, gateway.queues.memory, gateway.metrics)
 
-    app = FastAPI(openapi_url=None)
+    app = FastAPI(openapi_url=None, dependencies=[Depends(access.check_host)])
     app.add_middleware(TracingMiddleware, paths=TRACED_PATHS)
     if settings.allowed_origins:
         app.add_middleware(

@@ -42,8 +42,11 @@ export async function postForEvents(path, body, signal) {
 }
 
 async function call(path, key, options) {
-  // Not in Authorization, which a proxy may need for a password of its own.
-  const headers = { ...options.headers, ...(key && { "x-api-key": key }) };
+  const headers = {
+    ...options.headers,
+    "x-triptych-page": "1", // behind a proxy, nothing else may show that this is our own origin
+    ...(key && { "x-api-key": key }), // a proxy may need Authorization for a password of its own
+  };
   const keyAtStart = apiKey;
   const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch(() => {
     throw new GatewayError("network");
