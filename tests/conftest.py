@@ -1,7 +1,9 @@
 import gc
+import io
 import os
 import subprocess
 import sys
+import tarfile
 from functools import cache
 from types import SimpleNamespace
 
@@ -14,6 +16,8 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # tests fork only to run
 if "TEST_DEVICE" not in os.environ:
     os.environ["TRITON_INTERPRET"] = "1"
 pytest.register_assert_rewrite("tests.support")
+
+LAST_RELEASE = "488528c"
 
 
 @pytest.hookimpl(wrapper=True)
@@ -75,6 +79,19 @@ async def sdk(stack):
 
     async with openai.AsyncOpenAI(base_url=f"{stack.gateway.url}/v1", api_key="none") as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """The environment in which `python -m triptych_cli` is that of the last release."""
+    from tests.support.processes import ROOT
+
+    folder = tmp_path_factory.mktemp("released")
+    archive = subprocess.check_output(["git", "archive", LAST_RELEASE], cwd=ROOT)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+    packages = [folder / "src", folder / "gateway", folder / "cli", *folder.glob("services/*")]
+    return {"PYTHONPATH": os.pathsep.join(map(str, packages))}
 
 
 @pytest.fixture(scope="session")

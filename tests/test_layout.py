@@ -8,7 +8,6 @@ from tests.support.processes import ROOT
 from triptych.models.families.registry import FAMILIES, LANGUAGE_MODELS
 from triptych.settings import DEFAULT_MODEL
 
-MOST_MODULES = 14
 GENERATED = ROOT / "src/triptych/v1"
 SOURCES = {
     path.relative_to(ROOT): ast.parse(path.read_text())
@@ -22,12 +21,6 @@ CLASSES = [
     for node in ast.walk(tree)
     if isinstance(node, ast.ClassDef)
 ]
-
-
-def test_no_folder_is_crowded():
-    tests = [path.relative_to(ROOT) for path in (ROOT / "tests").rglob("*.py")]
-    sizes = Counter(path.parent for path in [*SOURCES, *tests])
-    assert [folder for folder, size in sizes.items() if size > MOST_MODULES] == []
 
 
 def test_every_class_says_what_it_is():

@@ -15,6 +15,7 @@ from triptych.rpc.admission import Reservation
 from triptych.rpc.tasks import BackgroundTasks
 from triptych.settings import FrontSettings
 from triptych_gateway.fleet.fleet import Fleet
+from triptych_gateway.fleet.needs import WorkerNeeds
 from triptych_gateway.fleet.replica import STAGES
 from triptych_gateway.inputs.preparer import Preparer
 from triptych_gateway.inputs.raw_text import RawTokenizer
@@ -22,7 +23,6 @@ from triptych_gateway.metrics import GatewayMetrics
 from triptych_gateway.outputs.detokenizer import Detokenizer
 from triptych_gateway.progress import ProgressBoard
 from triptych_gateway.request.generation import GenerationRequest, PreparedRequest
-from triptych_gateway.request.needs import needs_of_export
 from triptych_gateway.request.pipeline import Pipeline
 from triptych_gateway.request.queues import RequestQueues
 from triptych_gateway.request.recovery.retries import Recovery
@@ -66,6 +66,7 @@ class Gateway:
         self.model_names = self._preparer.model_names
         self._pipeline = Pipeline(
             model_name=self.model_names[0],
+            system_fingerprint=self._preparer.system_fingerprint,
             prepare=self._prepare,
             queues=self.queues,
             recovery=Recovery(self._router, settings),
@@ -110,7 +111,8 @@ class Gateway:
                 raise InvalidRequest(
                     f"it has {len(other_pages) + 1} pages, but an embedding file holds one image"
                 )
-            needs = needs_of_export(loaded)
+            modalities = frozenset([loaded.expansion.modality]) - {pb.MODALITY_UNSPECIFIED}
+            needs = WorkerNeeds(encoder=True, modalities=modalities)
             encoder = await self._router.least_busy_encoder(needs, loaded.expansion.rows)
             return await encoder.export(loaded)
 
@@ -121,12 +123,14 @@ class Gateway:
     async def status(self) -> pb.StatusResponse:
         workers = await self.fleet.statuses()
         problem = self.fleet.problem()
+        fingerprints = map(self._preparer.system_fingerprint, self.fleet.models())
         return pb.StatusResponse(
             model=self.model_names[0],
             ready=not problem,
             problem=problem,
             workers=workers,
             http_port=self.http_port,
+            system_fingerprints=sorted(set(fingerprints)),
         )
 
     async def metrics_text(self) -> bytes:

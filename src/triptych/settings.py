@@ -222,6 +222,8 @@ class GatewaySettings(NetworkSettings, FrontSettings):
     """The prefill workers, likewise."""
     decode_addresses: CommaList = ["127.0.0.1:50063"]
     """The decode workers, likewise."""
+    allowed_weights: CommaList = []
+    """Other weights that may answer under this model's name: digests from `status`, or *."""
     published_host: str | None = None
     """In a container, the address that its ports are published on, if not the same as --host."""
     refuse_while_draining: bool = False

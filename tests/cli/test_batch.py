@@ -7,6 +7,7 @@ import json
 import os
 import random
 import re
+import shutil
 import socket
 import subprocess
 from contextlib import asynccontextmanager
@@ -16,10 +17,12 @@ import pytest
 from PIL import Image, ImageCms
 from typer.testing import CliRunner
 
+from tests.support.checkpoints import twin_of
 from tests.support.documents import endless_pdf, file_part, stream, text_pdf
 from tests.support.pictures import data_url, photo, saved
-from tests.support.processes import TRIPTYCH
-from tests.support.stack import WORKERS, eventually, serve
+from tests.support.processes import TRIPTYCH, by_module
+from tests.support.stack import WORKERS, eventually, running_stack, serve
+from triptych import v1 as pb
 from triptych.errors import TriptychError
 from triptych.media.pictures import load_picture
 from triptych.rpc.addresses import free_port
@@ -30,6 +33,7 @@ from triptych_cli.batch.sources.pages import cut_page
 from triptych_cli.batch.upload import Upload
 from triptych_cli.main import app
 from triptych_gateway.request.recovery.retries import Recovery
+from triptych_gateway.request.stats import RequestStats
 
 CAT, CUP = photo("chelsea", (56, 56)), photo("coffee", (56, 56))
 ASK = ["--prompt=What?", "--max-tokens=6"]
@@ -373,6 +377,44 @@ async def test_an_output_that_is_not_this_jobs_is_left_alone(batch, folder, outp
     with output.open() as held:
         fcntl.flock(held, fcntl.LOCK_EX)
         assert "another `triptych batch` is writing" in (await batch(folder, *ASK)).said
+
+
+async def test_it_does_not_carry_on_with_a_twin_or_other_defaults(batch, stack, folder, output):
+    await batch(folder, *ASK)
+    begun = output.read_bytes()
+    CUP.save(folder / "cup.png")
+    template = output.with_name("template.jinja")
+    shutil.copy(f"{stack.model}/chat_template.jinja", template)
+    template.write_text("Be brief." + template.read_text())
+    twin = twin_of(stack.model, output.with_name("twin"))
+    for other, cause in [
+        (running_stack(twin, topology="epd"), "another model"),
+        (another_gateway(stack, pdf_dpi=72), "other defaults"),
+        (another_gateway(stack, chat_template=template), "other defaults"),
+    ]:
+        async with other as running:
+            run = await batch(folder, *ASK, gateway=getattr(running, "gateway", running).url)
+        assert (run.status, cause in run.said, output.read_bytes()) == (1, True, begun)
+
+
+async def test_an_answer_from_other_weights_is_never_recorded(batch, folder, output, monkeypatch):
+    """As when a load balancer has two gateways, and the polls meet only one."""
+    other = property(lambda stats: pb.ModelIdentity(), lambda stats, model: None)
+    monkeypatch.setattr(RequestStats, "model", other, raising=False)
+    run = await batch(folder, *ASK)
+    assert (run.status, "another model" in run.said, results_in(output)) == (1, True, {})
+
+
+async def test_an_output_that_the_last_release_began(batch, stack, folder, output, released):
+    command = [*by_module(), "batch", folder, "-o", output, "--gateway", stack.gateway.url, *ASK]
+    await asyncio.to_thread(subprocess.run, command, env=os.environ | released, check=True)
+    begun = output.read_bytes()
+    assert "fp_" not in results_in(output)["cat.png"]["id"]
+    CUP.save(folder / "cup.png")
+    for _ in range(2):
+        assert (await batch(folder, *ASK)).status == 0
+        assert output.read_bytes().startswith(begun)
+        assert set(results_in(output)) == {"cat.png", "cup.png"}
 
 
 async def test_a_mistake_stops_it_before_any_result(batch, folder, tmp_path, output):

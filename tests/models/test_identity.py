@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import shutil
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -14,7 +15,9 @@ from tests.support.pictures import photo
 from tests.support.stack import WORKERS, eventually, fleet, refused, running_stack, serve
 from triptych import TriptychError, message
 from triptych.models import digests
+from triptych.models.checkpoint import Checkpoint
 from triptych.models.digests import PIECE_BYTES, digest_whole_weights
+from triptych_gateway.fleet.model_check import ModelCheck
 
 PICTURE = photo("chelsea")
 CAT = [message("user", "What is this?", [PICTURE])]
@@ -51,7 +54,7 @@ async def test_a_twin_refuses_both_kinds_of_ticket(stack, twin_stack):
 @pytest.mark.parametrize("role", ["encoder", "prefill"])
 async def test_the_gateway_does_not_pair_twins(stack, twin_stack, role):
     workers = {each: getattr(twin_stack if each == role else stack, each) for each in WORKERS}
-    async with running_stack(stack.model, running=workers) as mixed:
+    async with running_stack(stack.model, running=workers, allowed_weights="*") as mixed:
         async with asyncio.timeout(30):
             while "whole weights" not in (status := await mixed.client.status()).problem:  # noqa: ASYNC110
                 await asyncio.sleep(0.02)
@@ -59,21 +62,46 @@ async def test_the_gateway_does_not_pair_twins(stack, twin_stack, role):
     assert f"no {role} worker agrees" in status.problem
 
 
-async def test_an_encoder_without_the_whole_digest_still_serves(stack):
-    """As one of the first release does, during a rolling upgrade."""
-    expected = await stack.client.generate(CAT, **GREEDY)
-    await stack.clear_caches()
-    async with serve("encoder", stack.model) as encoder:
-        encoder.model.whole_weights_digest = encoder.leases.whole_weights_digest = ""
-        workers = {"encoder": encoder, "prefill": stack.prefill, "decode": stack.decode}
-        async with running_stack(stack.model, running=workers) as mixed:
-            answer = await mixed.client.generate(CAT, **GREEDY)
-        assert encoder.describe().load.tiles_encoded == 1
-    assert answer.token_ids == expected.token_ids
+def on_workers_of(other, model, **options):
+    return running_stack(model, {role: getattr(other, role) for role in WORKERS}, **options)
+
+
+async def test_a_twin_answers_under_our_name_only_if_the_operator_says_so(stack, twin_stack):
+    weights = twin_stack.decode.model.whole_weights_digest
+    async with on_workers_of(twin_stack, stack.model, recovery_seconds=0) as ours:
+        assert not (await ours.client.status()).ready
+        with pytest.raises(TriptychError, match=f"--allowed-weights {weights}"):
+            await ours.client.generate("Hi", **GREEDY)
+    async with on_workers_of(twin_stack, stack.model, allowed_weights=weights) as ours:
+        answers = [await each.client.generate("Hi", **GREEDY) for each in (ours, twin_stack, stack)]
+    allowed, twins, own = (answer.system_fingerprint for answer in answers)
+    assert allowed == twins != own
+
+
+async def test_a_gateway_without_the_weights_goes_by_the_folders_name(stack, twin_stack, tmp_path):
+    folder = shutil.copytree(stack.model, tmp_path / "a", ignore=shutil.ignore_patterns("*.safe*"))
+    served = ModelCheck(Checkpoint(str(folder)), allowed_weights=[])
+    first, twin = stack.decode.describe(), twin_stack.decode.describe()
+    assert served.difference(first)
+    first.model.name = twin.model.name = str(folder)
+    assert (served.difference(first), "--allowed-weights" in served.difference(twin)) == ("", True)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_every_api_says_which_weights_answered(stack, stream):
+    [fingerprint] = (await stack.http.get("/status")).json()["system_fingerprints"]
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2, "model": stack.model}
+    bodies = {"chat/completions": chat, "messages": chat}
+    for path, body in (bodies | {"responses": {"input": "Hi", "max_output_tokens": 16}}).items():
+        response = await stack.http.post(f"/v1/{path}", json=body | {"stream": stream})
+        assert f'"system_fingerprint":"{fingerprint}"' in response.text.replace(" ", "")
 
 
 async def test_a_twin_never_carries_an_answer_on(stack, twin_stack):
-    async with fleet(stack.model, [1], topology="epd") as ours, AsyncExitStack() as held:
+    async with (
+        fleet(stack.model, [1], topology="epd", allowed_weights="*") as ours,
+        AsyncExitStack() as held,
+    ):
         [worker] = ours.decode
         asking = asyncio.create_task(ours.client.generate("Hi", max_tokens=900, min_tokens=900))
         await eventually(lambda: worker.describe().load.batches > 20)

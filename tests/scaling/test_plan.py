@@ -6,8 +6,9 @@ import math
 
 import pytest
 
+from tests.support.pictures import photo
 from tests.support.processes import run
-from tests.support.stack import WORKERS
+from tests.support.stack import WORKERS, eventually, running_stack
 from triptych import v1 as pb
 from triptych_cli.planning.sizing import SGLANG_TOPOLOGIES, TOPOLOGIES, Sizing
 from triptych_cli.planning.workers import RunningWorkers
@@ -35,6 +36,15 @@ async def test_it_measures_every_stage_past_its_caches_and_counts_workers(stack)
     assert running["predicted_rate"] == pytest.approx(all_on_one_device)
     assert running["measured_rate"] > 0
     assert stack.encoder.describe().load.tiles_encoded - tiles_before >= 2 + 3 + 2 * 3
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "smolvlm"])
+async def test_it_leaves_nothing_in_the_store(tiny, tmp_path, family):
+    async with running_stack(tiny(family), topology="epd", embedding_store=tmp_path) as stack:
+        assert (await plan(stack, "--rate=1", "--check")).returncode == 0
+        await stack.client.embed(photo(), detail="low")  # writes keep their order
+        await eventually(lambda: list(tmp_path.glob("*.safetensors")))
+    assert len(list(tmp_path.glob("*.safetensors"))) == 1
 
 
 async def test_a_trickle_of_text_is_not_worth_a_split(stack):

@@ -1,11 +1,8 @@
 """A fleet changes its release or its model under load, and loses no request."""
 
 import asyncio
-import io
 import os
-import subprocess
-import tarfile
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
 
 import kubernetes_validate
 import pytest
@@ -13,42 +10,15 @@ import pytest
 from tests.scaling.autoscaler import manifests
 from tests.scaling.loads import ask, under_load
 from tests.scaling.pods import Pods, gateway_for
-from tests.support.pictures import photo, saved
-from tests.support.processes import ROOT, by_module
+from tests.support.pictures import photo
+from tests.support.processes import by_module
 from tests.support.reference import reference_for
 from tests.support.stack import WORKERS, eventually, paused, serve
-from triptych import AsyncClient, TriptychError, message
-from triptych.client.conversation import tool
+from tests.support.workers import WorkerProcess
+from triptych import AsyncClient, message
 from triptych.rpc.addresses import free_port
 
-FIRST_RELEASE = "4743f73"
 CAT = [message("user", "What is this?", [photo("chelsea")])]
-GREEDY = {"temperature": 0, "max_tokens": 8}
-# What the first release's workers cannot serve, and then what they would answer otherwise.
-NEW_REQUESTS = {
-    "pages or processor options": {"files": [saved(photo(), "PDF")], **GREEDY},
-    "processor options": {
-        "images": [photo()],
-        "mm_processor_kwargs": {"max_pixels": 3136},
-        **GREEDY,
-    },
-    "a format with calls": {"tools": [tool("look")], "tool_choice": "required", "temperature": 0},
-}
-CHANGED_REQUESTS = [
-    {"images": [ROOT / "tests/released/profiles/red_for_blue.png"], "logprobs": 1, **GREEDY},
-    {"seed": 7, "temperature": 1, "max_tokens": 8},
-]
-
-
-@pytest.fixture(scope="module")
-def first_release(tmp_path_factory):
-    """The environment in which `python -m triptych_cli` is that of the first release."""
-    folder = tmp_path_factory.mktemp("first-release")
-    archive = subprocess.check_output(["git", "archive", FIRST_RELEASE], cwd=ROOT)
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder, filter="data")
-    packages = [folder / "src", folder / "gateway", folder / "cli", *folder.glob("services/*")]
-    return {"PYTHONPATH": os.pathsep.join(map(str, packages))}
 
 
 async def answered(answers, more=8):
@@ -57,65 +27,42 @@ async def answered(answers, more=8):
 
 
 @pytest.mark.system
-@pytest.mark.parametrize(
-    "order", [WORKERS, pytest.param(WORKERS[::-1], marks=pytest.mark.exhaustive)]
-)
-async def test_the_first_release_is_replaced_one_worker_at_a_time(
-    stack, first_release, tmp_path, monkeypatch, order
-):
-    model = stack.model
-    requests = [*NEW_REQUESTS.values(), *CHANGED_REQUESTS]
-    expected = [await stack.client.generate("Hi", **options) for options in requests]
-    monkeypatch.setattr(stack.gateway.fleet, "_discover", lambda: asyncio.sleep(0))  # keeps its own
-    with Pods(tmp_path, monkeypatch) as pods:
-        starts = [pods.start(role, model, **first_release) for role in WORKERS]
-        old = dict(zip(WORKERS, await asyncio.gather(*starts), strict=True))
-        assert not any(pod.describe().model.whole_weights_digest for pod in old.values())
-        async with gateway_for(model) as gateway:
-            for cause, options in NEW_REQUESTS.items():
-                with pytest.raises(TriptychError, match=f"{cause}.*the gateway's release"):
-                    await gateway.client.generate("Hi", **options)
-            async with under_load(gateway.client, (CAT, 8), callers=4) as answers:
-                for (
-                    role
-                ) in order:  # so that each hand-off runs from old to new, and from new to old
-                    pods.ready[role].append(new := getattr(stack, role))
-                    before = new.describe().load.batches
-                    await eventually(lambda: new.describe().load.batches > before)  # noqa: B023
-                    await answered(answers)
-
-                for turn in range(4):  # old and new would take turns, if they were alike
-                    for options, right in zip(requests, expected, strict=True):
-                        answer = await gateway.client.generate(
-                            "Hi", cache_salt=str(turn), **options
-                        )
-                        assert answer.token_ids == right.token_ids
-                        logprob = answer.tokens[0].logprob.logprob
-                        assert logprob == pytest.approx(right.tokens[0].logprob.logprob, abs=1e-4)
-
-                for role in order:
-                    await pods.stop(role, old[role])
-                    await answered(answers)
-    assert len({tuple(answer.token_ids) for answer in answers}) == 1
-    reference_for(model).assert_parity(answers[0], CAT, 8, min_new_tokens=8)
-
-
-@pytest.mark.system
-async def test_the_first_releases_gateway_uses_todays_workers(stack, first_release):
-    port = free_port("127.0.0.1")
-    flags = [f"--{role}-addresses={getattr(stack, role).server.address}" for role in WORKERS]
-    flags += [f"--model={stack.model}", f"--grpc-port={port}", "--http-port=0"]
-    command = [*by_module(), "gateway", *flags]
-    gateway = await asyncio.create_subprocess_exec(*command, env=os.environ | first_release)
-    try:
-        async with AsyncClient(f"127.0.0.1:{port}") as client, asyncio.timeout(60):
-            await client._channel.channel_ready()
-            assert not (await client.status()).http_port  # which only later gateways give
-            answer = await client.generate(CAT, **GREEDY)
-    finally:
-        gateway.kill()
-        await gateway.wait()
-    reference_for(stack.model).assert_parity(answer, CAT, 8)
+async def test_two_releases_run_side_by_side_and_are_never_paired(stack, released, tmp_path):
+    """Each gateway is given every worker, as in one Service."""
+    with ExitStack() as held:
+        old = held.enter_context(WorkerProcess("worker", stack.model, tmp_path, **released))
+        await asyncio.to_thread(old.wait_until_ready)
+        addresses = {
+            f"{role}_addresses": f"{old.server.address},{getattr(stack, role).server.address}"
+            for role in WORKERS
+        }
+        port = free_port("127.0.0.1")
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in addresses.items()]
+        flags += [f"--model={stack.model}", f"--grpc-port={port}", "--http-port=0"]
+        process = await asyncio.create_subprocess_exec(
+            *by_module(), "gateway", *flags, env=os.environ | released
+        )
+        held.callback(process.kill)
+        async with (
+            gateway_for(stack.model, **addresses) as new,
+            AsyncClient(f"127.0.0.1:{port}") as old_client,
+        ):
+            await asyncio.wait_for(old_client._channel.channel_ready(), 60)
+            async with under_load(new.client, (CAT, 8), callers=2) as new_answers:
+                await answered(new_answers)
+                assert not old.describe().load.batches
+                async with under_load(old_client, (CAT, 8), callers=2) as old_answers:
+                    await answered(old_answers)
+                used = {
+                    each.address for each in (await old_client.status()).workers if each.healthy
+                }
+                assert used == {old.server.address}
+                problems = {each.problem for each in (await new.client.status()).workers}
+                assert any("its protocol version is 1" in each for each in problems)
+                old.process.terminate()
+                await answered(new_answers)
+    assert len({tuple(answer.token_ids) for answer in old_answers + new_answers}) == 1
+    reference_for(stack.model).assert_parity(new_answers[0], CAT, 8, min_new_tokens=8)
 
 
 async def start_worker(held, pods, role, model):
@@ -150,7 +97,7 @@ async def test_a_retrained_model_replaces_each_stages_only_worker(tiny, pods, or
     models = tiny("qwen2_5_vl"), tiny("qwen2_5_vl", 1)
     async with AsyncExitStack() as held:
         old = {role: await start_worker(held, pods, role, models[0]) for role in WORKERS}
-        gateway = await held.enter_async_context(gateway_for(models[0]))
+        gateway = await held.enter_async_context(gateway_for(models[0], allowed_weights="*"))
         async with under_load(gateway.client, (CAT, 8), callers=4) as answers:
             await answered(answers)
             for role in order:
@@ -166,7 +113,7 @@ async def test_no_answer_begins_on_a_model_whose_decode_has_left(tiny, pods):
     old_model, new_model = tiny("qwen2_5_vl"), tiny("qwen2_5_vl", 1)
     async with AsyncExitStack() as held:
         old = {role: await start_worker(held, pods, role, old_model) for role in WORKERS}
-        gateway = await held.enter_async_context(gateway_for(old_model))
+        gateway = await held.enter_async_context(gateway_for(old_model, allowed_weights="*"))
         (prefill, _), (_, stop_decode) = old["prefill"], old["decode"]
         with paused(prefill.device.thread):
             asking = asyncio.create_task(ask(gateway.client, CAT, 8))
@@ -178,8 +125,9 @@ async def test_no_answer_begins_on_a_model_whose_decode_has_left(tiny, pods):
     assert assert_each_from_one_model([answer], [old_model, new_model]) == {new_model}
 
 
-async def test_a_model_of_another_family_comes_in_with_a_gateway_of_its_own(tiny, pods):
-    models = tiny("qwen2_5_vl"), tiny("qwen3_vl")
+@pytest.mark.parametrize("other", [("qwen3_vl", 0), ("qwen2_5_vl", 1)])
+async def test_another_model_comes_in_with_a_gateway_of_its_own(tiny, pods, other):
+    models = tiny("qwen2_5_vl"), tiny(*other)
     async with AsyncExitStack() as held:
         old = [await start_worker(held, pods, role, models[0]) for role in WORKERS]
         old_gateway = await held.enter_async_context(gateway_for(models[0]))

@@ -192,7 +192,7 @@ async def test_an_embedding_file_that_misdescribes_its_video_is_refused(stack, c
 
 
 async def test_a_stage_that_takes_no_video_refuses_it_at_once(stack, monkeypatch):
-    """Such are SGLang's workers, and those of an earlier release."""
+    """Such are SGLang's workers."""
     describe = stack.decode.describe
 
     def as_before():

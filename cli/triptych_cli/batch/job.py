@@ -46,7 +46,9 @@ class BatchJob:
             if self.folder:
                 await endpoint.check_request(self.folder.question.trial_body())
             source = self.folder or LinesSource(self.source_path, await endpoint.served_models())
-            signer = ResultSigner(min(sender.fingerprints), source.options, source.max_tokens)
+            signer = ResultSigner(
+                sender.model, sender.system_fingerprint, source.options, source.max_tokens
+            )
             with ExitStack() as held:
                 plan = held.enter_context(closing(BatchPlan()))
                 await self._fill(plan, source, progress)

@@ -7,14 +7,15 @@ beside it can fall out of step with it.
 import hashlib
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from triptych_cli.batch.items import PERMANENT_CODES
 
 ID_PREFIX = "batch_req_"
 LINE_START = f'{{"id":"{ID_PREFIX}'.encode()
-ID = re.compile(rf"{ID_PREFIX}([0-9a-f]{{12}})_([0-9a-f]{{12}})_([0-9a-f]{{24}})")
+# Version 1 of the output has no system fingerprint.
+ID = re.compile(rf"{ID_PREFIX}([0-9a-f]{{12}})_([0-9a-f]{{12}})_([0-9a-f]{{24}})(?:_(fp_\w+))?")
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class ResultLine:
     model_hash: str
     options_hash: str
     request_hash: str
+    system_fingerprint: str | None
     custom_id: str | None
     outcome: Outcome
 
@@ -55,12 +57,13 @@ class ResultLine:
                 "error": {"code": str(), "message": str()} | None as error,
             } if hashes := ID.fullmatch(line_id):
                 outcome = Outcome(response, error, is_cut(response and response.get("body")))
-                return cls(hashes[1], hashes[2], hashes[3], custom_id, outcome)
+                return cls(hashes[1], hashes[2], hashes[3], hashes[4], custom_id, outcome)
         raise ValueError("it is not a result")
 
     def to_bytes(self) -> bytes:
+        hashes = self.model_hash, self.options_hash, self.request_hash, self.system_fingerprint
         line = {
-            "id": f"{ID_PREFIX}{self.model_hash}_{self.options_hash}_{self.request_hash}",
+            "id": ID_PREFIX + "_".join(filter(None, hashes)),
             "custom_id": self.custom_id,
             "response": self.outcome.response,
             "error": self.outcome.error,
@@ -72,7 +75,10 @@ class ResultLine:
 class ResultSigner:
     """The maker of a run's result lines, which can tell whether an older line still holds."""
 
-    def __init__(self, model: object, options: object, max_tokens: int | None) -> None:
+    def __init__(
+        self, model: object, system_fingerprint: str, options: object, max_tokens: int | None
+    ) -> None:
+        self.system_fingerprint = system_fingerprint
         self.model_hash = _hash(model)[:12]
         self.options_hash = _hash(options)[:12]
         self._max_tokens = max_tokens
@@ -81,10 +87,13 @@ class ResultSigner:
         # An answer that ended by itself is the same under any limit that it fits in.
         limit = self._max_tokens if outcome.is_cut or outcome.error else "any"
         request_hash = _hash([custom_id, digest, limit])[:24]
-        return ResultLine(self.model_hash, self.options_hash, request_hash, custom_id, outcome)
+        hashes = self.model_hash, self.options_hash, request_hash, self.system_fingerprint
+        return ResultLine(*hashes, custom_id, outcome)
 
     def still_holds(self, result: ResultLine, digest: str) -> bool:
-        return result == self.sign(result.custom_id, digest, result.outcome)
+        fingerprint = result.system_fingerprint or self.system_fingerprint
+        signed = self.sign(result.custom_id, digest, result.outcome)
+        return replace(result, system_fingerprint=fingerprint) == signed
 
 
 def is_cut(body: object) -> bool:
@@ -99,3 +108,13 @@ def is_cut(body: object) -> bool:
 
 def _hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def fingerprint_change(before: str, now: str) -> str:
+    """What differs between two system fingerprints, whose last part names the defaults."""
+    if before.rpartition("_")[0] != now.rpartition("_")[0]:
+        return "another model, or the same in another dtype"
+    return (
+        "a gateway with other defaults: its chat template, --image-detail, --max-image-tokens, "
+        "--mm-processor-kwargs, --pdf-dpi or --separate-reasoning"
+    )

@@ -5,7 +5,7 @@ import math
 import time
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import httpx2
 
@@ -14,7 +14,7 @@ from triptych_cli.batch.endpoint import Endpoint, Status, error_message, json_bo
 from triptych_cli.batch.items import ANSWER_CUT, INVALID, BatchItem, BatchStopped
 from triptych_cli.batch.pacing import Pacer
 from triptych_cli.batch.progress import BatchProgress
-from triptych_cli.batch.results import Outcome, is_cut
+from triptych_cli.batch.results import Outcome, fingerprint_change, is_cut
 from triptych_cli.batch.upload import Upload
 
 POLL_SECONDS = 0.5
@@ -30,7 +30,8 @@ class Sender:
     def __init__(
         self, endpoint: Endpoint, pacer: Pacer, progress: BatchProgress, wait_seconds: float
     ) -> None:
-        self.fingerprints: set[str] = set()  # of the model that answers
+        self.model = ""  # the workers' fingerprint
+        self.system_fingerprint = ""  # which every answer of the run must have
         self._endpoint = endpoint
         self._pacer = pacer
         self._progress = progress
@@ -56,11 +57,21 @@ class Sender:
             if time.monotonic() >= deadline:
                 raise BatchStopped(f"gave up after {self._wait_seconds:g} s of waiting: {problem}")
             await asyncio.sleep(POLL_SECONDS)
-        serving = {worker["fingerprint"] for worker in status["workers"] if worker["healthy"]}
-        self.fingerprints = self.fingerprints or serving
-        if not serving <= self.fingerprints:
-            raise BatchStopped("the gateway now serves another model than when the run began")
+        if not (serving := status.get("system_fingerprints")):
+            raise BatchStopped("the gateway does not say which weights it serves; upgrade it")
+        if not self.model:
+            self.model = min(each["fingerprint"] for each in status["workers"] if each["healthy"])
+            self.system_fingerprint = serving[0]
+            if len(serving) > 1:
+                raise BatchStopped("the gateway serves several weights or dtypes under one name")
+        for fingerprint in serving:
+            self._check_unchanged(fingerprint)
         return status
+
+    def _check_unchanged(self, fingerprint: str) -> None:
+        if fingerprint != self.system_fingerprint:
+            change = fingerprint_change(self.system_fingerprint, fingerprint)
+            raise BatchStopped(f"the answers would now come from {change}")
 
     async def watch(self) -> NoReturn:
         """Keep the gate in step with the stack. It raises if an outage lasts too long."""
@@ -110,7 +121,10 @@ class Sender:
             response = await self._endpoint.post(item.route, upload)
         except Unavailable as error:
             return Outcome.failure(UNAVAILABLE, f"the connection failed: {error}"), httpx2.Headers()
-        return _outcome(item, response), response.headers
+        body = json_body(response)
+        # A poll could miss a change, or meet only one of the gateways behind a load balancer.
+        self._check_unchanged(body.get("system_fingerprint", self.system_fingerprint))
+        return _outcome(item, response, body), response.headers
 
 
 def retry_after(header: str) -> float | None:
@@ -123,8 +137,8 @@ def retry_after(header: str) -> float | None:
     return min(seconds, LONGEST_PAUSE_SECONDS) if seconds > 0 else None
 
 
-def _outcome(item: BatchItem, response: httpx2.Response) -> Outcome:
-    status, body = response.status_code, json_body(response)
+def _outcome(item: BatchItem, response: httpx2.Response, body: dict[str, Any]) -> Outcome:
+    status = response.status_code
     record = {"status_code": status, "request_id": body.get("id"), "body": body}
     if status == 200 and ("choices" in body or "output" in body):
         if not (is_cut(body) and item.wants_json):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from PIL import Image, ImageChops
 
+from triptych import v1 as pb
 from triptych.client import AsyncClient
 from triptych.client.conversation import Answer, Detail
 
@@ -86,12 +87,12 @@ class SyntheticRequests:
     def _text(self, tokens: int) -> str:
         return WORD * (1 + max(0, round((tokens - self._template_tokens) / self._tokens_per_word)))
 
-    def _new_image(self) -> bytes:
+    def _new_image(self) -> pb.Image:
         """The picture, rolled by a new amount, so that each of its tiles is new."""
         rows, columns = divmod(next(self._shifts), self._picture.width)
         file = io.BytesIO()
         ImageChops.offset(self._picture, columns, rows).save(file, "JPEG")
-        return file.getvalue()
+        return pb.Image(data=file.getvalue(), no_store=True)
 
 
 def _noise(size: tuple[int, int]) -> Image.Image:

@@ -41,7 +41,7 @@ class AnswerResponse(StoppableResponse):
         """Reads the rest of the answer, and returns what sends it whole."""
 
     @abstractmethod
-    def _opening_events(self, request_id: str) -> str:
+    def _opening_events(self, first: pb.GenerateResponse) -> str:
         """What a stream says before any of the answer."""
 
     @abstractmethod
@@ -67,7 +67,7 @@ class AnswerResponse(StoppableResponse):
 
     async def _stream(self, first: pb.GenerateResponse, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": list(EVENT_HEADERS)})
-        await send(_chunk(self._opening_events(first.request_id) + self._answer_events(first)))
+        await send(_chunk(self._opening_events(first) + self._answer_events(first)))
         try:
             async for response in self._answer:
                 if events := self._answer_events(response):

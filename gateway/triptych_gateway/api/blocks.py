@@ -47,6 +47,7 @@ class BlockResponse(AnswerResponse):
     ) -> None:
         super().__init__(answer, is_streamed, error_response)
         self._request_id = ""
+        self._system_fingerprint = ""
         self._blocks: list[AnswerBlock] = []
         self._open: AnswerBlock | None = None
 
@@ -73,15 +74,15 @@ class BlockResponse(AnswerResponse):
     def _failed(self, error: Exception) -> Iterable[Event]: ...
 
     async def _gather(self, first: pb.GenerateResponse) -> ASGIApp:
-        self._request_id = first.request_id
+        self._request_id, self._system_fingerprint = first.request_id, first.system_fingerprint
         last = first
         list(self._add(first))
         async for last in self._answer:
             list(self._add(last))
         return Response(self._whole_json(last), media_type="application/json")
 
-    def _opening_events(self, request_id: str) -> str:
-        self._request_id = request_id
+    def _opening_events(self, first: pb.GenerateResponse) -> str:
+        self._request_id, self._system_fingerprint = first.request_id, first.system_fingerprint
         return self._write(self._started())
 
     def _answer_events(self, response: pb.GenerateResponse) -> str:

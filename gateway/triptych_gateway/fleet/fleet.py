@@ -18,6 +18,7 @@ from triptych_gateway.fleet.backlog import backlog_seconds
 from triptych_gateway.fleet.capacity import CapacityCheck
 from triptych_gateway.fleet.discovery import Discovery, ReplicaKey
 from triptych_gateway.fleet.groups import WorkerGroup, check_servable, find_groups
+from triptych_gateway.fleet.model_check import ModelCheck
 from triptych_gateway.fleet.needs import WorkerNeeds
 from triptych_gateway.fleet.replica import REFRESH_SECONDS, Replica
 from triptych_gateway.fleet.worker_client import WorkerClient
@@ -35,7 +36,7 @@ class Fleet:
         self, settings: GatewaySettings, checkpoint: Checkpoint, tasks: BackgroundTasks
     ) -> None:
         self._own_context_tokens = self._context_tokens = checkpoint.context_tokens
-        self._config_digest = checkpoint.config_digest
+        self._model = ModelCheck(checkpoint, settings.allowed_weights)
         self._capacity = CapacityCheck(checkpoint, settings)
         self._dialer = Dialer(settings)
         self._discovery = Discovery(settings)
@@ -54,8 +55,11 @@ class Fleet:
     def count_healthy(self, stage: "pb.Stage.ValueType") -> int:
         return len(self.healthy(stage))
 
-    def has_first_release(self, stage: "pb.Stage.ValueType") -> bool:
-        return any(replica.is_first_release for replica in self.healthy(stage))
+    def models(self) -> list[pb.ModelIdentity]:
+        """Those that could answer a request now."""
+        with suppress(Unavailable):
+            return [group.decode_info.model for group in find_groups(self.replicas, WorkerNeeds())]
+        return []
 
     def backlog_seconds(self, stage: "pb.Stage.ValueType") -> float:
         """As of the last `refresh`."""
@@ -155,8 +159,8 @@ class Fleet:
         info = replica.info
         if replica.stage not in info.roles:
             return f"it serves {', '.join(map(stage_name, info.roles))}"
-        if info.model.config_digest != self._config_digest:
-            return f"its model, {info.model.name}, has other files than the gateway's"
+        if difference := self._model.difference(info):
+            return difference
         is_joining = replica.problem and not info.draining
         if is_joining and (shortfall := self._capacity.shortfall(info.capabilities)):
             logger.warning("%s: %s", replica, shortfall)

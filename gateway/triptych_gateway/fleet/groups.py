@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, Unavailable
-from triptych.models.digests import is_same_model
+from triptych.models.digests import whole_fingerprint
 from triptych.protocol.names import stage_name
 from triptych_gateway.fleet.needs import WorkerNeeds
 from triptych_gateway.fleet.replica import STAGES, Replica
@@ -80,10 +80,11 @@ def find_groups(list_replicas: ListReplicas, needs: WorkerNeeds) -> Iterator[Wor
     """
     stages = [*LANGUAGE_STAGES, pb.STAGE_ENCODER] if needs.encoder else LANGUAGE_STAGES
     decoders = _healthy(list_replicas(), pb.STAGE_DECODE)
+    wanted = needs.model and whole_fingerprint(needs.model)
     found: list[WorkerGroup] = []
     problems = []
     for decode in sorted(decoders, key=lambda replica: replica.busyness):
-        is_other_model = needs.model and not is_same_model(needs.model, decode.info.model)
+        is_other_model = wanted and wanted != whole_fingerprint(decode.info.model)
         if is_other_model or any(group.agrees_with(decode) for group in found):
             continue
         group = WorkerGroup(list_replicas, decode.info, needs)
@@ -124,10 +125,9 @@ def _traits(info: pb.WorkerInfo, stage: "pb.Stage.ValueType") -> dict[str, objec
     """What a worker in `stage` must have in common with the rest of its group."""
     traits: dict[str, object] = {
         "weights": info.model.weights_digest,
+        "whole weights": info.model.whole_weights_digest,
         "dtype": pb.DataType.Name(info.model.dtype),
     }
-    if info.model.whole_weights_digest:  # a worker of the first release has none
-        traits["whole weights"] = info.model.whole_weights_digest
     if stage != pb.STAGE_ENCODER:
         traits["back end"] = pb.Backend.Name(info.backend)
         traits["hand-off"] = pb.HandoffKind.Name(info.capabilities.handoff_kind)

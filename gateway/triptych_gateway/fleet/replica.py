@@ -70,11 +70,6 @@ class Replica:
         return bool(self._poll) and time.monotonic() - self._polled_at > SLOW_SECONDS
 
     @property
-    def is_first_release(self) -> bool:
-        """Every later worker hashes the whole of its weights."""
-        return not self.info.model.whole_weights_digest
-
-    @property
     def load(self) -> int:
         """Its calls from all gateways. Our own count at once, so that a burst is spread."""
         return self.active_calls + self._others_calls
@@ -93,8 +88,7 @@ class Replica:
         """One that is well and unused needs none: its open streams tell of any change."""
         was_chosen = self._chosen_at > self._polled_at
         is_well = self._is_serving and not self.problem
-        has_stale_load = self._others_calls > 0 and not self.info.capabilities.has_load_stream
-        return self.is_in_use or was_chosen or has_stale_load or not is_well
+        return self.is_in_use or was_chosen or not is_well
 
     def mark_chosen(self) -> None:
         """Sends it to the back of the line. By a count, a newcomer would draw a whole burst."""
@@ -163,26 +157,22 @@ class Replica:
         if info.owner.instance_id != self.info.owner.instance_id:
             self._end_session("it has restarted")
         self.info = info
-        if not info.capabilities.has_load_stream:
-            self._note_load(info.load.active_requests)
         if info.stall:
             self._lose(info.stall)
             return
-        if self.session.has_ended:
+        problem = self._find_problem(self)
+        if self.session.has_ended and not problem:
             self.session = Session(str(self))
             self._tasks.spawn_isolated(self._watch(self.session))
-        draining = "it is draining" if info.draining else ""
-        self._set_problem(self._find_problem(self) or draining)
+        self._set_problem(problem or ("it is draining" if info.draining else ""))
 
     async def _watch(self, session: Session) -> None:
         """Keeps its streams open for as long as the session lasts. A broken one ends it."""
         with suppress(TriptychError), calling():
             async with session.cancel_if_lost():
-                streams = [self._hold(session), self._watch_health()]
-                if self.stage == pb.STAGE_DECODE and self.info.capabilities.has_feed:
+                streams = [self._hold(session), self._watch_health(), self._watch_load()]
+                if self.stage == pb.STAGE_DECODE:
                     streams.append(self._read_feed(session))
-                if self.info.capabilities.has_load_stream:
-                    streams.append(self._watch_load())
                 await first_of(streams)
         if not session.has_ended:
             self._lose("its connection has broken")
@@ -195,10 +185,7 @@ class Replica:
     async def _watch_load(self) -> None:
         stub = pb.WorkerServiceStub(self.channel)
         async for report in stub.WatchLoad(pb.WatchLoadRequest(), metadata=self.dialer.metadata()):
-            self._note_load(report.active_requests)
-
-    def _note_load(self, active_requests: int) -> None:
-        self._others_calls = max(0, active_requests - self.active_calls)
+            self._others_calls = max(0, report.active_requests - self.active_calls)
 
     async def _hold(self, session: Session) -> None:
         """Each end learns at once of the other's death, and the worker then frees our leases."""

@@ -12,6 +12,7 @@ from triptych.media.pictures import sample_picture
 from triptych.media.resolution import Resolution
 from triptych.media.sources import Attachment, modality_of
 from triptych.models.checkpoint import Checkpoint
+from triptych.models.digests import digest_text, whole_fingerprint
 from triptych.rpc.admission import Reservation
 from triptych.settings import FrontSettings
 from triptych.telemetry.tracing import span
@@ -25,6 +26,14 @@ from triptych_gateway.outputs.stop_strings import check_stop_strings
 from triptych_gateway.request.generation import GenerationRequest, PreparedRequest
 
 MAX_SALT_CHARACTERS = 1024
+# Besides the chat template, the settings that change what a request is answered with.
+ANSWER_DEFAULTS = {
+    "image_detail",
+    "max_image_tokens",
+    "mm_processor_kwargs",
+    "pdf_dpi",
+    "separate_reasoning",
+}
 
 
 class Preparer:
@@ -40,6 +49,12 @@ class Preparer:
         self._checkpoint = checkpoint
         self._settings = settings
         self._prompts = PromptBuilder(checkpoint, settings.chat_template, settings)
+        defaults = settings.model_dump_json(include=ANSWER_DEFAULTS)
+        self._defaults_digest = digest_text(f"{defaults} {self._prompts.template_source}")
+
+    def system_fingerprint(self, model: pb.ModelIdentity) -> str:
+        """One name for all that shapes an answer, and is not in its request."""
+        return f"fp_{whole_fingerprint(model)[:16]}_{self._defaults_digest[:8]}"
 
     async def prepare(
         self, request: GenerationRequest, context_tokens: int, memory: Reservation
@@ -58,8 +73,7 @@ class Preparer:
         samplings = await asyncio.to_thread(
             samplings_for, request, prompt, context_tokens, self._checkpoint, self._settings
         )
-        is_seeded = request.sampling.HasField("seed") and samplings[0].temperature > 0
-        return PreparedRequest(prompt, images, samplings, parsing, is_seeded)
+        return PreparedRequest(prompt, images, samplings, parsing)
 
     async def warm_up(self, memory: Reservation) -> None:
         """Builds one prompt, so that no request is the first to use the template and processor."""
@@ -89,6 +103,7 @@ class Preparer:
                 _chosen_pages(source),
                 self._settings.pdf_dpi,
                 modality_of(source),
+                no_store=isinstance(source, pb.Image) and source.no_store,
             )
             for attachment, source in enumerate(sources)
         ]

@@ -32,6 +32,7 @@ class PromptBuilder:
             self._video_template = ChatTemplate(checkpoint, template, limits, default=own)
         self._template = ChatTemplate(checkpoint, template, limits)
         self.markup = self._template.markup
+        self.template_source = self._template.source
         self._context_tokens = checkpoint.context_tokens
         self._longest_token = max(map(len, tokenizer.get_vocab()))
         bos = tokenizer.bos_token_id

@@ -60,6 +60,7 @@ class ChatTemplate:
         source = _read(file) if file else default or default_chat_template(processor)
         if not isinstance(source, str):
             raise StartupError(f"{checkpoint.name} has no chat template; give --chat-template")
+        self.source = source
         reasoning = self.markup.reasoning
         self.knows_reasoning = reasoning is not None and reasoning.end.text in source
         written = stand_ins(self.markup)

@@ -64,7 +64,7 @@ async def _take_over(responses: Responses, handoff: Handoff | None) -> pb.Decode
 async def _stream(
     first: pb.DecodeResponse, rest: Responses, fed: FeedSubscription, answer: AnswerStream
 ) -> None:
-    """The tokens between the call's first and last messages come by the feed, if there is one."""
+    """The tokens between the call's first and last messages come by the feed."""
 
     async def read_rest() -> None:
         while not answer.finish_reason and (response := await anext(rest, None)):

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from triptych import v1 as pb
 from triptych.media.loaded import LoadedImage
+from triptych.protocol.prompts import clip_modalities
+from triptych_gateway.fleet.needs import WorkerNeeds
 from triptych_gateway.outputs.answer_parser import ParsingPlan
 
 
@@ -39,9 +41,13 @@ class PreparedRequest:
     images: list[LoadedImage]
     samplings: list[pb.Sampling]  # one for each answer, with every default filled in
     parsing: ParsingPlan | None = None  # if its answers may hold reasoning or calls
-    is_seeded: bool = False  # whether it samples from a seed that its caller chose
 
     @property
     def context_tokens(self) -> int:
         """The most tokens that one answer and its prompt can come to."""
         return len(self.prompt.token_ids) + self.samplings[0].max_tokens
+
+    @property
+    def needs(self) -> WorkerNeeds:
+        modalities = clip_modalities(self.prompt)
+        return WorkerNeeds(bool(self.images), self.context_tokens, modalities=modalities)

@@ -32,7 +32,7 @@ from triptych_gateway.request.shortcuts import (
     find_cached_sibling,
     find_uncached_images,
 )
-from triptych_gateway.request.stats import RequestStats
+from triptych_gateway.request.stats import Fingerprint, RequestStats
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Pipeline:
     """The way from a request to its streamed answers, with the parts that all requests share."""
 
     model_name: str
+    system_fingerprint: Fingerprint
     prepare: Callable[[GenerationRequest, Reservation], Awaitable[PreparedRequest]]
     queues: RequestQueues
     recovery: Recovery
@@ -54,7 +55,7 @@ class Pipeline:
         return Outbox().relay(partial(self._serve, request))
 
     async def _serve(self, request: GenerationRequest, send: Send) -> None:
-        stats = RequestStats(self.metrics, send)
+        stats = RequestStats(self.metrics, send, self.system_fingerprint)
         with (
             stats.request(self.model_name),
             self.progress.showing(request.progress_id, stats.current_stage),

@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from triptych import v1 as pb
@@ -13,6 +13,8 @@ from triptych.telemetry.tracing import span
 from triptych_gateway.metrics import GatewayMetrics
 from triptych_gateway.outputs.outbox import Send
 from triptych_gateway.request.generation import PreparedRequest
+
+Fingerprint = Callable[[pb.ModelIdentity], str]
 
 STAGES_IN_ORDER = ("prepare", "encode", "prefill", "decode")
 SAMPLING_ATTRIBUTES = (
@@ -32,7 +34,9 @@ class RequestStats:
     The span's attribute names follow OpenTelemetry's GenAI semantic conventions.
     """
 
-    def __init__(self, metrics: GatewayMetrics, send: Send) -> None:
+    def __init__(self, metrics: GatewayMetrics, send: Send, fingerprint: Fingerprint) -> None:
+        self.model = pb.ModelIdentity()  # of the workers that answer
+        self._fingerprint = fingerprint
         self._send = send
         self.request_id = secrets.token_hex(12)
         self._metrics = metrics
@@ -130,12 +134,14 @@ class RequestStats:
 
     def _complete_first(self, response: pb.GenerateResponse) -> None:
         response.request_id = self.request_id
+        response.system_fingerprint = self._fingerprint(self.model)
         seconds = time.perf_counter() - self._started
         self._metrics.first_token.observe(seconds)
         self._span.set_attribute("gen_ai.response.time_to_first_chunk", seconds)
 
     def _complete_last(self, response: pb.GenerateResponse) -> None:
         response.request_id = self.request_id
+        response.system_fingerprint = self._fingerprint(self.model)
         response.usage.CopyFrom(self._usage)
         response.timings.CopyFrom(self._timings)
         reasons = [reason for _, reason in sorted(self._finish_reasons.items())]

@@ -85,8 +85,7 @@ class Placement:
     def _shortlist(self, stage: "pb.Stage.ValueType", is_unfit: IsUnfit) -> list[Replica]:
         """When all are unfit, all are tried: a broken link may have healed."""
         members = holding_images(self.group.members(stage), self._image_tokens)
-        fit = if_possible_without(members, is_unfit)
-        return shortlist(if_possible_without(fit, self.group.needs.is_last_resort), self._failures)
+        return shortlist(if_possible_without(members, is_unfit), self._failures)
 
     def _is_cut_off_from(self, prefill: Replica) -> IsUnfit:
         return partial(self._broken_links.is_broken, prefill)

@@ -9,7 +9,7 @@ from triptych_gateway.fleet.replica import Replica
 from triptych_gateway.fleet.worker_client import WorkerClient
 from triptych_gateway.routing.affinity import CacheAffinity
 from triptych_gateway.routing.broken_links import BrokenLinks
-from triptych_gateway.routing.load import holding_images, if_possible_without, shortlist
+from triptych_gateway.routing.load import holding_images, shortlist
 from triptych_gateway.routing.placement import Placement
 
 
@@ -31,5 +31,4 @@ class Router:
     async def least_busy_encoder(self, needs: WorkerNeeds, image_tokens: int) -> WorkerClient:
         group = await self.fleet.wait_for_group(needs)
         encoders = holding_images(group.members(pb.STAGE_ENCODER), image_tokens)
-        encoders = if_possible_without(encoders, needs.is_last_resort)
         return WorkerClient.of(shortlist(encoders, failures=Counter())[0])

@@ -26,6 +26,7 @@ class EncodeJob:
     key: bytes
     input: TowerInput | None  # until it has been encoded
     rows: list[int]
+    no_store: bool
     claims: int = 0
     started: asyncio.Event = field(default_factory=asyncio.Event)
     outcome: Outcome = field(default_factory=asyncio.Future)
@@ -72,14 +73,16 @@ class Batcher:
         """Whether the unit is cached, waiting or being encoded."""
         return key in self._jobs or self._allocator.find(key) is not None
 
-    def submit(self, key: bytes, unit: TowerInput, spare_rows: Iterator[int], count: int) -> None:
+    def submit(
+        self, key: bytes, unit: TowerInput, spare_rows: Iterator[int], count: int, no_store: bool
+    ) -> None:
         """Queue a unit unless we have it already, taking `count` of `spare_rows` for it.
 
         The caller must `claim` it before it next awaits, since only its last claim can withdraw a
         job.
         """
         if not self.has(key):
-            job = EncodeJob(key, unit, list(islice(spare_rows, count)))
+            job = EncodeJob(key, unit, list(islice(spare_rows, count)), no_store)
             self._jobs[key] = job
             self._allocator.retain(job.rows)  # for the tower, whichever requests leave meanwhile
             self.waiting.append(job)
@@ -130,7 +133,7 @@ class Batcher:
     async def _encode(self, batch: list[EncodeJob]) -> None:
         inputs = [job.input for job in batch]
         destinations = [job.rows for job in batch]
-        keys = [job.key for job in batch]
+        keys = [None if job.no_store else job.key for job in batch]
         try:
             await self._device.run(self._tower.encode, inputs, destinations, keys)
         except Exception as error:

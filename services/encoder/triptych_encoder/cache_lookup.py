@@ -79,7 +79,9 @@ class CacheLookup:
                             async with concurrency:
                                 inputs, share = await self._cut(units, memory)
                         for key, tower_input in inputs:
-                            self._batcher.submit(key, tower_input, spare, units.unit_rows)
+                            self._batcher.submit(
+                                key, tower_input, spare, units.unit_rows, units.image.no_store
+                            )
                             claims[index].append(claim(key))
                         _keep_until_encoded(share, claims[index][-len(inputs) :])
 

@@ -32,6 +32,7 @@ def wanted_files(request: pb.EncodeRequest, resolution: Resolution) -> list[Want
                 pages=",".join(str(each.page.number) for each in images if each.HasField("page")),
                 dpi=first.page.dpi or DEFAULT_PDF_DPI,
                 modality=first.modality,
+                no_store=first.no_store,
             )
         )
     return wanted

@@ -1,5 +1,6 @@
 """What a client sends and gets back, as Python values."""
 
+import copy
 import io
 import json
 import os
@@ -16,7 +17,7 @@ from triptych.protocol.processor_options import read_processor_options
 if TYPE_CHECKING:
     from PIL.Image import Exif, Image
 
-ImageInput: TypeAlias = "str | os.PathLike[str] | bytes | Image"
+ImageInput: TypeAlias = "str | os.PathLike[str] | bytes | Image | pb.Image"
 FileInput: TypeAlias = str | os.PathLike[str] | bytes | pb.Document
 ClipInput: TypeAlias = str | os.PathLike[str] | bytes
 Conversation: TypeAlias = str | Sequence[pb.Message]
@@ -98,6 +99,7 @@ class Answer:
     others: list["Answer"] = field(default_factory=list)  # with `n`, the answers after this one
     reasoning: str = ""
     tool_calls: list[pb.ToolCall] = field(default_factory=list)
+    system_fingerprint: str = ""  # names the weights and the gateway's defaults
 
     @classmethod
     def join(cls, responses: Sequence[pb.GenerateResponse]) -> Self:
@@ -123,6 +125,7 @@ class Answer:
             tokens=tokens,
             reasoning="".join(response.reasoning for response in responses),
             tool_calls=[call for response in responses for call in response.tool_calls],
+            system_fingerprint=last.system_fingerprint,
         )
 
     def to_message(self) -> pb.Message:
@@ -208,7 +211,7 @@ def _document_part(file: FileInput, detail: Detail) -> pb.Part:
 
 def image_message(image: ImageInput, detail: Detail) -> pb.Image:
     result = _image(image)
-    result.detail = _detail(detail)
+    result.detail = result.detail or _detail(detail)
     return result
 
 
@@ -296,6 +299,8 @@ def _source(file: str | os.PathLike[str] | bytes) -> dict[str, Any]:
 
 
 def _image(image: ImageInput) -> pb.Image:
+    if isinstance(image, pb.Image):
+        return copy.copy(image)
     if isinstance(image, str | os.PathLike | bytes):
         return pb.Image(**_source(image))
     if image.mode == "HSV":  # no file format holds it

@@ -40,6 +40,7 @@ class LoadedImage:
     embeddings: EmbeddingFile | None = None
     decoding_bytes: int = 0  # the most memory that decoding the picture takes
     frames: LoadedFrames | None = None
+    no_store: bool = False
 
     @property
     def is_clip(self) -> bool:
@@ -68,11 +69,8 @@ def add_images(request: pb.EncodeRequest, images: Iterable[LoadedImage]) -> None
     for loaded in images:
         image = request.images.add()
         image.CopyFrom(loaded.image)
+        image.no_store = loaded.no_store
         request.image_indices.append(loaded.attachment)
-        # An encoder from before pages and options would ignore them, but it finds no file here.
-        if is_plain(image):
-            image.data = loaded.file
-            continue
         if loaded.attachment not in file_indices:
             file_indices[loaded.attachment] = len(request.files)
             request.files.append(loaded.file)
@@ -100,5 +98,5 @@ class CacheKeys:
 
 
 def is_plain(image: pb.Image) -> bool:
-    """Whether it is one whole picture at the processor's defaults, as every release can read."""
+    """Whether it is one whole picture at the processor's defaults."""
     return not (image.HasField("page") or image.HasField("processor_options") or image.modality)

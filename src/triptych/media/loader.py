@@ -49,6 +49,7 @@ class WantedFile:
     pages: str = ""
     dpi: int = DEFAULT_PDF_DPI
     modality: "pb.Modality.ValueType" = pb.MODALITY_UNSPECIFIED
+    no_store: bool = False
 
     @property
     def name(self) -> str:
@@ -221,6 +222,7 @@ class ImageLoader:
                 reduction=reading.reduction,
                 separate_tiles=reading.expansion.tiles if has_separate_tiles else 0,
                 decoding_bytes=header.picture.decoding_bytes_at(reading.reduction),
+                no_store=file.no_store,
             )
 
         return [measure(header) for header in pages]

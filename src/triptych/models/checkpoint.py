@@ -21,6 +21,7 @@ from triptych.models.families.registry import check_servable, family_for
 from triptych.models.generation import end_token_ids, read_generation_config, sampling_defaults
 from triptych.models.hub import Snapshot
 from triptych.models.weight_files import find_unused_files, find_weight_files
+from triptych.protocol.version import PROTOCOL_VERSION
 from triptych.settings import ServiceSettings
 
 # Where a quantization_config names its method: today, in ModelOpt's, and in early bitsandbytes'.
@@ -108,8 +109,23 @@ class Checkpoint:
         return self.adapter.add_config_to(digest) if self.adapter else digest
 
     @cached_property
+    def pairing_digest(self) -> str:
+        """What a gateway and its workers must have in common, besides the weights."""
+        return digest_text(f"{self.config_digest} {PROTOCOL_VERSION}")
+
+    @cached_property
+    def weights_origins(self) -> list[str]:
+        """Names for exactly these weights, found without downloading the base model's.
+
+        A folder that has only a model's small files gives none.
+        """
+        if self._base.commit:
+            return [self._with_adapter(each) for each in self._base.weights_origins()]
+        return [self.whole_weights_digest] if any(self._base.folder.glob("*.safetensors")) else []
+
+    @cached_property
     def weights_digest(self) -> str:
-        """A hash of each tensor's start. It covers unused files too, as it did when released."""
+        """A hash of each tensor's start. Stored files hold it, so it covers unused files too."""
         files = sorted([*self.weight_files, *self.unused_weight_files])
         return self._with_adapter(digest_sampled_weights(files))
 

@@ -39,7 +39,7 @@ def digest_config(folder: Path) -> str:
 
 
 def digest_sampled_weights(files: list[Path]) -> str:
-    """Hash the files' headers and each tensor's start. The first release compared only this."""
+    """Hash the files' headers and each tensor's start."""
     digest = hashlib.sha256()
     for path in files:
         with path.open("rb") as file:
@@ -61,12 +61,6 @@ def digest_whole_weights(files: list[Path]) -> str:
 def whole_fingerprint(model: pb.ModelIdentity) -> str:
     """One name for a model's configuration, its dtype and every byte of its weights."""
     return digest_text(f"{model.fingerprint} {model.whole_weights_digest}")
-
-
-def is_same_model(one: pb.ModelIdentity, other: pb.ModelIdentity) -> bool:
-    """As far as can be known: a worker of the first release has no digest of its whole weights."""
-    whole_digests = {one.whole_weights_digest, other.whole_weights_digest} - {""}
-    return one.fingerprint == other.fingerprint and len(whole_digests) <= 1
 
 
 def digest_text(text: str) -> str:

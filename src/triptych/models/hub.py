@@ -1,11 +1,13 @@
 """Finds a model's files in a folder or on the hub, and says what to do when it cannot."""
 
+from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import constants, errors, snapshot_download
+from huggingface_hub import constants, errors, get_cached_repo_tree, snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from triptych.errors import StartupError
+from triptych.models.digests import digest_text
 
 SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
 HOW_TO_LOG_IN = "set HF_TOKEN to a token of an account that may read it, or run `hf auth login`"
@@ -25,6 +27,15 @@ class Snapshot:
             with disable_progress_bars():
                 self.folder = _download(name, revision, SMALL_FILES)
             self.commit = self.folder.name
+
+    def weights_origins(self) -> list[str]:
+        """What names a hub model's weights exactly. The second outlasts a commit to its README."""
+        origins = [self.commit] if self.commit else []
+        with suppress(errors.CachedRepoTreeNotFoundError):  # an offline copy may lack the listing
+            files = get_cached_repo_tree(self.name, revision=self.commit)
+            blobs = [(each.path, each.blob_id) for each in files if ".safetensors" in each.path]
+            origins += [digest_text(repr(sorted(blobs)))] if blobs else []
+        return origins
 
     def fetch(self, pattern: str) -> None:
         """Bring the matching files into `folder`, from the commit that the small ones came from."""

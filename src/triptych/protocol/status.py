@@ -11,6 +11,7 @@ def status_document(status: pb.StatusResponse) -> dict[str, Any]:
         "model": status.model,
         "ready": status.ready,
         "problem": status.problem or None,
+        "system_fingerprints": list(status.system_fingerprints),
         "workers": [_worker(worker) for worker in status.workers],
     }
 
@@ -25,6 +26,7 @@ def _worker(worker: pb.WorkerStatus) -> dict[str, Any]:
         "problem": worker.problem or None,
         "device": info.device or None,
         "fingerprint": info.model.fingerprint or None,
+        "weights": info.model.whole_weights_digest or None,
         "metrics_address": info.metrics_address or None,
         "fast_paths": {
             path.name: {"in_use": path.in_use, "problem": path.problem or None}

@@ -62,8 +62,7 @@ class TicketRedeemer:
                 f"the ticket comes from model {ticket.model_fingerprint}, but this worker runs "
                 f"{ours}: the configuration, weights or dtype differ"
             )
-        # A worker of the first release leaves this empty.
-        if ticket.whole_weights_digest not in ("", self.own_leases.whole_weights_digest):
+        if ticket.whole_weights_digest != self.own_leases.whole_weights_digest:
             raise Mismatch("the ticket comes from a model with other weights than this worker's")
         available = ticket_rows(ticket)
         if list(ticket.tensors) != tensor_specs(pool, available):

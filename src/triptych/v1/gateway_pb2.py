@@ -28,15 +28,15 @@ from triptych.v1 import tools_pb2 as triptych_dot_v1_dot_tools__pb2
 from triptych.v1 import worker_pb2 as triptych_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19triptych/v1/gateway.proto\x12\x0btriptych.v1\x1a\x18triptych/v1/prompt.proto\x1a\x1atriptych/v1/sampling.proto\x1a\x17triptych/v1/tools.proto\x1a\x18triptych/v1/worker.proto\"\xbb\x01\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12#\n\x05image\x18\x02 \x01(\x0b\x32\x12.triptych.v1.ImageH\x00\x12)\n\x08\x64ocument\x18\x03 \x01(\x0b\x32\x15.triptych.v1.DocumentH\x00\x12#\n\x05video\x18\x04 \x01(\x0b\x32\x12.triptych.v1.VideoH\x00\x12#\n\x05\x61udio\x18\x05 \x01(\x0b\x32\x12.triptych.v1.AudioH\x00\x42\t\n\x07\x63ontent\"\xa0\x01\n\x07Message\x12\x1f\n\x04role\x18\x01 \x01(\x0e\x32\x11.triptych.v1.Role\x12 \n\x05parts\x18\x02 \x03(\x0b\x32\x11.triptych.v1.Part\x12)\n\ntool_calls\x18\x03 \x03(\x0b\x32\x15.triptych.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x04 \x01(\t\x12\x11\n\treasoning\x18\x05 \x01(\t\"\xc1\x04\n\x0fGenerateRequest\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.triptych.v1.Message\x12\'\n\x08sampling\x18\x02 \x01(\x0b\x32\x15.triptych.v1.Sampling\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0c\n\x04stop\x18\x04 \x03(\t\x12\x0e\n\x01n\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x12\n\ncache_salt\x18\x06 \x01(\t\x12 \n\x05tools\x18\x07 \x03(\x0b\x32\x11.triptych.v1.Tool\x12,\n\x0btool_choice\x18\x08 \x01(\x0b\x32\x17.triptych.v1.ToolChoice\x12 \n\x13parallel_tool_calls\x18\t \x01(\x08H\x01\x88\x01\x01\x12\x1a\n\x12separate_reasoning\x18\n \x01(\x08\x12\x1c\n\x14\x63hat_template_kwargs\x18\x0b \x01(\t\x12\x1e\n\x16\x63ontinue_final_message\x18\x0c \x01(\x08\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\r \x01(\x08H\x02\x88\x01\x01\x12 \n\x13skip_special_tokens\x18\x0e \x01(\x08H\x03\x88\x01\x01\x12:\n\x13mm_processor_kwargs\x18\x0f \x01(\x0b\x32\x1d.triptych.v1.ProcessorOptionsB\x04\n\x02_nB\x16\n\x14_parallel_tool_callsB\x18\n\x16_add_generation_promptB\x16\n\x14_skip_special_tokens\"j\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\r\"k\n\x07Timings\x12\x17\n\x0fprepare_seconds\x18\x01 \x01(\x01\x12\x16\n\x0e\x65ncode_seconds\x18\x02 \x01(\x01\x12\x17\n\x0fprefill_seconds\x18\x03 \x01(\x01\x12\x16\n\x0e\x64\x65\x63ode_seconds\x18\x04 \x01(\x01\"\xbd\x02\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\"\n\x06tokens\x18\x02 \x03(\x0b\x32\x12.triptych.v1.Token\x12\x14\n\x0c\x63hoice_index\x18\x03 \x01(\r\x12\x30\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x19.triptych.v1.FinishReason\x12!\n\x05usage\x18\x05 \x01(\x0b\x32\x12.triptych.v1.Usage\x12%\n\x07timings\x18\x06 \x01(\x0b\x32\x14.triptych.v1.Timings\x12\x12\n\nrequest_id\x18\x07 \x01(\t\x12\x11\n\treasoning\x18\x08 \x01(\t\x12)\n\ntool_calls\x18\t \x03(\x0b\x32\x15.triptych.v1.ToolCall\x12\x13\n\x0bstop_string\x18\n \x01(\t\"\xc0\x04\n\x0ePrepareRequest\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.triptych.v1.Message\x12\'\n\x08sampling\x18\x02 \x01(\x0b\x32\x15.triptych.v1.Sampling\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0c\n\x04stop\x18\x04 \x03(\t\x12\x0e\n\x01n\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x12\n\ncache_salt\x18\x06 \x01(\t\x12 \n\x05tools\x18\x07 \x03(\x0b\x32\x11.triptych.v1.Tool\x12,\n\x0btool_choice\x18\x08 \x01(\x0b\x32\x17.triptych.v1.ToolChoice\x12 \n\x13parallel_tool_calls\x18\t \x01(\x08H\x01\x88\x01\x01\x12\x1a\n\x12separate_reasoning\x18\n \x01(\x08\x12\x1c\n\x14\x63hat_template_kwargs\x18\x0b \x01(\t\x12\x1e\n\x16\x63ontinue_final_message\x18\x0c \x01(\x08\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\r \x01(\x08H\x02\x88\x01\x01\x12 \n\x13skip_special_tokens\x18\x0e \x01(\x08H\x03\x88\x01\x01\x12:\n\x13mm_processor_kwargs\x18\x0f \x01(\x0b\x32\x1d.triptych.v1.ProcessorOptionsB\x04\n\x02_nB\x16\n\x14_parallel_tool_callsB\x18\n\x16_add_generation_promptB\x16\n\x14_skip_special_tokens\"\x83\x01\n\x0fPrepareResponse\x12#\n\x06prompt\x18\x01 \x01(\x0b\x32\x13.triptych.v1.Prompt\x12\'\n\x08sampling\x18\x02 \x01(\x0b\x32\x15.triptych.v1.Sampling\x12\"\n\x06images\x18\x03 \x03(\x0b\x32\x12.triptych.v1.Image\"\xb3\x01\n\x0c\x45mbedRequest\x12!\n\x05image\x18\x01 \x01(\x0b\x32\x12.triptych.v1.Image\x12:\n\x13mm_processor_kwargs\x18\x02 \x01(\x0b\x32\x1d.triptych.v1.ProcessorOptions\x12!\n\x05video\x18\x03 \x01(\x0b\x32\x12.triptych.v1.Video\x12!\n\x05\x61udio\x18\x04 \x01(\x0b\x32\x12.triptych.v1.Audio\"$\n\rEmbedResponse\x12\x13\n\x0bsafetensors\x18\x01 \x01(\x0c\"W\n\x0fTokenizeRequest\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x02 \x01(\x08H\x00\x88\x01\x01\x42\x15\n\x13_add_special_tokens\"<\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\"&\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x0f\n\rStatusRequest\"\x8a\x01\n\x0cWorkerStatus\x12 \n\x04role\x18\x01 \x01(\x0e\x32\x12.triptych.v1.Stage\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07healthy\x18\x03 \x01(\x08\x12\x0f\n\x07problem\x18\x04 \x01(\t\x12%\n\x04info\x18\x05 \x01(\x0b\x32\x17.triptych.v1.WorkerInfo\"~\n\x0eStatusResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05ready\x18\x02 \x01(\x08\x12\x0f\n\x07problem\x18\x03 \x01(\t\x12*\n\x07workers\x18\x04 \x03(\x0b\x32\x19.triptych.v1.WorkerStatus\x12\x11\n\thttp_port\x18\x05 \x01(\r\"\x15\n\x13MeasureLinksRequest\"\x9a\x01\n\x04Link\x12)\n\x06source\x18\x01 \x01(\x0b\x32\x19.triptych.v1.WorkerStatus\x12)\n\x06target\x18\x02 \x01(\x0b\x32\x19.triptych.v1.WorkerStatus\x12\x11\n\ttransport\x18\x03 \x01(\t\x12\x18\n\x10\x62ytes_per_second\x18\x04 \x01(\x01\x12\x0f\n\x07problem\x18\x05 \x01(\t\"8\n\x14MeasureLinksResponse\x12 \n\x05links\x18\x01 \x03(\x0b\x32\x11.triptych.v1.Link\"\x14\n\x12\x43learCachesRequest\"&\n\x13\x43learCachesResponse\x12\x0f\n\x07workers\x18\x01 \x01(\r*s\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bROLE_SYSTEM\x10\x01\x12\r\n\tROLE_USER\x10\x02\x12\x12\n\x0eROLE_ASSISTANT\x10\x03\x12\x12\n\x0eROLE_DEVELOPER\x10\x04\x12\r\n\tROLE_TOOL\x10\x05\x32\xe3\x04\n\x0eGatewayService\x12I\n\x08Generate\x12\x1c.triptych.v1.GenerateRequest\x1a\x1d.triptych.v1.GenerateResponse0\x01\x12\x44\n\x07Prepare\x12\x1b.triptych.v1.PrepareRequest\x1a\x1c.triptych.v1.PrepareResponse\x12>\n\x05\x45mbed\x12\x19.triptych.v1.EmbedRequest\x1a\x1a.triptych.v1.EmbedResponse\x12G\n\x08Tokenize\x12\x1c.triptych.v1.TokenizeRequest\x1a\x1d.triptych.v1.TokenizeResponse\x12M\n\nDetokenize\x12\x1e.triptych.v1.DetokenizeRequest\x1a\x1f.triptych.v1.DetokenizeResponse\x12\x41\n\x06Status\x12\x1a.triptych.v1.StatusRequest\x1a\x1b.triptych.v1.StatusResponse\x12S\n\x0cMeasureLinks\x12 .triptych.v1.MeasureLinksRequest\x1a!.triptych.v1.MeasureLinksResponse\x12P\n\x0b\x43learCaches\x12\x1f.triptych.v1.ClearCachesRequest\x1a .triptych.v1.ClearCachesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19triptych/v1/gateway.proto\x12\x0btriptych.v1\x1a\x18triptych/v1/prompt.proto\x1a\x1atriptych/v1/sampling.proto\x1a\x17triptych/v1/tools.proto\x1a\x18triptych/v1/worker.proto\"\xbb\x01\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12#\n\x05image\x18\x02 \x01(\x0b\x32\x12.triptych.v1.ImageH\x00\x12)\n\x08\x64ocument\x18\x03 \x01(\x0b\x32\x15.triptych.v1.DocumentH\x00\x12#\n\x05video\x18\x04 \x01(\x0b\x32\x12.triptych.v1.VideoH\x00\x12#\n\x05\x61udio\x18\x05 \x01(\x0b\x32\x12.triptych.v1.AudioH\x00\x42\t\n\x07\x63ontent\"\xa0\x01\n\x07Message\x12\x1f\n\x04role\x18\x01 \x01(\x0e\x32\x11.triptych.v1.Role\x12 \n\x05parts\x18\x02 \x03(\x0b\x32\x11.triptych.v1.Part\x12)\n\ntool_calls\x18\x03 \x03(\x0b\x32\x15.triptych.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x04 \x01(\t\x12\x11\n\treasoning\x18\x05 \x01(\t\"\xc1\x04\n\x0fGenerateRequest\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.triptych.v1.Message\x12\'\n\x08sampling\x18\x02 \x01(\x0b\x32\x15.triptych.v1.Sampling\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0c\n\x04stop\x18\x04 \x03(\t\x12\x0e\n\x01n\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x12\n\ncache_salt\x18\x06 \x01(\t\x12 \n\x05tools\x18\x07 \x03(\x0b\x32\x11.triptych.v1.Tool\x12,\n\x0btool_choice\x18\x08 \x01(\x0b\x32\x17.triptych.v1.ToolChoice\x12 \n\x13parallel_tool_calls\x18\t \x01(\x08H\x01\x88\x01\x01\x12\x1a\n\x12separate_reasoning\x18\n \x01(\x08\x12\x1c\n\x14\x63hat_template_kwargs\x18\x0b \x01(\t\x12\x1e\n\x16\x63ontinue_final_message\x18\x0c \x01(\x08\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\r \x01(\x08H\x02\x88\x01\x01\x12 \n\x13skip_special_tokens\x18\x0e \x01(\x08H\x03\x88\x01\x01\x12:\n\x13mm_processor_kwargs\x18\x0f \x01(\x0b\x32\x1d.triptych.v1.ProcessorOptionsB\x04\n\x02_nB\x16\n\x14_parallel_tool_callsB\x18\n\x16_add_generation_promptB\x16\n\x14_skip_special_tokens\"j\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\r\"k\n\x07Timings\x12\x17\n\x0fprepare_seconds\x18\x01 \x01(\x01\x12\x16\n\x0e\x65ncode_seconds\x18\x02 \x01(\x01\x12\x17\n\x0fprefill_seconds\x18\x03 \x01(\x01\x12\x16\n\x0e\x64\x65\x63ode_seconds\x18\x04 \x01(\x01\"\xd9\x02\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\"\n\x06tokens\x18\x02 \x03(\x0b\x32\x12.triptych.v1.Token\x12\x14\n\x0c\x63hoice_index\x18\x03 \x01(\r\x12\x30\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x19.triptych.v1.FinishReason\x12!\n\x05usage\x18\x05 \x01(\x0b\x32\x12.triptych.v1.Usage\x12%\n\x07timings\x18\x06 \x01(\x0b\x32\x14.triptych.v1.Timings\x12\x12\n\nrequest_id\x18\x07 \x01(\t\x12\x11\n\treasoning\x18\x08 \x01(\t\x12)\n\ntool_calls\x18\t \x03(\x0b\x32\x15.triptych.v1.ToolCall\x12\x13\n\x0bstop_string\x18\n \x01(\t\x12\x1a\n\x12system_fingerprint\x18\x0b \x01(\t\"\xc0\x04\n\x0ePrepareRequest\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.triptych.v1.Message\x12\'\n\x08sampling\x18\x02 \x01(\x0b\x32\x15.triptych.v1.Sampling\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0c\n\x04stop\x18\x04 \x03(\t\x12\x0e\n\x01n\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x12\n\ncache_salt\x18\x06 \x01(\t\x12 \n\x05tools\x18\x07 \x03(\x0b\x32\x11.triptych.v1.Tool\x12,\n\x0btool_choice\x18\x08 \x01(\x0b\x32\x17.triptych.v1.ToolChoice\x12 \n\x13parallel_tool_calls\x18\t \x01(\x08H\x01\x88\x01\x01\x12\x1a\n\x12separate_reasoning\x18\n \x01(\x08\x12\x1c\n\x14\x63hat_template_kwargs\x18\x0b \x01(\t\x12\x1e\n\x16\x63ontinue_final_message\x18\x0c \x01(\x08\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\r \x01(\x08H\x02\x88\x01\x01\x12 \n\x13skip_special_tokens\x18\x0e \x01(\x08H\x03\x88\x01\x01\x12:\n\x13mm_processor_kwargs\x18\x0f \x01(\x0b\x32\x1d.triptych.v1.ProcessorOptionsB\x04\n\x02_nB\x16\n\x14_parallel_tool_callsB\x18\n\x16_add_generation_promptB\x16\n\x14_skip_special_tokens\"\x83\x01\n\x0fPrepareResponse\x12#\n\x06prompt\x18\x01 \x01(\x0b\x32\x13.triptych.v1.Prompt\x12\'\n\x08sampling\x18\x02 \x01(\x0b\x32\x15.triptych.v1.Sampling\x12\"\n\x06images\x18\x03 \x03(\x0b\x32\x12.triptych.v1.Image\"\xb3\x01\n\x0c\x45mbedRequest\x12!\n\x05image\x18\x01 \x01(\x0b\x32\x12.triptych.v1.Image\x12:\n\x13mm_processor_kwargs\x18\x02 \x01(\x0b\x32\x1d.triptych.v1.ProcessorOptions\x12!\n\x05video\x18\x03 \x01(\x0b\x32\x12.triptych.v1.Video\x12!\n\x05\x61udio\x18\x04 \x01(\x0b\x32\x12.triptych.v1.Audio\"$\n\rEmbedResponse\x12\x13\n\x0bsafetensors\x18\x01 \x01(\x0c\"W\n\x0fTokenizeRequest\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x02 \x01(\x08H\x00\x88\x01\x01\x42\x15\n\x13_add_special_tokens\"<\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\"&\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x0f\n\rStatusRequest\"\x8a\x01\n\x0cWorkerStatus\x12 \n\x04role\x18\x01 \x01(\x0e\x32\x12.triptych.v1.Stage\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07healthy\x18\x03 \x01(\x08\x12\x0f\n\x07problem\x18\x04 \x01(\t\x12%\n\x04info\x18\x05 \x01(\x0b\x32\x17.triptych.v1.WorkerInfo\"\x9b\x01\n\x0eStatusResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05ready\x18\x02 \x01(\x08\x12\x0f\n\x07problem\x18\x03 \x01(\t\x12*\n\x07workers\x18\x04 \x03(\x0b\x32\x19.triptych.v1.WorkerStatus\x12\x11\n\thttp_port\x18\x05 \x01(\r\x12\x1b\n\x13system_fingerprints\x18\x06 \x03(\t\"\x15\n\x13MeasureLinksRequest\"\x9a\x01\n\x04Link\x12)\n\x06source\x18\x01 \x01(\x0b\x32\x19.triptych.v1.WorkerStatus\x12)\n\x06target\x18\x02 \x01(\x0b\x32\x19.triptych.v1.WorkerStatus\x12\x11\n\ttransport\x18\x03 \x01(\t\x12\x18\n\x10\x62ytes_per_second\x18\x04 \x01(\x01\x12\x0f\n\x07problem\x18\x05 \x01(\t\"8\n\x14MeasureLinksResponse\x12 \n\x05links\x18\x01 \x03(\x0b\x32\x11.triptych.v1.Link\"\x14\n\x12\x43learCachesRequest\"&\n\x13\x43learCachesResponse\x12\x0f\n\x07workers\x18\x01 \x01(\r*s\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bROLE_SYSTEM\x10\x01\x12\r\n\tROLE_USER\x10\x02\x12\x12\n\x0eROLE_ASSISTANT\x10\x03\x12\x12\n\x0eROLE_DEVELOPER\x10\x04\x12\r\n\tROLE_TOOL\x10\x05\x32\xe3\x04\n\x0eGatewayService\x12I\n\x08Generate\x12\x1c.triptych.v1.GenerateRequest\x1a\x1d.triptych.v1.GenerateResponse0\x01\x12\x44\n\x07Prepare\x12\x1b.triptych.v1.PrepareRequest\x1a\x1c.triptych.v1.PrepareResponse\x12>\n\x05\x45mbed\x12\x19.triptych.v1.EmbedRequest\x1a\x1a.triptych.v1.EmbedResponse\x12G\n\x08Tokenize\x12\x1c.triptych.v1.TokenizeRequest\x1a\x1d.triptych.v1.TokenizeResponse\x12M\n\nDetokenize\x12\x1e.triptych.v1.DetokenizeRequest\x1a\x1f.triptych.v1.DetokenizeResponse\x12\x41\n\x06Status\x12\x1a.triptych.v1.StatusRequest\x1a\x1b.triptych.v1.StatusResponse\x12S\n\x0cMeasureLinks\x12 .triptych.v1.MeasureLinksRequest\x1a!.triptych.v1.MeasureLinksResponse\x12P\n\x0b\x43learCaches\x12\x1f.triptych.v1.ClearCachesRequest\x1a .triptych.v1.ClearCachesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'triptych.v1.gateway_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ROLE']._serialized_start=3363
-  _globals['_ROLE']._serialized_end=3478
+  _globals['_ROLE']._serialized_start=3421
+  _globals['_ROLE']._serialized_end=3536
   _globals['_PART']._serialized_start=148
   _globals['_PART']._serialized_end=335
   _globals['_MESSAGE']._serialized_start=338
@@ -48,39 +48,39 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TIMINGS']._serialized_start=1188
   _globals['_TIMINGS']._serialized_end=1295
   _globals['_GENERATERESPONSE']._serialized_start=1298
-  _globals['_GENERATERESPONSE']._serialized_end=1615
-  _globals['_PREPAREREQUEST']._serialized_start=1618
-  _globals['_PREPAREREQUEST']._serialized_end=2194
-  _globals['_PREPARERESPONSE']._serialized_start=2197
-  _globals['_PREPARERESPONSE']._serialized_end=2328
-  _globals['_EMBEDREQUEST']._serialized_start=2331
-  _globals['_EMBEDREQUEST']._serialized_end=2510
-  _globals['_EMBEDRESPONSE']._serialized_start=2512
-  _globals['_EMBEDRESPONSE']._serialized_end=2548
-  _globals['_TOKENIZEREQUEST']._serialized_start=2550
-  _globals['_TOKENIZEREQUEST']._serialized_end=2637
-  _globals['_TOKENIZERESPONSE']._serialized_start=2639
-  _globals['_TOKENIZERESPONSE']._serialized_end=2699
-  _globals['_DETOKENIZEREQUEST']._serialized_start=2701
-  _globals['_DETOKENIZEREQUEST']._serialized_end=2739
-  _globals['_DETOKENIZERESPONSE']._serialized_start=2741
-  _globals['_DETOKENIZERESPONSE']._serialized_end=2775
-  _globals['_STATUSREQUEST']._serialized_start=2777
-  _globals['_STATUSREQUEST']._serialized_end=2792
-  _globals['_WORKERSTATUS']._serialized_start=2795
-  _globals['_WORKERSTATUS']._serialized_end=2933
-  _globals['_STATUSRESPONSE']._serialized_start=2935
-  _globals['_STATUSRESPONSE']._serialized_end=3061
-  _globals['_MEASURELINKSREQUEST']._serialized_start=3063
-  _globals['_MEASURELINKSREQUEST']._serialized_end=3084
-  _globals['_LINK']._serialized_start=3087
-  _globals['_LINK']._serialized_end=3241
-  _globals['_MEASURELINKSRESPONSE']._serialized_start=3243
-  _globals['_MEASURELINKSRESPONSE']._serialized_end=3299
-  _globals['_CLEARCACHESREQUEST']._serialized_start=3301
-  _globals['_CLEARCACHESREQUEST']._serialized_end=3321
-  _globals['_CLEARCACHESRESPONSE']._serialized_start=3323
-  _globals['_CLEARCACHESRESPONSE']._serialized_end=3361
-  _globals['_GATEWAYSERVICE']._serialized_start=3481
-  _globals['_GATEWAYSERVICE']._serialized_end=4092
+  _globals['_GENERATERESPONSE']._serialized_end=1643
+  _globals['_PREPAREREQUEST']._serialized_start=1646
+  _globals['_PREPAREREQUEST']._serialized_end=2222
+  _globals['_PREPARERESPONSE']._serialized_start=2225
+  _globals['_PREPARERESPONSE']._serialized_end=2356
+  _globals['_EMBEDREQUEST']._serialized_start=2359
+  _globals['_EMBEDREQUEST']._serialized_end=2538
+  _globals['_EMBEDRESPONSE']._serialized_start=2540
+  _globals['_EMBEDRESPONSE']._serialized_end=2576
+  _globals['_TOKENIZEREQUEST']._serialized_start=2578
+  _globals['_TOKENIZEREQUEST']._serialized_end=2665
+  _globals['_TOKENIZERESPONSE']._serialized_start=2667
+  _globals['_TOKENIZERESPONSE']._serialized_end=2727
+  _globals['_DETOKENIZEREQUEST']._serialized_start=2729
+  _globals['_DETOKENIZEREQUEST']._serialized_end=2767
+  _globals['_DETOKENIZERESPONSE']._serialized_start=2769
+  _globals['_DETOKENIZERESPONSE']._serialized_end=2803
+  _globals['_STATUSREQUEST']._serialized_start=2805
+  _globals['_STATUSREQUEST']._serialized_end=2820
+  _globals['_WORKERSTATUS']._serialized_start=2823
+  _globals['_WORKERSTATUS']._serialized_end=2961
+  _globals['_STATUSRESPONSE']._serialized_start=2964
+  _globals['_STATUSRESPONSE']._serialized_end=3119
+  _globals['_MEASURELINKSREQUEST']._serialized_start=3121
+  _globals['_MEASURELINKSREQUEST']._serialized_end=3142
+  _globals['_LINK']._serialized_start=3145
+  _globals['_LINK']._serialized_end=3299
+  _globals['_MEASURELINKSRESPONSE']._serialized_start=3301
+  _globals['_MEASURELINKSRESPONSE']._serialized_end=3357
+  _globals['_CLEARCACHESREQUEST']._serialized_start=3359
+  _globals['_CLEARCACHESREQUEST']._serialized_end=3379
+  _globals['_CLEARCACHESRESPONSE']._serialized_start=3381
+  _globals['_CLEARCACHESRESPONSE']._serialized_end=3419
+  _globals['_GATEWAYSERVICE']._serialized_start=3539
+  _globals['_GATEWAYSERVICE']._serialized_end=4150
 # @@protoc_insertion_point(module_scope)

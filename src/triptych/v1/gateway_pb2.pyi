@@ -338,6 +338,7 @@ class GenerateResponse(_message.Message):
     REASONING_FIELD_NUMBER: _builtins.int
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     STOP_STRING_FIELD_NUMBER: _builtins.int
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """New text. Empty while a character is incomplete, or a stop string may be beginning."""
     choice_index: _builtins.int
@@ -350,6 +351,8 @@ class GenerateResponse(_message.Message):
     """New reasoning, if that is given apart. It comes before any text."""
     stop_string: _builtins.str
     """On an answer's last message: the stop string that ended it, if one did."""
+    system_fingerprint: _builtins.str
+    """Names the weights, their type and the gateway's defaults. Set on the first and the last message."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[_sampling_pb2.Token]:
         """The new tokens."""
@@ -379,10 +382,11 @@ class GenerateResponse(_message.Message):
         reasoning: _builtins.str = ...,
         tool_calls: _abc.Iterable[_tools_pb2.ToolCall] | None = ...,
         stop_string: _builtins.str = ...,
+        system_fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["timings", b"timings", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice_index", b"choice_index", "finish_reason", b"finish_reason", "reasoning", b"reasoning", "request_id", b"request_id", "stop_string", b"stop_string", "text", b"text", "timings", b"timings", "tokens", b"tokens", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice_index", b"choice_index", "finish_reason", b"finish_reason", "reasoning", b"reasoning", "request_id", b"request_id", "stop_string", b"stop_string", "system_fingerprint", b"system_fingerprint", "text", b"text", "timings", b"timings", "tokens", b"tokens", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -765,6 +769,7 @@ class StatusResponse(_message.Message):
     PROBLEM_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
     HTTP_PORT_FIELD_NUMBER: _builtins.int
+    SYSTEM_FINGERPRINTS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served model's name."""
     ready: _builtins.bool
@@ -777,6 +782,10 @@ class StatusResponse(_message.Message):
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]:
         """Every worker."""
 
+    @_builtins.property
+    def system_fingerprints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those that an answer may have now. There are several only while weights or types change."""
+
     def __init__(
         self,
         *,
@@ -785,10 +794,11 @@ class StatusResponse(_message.Message):
         problem: _builtins.str = ...,
         workers: _abc.Iterable[Global___WorkerStatus] | None = ...,
         http_port: _builtins.int = ...,
+        system_fingerprints: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["http_port", b"http_port", "model", b"model", "problem", b"problem", "ready", b"ready", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["http_port", b"http_port", "model", b"model", "problem", b"problem", "ready", b"ready", "system_fingerprints", b"system_fingerprints", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -236,6 +236,7 @@ class Image(_message.Message):
     PAGE_FIELD_NUMBER: _builtins.int
     PROCESSOR_OPTIONS_FIELD_NUMBER: _builtins.int
     MODALITY_FIELD_NUMBER: _builtins.int
+    NO_STORE_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """The bytes of an image file, or of a safetensors file of embeddings. Recognised by content."""
     url: _builtins.str
@@ -246,6 +247,8 @@ class Image(_message.Message):
     """How closely to read it."""
     modality: Global___Modality.ValueType
     """For an encoder: whether the file is a video or a sound."""
+    no_store: _builtins.bool
+    """Keep its embeddings out of the embedding store."""
     @_builtins.property
     def page(self) -> Global___Page:
         """For an encoder: which page of a PDF or a TIFF this is."""
@@ -264,10 +267,11 @@ class Image(_message.Message):
         page: Global___Page | None = ...,
         processor_options: Global___ProcessorOptions | None = ...,
         modality: Global___Modality.ValueType = ...,
+        no_store: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "file_index", b"file_index", "page", b"page", "processor_options", b"processor_options", "source", b"source", "url", b"url"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "detail", b"detail", "file_index", b"file_index", "modality", b"modality", "page", b"page", "processor_options", b"processor_options", "source", b"source", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "detail", b"detail", "file_index", b"file_index", "modality", b"modality", "no_store", b"no_store", "page", b"page", "processor_options", b"processor_options", "source", b"source", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["data", "url", "file_index"]  # noqa: Y015
     _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015

@@ -19,6 +19,11 @@ if sys.version_info >= (3, 11):
 else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
+if sys.version_info >= (3, 13):
+    from warnings import deprecated as _deprecated
+else:
+    from typing_extensions import deprecated as _deprecated
+
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class _Stage:
@@ -110,20 +115,25 @@ class ModelIdentity(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     WHOLE_WEIGHTS_DIGEST_FIELD_NUMBER: _builtins.int
     COMMIT_FIELD_NUMBER: _builtins.int
+    WEIGHTS_ORIGINS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The hub name or folder, as given."""
     config_digest: _builtins.str
-    """A hash of the configuration, tokenizer and processor files."""
+    """A hash of the configuration, tokenizer and processor files, and of the protocol's version."""
     weights_digest: _builtins.str
     """A hash of every weight's name, shape and a sample of its bytes."""
     dtype: _ticket_pb2.DataType.ValueType
     """The type that it computes in."""
     fingerprint: _builtins.str
-    """A hash of the three above, as found in tickets."""
+    """A hash of those files, the weights' sample and the type, as found in tickets."""
     whole_weights_digest: _builtins.str
-    """A hash of every byte of the weights. Empty on a worker of the first release."""
+    """A hash of every byte of the weights."""
     commit: _builtins.str
     """The commit on the hub that it was loaded from. Empty for a folder."""
+    @_builtins.property
+    def weights_origins(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Names for exactly these weights that a gateway can work out without downloading them."""
+
     def __init__(
         self,
         *,
@@ -134,10 +144,11 @@ class ModelIdentity(_message.Message):
         fingerprint: _builtins.str = ...,
         whole_weights_digest: _builtins.str = ...,
         commit: _builtins.str = ...,
+        weights_origins: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "config_digest", b"config_digest", "dtype", b"dtype", "fingerprint", b"fingerprint", "name", b"name", "weights_digest", b"weights_digest", "whole_weights_digest", b"whole_weights_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "config_digest", b"config_digest", "dtype", b"dtype", "fingerprint", b"fingerprint", "name", b"name", "weights_digest", b"weights_digest", "weights_origins", b"weights_origins", "whole_weights_digest", b"whole_weights_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -174,17 +185,33 @@ class Capabilities(_message.Message):
     """The tokens that its KV pool holds. 0 on an encoder."""
     max_tail_tokens: _builtins.int
     """The longest uncached tail that Decode reads without a hand-off."""
-    has_feed: _builtins.bool
-    """Whether it answers DecodeService/Feed."""
-    has_load_stream: _builtins.bool
-    """Whether it answers WatchLoad."""
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def has_feed(self) -> _builtins.bool:
+        """Never set."""
+
+    @has_feed.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def has_feed(self, value: _builtins.bool) -> None:
+        """Never set."""
+
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def has_load_stream(self) -> _builtins.bool:
+        """Never set."""
+
+    @has_load_stream.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def has_load_stream(self, value: _builtins.bool) -> None:
+        """Never set."""
+
     @_builtins.property
     def rendezvous(self) -> _ticket_pb2.Rendezvous:
         """On a prefill worker that hands off by rendezvous: its host and port. The caller chooses the `room`."""
 
     @_builtins.property
     def modalities(self) -> _containers.RepeatedScalarFieldContainer[_prompt_pb2.Modality.ValueType]:
-        """What it takes besides text and images. None on SGLang, or on a worker of an earlier release."""
+        """What it takes besides text and images. None on SGLang."""
 
     def __init__(
         self,
@@ -429,6 +456,7 @@ class WorkerInfo(_message.Message):
     FAST_PATHS_FIELD_NUMBER: _builtins.int
     DEVICE_ID_FIELD_NUMBER: _builtins.int
     BACKEND_VERSION_FIELD_NUMBER: _builtins.int
+    PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     """Its process id."""
     backend: Global___Backend.ValueType
@@ -445,6 +473,8 @@ class WorkerInfo(_message.Message):
     """The same for workers that share a GPU, or the same cores of one host."""
     backend_version: _builtins.str
     """On SGLang, its version. Prefill and decode must agree."""
+    protocol_version: _builtins.int
+    """A gateway uses only workers that have its own."""
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[Global___Stage.ValueType]:
         """The stages that it serves."""
@@ -486,10 +516,11 @@ class WorkerInfo(_message.Message):
         fast_paths: _abc.Iterable[Global___FastPath] | None = ...,
         device_id: _builtins.str = ...,
         backend_version: _builtins.str = ...,
+        protocol_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capabilities", b"capabilities", "load", b"load", "model", b"model", "owner", b"owner"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "backend_version", b"backend_version", "capabilities", b"capabilities", "device", b"device", "device_id", b"device_id", "draining", b"draining", "fast_paths", b"fast_paths", "load", b"load", "metrics_address", b"metrics_address", "model", b"model", "owner", b"owner", "pid", b"pid", "roles", b"roles", "stall", b"stall"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "backend_version", b"backend_version", "capabilities", b"capabilities", "device", b"device", "device_id", b"device_id", "draining", b"draining", "fast_paths", b"fast_paths", "load", b"load", "metrics_address", b"metrics_address", "model", b"model", "owner", b"owner", "pid", b"pid", "protocol_version", b"protocol_version", "roles", b"roles", "stall", b"stall"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -14,6 +14,7 @@ from triptych.memory.pool import Pool
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.digests import digest_text
 from triptych.models.prompt_check import check_prompt
+from triptych.protocol.version import PROTOCOL_VERSION
 from triptych.rpc.addresses import advertised_host, is_loopback, join_address
 from triptych.rpc.admission import QueueLimit, Reservation
 from triptych.rpc.credentials import with_worker_token
@@ -210,11 +211,8 @@ class Worker(pb.WorkerServiceServicer):
             device=str(self.device.torch),
             device_id=self._device_id,
             model=self.model,
-            capabilities=pb.Capabilities(
-                lease_ttl_seconds=self.leases.ttl_seconds,
-                has_feed=pb.STAGE_DECODE in self.roles,
-                has_load_stream=True,
-            ),
+            capabilities=pb.Capabilities(lease_ttl_seconds=self.leases.ttl_seconds),
+            protocol_version=PROTOCOL_VERSION,
             load=pb.Load(
                 active_requests=self._active_requests.count,
                 leases=len(self.leases),
@@ -254,10 +252,11 @@ def _identify(checkpoint: Checkpoint, device: Device) -> pb.ModelIdentity:
     identity = f"{checkpoint.config_digest} {checkpoint.weights_digest} {device.dtype}"
     return pb.ModelIdentity(
         name=checkpoint.name,
-        config_digest=checkpoint.config_digest,
+        config_digest=checkpoint.pairing_digest,
         weights_digest=checkpoint.weights_digest,
         dtype=DATA_TYPES[device.dtype],
         fingerprint=digest_text(identity),
         whole_weights_digest=checkpoint.whole_weights_digest,
         commit=checkpoint.commit or "",
+        weights_origins=checkpoint.weights_origins,
     )

@@ -5,10 +5,9 @@ import asyncio
 import pytest
 
 from tests.support.by_hand import ByHand
-from tests.support.stack import eventually, paused, refused, running_stack
+from tests.support.stack import eventually, paused, refused
 from triptych import TriptychError, message
 from triptych import v1 as pb
-from triptych.workers.worker import Worker
 from triptych_decode.feeds import Feed
 from triptych_gateway.fleet.token_feed import FeedSubscription
 from triptych_gateway.outputs.answer import AnswerStream
@@ -91,20 +90,6 @@ async def test_an_error_in_one_answer_spares_the_feed(stack, monkeypatch):
     error, answer = await asyncio.gather(*asking, return_exceptions=True)
     assert ("a fault in one answer" in str(error), len(answer.token_ids)) == (True, 60)
     assert not session.has_ended
-
-
-async def test_a_worker_of_the_first_release_has_no_feed(stack, monkeypatch, feed_messages):
-    def describe(worker, original=Worker.describe):
-        info = original(worker)
-        info.capabilities.has_feed = False
-        return info
-
-    expected = await alone(stack, "Hi", **LONG)
-    monkeypatch.setattr(Worker, "describe", describe)
-    workers = {role: getattr(stack, role) for role in ("encoder", "prefill", "decode")}
-    async with running_stack(stack.model, workers) as ours:
-        assert (await ours.client.generate("Hi", **LONG)).token_ids == expected.token_ids
-    assert not feed_messages
 
 
 async def test_a_feed_by_hand(stack):

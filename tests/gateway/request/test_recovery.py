@@ -110,7 +110,7 @@ async def test_the_wait_is_bounded(stack):
 
 async def test_an_answer_is_never_carried_on_by_other_weights(stack, tiny):
     retrained = tiny("qwen2_5_vl", 1)
-    async with fleet(stack.model, [1, 1, 1]) as ours, AsyncExitStack() as held:
+    async with fleet(stack.model, [1, 1, 1], allowed_weights="*") as ours, AsyncExitStack() as held:
         asking = asyncio.create_task(ours.client.generate(CAT, **LONG))
         await busy_one(ours.decode)
         for role in reversed(WORKERS):

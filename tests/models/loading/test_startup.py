@@ -60,6 +60,19 @@ async def test_every_stage_serves_the_revision(hub, tiny):
     assert (verdict, "--revision" in text) == (Verdict.WARN, True)
 
 
+async def test_a_gateway_knows_a_hub_models_weights_without_fetching_them(hub, tiny, tmp_path):
+    readme = shutil.copytree(tiny("llava"), tmp_path / "readme")
+    (readme / "README.md").write_text("Only this has changed.")
+    hub.publish("acme/model", readme, "readme")
+    async with running_stack("acme/model", topology="epd") as stack:
+        hub.downloads.clear()
+        for revision, is_served in {"readme": True, "v2": False}.items():
+            options = {"running": {"worker": stack.decode}, "revision": revision}
+            async with running_stack("acme/model", topology="epd", **options) as other:
+                assert (await other.client.status()).ready == is_served
+    assert not any(name.endswith(".safetensors") for name in hub.downloads)
+
+
 def test_the_weights_come_from_the_commit_that_the_config_came_from(hub, tiny):
     checkpoint = Checkpoint("acme/model")
     assert not any(name.endswith(".safetensors") for name in hub.downloads)

@@ -67,6 +67,7 @@ class MessagesReply(BlockResponse):
             "type": "message",
             "role": "assistant",
             "model": self._model,
+            "system_fingerprint": self._system_fingerprint,
             "content": content,
             "stop_reason": None,
             "stop_sequence": None,

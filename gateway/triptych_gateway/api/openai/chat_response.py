@@ -34,15 +34,15 @@ class ChatResponse(AnswerResponse):
         self._opening = ""
 
     async def _gather(self, first: pb.GenerateResponse) -> ASGIApp:
-        self._heading["id"] = f"chatcmpl-{first.request_id}"
+        self._heading |= _identity(first)
         whole = WholeCompletion(self._heading, bool(self._chat.logprobs))
         whole.add(first)
         async for response in self._answer:
             whole.add(response)
         return lambda scope, receive, send: whole.send(send)
 
-    def _opening_events(self, request_id: str) -> str:
-        self._heading |= {"id": f"chatcmpl-{request_id}", "object": "chat.completion.chunk"}
+    def _opening_events(self, first: pb.GenerateResponse) -> str:
+        self._heading |= _identity(first) | {"object": "chat.completion.chunk"}
         # Every event begins with the same fields, so their JSON is made once and left open.
         self._opening = f"data: {json.dumps(self._heading)[:-1]}, "
         return _as_events(self._opening, self._role_chunks())
@@ -79,6 +79,10 @@ class ChatResponse(AnswerResponse):
             yield {"choices": [choice]} | timings
         if is_last and self._chat.wants_usage:
             yield {"choices": [], "usage": chat_json.usage(response)}
+
+
+def _identity(first: pb.GenerateResponse) -> dict[str, str]:
+    return {"id": f"chatcmpl-{first.request_id}", "system_fingerprint": first.system_fingerprint}
 
 
 def _as_events(opening: str, chunks: Iterator[dict[str, Any]]) -> str:

@@ -26,7 +26,6 @@ from triptych_gateway.fleet.replica import Replica
 from triptych_gateway.fleet.session import cancel_if_any_lost
 from triptych_gateway.fleet.worker_client import WorkerClient
 from triptych_gateway.request.attempt import ActiveRequest, Attempt
-from triptych_gateway.request.needs import needs_of_request
 from triptych_gateway.request.recovery.bans import Bans
 from triptych_gateway.routing.broken_links import BrokenLinks
 from triptych_gateway.routing.router import Router
@@ -53,10 +52,11 @@ class Recovery:
         prompt = request.prepared.prompt
         self._bans.check(prompt)
         budget = RetryBudget(prompt, self._settings, self._bans, self._router.broken_links)
-        needs = await needs_of_request(request.prepared, self._router.fleet, self._settings)
+        needs = request.prepared.needs
         is_first = True
         while unfinished := [answer for answer in request.answers if not answer.finish_reason]:
             placement = await self._router.place(prompt, needs, budget.failures)
+            request.stats.model = placement.group.decode_info.model
             try:
                 await run_stages(Attempt(request, unfinished, placement, is_first, budget.reset))
             except TriptychError as error:

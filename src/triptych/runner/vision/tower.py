@@ -43,11 +43,11 @@ class VisionTower:
 
     @torch.inference_mode()
     def encode(
-        self, inputs: list[TowerInput], destinations: list[list[int]], keys: list[bytes]
+        self, inputs: list[TowerInput], destinations: list[list[int]], keys: list[bytes | None]
     ) -> None:
         """Write each input's embeddings into its destination, a list of embedding rows.
 
-        All the inputs must be of one type.
+        All the inputs must be of one type. One without a key is not saved.
         """
         pool = self._pool.rows
         started = time.perf_counter()
@@ -62,8 +62,9 @@ class VisionTower:
         self.seconds += time.perf_counter() - started
         if self._save and not isinstance(inputs[0], Tensor):
             for unit, key, destination in zip(inputs, keys, destinations, strict=True):
-                store_key = unit.store_key if isinstance(unit, Picture) else key
-                self._save(store_key, pool[destination].cpu())
+                if key:
+                    store_key = unit.store_key if isinstance(unit, Picture) else key
+                    self._save(store_key, pool[destination].cpu())
 
     @torch.inference_mode()
     def rehearse(self, unit: TowerInput) -> None:

@@ -97,6 +97,7 @@ class ResponsesReply(BlockResponse):
         return self._heading | {
             "id": f"resp_{self._request_id}",
             "object": "response",
+            "system_fingerprint": self._system_fingerprint,
             "status": status,
             "error": None,
             "incomplete_details": None,
