@@ -49,9 +49,10 @@ CMD ["gateway"]
 
 FROM runtime AS worker
 # The fast paths are built at start: the CPU kernels by us, and their GPU launchers by Triton.
-# The fonts are for PDFs in Chinese, Japanese or Korean that do not embed their own.
+# The fonts are for PDFs that do not embed their own.
 USER root
-RUN apt-get update && apt-get install -y --no-install-recommends fonts-noto-cjk gcc libc6-dev \
+RUN apt-get update && apt-get install -y --no-install-recommends \
+        fontconfig fonts-noto-cjk fonts-noto-core gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
 USER 10001
 COPY --from=build-worker /opt/triptych /opt/triptych

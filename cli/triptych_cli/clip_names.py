@@ -8,8 +8,36 @@ from triptych.client.conversation import is_url
 
 ClipKind = Literal["video", "audio"]
 
-VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".webm", ".mkv")
-AUDIO_SUFFIXES = (".wav", ".mp3", ".flac", ".opus", ".ogg", ".oga", ".m4a", ".weba", ".mka")
+VIDEO_SUFFIXES = (
+    ".mp4",
+    ".m4v",
+    ".mov",
+    ".webm",
+    ".mkv",
+    ".avi",
+    ".ts",
+    ".mts",
+    ".m2ts",
+    ".mpg",
+    ".mpeg",
+    ".vob",
+    ".3gp",
+)
+AUDIO_SUFFIXES = (
+    ".wav",
+    ".mp3",
+    ".flac",
+    ".opus",
+    ".ogg",
+    ".oga",
+    ".m4a",
+    ".weba",
+    ".mka",
+    ".aac",
+    ".aif",
+    ".aiff",
+    ".amr",
+)
 
 
 def clip_kind(source: str) -> ClipKind | None:

@@ -14,7 +14,7 @@ scrape_configs:
       - url: http://gateway:8000/metrics/targets
         refresh_interval: 10s
         authorization:
-          type: Bearer # older releases have no default here
+          type: Bearer # older releases of Prometheus have no default here
           # Compose writes TRIPTYCH_API_KEY to this file inside the container. The one in the
           # repository is a placeholder, which a gateway without a key ignores.
           credentials_file: api-key

@@ -59,7 +59,7 @@ class Gateway:
             backlog.set_function(partial(fleet.backlog_seconds, stage))
 
         self._vocabulary_size = checkpoint.vocabulary_size
-        self._preparer = Preparer(checkpoint, settings)
+        self._preparer = Preparer(checkpoint, settings, fleet.context_tokens)
         self._detokenizer = Detokenizer(checkpoint)
         self.raw_tokenizer = RawTokenizer(checkpoint)
         self._router = Router(fleet, settings.recovery_seconds)
@@ -107,6 +107,10 @@ class Gateway:
         """The embeddings of an image, a video or a sound, as a file that can stand in for it."""
         with self._under_way(), self.queues.memory.reserve() as memory:
             loaded, *other_pages = await self._preparer.load_images([source], options, memory)
+            if other_pages and loaded.frames:
+                raise InvalidRequest(
+                    "an embedding file holds frames or audio; set use_audio_in_video to false"
+                )
             if other_pages:
                 raise InvalidRequest(
                     f"it has {len(other_pages) + 1} pages, but an embedding file holds one image"

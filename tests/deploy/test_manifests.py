@@ -87,7 +87,7 @@ def test_the_sglang_override_switches_prefill_and_decode():
     for role in ("prefill", "decode"):
         assert services[role]["image"] == "triptych-sglang"
         settings = settings_of(role, services[role]["environment"])
-        assert settings.backend == "sglang"
+        assert (settings.backend, settings.sglang_sampler) == ("sglang", "triptych")
     assert settings.sglang_arg == ("tp_size=2", "quantization=fp8")
 
 

@@ -4,6 +4,7 @@ import base64
 import io
 import shutil
 import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,14 @@ import skimage
 from PIL import Image, ImageCms, PngImagePlugin
 
 from tests.gateway.page.browser import chromium
+from tests.support.clips import every_frame
 from tests.support.pictures import photo, saved
 from tests.support.stack import running_stack
+from tests.support.tools import output, tool
 from triptych import message
 from triptych.media import colours
-from triptych.media.pictures import load_picture, was_misread_by_first_release
+from triptych.media.pictures import load_picture, reading_revision
+from triptych.media.readers.video import read_frames, read_video_header
 from triptych.settings import Limits
 
 LIMITS = Limits()
@@ -35,6 +39,15 @@ DRAW = """async url => {
     pen.fillStyle = "white";
     pen.fillRect(0, 0, size.width, size.height);
     pen.drawImage(image, 0, 0);
+    return pen.canvas.toDataURL();
+}"""
+PLAY = """async url => {
+    const video = Object.assign(document.createElement("video"), {muted: true, loop: true});
+    video.src = url.replace("data:", "data:video/webm");
+    await video.play();
+    const size = {width: video.videoWidth, height: video.videoHeight};
+    const pen = Object.assign(document.createElement("canvas"), size).getContext("2d");
+    pen.drawImage(video, 0, 0);
     return pen.canvas.toDataURL();
 }"""
 
@@ -66,14 +79,93 @@ UNCORRECTED = {
 }
 
 
-async def test_colours_are_those_that_chromium_shows():
+def with_chunks(**contents):
+    chunks = PngImagePlugin.PngInfo()
+    for name, content in contents.items():
+        chunks.add(name.encode(), content)
+    return saved(PHOTO, pnginfo=chunks)
+
+
+def with_nclx(primaries, transfer):
+    data = saved(PHOTO, "AVIF", quality=100, subsampling="4:4:4")
+    at = data.index(b"colrnclx") + 8
+    return data[:at] + struct.pack(">HH", primaries, transfer) + data[at + 4 :]
+
+
+def png_with_a_clear_colour(bits, colour_type, pixels, clear):
+    """Of two pixels, since Pillow writes neither depth."""
+    file = io.BytesIO(b"\x89PNG\r\n\x1a\n")
+    file.seek(8)
+    header = struct.pack(">IIBBBBB", 2, 1, bits, colour_type, 0, 0, 0)
+    chunks = {b"IHDR": header, b"tRNS": clear, b"IDAT": zlib.compress(b"\0" + pixels), b"IEND": b""}
+    for name, content in chunks.items():
+        PngImagePlugin.putchunk(file, name, content)
+    return file.getvalue()
+
+
+GIF = saved(PHOTO, "GIF")
+ADOBE_RGB = struct.pack(">8I", 31270, 32900, 64000, 33000, 21000, 71000, 15000, 6000)
+FROM_HEADER = {
+    "Display P3": with_chunks(cICP=bytes([12, 13, 0, 1])),
+    "linear BT.2020": with_chunks(cICP=bytes([9, 8, 0, 1])),
+    "cHRM": with_chunks(cHRM=ADOBE_RGB, gAMA=struct.pack(">I", 45455)),
+    "an AVIF in Display P3": with_nclx(12, 13),
+    "clear 4-bit grey": png_with_a_clear_colour(4, 0, b"\x35", b"\0\3"),
+    "clear 16-bit colour": png_with_a_clear_colour(
+        16, 2, b"\x12\x34" * 3 + bytes(6), b"\x12\x34" * 3
+    ),
+    "a GIF's margin": GIF[:6] + struct.pack("<HH", 80, 50) + GIF[10:],
+}
+HDR = {"PQ": with_chunks(cICP=bytes([9, 16, 0, 1])), "HLG": with_nclx(9, 18)}
+
+
+@pytest.fixture(scope="module")
+async def shown():
+    """The pixels that Chromium shows of a file."""
+
+    async def draw(data, script=DRAW):
+        drawn = await page.evaluate(script, f"data:;base64,{base64.b64encode(data).decode()}")
+        image = Image.open(io.BytesIO(base64.b64decode(drawn.partition(",")[2])))
+        return np.asarray(image.convert("RGB"), float)
+
     async with chromium() as browser:
         page = await browser.new_page()
-        for name, data in (CORRECTED | UNCORRECTED).items():
-            drawn = await page.evaluate(DRAW, f"data:;base64,{base64.b64encode(data).decode()}")
-            shown = Image.open(io.BytesIO(base64.b64decode(drawn.partition(",")[2]))).convert("RGB")
-            difference = np.asarray(load_picture(data, LIMITS), float) - np.asarray(shown)
-            assert np.abs(difference).mean() < 1, name
+        yield draw
+
+
+@pytest.mark.parametrize("name", CORRECTED | UNCORRECTED | FROM_HEADER | HDR)
+async def test_colours_are_those_that_chromium_shows(shown, name):
+    data = (CORRECTED | UNCORRECTED | FROM_HEADER | HDR)[name]
+    # No standard says how to tone-map.
+    assert np.abs(await shown(data) - load_picture(data, LIMITS)).mean() < (8 if name in HDR else 1)
+    assert (reading_revision(data, LIMITS) == 2) == (name in FROM_HEADER | HDR)
+
+
+def test_a_heic_in_display_p3_is_converted():
+    data = saved(
+        PHOTO, "HEIF", quality=-1, chroma=444, color_primaries=12, transfer_characteristics=13
+    )
+    ours, like_png = (
+        np.asarray(load_picture(each, LIMITS), float) for each in (data, FROM_HEADER["Display P3"])
+    )
+    assert np.abs(ours - like_png).mean() < 1
+
+
+@pytest.mark.parametrize("transfer", ["arib-std-b67", "smpte2084"])
+async def test_hdr_video_is_as_chromium_plays_it(shown, tmp_path, transfer):
+    PHOTO.resize((128, 80)).save(tmp_path / "a.png")
+    hdr = f"zscale=tin=iec61966-2-1:pin=bt709:t={transfer}:p=bt2020:m=bt2020nc:npl=203"
+    encoding = ["-vf", f"format=gbrp,{hdr},format=yuv420p10le", "-lossless", "1", "a.webm"]
+    output(tool("ffmpeg"), "-loop", "1", "-t", "0.2", "-i", "a.png", *encoding, cwd=tmp_path)
+    data = (tmp_path / "a.webm").read_bytes()
+    played = await shown(data, PLAY)
+    # Chromium dims video more than it does images, so only the hues and the contrast are compared.
+    ours, unconverted = (
+        np.abs(frame * (played.mean() / frame.mean()) - played).mean()
+        for frame in (read_frames(data, [0])[0], every_frame(data)[0])
+    )
+    assert ours < 6 < unconverted
+    assert read_video_header(data).corrections
 
 
 @pytest.mark.parametrize("name", CORRECTED | UNCORRECTED)
@@ -82,7 +174,7 @@ def test_only_a_file_that_is_not_srgb_has_other_pixels_than_in_the_first_release
     uncorrected = Image.open(io.BytesIO(data)).convert("RGBA")
     first = Image.alpha_composite(Image.new("RGBA", uncorrected.size, "white"), uncorrected)
     has_changed = load_picture(data, LIMITS).tobytes() != first.convert("RGB").tobytes()
-    assert has_changed == was_misread_by_first_release(data, LIMITS) == (name in CORRECTED)
+    assert has_changed == reading_revision(data, LIMITS) == (name in CORRECTED)
 
 
 def test_strips_leave_no_seam(monkeypatch):

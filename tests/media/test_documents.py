@@ -9,6 +9,7 @@ import time
 
 import psutil
 import pytest
+from PIL import Image
 
 from tests.support.documents import endless_pdf, file_part, rendered, stream, text_pdf
 from tests.support.pictures import photo, saved
@@ -16,6 +17,7 @@ from tests.support.stack import eventually, fleet, refused, running_stack
 from triptych import TriptychError, document, message
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
+from triptych.media.documents import pdf_page
 from triptych.media.pictures import load_picture, read_page_headers
 from triptych.media.readers import pdf, pool
 from triptych.media.readers.pages import select_pages
@@ -154,7 +156,7 @@ async def test_the_stages_can_be_called_by_hand_with_what_prepare_returns(stack)
         (file_part(b"%PDF-1.7\nstartxref\n0\n%%EOF"), "damaged"),
         (file_part(text_pdf()), "no pages"),
         (file_part(text_pdf(*"x" * 101)), "101 pages, and at most 100 may be read (--max-pages)"),
-        (file_part(text_pdf("One", size=(14400, 14400))), "at 144 dpi (--pdf-dpi)"),
+        (file_part(text_pdf("One", size=(900_000, 900_000))), "--max-image-pixels"),
         (file_part(THREE_PAGES, pages="3-4"), "the last is page 3"),
         (file_part(saved(photo()), pages=2), "the last is page 1"),
         (file_part(b"PK\x03\x04 a Word document"), "nor a PDF"),
@@ -169,6 +171,16 @@ async def test_a_bad_file_is_refused_by_its_cause(stack, part, cause):
     reply = await chat(stack, part)
     assert reply.status_code == 400
     assert cause in reply.json()["error"]["message"]
+
+
+async def test_a_scan_at_a_point_to_the_pixel_is_rendered_at_that(stack):
+    scan = saved(Image.new("1", (4960, 7016), 1), "PDF")
+    request = pb.PrepareRequest(messages=[message("user", "Hi", files=[scan], detail="low")])
+    request.mm_processor_kwargs.max_pixels = 56 * 56
+    [image] = (await stack.stub("gateway").Prepare(request)).images
+    assert image.page.dpi == 72
+    with pytest.raises(InvalidRequest, match="--max-image-pixels"):  # it would be illegible
+        pdf_page(1, (595, 842), 144, Limits(max_image_pixels=10_000))
 
 
 async def test_the_page_limit_is_for_what_a_request_reads(stack):
@@ -210,15 +222,16 @@ async def test_a_reader_that_crashes_or_is_not_wanted_is_replaced(monkeypatch):
     [
         b"\xef\xbb\xbf" + THREE_PAGES,
         b"\r\n<b>Warning</b>: headers already sent\n" + THREE_PAGES,
+        b"\xac\xed\0\x05ur\0\x02[B\xac\xf3" + THREE_PAGES,
         THREE_PAGES + bytes(5000),
         THREE_PAGES + b"<html>" + b"The page that offered the download. " * 100,
         THREE_PAGES.removesuffix(b"%%EOF\n"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_what_servers_put_around_a_pdf_changes_nothing(file):
     assert pdf.is_pdf(file)
-    assert saved(pdf.render_page(file, 3, 144)) == rendered(THREE_PAGES)[2]
+    assert saved(pdf.render_page(file, 3, 144).image) == rendered(THREE_PAGES)[2]
 
 
 def test_a_picture_that_mentions_pdf_is_a_picture():
@@ -229,7 +242,7 @@ def test_a_page_is_turned_and_cropped_as_in_a_viewer():
     file = text_pdf("One", size=(60.3, 40.1), page=b"/Rotate 90 /CropBox [0 0 50.2 40.1]")
     [(_, points)] = pdf.measure_pages(file, "", 1)
     assert points == pytest.approx((40.1, 50.2))
-    assert pdf.render_page(file, 1, 144).size == (81, 101)
+    assert pdf.render_page(file, 1, 144).image.size == (81, 101)
 
 
 def test_what_was_typed_into_a_form_is_shown():
@@ -239,8 +252,8 @@ def test_what_was_typed_into_a_form_is_shown():
         more = [field % value, stream(b"<xdp/>")]
         return text_pdf("", catalogue=catalogue, page=b"/Annots [5 0 R]", more=more)
 
-    assert saved(pdf.render_page(filled(b"Yes"), 1, 72)) != saved(
-        pdf.render_page(filled(b"No"), 1, 72)
+    assert saved(pdf.render_page(filled(b"Yes"), 1, 72).image) != saved(
+        pdf.render_page(filled(b"No"), 1, 72).image
     )
     with pytest.raises(InvalidRequest, match="XFA"):
         pdf.count_pages(filled(b"", b"/XFA 6 0 R >> /NeedsRendering true"))

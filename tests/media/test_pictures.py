@@ -15,7 +15,7 @@ from triptych.media import loader
 from triptych.media.pictures import (
     FORMATS,
     load_picture,
-    was_misread_by_first_release,
+    reading_revision,
 )
 from triptych.settings import Limits
 
@@ -103,7 +103,32 @@ def test_a_tiffs_preview_is_not_a_page():
             for frame in frames:
                 tiff.write(np.asarray(frame), subfiletype=int(frame is preview))
         assert_shows(file.getvalue(), UPRIGHT)
-        assert was_misread_by_first_release(file.getvalue(), LIMITS) == (frames[0] is preview)
+        assert reading_revision(file.getvalue(), LIMITS) == (frames[0] is preview)
+
+
+@pytest.mark.parametrize(("orientation", "size"), [(1, (64, 83)), (6, (83, 64))])
+def test_a_fax_has_the_shape_of_its_paper(orientation, size):
+    fax = UPRIGHT.convert("1")
+    data = saved(fax, "TIFF", compression="group4", dpi=(204, 98), tiffinfo={274: orientation})
+    paper = fax.convert("L").resize((64, 83))
+    assert_shows(data, paper.rotate(-90, expand=True) if orientation == 6 else paper, tolerance=1)
+    assert (upright_size(data, LIMITS), reading_revision(data, LIMITS)) == (size, 2)
+
+
+def test_a_deep_tiff_in_which_zero_is_white():
+    grey = UPRIGHT.convert("L")
+    levels = 65535 - np.asarray(grey, np.uint16) * 257
+    tifffile.imwrite(file := io.BytesIO(), levels, photometric="miniswhite")
+    assert_shows(file.getvalue(), grey)
+
+
+@pytest.mark.parametrize("tags", [[], [(50706, "B", 4, (1, 4, 0, 0))]], ids=["NEF", "DNG"])
+def test_a_cameras_raw_file_is_not_taken_for_its_thumbnail(tags):
+    with tifffile.TiffWriter(file := io.BytesIO()) as tiff:
+        tiff.write(np.asarray(UPRIGHT.reduce(4)), subfiletype=1, subifds=1, extratags=tags)
+        tiff.write(np.zeros((40, 64), np.uint16), photometric="cfa")
+    with pytest.raises(InvalidRequest, match="a camera's raw file"):
+        upright_size(file.getvalue(), LIMITS)
 
 
 @pytest.mark.parametrize("kind", ["GIF", "WEBP", "PNG", "AVIF", "MPO"])
@@ -116,7 +141,7 @@ def test_the_still_that_an_animated_png_hides_is_not_read():
     frames = {"append_images": [UPRIGHT, UPRIGHT.rotate(90)], "default_image": True}
     data = saved(UPRIGHT.rotate(180), save_all=True, **frames)
     assert_shows(data, UPRIGHT)
-    assert was_misread_by_first_release(data, LIMITS)
+    assert reading_revision(data, LIMITS)
 
 
 @pytest.mark.parametrize("inside", ["png", "bmp"])
@@ -174,8 +199,8 @@ def test_an_orientation_that_browsers_ignore_is_ignored():
     after_the_pixels = png[:-12] + chunk.getvalue() + png[-12:]
     for data in (in_xmp, after_the_pixels):
         assert_shows(data, UPRIGHT, tolerance=12)
-        assert was_misread_by_first_release(data, LIMITS)
-    assert not was_misread_by_first_release(saved(UPRIGHT, exif=camera_exif()), LIMITS)
+        assert reading_revision(data, LIMITS)
+    assert not reading_revision(saved(UPRIGHT, exif=camera_exif()), LIMITS)
 
 
 @pytest.mark.parametrize(

@@ -2,22 +2,28 @@
 
 import asyncio
 import threading
+from base64 import b64encode
 from contextlib import contextmanager
+from io import BytesIO
 
+import numpy as np
 import pytest
+from PIL import Image
 from safetensors.torch import load, save
 
 from tests.support import clips
 from tests.support.by_hand import ByHand
+from tests.support.pictures import saved
 from tests.support.reference import reference_for
 from tests.support.stack import crash, eventually, fleet, paused, refused, running_stack
 from triptych import message
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
+from triptych.media.clips.reading import read_frames
 from triptych.runner.vision.tower import VisionTower
 from triptych_encoder import clip_cutter
 
-CLIP = clips.video(frames=24, size=(112, 84))  # twelve groups, of twelve tokens each
+CLIP = clips.video(frames=24, size=(112, 84), fps=2)  # twelve groups, of twelve tokens each
 GREEDY = {"temperature": 0, "max_tokens": 6}
 
 
@@ -77,7 +83,7 @@ async def test_frames_are_decoded_a_few_at_a_time_and_once_for_each_salt(stack, 
 
 
 async def test_the_same_frames_at_another_rate_are_another_prompt(stack):
-    await check(stack, after_text("a", clips.video(frames=6, fps=8)))
+    await check(stack, after_text("a", clips.video(frames=6, fps=2)))
     await check(stack, after_text("a", clips.video(frames=6, fps=1)))
 
 
@@ -125,10 +131,25 @@ async def test_a_phones_clip_is_upright(stack):
     assert (await stack.client.generate(turned, **GREEDY)).token_ids
 
 
-async def test_a_recording_that_pauses_is_sampled_by_time(stack, decoded):
-    recording = clips.video(milliseconds=[0, 50, 100, 150, 200, 3000, 3500, 4000], container="webm")
-    await stack.client.generate(after_text("a", recording), **GREEDY)
-    assert decoded == [[0, 4, 4, 4, 5, 6]]  # and the two groups that are alike are encoded once
+@pytest.mark.parametrize(("fps", "scenes"), [(None, 5), (1, 5), (0.25, 3)])
+async def test_a_recording_that_pauses_is_sampled_by_time(stack, decoded, fps, scenes):
+    recording = clips.video(size=(56, 56), milliseconds=[0, 2000, 4000, 6000, 8000, 60_000])
+    options = {"fps": fps} if fps else None
+    answer = await stack.client.generate(
+        after_text("a", recording), mm_processor_kwargs=options, **GREEDY
+    )
+    assert len({number for call in decoded for number in call} - {5}) == scenes
+    assert answer.usage.prompt_tokens >= 4 * int(60 * (fps or 2) / 2)  # for each pair of frames
+
+
+async def test_vllms_list_of_frames_gives_each_of_them(stack, decoded):
+    frames = [saved(Image.fromarray(clips.picture(index * 9)), "JPEG") for index in range(5)]
+    url = "data:video/jpeg;base64," + ",".join(b64encode(each).decode() for each in frames)
+    assert (await stack.client.generate("Hi", videos=[url], **GREEDY)).token_ids
+    assert decoded == [[0, 1, 2, 3, 4]]
+    np.testing.assert_array_equal(read_frames(url.encode(), [3])[0], Image.open(BytesIO(frames[3])))
+    with pytest.raises(InvalidRequest, match="video 1: frame 6: it is not an image"):
+        await stack.client.generate("Hi", videos=[url + ",AAAA"], **GREEDY)
 
 
 async def test_a_caller_can_walk_a_video_through_the_stages(stack):
@@ -161,8 +182,7 @@ async def test_a_damaged_video_fails_alone(stack):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"num_frames": 26}, "video 1: 26 frames are to be sampled, but it has 24"),
-        ({"num_frames": 1}, "needs at least 2 frames"),
+        ({"use_audio_in_video": True}, "has no option use_audio_in_video"),
         ({"num_frames": 0}, "num_frames must be above 0"),
         ({"fps": "Infinity"}, "fps must be above 0, and finite"),
         ({"fps": 1, "num_frames": 4}, "takes fps or num_frames, but not both"),
@@ -210,7 +230,7 @@ async def test_a_stage_that_takes_no_video_refuses_it_at_once(stack, monkeypatch
 
 
 async def test_one_worker_may_run_every_stage(stack):
-    async with running_stack(stack.model, topology="epd", mm_processor_kwargs='{"fps": 2}') as ours:
+    async with running_stack(stack.model, topology="epd", mm_processor_kwargs='{"fps": 1}') as ours:
         by_default = await ours.client.generate(after_text("a"), **GREEDY)
-        reference_for(stack.model).assert_parity(by_default, after_text("a"), 6, {"fps": 2})
+        reference_for(stack.model).assert_parity(by_default, after_text("a"), 6, {"fps": 1})
         await check(ours, after_text("a"), num_frames=2)

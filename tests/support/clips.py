@@ -139,6 +139,23 @@ def audio(
     return file.getvalue()
 
 
+def with_audio(video_file, *wav_files):
+    """A video with the samples of these files, one after another."""
+    file = io.BytesIO()
+    with av.open(file, "w", format="mov") as output, av.open(io.BytesIO(video_file)) as source:
+        frames = output.add_stream_from_template(source.streams.video[0])
+        sound = output.add_stream("pcm_s16le", rate=16_000, layout="mono")
+        for packet in (packet for packet in source.demux() if packet.size):
+            packet.stream = frames
+            output.mux(packet)
+        for wav_file in wav_files:
+            with av.open(io.BytesIO(wav_file)) as part:
+                for frame in part.decode():
+                    frame.pts = None
+                    output.mux(sound.encode(frame))
+    return file.getvalue()
+
+
 def _add_cover_art(output):
     stream = output.add_stream("png", width=64, height=48, pix_fmt="rgb24")
     stream.disposition = av.stream.Disposition.attached_pic

@@ -25,6 +25,9 @@ class Reference:
         self.model = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
 
     def inputs(self, messages, **processor_options):
+        is_qwen2_5 = self.model.config.model_type == "qwen2_5_vl"
+        if is_qwen2_5 and "num_frames" not in processor_options:
+            processor_options.setdefault("fps", 2)  # as its makers' client does
         inputs = self._stock_inputs(messages, processor_options)
         files = [part for each in messages for part in each.parts if not part.HasField("text")]
         has_video = any(part.HasField("video") for part in files)

@@ -1,6 +1,7 @@
 """The prepare stage: checks a request and makes what the workers need, without calling any."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from triptych.media.resolution import Resolution
 from triptych.media.sources import Attachment, modality_of
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.digests import digest_text, whole_fingerprint
+from triptych.protocol.processor_options import sampling_options
 from triptych.rpc.admission import Reservation
 from triptych.settings import FrontSettings
 from triptych.telemetry.tracing import span
@@ -26,6 +28,9 @@ from triptych_gateway.outputs.stop_strings import check_stop_strings
 from triptych_gateway.request.generation import GenerationRequest, PreparedRequest
 
 MAX_SALT_CHARACTERS = 1024
+# Unless a request sets a rate, its videos get this share of the context, or of an encoder's pool.
+VIDEO_SHARE = 0.75
+USUAL_POOL_TOKENS = 32768
 # Besides the chat template, the settings that change what a request is answered with.
 ANSWER_DEFAULTS = {
     "image_detail",
@@ -42,7 +47,13 @@ class Preparer:
     It has the whole prompt before any worker runs, so it refuses most bad requests by itself.
     """
 
-    def __init__(self, checkpoint: Checkpoint, settings: FrontSettings) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        settings: FrontSettings,
+        served_context: Callable[[], int] | None = None,
+    ) -> None:
+        self._served_context = served_context or (lambda: checkpoint.context_tokens)
         self.model_names = list(settings.served_model_name or [checkpoint.name])
         self._loader = ImageLoader(checkpoint.family, settings, keep_embeddings=False)
         self._resolution = Resolution.from_settings(checkpoint.family, settings)
@@ -94,6 +105,12 @@ class Preparer:
         resolution = self._resolution.overridden(options)
         is_low = self._settings.image_detail == "low"
         default_detail = pb.IMAGE_DETAIL_LOW if is_low else pb.IMAGE_DETAIL_UNSPECIFIED
+        video_tokens = None
+        if not sampling_options(options):  # or the caller gets the rate that it chose, or an error
+            videos = sum(isinstance(source, pb.Video) for source in sources) or 1
+            video_tokens = int(
+                min(self._served_context(), USUAL_POOL_TOKENS) * VIDEO_SHARE / videos
+            )
         files = [
             WantedFile(
                 source,
@@ -104,6 +121,7 @@ class Preparer:
                 self._settings.pdf_dpi,
                 modality_of(source),
                 no_store=isinstance(source, pb.Image) and source.no_store,
+                most_tokens=video_tokens,
             )
             for attachment, source in enumerate(sources)
         ]

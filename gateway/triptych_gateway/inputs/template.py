@@ -2,10 +2,10 @@
 
 import inspect
 import json
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from triptych.media.expansion import Expansion
 from triptych.media.loaded import LoadedImage
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.processor import default_chat_template
+from triptych.protocol.names import modality_name
 from triptych.settings import Limits
 from triptych_gateway.inputs.clip_markup import ClipMarkup
 from triptych_gateway.inputs.control_tokens import ESCAPED_MARKS, ControlTokens
@@ -87,11 +88,12 @@ class ChatTemplate:
         images: Sequence[LoadedImage] = (),
     ) -> list[int]:
         """The prompt, with one placeholder for each of the `images`."""
-        page_counts = Counter(image.attachment for image in images).values()
+        files = groupby(images, lambda image: image.attachment)
+        kinds = ([modality_name(each.expansion.modality) for each in file] for _, file in files)
         options = options or TemplateOptions()
         if reserved := self._reserved_names & options.variables.keys():
             raise InvalidRequest(f"chat_template_kwargs cannot set {min(reserved)}")
-        turns, tools = read_turns(messages, iter(page_counts), self._limits), options.tools
+        turns, tools = read_turns(messages, kinds, self._limits), options.tools
         if self._probe.splits_reasoning and self.markup.reasoning:
             for turn in turns[:-1] if options.continue_final_message else turns:
                 split_reasoning(turn, self.markup.reasoning)

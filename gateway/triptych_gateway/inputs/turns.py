@@ -36,12 +36,13 @@ def text_part(text: str) -> dict[str, str]:
 
 
 def read_turns(
-    messages: Sequence[pb.Message], page_counts: Iterator[int], limits: Limits
+    messages: Sequence[pb.Message], kinds: Iterator[list[str]], limits: Limits
 ) -> list[Turn]:
+    """`kinds` gives what each file stands for, such as an image for each of its pages."""
     turns = []
     names_by_call: dict[str, str] = {}  # of the calls that may be answered next
     for number, message in enumerate(messages, start=1):
-        turn = _read_turn(number, message, page_counts, limits)
+        turn = _read_turn(number, message, kinds, limits)
         if turn.role != "tool":
             names_by_call = {call.id: call.name for call in message.tool_calls}
         elif message.tool_call_id in names_by_call:
@@ -82,7 +83,7 @@ def split_reasoning(turn: Turn, markup: ReasoningMarkup) -> None:
 
 
 def _read_turn(
-    number: int, message: pb.Message, page_counts: Iterator[int], limits: Limits
+    number: int, message: pb.Message, kinds: Iterator[list[str]], limits: Limits
 ) -> Turn:
     if not (role := ROLES.get(message.role)):
         raise InvalidRequest(f"message {number} has no known role")
@@ -103,7 +104,7 @@ def _read_turn(
             parts.append(text_part(part.text))
         else:
             kind = str(part.WhichOneof("content")).replace("document", "image")
-            parts += ({"type": kind} for _ in range(next(page_counts, 1)))
+            parts += ({"type": each} for each in next(kinds, [kind]))
     turn = Turn(role, parts or [text_part("")])
     if message.reasoning:
         turn.fields["reasoning_content"] = message.reasoning

@@ -112,11 +112,9 @@ class AnswerStream:
     async def _check(self, calls: list[pb.ToolCall]) -> None:
         for call in calls:
             if check := self._checks.calls.get(call.name):
-                await check.check(call.arguments, may_be_cut=False)
+                await check.check(call.arguments)
         if self._checks.text and not calls and self.finish_reason == pb.FINISH_REASON_STOP:
-            text = "".join(self._sent_pieces) + self._stops.held
-            met_stop_token = self.token_ids[-1] in self.sampling.stop_token_ids
-            await self._checks.text.check(text, may_be_cut=self._stops.stopped or met_stop_token)
+            await self._checks.text.check("".join(self._sent_pieces) + self._stops.held)
 
     def _add(self, token: pb.Token) -> str:
         """Completes the token for the client, and returns the text that is now safe to send."""

@@ -35,10 +35,10 @@ class SchemaCheck:
         self._limits = limits
         self._one_at_a_time = asyncio.Lock()
 
-    async def check(self, text: str, may_be_cut: bool) -> None:
+    async def check(self, text: str) -> None:
         """Raises `InvalidRequest`, since no worker is at fault and another would say the same."""
         async with self._one_at_a_time:
-            fault = await asyncio.to_thread(self._find_fault, text, may_be_cut)
+            fault = await asyncio.to_thread(self._find_fault, text)
         if fault:
             raise InvalidRequest(f"the model's {self._subject} {fault}")
 
@@ -46,12 +46,12 @@ class SchemaCheck:
     def _schema(self) -> dict[str, Any]:
         return read_schema(self._schema_text)
 
-    def _find_fault(self, text: str, may_be_cut: bool) -> str | None:
+    def _find_fault(self, text: str) -> str | None:
         try:
             answer = load_answer(text)
             error = AnswerValidator(self._schema, self._limits).first_error(answer)
         except JSONDecodeError as reason:
-            return None if may_be_cut else f"is not JSON: {reason}"
+            return f"is not whole JSON, as when `stop` or `stop_token_ids` ends it: {reason}"
         except RecursionError:
             return "is nested too deeply to be checked against its JSON schema"
         if error is None:

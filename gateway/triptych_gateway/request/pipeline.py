@@ -74,7 +74,10 @@ class Pipeline:
     ) -> list[AnswerStream]:
         plan, detokenizer = prepared.parsing, self.detokenizer
         call_schemas = plan.strict_schemas if plan else None
-        checks = AnswerChecks(request.sampling.format.json_schema, call_schemas or {}, self.limits)
+        wanted = request.sampling.format
+        checks = AnswerChecks(
+            "{}" if wanted.json_object else wanted.json_schema, call_schemas or {}, self.limits
+        )
 
         def plain_text() -> TextDecoder:
             if prepared.samplings[0].HasField("format"):

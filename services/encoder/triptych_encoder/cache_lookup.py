@@ -125,8 +125,8 @@ class CacheLookup:
         return inputs, share
 
     async def _cut_image(self, units: ImageUnits) -> list[tuple[bytes, TowerInput]]:
-        decode = await self._loader.decoder_for(units.image)
-        inputs = await self._loader.run(self._tiler.cut, units, decode)
+        decoder = await self._loader.decoder_for(units.image)
+        inputs = await self._loader.run(self._tiler.cut, units, decoder)
         self._tiler.remember_keys(units, [key for key, _ in inputs])
         return inputs
 

@@ -7,13 +7,13 @@ from dataclasses import replace
 from torch import Tensor
 
 from triptych.errors import InvalidRequest
+from triptych.media.clips.reading import read_audio, read_frames
 from triptych.media.expansion import SampledVideo, Tiling
 from triptych.media.loaded import LoadedFrames, LoadedImage
 from triptych.media.loader import ImageLoader
-from triptych.media.readers.clips import read_audio, read_frames
 from triptych.models.clips.video import Frame, VideoFamily
 from triptych.models.family import BYTES_PER_RESIZED_PIXEL, BYTES_PER_TOWER_PIXEL, Family
-from triptych.runner.vision.inputs import Picture, Sound, TowerInput, frames_key
+from triptych.runner.vision.inputs import Picture, Sound, TowerInput, frames_key, revised_image_key
 from triptych_encoder.tiler import ImageUnits, Tiler
 
 # A reader's call decodes no more than this, so that the tower starts soon and few frames are held.
@@ -37,8 +37,7 @@ class ClipCutter:
     def known_keys(self, units: ImageUnits) -> list[bytes]:
         if not (frames := units.image.frames):
             return [units.key]
-        groups = self._groups(units, frames)
-        return [frames_key(f"{frames.key} {group}", units.salt) for group in groups]
+        return [revised_image_key(key, 1) for key in self._unchecked_keys(units, frames)]
 
     def portions(self, units: ImageUnits) -> Iterator[ImageUnits]:
         """Split the units into those that are cut together."""
@@ -69,10 +68,19 @@ class ClipCutter:
         if frames := units.image.frames:
             groups = zip(keys, self._groups(units, frames), strict=True)
             if missing := {key: group for key, group in groups if key not in inputs}:
+                older = dict(zip(self._unchecked_keys(units, frames), keys, strict=True))
+                wanted = [old for old, key in older.items() if key in missing]
+                stored = await self._loader.run(self._read_store, wanted, units)
                 inputs |= await self._cut_groups(units.image, frames.video, missing)
+                inputs |= {older[old]: rows for old, rows in stored.items()}
         elif not inputs:
             inputs[units.key] = await self._cut_sound(units.image)
         return [(key, inputs[key]) for key in keys]
+
+    def _unchecked_keys(self, units: ImageUnits, frames: LoadedFrames) -> list[bytes]:
+        """Under these a store may hold damaged frames, so they count only once those decode."""
+        groups = self._groups(units, frames)
+        return [frames_key(f"{frames.key} {group}", units.salt) for group in groups]
 
     def _read_store(self, keys: list[bytes], units: ImageUnits) -> dict[bytes, Tensor]:
         stored = {key: self._tiler.read_store(key, units) for key in keys}
@@ -109,5 +117,6 @@ class ClipCutter:
 
     async def _cut_sound(self, image: LoadedImage) -> Sound:
         family = self._family.audio
-        samples = await self._loader.readers.call(read_audio, image.file, family.sampling_rate)
+        rate = family.sampling_rate
+        samples = await self._loader.readers.call(read_audio, image.file, rate, image.samples)
         return Sound(await self._loader.run(family.preprocess, samples))

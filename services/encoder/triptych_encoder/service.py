@@ -66,7 +66,7 @@ class EncoderService(pb.EncoderServiceServicer):
         self._batcher = Batcher(
             self._tower, pool.allocator, device, self._batch_rows, self._backlog.clock
         )
-        self._tiler = Tiler(family, settings, worker.model, self._store)
+        self._tiler = Tiler(family, worker.model, self._store)
         clips = ClipCutter(family, self._loader, self._tiler)
         self._cache_lookup = CacheLookup(
             self._tiler, clips, self._loader, self._batcher, pool.allocator, self._backlog

@@ -5,7 +5,6 @@ A unit is what the tower encodes and the cache keeps: one separate tile, or a wh
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -17,16 +16,15 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.media.expansion import Tiling
 from triptych.media.loaded import LoadedImage
-from triptych.media.pictures import was_misread_by_first_release
+from triptych.media.loader import ImageDecoder
 from triptych.models.family import Family
 from triptych.runner.vision.inputs import (
     Picture,
     TowerInput,
-    corrected_image_key,
     image_key,
+    revised_image_key,
     tile_key,
 )
-from triptych.settings import Limits
 from triptych_encoder.store import EmbeddingStore
 
 REMEMBERED_IMAGES = 10_000
@@ -68,12 +66,11 @@ class Tiler:
     """
 
     def __init__(
-        self, family: Family, limits: Limits, model: pb.ModelIdentity, store: EmbeddingStore | None
+        self, family: Family, model: pb.ModelIdentity, store: EmbeddingStore | None
     ) -> None:
         self.store_hits = 0
         self._store = store
         self._family = family
-        self._limits = limits
         self._model = model
         self._tile_keys: LRUCache[tuple[bytes, int], bytes] = LRUCache(REMEMBERED_IMAGES)
 
@@ -90,7 +87,7 @@ class Tiler:
                 {(units.key, at): key for at, key in zip(units.indices, keys, strict=True)}
             )
 
-    def cut(self, units: ImageUnits, decode: Callable[[], Image]) -> list[tuple[bytes, TowerInput]]:
+    def cut(self, units: ImageUnits, decoder: ImageDecoder) -> list[tuple[bytes, TowerInput]]:
         """Each unit's key and input. This decodes images and reads files, so run it on a thread."""
         image = units.image
         if file := image.embeddings:
@@ -98,12 +95,12 @@ class Tiler:
                 raise InvalidRequest("its embeddings were made with other weights")
             return [(units.key, torch.from_numpy(file.rows))]
         if image.separate_tiles:
-            return self._cut_tiles(units, decode())
-        store_key = self._store_key(units)
+            return self._cut_tiles(units, decoder.pixels())
+        store_key = self._store_key(units, decoder)
         stored = self.read_store(store_key, units)
         if stored is not None:
             return [(units.key, stored)]
-        return [(units.key, self._preprocess_whole(units, decode(), store_key))]
+        return [(units.key, self._preprocess_whole(units, decoder.pixels(), store_key))]
 
     def cutting_bytes(self, units: ImageUnits) -> int:
         """The most memory that an image takes, while it is being cut."""
@@ -116,13 +113,12 @@ class Tiler:
     def _family_for(self, image: LoadedImage) -> Family:
         return self._family.with_options(image.image.processor_options)
 
-    def _store_key(self, units: ImageUnits) -> bytes:
+    def _store_key(self, units: ImageUnits, decoder: ImageDecoder) -> bytes:
         """A whole image is stored by its file, whereas a tile's key follows its pixels anyway."""
-        image = units.image
-        may_be_stale = self._store and not image.is_page
-        if may_be_stale and was_misread_by_first_release(image.file, self._limits):
-            return corrected_image_key(units.key)
-        return units.key
+        revision = decoder.revision() if self._store else 0
+        if units.image.is_page and revision == 1:  # no page was stored before that one
+            revision = 0
+        return revised_image_key(units.key, revision)
 
     def _preprocess_whole(self, units: ImageUnits, pixels: Image, store_key: bytes) -> Picture:
         family, low_detail = self._family_for(units.image), units.image.low_detail

@@ -42,4 +42,4 @@ def _what_pages_share(numbered: tuple[int, pb.Image]) -> object:
     index, image = numbered
     if not image.HasField("file_index") or not image.HasField("page"):
         return index
-    return image.file_index, image.detail, image.page.dpi, image.processor_options
+    return image.file_index, image.modality, image.detail, image.page.dpi, image.processor_options

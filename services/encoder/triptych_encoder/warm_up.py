@@ -20,7 +20,7 @@ async def warm_up_encoder(worker: Worker, settings: EncoderSettings, model: obje
     """Its tiler and its tower are its own, and have no store, so nothing is counted or kept."""
     family = worker.checkpoint.family
     loader = ImageLoader(family, settings, keep_embeddings=False)
-    tiler = Tiler(family, settings, worker.model, store=None)
+    tiler = Tiler(family, worker.model, store=None)
     tower = VisionTower(model, family, await worker.embedding_pool(settings), save=None)
     file = WantedFile(sample_picture(), 0, pb.IMAGE_DETAIL_LOW, Resolution(family, settings))
     queue = QueueLimit("bytes", "--max-queued-bytes", lambda: settings.max_queued_bytes)

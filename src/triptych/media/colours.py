@@ -7,6 +7,9 @@ from functools import partial
 import numpy as np
 from PIL import Image, ImageChops, ImageCms
 
+from triptych.media.colour_spaces import ColourSpace, srgb_signal
+from triptych.media.header_quirks import HeaderQuirks
+
 # Takes a strip of an image, and returns its colours in sRGB, without any transparency.
 ColourCorrection = Callable[[Image.Image], Image.Image]
 
@@ -15,16 +18,19 @@ SRGB_GAMMA = 1 / 2.2
 PROFILE_MODES = {"RGB ": "RGB", "GRAY": "L", "CMYK": "CMYK"}  # by a profile's colour space
 
 
-def to_srgb(image: Image.Image) -> Image.Image:
+def to_srgb(image: Image.Image, quirks: HeaderQuirks) -> Image.Image:
     """Return the loaded image itself if it needs no change, or else a converted copy."""
-    correction = colour_correction(image)
+    space = quirks.colour_space
+    correction = partial(_convert_space, space) if space else colour_correction(image)
+    if quirks.transparency is not None:
+        image.info["transparency"] = quirks.transparency
     if image.mode == "RGB" and not image.has_transparency_data and not correction:
         return image
-    white_level = _white_level(image)
+    black_level, white_level = quirks.levels or (0, _white_level(image))
     picture = Image.new("RGB", image.size)
     for top, strip in strips(image):
-        if white_level:
-            strip = _to_eight_bits(strip, white_level)
+        if white_level is not None:
+            strip = _to_eight_bits(strip, black_level, white_level)
         picture.paste(_on_white(strip, correction), (0, top))
     return picture
 
@@ -74,10 +80,13 @@ def _only_rounds(correction: ColourCorrection, mode: str) -> bool:
 
 
 def _correct_gamma(gamma: float, strip: Image.Image) -> Image.Image:
-    light = np.linspace(0, 1, 256) ** (1 / gamma)
-    srgb = np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
+    srgb = srgb_signal(np.linspace(0, 1, 256) ** (1 / gamma))
     table: list[int] = (255 * srgb).round().astype(int).tolist()
     return strip.convert("RGB").point(table * 3)
+
+
+def _convert_space(space: ColourSpace, strip: Image.Image) -> Image.Image:
+    return Image.fromarray(space.to_srgb(np.asarray(strip.convert("RGB"))))
 
 
 def _on_white(strip: Image.Image, correction: ColourCorrection | None) -> Image.Image:
@@ -100,12 +109,13 @@ def _white_level(image: Image.Image) -> float | None:
     return next((scale for scale in (1, 255, 65535) if brightest <= scale), brightest)
 
 
-def _to_eight_bits(strip: Image.Image, white_level: float) -> Image.Image:
+def _to_eight_bits(strip: Image.Image, black_level: float, white_level: float) -> Image.Image:
     """Scale deep greys, which Pillow's `convert` would clip to white."""
     levels = _levels(strip)
     if "transparency" in strip.info:
         levels = np.where(levels == strip.info["transparency"], white_level, levels)
-    return Image.fromarray((levels * (255 / white_level)).round().clip(0, 255).astype(np.uint8))
+    scaled = (levels - black_level) * (255 / (white_level - black_level))
+    return Image.fromarray(scaled.round().clip(0, 255).astype(np.uint8))
 
 
 def _levels(strip: Image.Image) -> np.ndarray:

@@ -12,6 +12,7 @@ PIECE_CHARACTERS = 2**14
 BASE64_MARK = re.compile(r"base64\s*[;,]", re.IGNORECASE)
 URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 WHITESPACE = b" \t\r\n\f"
+FRAME_LIST = "data:video/jpeg;base64,"
 NOT_BASE64 = "its data: URL is not valid base64"
 
 

@@ -10,6 +10,7 @@ from triptych.media.readers.pdf import POINTS_PER_INCH, PageSize
 from triptych.settings import Limits
 
 RENDERING_BYTES_PER_PIXEL = 12  # the pixels as they arrive from the reader, and the picture
+LEGIBLE_PIXELS = 2048 * 2048  # under a lower limit, halving could leave a page unreadable
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,10 @@ def picture_pages(data: bytes, choice: str, limits: Limits) -> list[PageHeader]:
 
 
 def pdf_page(number: int, points: PageSize, dpi: int, limits: Limits) -> PageHeader:
-    scale = dpi / POINTS_PER_INCH
-    width, height = (math.ceil(side * scale) for side in points)
+    """A page that is too large is halved, which is exact for a scan at a point to the pixel."""
+    width, height = _pixels(points, dpi)
+    while dpi > 1 and width * height > limits.max_image_pixels >= LEGIBLE_PIXELS:
+        width, height = _pixels(points, dpi := dpi // 2)
     if not 0 < width * height <= limits.max_image_pixels:
         raise InvalidRequest(
             f"page {number} would have {width} x {height} pixels at {dpi} dpi (--pdf-dpi), and "
@@ -38,3 +41,8 @@ def pdf_page(number: int, points: PageSize, dpi: int, limits: Limits) -> PageHea
         )
     header = PictureHeader((width, height), RENDERING_BYTES_PER_PIXEL * width * height)
     return PageHeader(pb.Page(number=number, dpi=dpi), header)
+
+
+def _pixels(points: PageSize, dpi: int) -> tuple[int, int]:
+    scale = dpi / POINTS_PER_INCH
+    return math.ceil(points[0] * scale), math.ceil(points[1] * scale)

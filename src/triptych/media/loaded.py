@@ -40,6 +40,7 @@ class LoadedImage:
     embeddings: EmbeddingFile | None = None
     decoding_bytes: int = 0  # the most memory that decoding the picture takes
     frames: LoadedFrames | None = None
+    samples: range | None = None  # of the file's audio
     no_store: bool = False
 
     @property
@@ -53,7 +54,7 @@ class LoadedImage:
 
     @property
     def is_page(self) -> bool:
-        return self.image.HasField("page")
+        return self.image.HasField("page") and not self.image.modality
 
     def named_in_errors(self) -> AbstractContextManager[None]:
         if self.is_page:

@@ -19,7 +19,7 @@ from triptych.media.documents import PageHeader, pdf_page, picture_pages
 from triptych.media.embedding_files import is_safetensors, read_embedding_file
 from triptych.media.expansion import ImageExpander, Tiling
 from triptych.media.loaded import CacheKeys, LoadedImage
-from triptych.media.pictures import load_picture, reduced_size
+from triptych.media.pictures import load_picture, reading_revision, reduced_size
 from triptych.media.readers import pdf
 from triptych.media.readers.pages import select_pages
 from triptych.media.readers.pool import ReaderPool
@@ -50,12 +50,21 @@ class WantedFile:
     dpi: int = DEFAULT_PDF_DPI
     modality: "pb.Modality.ValueType" = pb.MODALITY_UNSPECIFIED
     no_store: bool = False
+    most_tokens: int | None = None  # for a video that may be given fewer frames, so as to fit
 
     @property
     def name(self) -> str:
-        is_document = self.pages or isinstance(self.source, pb.Document)
+        is_document = (self.pages and not self.modality) or isinstance(self.source, pb.Document)
         kind = "document" if is_document else modality_name(self.modality)
         return f"{kind} {self.attachment + 1}"
+
+
+@dataclass(frozen=True)
+class ImageDecoder:
+    """The work on one image that may turn out not to be needed. Call each on a thread."""
+
+    pixels: Callable[[], Image]
+    revision: Callable[[], int]  # as `reading_revision` counts
 
 
 class ImageLoader:
@@ -98,9 +107,9 @@ class ImageLoader:
 
     async def load(self, files: Sequence[WantedFile], memory: Reservation) -> list[LoadedImage]:
         """Load each file's chosen pages, and count what they hold in `memory`."""
-        documents = {file.attachment for file in files if file.pages}
+        several = {file.attachment for file in files if file.pages or file.modality}
         self._check_counts(
-            files=len(documents) + sum(not file.pages for file in files),
+            files=len(several) + sum(not (file.pages or file.modality) for file in files),
             pages=sum(bool(file.pages) for file in files),
         )
         concurrency = asyncio.Semaphore(FILES_AT_ONCE)
@@ -117,19 +126,18 @@ class ImageLoader:
         self._check_counts(files=0, pages=sum(image.is_page for image in images))
         return images
 
-    async def decoder_for(self, image: LoadedImage) -> Callable[[], Image]:
-        """A function that gives the image's pixels, to be called on a thread if they are needed.
-
-        A PDF's page is rendered at once, so that no thread waits for a reader that hangs.
-        """
+    async def decoder_for(self, image: LoadedImage) -> ImageDecoder:
+        """A PDF's page is rendered at once, so that no thread waits for a reader that hangs."""
         page = image.image.page
         if not page.dpi:
-            number = page.number or 1
-            return partial(load_picture, image.file, self._settings, number, image.reduction)
-        picture = await self.readers.call(pdf.render_page, image.file, page.number, page.dpi)
-        if picture.size != image.size:
+            file = image.file, self._settings, page.number or 1
+            return ImageDecoder(
+                partial(load_picture, *file, image.reduction), partial(reading_revision, *file)
+            )
+        rendered = await self.readers.call(pdf.render_page, image.file, page.number, page.dpi)
+        if rendered.image.size != image.size:
             raise InvalidRequest("the PDF is damaged: the page has two different sizes")
-        return lambda: picture
+        return ImageDecoder(lambda: rendered.image, lambda: 2 if rendered.is_mended else 0)
 
     async def verify(self, images: list[LoadedImage], memory: Reservation) -> None:
         """Decode each picture in full, for a caller that will not have an encoder do so."""
@@ -139,7 +147,7 @@ class ImageLoader:
             async with concurrency:
                 share = await self.pixel_memory.take(image.decoding_bytes, memory)
                 with share, image.named_in_errors():
-                    await self.run(await self.decoder_for(image))
+                    await self.run((await self.decoder_for(image)).pixels)
 
         await all_of(verify_one(image) for image in images if image.decoding_bytes)
 
@@ -165,9 +173,9 @@ class ImageLoader:
         if is_safetensors(data):
             return [await self._load_embeddings(file, data, memory)]
         if file.modality == pb.MODALITY_VIDEO:
-            return [await self._clips.video(data, file.attachment, file.resolution.video_options)]
+            return await self._clips.video(data, file.attachment, file.resolution, file.most_tokens)
         if file.modality == pb.MODALITY_AUDIO:
-            return [await self._clips.audio(data, file.attachment)]
+            return await self._clips.audio(data, file.attachment, file.pages)
         if not pdf.is_pdf(data):
             return await self.run(self._measure_pictures, file, data)
         limits = self._settings

@@ -22,6 +22,7 @@ from PIL import (
 from triptych.errors import InvalidRequest
 from triptych.media import jpeg
 from triptych.media.colours import colour_correction, strips, to_srgb
+from triptych.media.header_quirks import HeaderQuirks
 from triptych.media.readers.pages import select_pages
 from triptych.media.readers.tiff import frame_of_page, page_frames
 from triptych.settings import DEFAULT_MAX_PIXELS, MIB, Limits
@@ -87,7 +88,9 @@ def read_page_headers(
     with _opened(data, limits) as file:
         frames = list(page_frames(file)) or [0]
         numbers = select_pages(choice, len(frames), limits.max_pages)
-        return len(frames), [(each, _header(file, limits, frames[each - 1])) for each in numbers]
+        return len(frames), [
+            (each, _header(file, data, limits, frames[each - 1])) for each in numbers
+        ]
 
 
 def load_picture(data: bytes, limits: Limits, page: int = 1, reduction: int = 1) -> Image.Image:
@@ -100,27 +103,27 @@ def load_picture(data: bytes, limits: Limits, page: int = 1, reduction: int = 1)
     return _decode_unended_jpeg(data, limits, reduction)
 
 
-def was_misread_by_first_release(data: bytes, limits: Limits) -> bool:
-    """Whether the first release made other pixels of this file, and may have stored those.
-
-    It applied no colour profile, took an orientation from anywhere in the file, and always read
-    the frame at which Pillow opens it.
-    """
-    with _opened(data, limits) as file, _opened(data, limits) as as_first_read:
-        image = _shown_frame(file, limits, frame_of_page(file, 1))
-        if image.tell() != as_first_read.tell() or _has_hidden_frame(image):
-            return True
+def reading_revision(data: bytes, limits: Limits, page: int = 1) -> int:
+    """When the reading of this file last changed. A store may hold embeddings of earlier ones."""
+    with _opened(data, limits) as file, _opened(data, limits) as as_pillow_reads:
+        image = _shown_frame(file, limits, frame_of_page(file, page))
+        if HeaderQuirks.of(image, data):
+            return 2
+        # Revision 1 came with colour profiles, and with the frame and the turn that viewers take.
+        if image.tell() != as_pillow_reads.tell() or _has_hidden_frame(image):
+            return 1
         if colour_correction(image):
-            return True
-        with suppress(Exception):  # it refused a file with damaged EXIF, and so stored nothing
-            first_orientation = as_first_read.getexif().get(ExifTags.Base.Orientation)
-            return TURNS.get(first_orientation) != TURNS.get(_orientation(image))
-        return False
+            return 1
+        with suppress(Exception):  # a file with damaged EXIF was refused, so nothing was stored
+            orientation = as_pillow_reads.getexif().get(ExifTags.Base.Orientation)
+            return int(TURNS.get(orientation) != TURNS.get(_orientation(image)))
+        return 0
 
 
-def _header(file: Image.Image, limits: Limits, frame: int) -> PictureHeader:
+def _header(file: Image.Image, data: bytes, limits: Limits, frame: int) -> PictureHeader:
     image = _shown_frame(file, limits, frame)
-    width, height = image.size[::-1] if _turn(image) in QUARTER_TURNS else image.size
+    size = _stretched_size(image, HeaderQuirks.of(image, data), limits)
+    width, height = size[::-1] if _turn(image) in QUARTER_TURNS else size
     per_pixel = DECODING_BYTES_PER_PIXEL.get(file.format or "", MOST_DECODING_BYTES_PER_PIXEL)
     decoding_bytes = per_pixel * width * height + DECODING_BYTES_PER_LINE * max(width, height)
     reductions = _reductions(image, limits)
@@ -129,19 +132,32 @@ def _header(file: Image.Image, limits: Limits, frame: int) -> PictureHeader:
     return PictureHeader((width, height), decoding_bytes, reductions, unreduced_bytes)
 
 
+def _stretched_size(image: Image.Image, quirks: HeaderQuirks, limits: Limits) -> tuple[int, int]:
+    width, height = quirks.stretched(image.size)
+    if (width, height) != image.size and width * height > limits.max_image_pixels:
+        raise _too_many_pixels(f"its {width} x {height} square pixels", limits)
+    return width, height
+
+
 def _decode(data: bytes, limits: Limits, page: int, reduction: int) -> Image.Image:
     with _opened(data, limits) as file:
         image = _shown_frame(file, limits, frame_of_page(file, page))
-        turn = _turn(image)
+        turn, quirks = _turn(image), HeaderQuirks.of(image, data)
         if (reduction := max(reduction, *_reductions(image, limits)[:1])) > 1:
             image.draft(None, (image.width // reduction, image.height // reduction))
         if _has_hidden_frame(image):
             image.seek(1)
             image.blend_op = PngImagePlugin.Blend.OP_SOURCE  # or the hidden one would show through
         image.load()
-        picture = to_srgb(image)
+        size = _stretched_size(image, quirks, limits)
+        picture = to_srgb(image, quirks)
         if picture is not image:
             image.close()  # or turning the picture would hold three copies
+        if box := quirks.drawn_box:
+            drawn, picture = picture.crop(box), Image.new("RGB", size, "white")
+            picture.paste(drawn, box)
+        if size != picture.size:
+            picture = picture.resize(size)
         return picture if turn is None else picture.transpose(turn)
 
 

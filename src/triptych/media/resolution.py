@@ -41,6 +41,7 @@ class Resolution:
     max_image_tokens: int | None = None
     # Apart, since a video processor heeds other options, and a rate must not change an image's key.
     video_options: pb.ProcessorOptions = field(default_factory=pb.ProcessorOptions)
+    use_audio_in_video: bool = False
 
     @classmethod
     def from_settings(cls, family: ImageExpander, settings: FrontSettings) -> Self:
@@ -68,7 +69,10 @@ class Resolution:
                 f"mm_processor_kwargs: {largest} is over the limit of {limit} (--max-image-pixels)"
             )
         self.family.with_options(options)  # which checks that they agree with each other
-        return replace(self, options=options, video_options=video_options)
+        hears = self.use_audio_in_video
+        if standard.HasField("use_audio_in_video"):
+            hears = standard.use_audio_in_video
+        return replace(self, options=options, video_options=video_options, use_audio_in_video=hears)
 
     def _overridden_for_videos(self, options: pb.ProcessorOptions) -> pb.ProcessorOptions:
         """Either of `fps` and `num_frames` takes the place of both of the defaults."""

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.media.budgets import FileBudget, IncomingFile, check_file_size
-from triptych.media.data_urls import decode_data_url
+from triptych.media.data_urls import FRAME_LIST, decode_data_url
 from triptych.media.fetch import fetch
 from triptych.protocol.names import modality_name
 from triptych.settings import MIB, MediaSettings
@@ -65,6 +65,8 @@ async def _read_url(
     beginning = url[:8].lower()
     if beginning.startswith(("http://", "https://")):
         await fetch(url, settings, file)
+    elif url.startswith(FRAME_LIST):
+        file.write(url.encode())
     elif beginning.startswith("data:"):
         await _copy(decode_data_url(url), file)
     elif beginning == "file:///":

@@ -123,8 +123,9 @@ class Family(ABC):
     def standard_options(self, options: pb.ProcessorOptions) -> pb.ProcessorOptions:
         """Check each option, and give any that has two names by one of them."""
         names = self.option_names + (SAMPLING_OPTIONS if self._video_class else ())
+        names += ("use_audio_in_video",) if self._video_class and self._audio_class else ()
         for name, value in given_options(options):
-            if name not in names:
+            if name not in names and (name, value) != ("use_audio_in_video", False):
                 taken = ", ".join(names) or "none"
                 raise InvalidRequest(
                     f"mm_processor_kwargs: {self.title} has no option {name}; it takes {taken}"

@@ -66,6 +66,7 @@ def without_sampling(options: pb.ProcessorOptions) -> pb.ProcessorOptions:
     others = merged(pb.ProcessorOptions(), options)
     others.ClearField("fps")
     others.ClearField("num_frames")
+    others.ClearField("use_audio_in_video")
     return others
 
 

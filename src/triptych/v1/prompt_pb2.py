@@ -24,37 +24,37 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18triptych/v1/prompt.proto\x12\x0btriptych.v1\"%\n\x05Range\x12\r\n\x05start\x18\x01 \x01(\r\x12\r\n\x05\x63ount\x18\x02 \x01(\r\"\xbb\x03\n\x10ProcessorOptions\x12\x17\n\nmin_pixels\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x17\n\nmax_pixels\x18\x02 \x01(\rH\x01\x88\x01\x01\x12%\n\x04size\x18\x03 \x01(\x0b\x32\x17.triptych.v1.SizeBounds\x12\x1f\n\x12\x64o_image_splitting\x18\x04 \x01(\x08H\x02\x88\x01\x01\x12\x1c\n\x0fmax_soft_tokens\x18\x05 \x01(\rH\x03\x88\x01\x01\x12\x1c\n\x0f\x63rop_to_patches\x18\x06 \x01(\x08H\x04\x88\x01\x01\x12\x18\n\x0bmin_patches\x18\x07 \x01(\rH\x05\x88\x01\x01\x12\x18\n\x0bmax_patches\x18\x08 \x01(\rH\x06\x88\x01\x01\x12\x10\n\x03\x66ps\x18\t \x01(\x01H\x07\x88\x01\x01\x12\x17\n\nnum_frames\x18\n \x01(\rH\x08\x88\x01\x01\x42\r\n\x0b_min_pixelsB\r\n\x0b_max_pixelsB\x15\n\x13_do_image_splittingB\x12\n\x10_max_soft_tokensB\x12\n\x10_crop_to_patchesB\x0e\n\x0c_min_patchesB\x0e\n\x0c_max_patchesB\x06\n\x04_fpsB\r\n\x0b_num_frames\"f\n\nSizeBounds\x12\x1a\n\rshortest_edge\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x19\n\x0clongest_edge\x18\x02 \x01(\rH\x01\x88\x01\x01\x42\x10\n\x0e_shortest_edgeB\x0f\n\r_longest_edge\"\x86\x02\n\x05Image\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x12\x14\n\nfile_index\x18\x04 \x01(\rH\x00\x12(\n\x06\x64\x65tail\x18\x03 \x01(\x0e\x32\x18.triptych.v1.ImageDetail\x12\x1f\n\x04page\x18\x05 \x01(\x0b\x32\x11.triptych.v1.Page\x12\x38\n\x11processor_options\x18\x06 \x01(\x0b\x32\x1d.triptych.v1.ProcessorOptions\x12\'\n\x08modality\x18\x07 \x01(\x0e\x32\x15.triptych.v1.Modality\x12\x10\n\x08no_store\x18\x08 \x01(\x08\x42\x08\n\x06source\"#\n\x04Page\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\x0b\n\x03\x64pi\x18\x02 \x01(\r\"l\n\x08\x44ocument\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x12(\n\x06\x64\x65tail\x18\x03 \x01(\x0e\x32\x18.triptych.v1.ImageDetail\x12\r\n\x05pages\x18\x04 \x01(\tB\x08\n\x06source\"0\n\x05Video\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x42\x08\n\x06source\"0\n\x05\x41udio\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x42\x08\n\x06source\"s\n\x04Grid\x12\x18\n\x10temporal_patches\x18\x01 \x01(\r\x12\x16\n\x0eheight_patches\x18\x02 \x01(\r\x12\x15\n\rwidth_patches\x18\x03 \x01(\r\x12\"\n\x1aseconds_per_temporal_patch\x18\x04 \x01(\x02\"\x87\x01\n\x0bImageLayout\x12!\n\x05spans\x18\x01 \x03(\x0b\x32\x12.triptych.v1.Range\x12\x1f\n\x04grid\x18\x02 \x01(\x0b\x32\x11.triptych.v1.Grid\x12\x0b\n\x03key\x18\x03 \x01(\t\x12\'\n\x08modality\x18\x04 \x01(\x0e\x32\x15.triptych.v1.Modality\"Y\n\x06Prompt\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12(\n\x06images\x18\x02 \x03(\x0b\x32\x18.triptych.v1.ImageLayout\x12\x12\n\ncache_salt\x18\x03 \x01(\t*X\n\x0bImageDetail\x12\x1c\n\x18IMAGE_DETAIL_UNSPECIFIED\x10\x00\x12\x14\n\x10IMAGE_DETAIL_LOW\x10\x01\x12\x15\n\x11IMAGE_DETAIL_HIGH\x10\x02*L\n\x08Modality\x12\x18\n\x14MODALITY_UNSPECIFIED\x10\x00\x12\x12\n\x0eMODALITY_VIDEO\x10\x01\x12\x12\n\x0eMODALITY_AUDIO\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18triptych/v1/prompt.proto\x12\x0btriptych.v1\"%\n\x05Range\x12\r\n\x05start\x18\x01 \x01(\r\x12\r\n\x05\x63ount\x18\x02 \x01(\r\"\xf3\x03\n\x10ProcessorOptions\x12\x17\n\nmin_pixels\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x17\n\nmax_pixels\x18\x02 \x01(\rH\x01\x88\x01\x01\x12%\n\x04size\x18\x03 \x01(\x0b\x32\x17.triptych.v1.SizeBounds\x12\x1f\n\x12\x64o_image_splitting\x18\x04 \x01(\x08H\x02\x88\x01\x01\x12\x1c\n\x0fmax_soft_tokens\x18\x05 \x01(\rH\x03\x88\x01\x01\x12\x1c\n\x0f\x63rop_to_patches\x18\x06 \x01(\x08H\x04\x88\x01\x01\x12\x18\n\x0bmin_patches\x18\x07 \x01(\rH\x05\x88\x01\x01\x12\x18\n\x0bmax_patches\x18\x08 \x01(\rH\x06\x88\x01\x01\x12\x10\n\x03\x66ps\x18\t \x01(\x01H\x07\x88\x01\x01\x12\x17\n\nnum_frames\x18\n \x01(\rH\x08\x88\x01\x01\x12\x1f\n\x12use_audio_in_video\x18\x0b \x01(\x08H\t\x88\x01\x01\x42\r\n\x0b_min_pixelsB\r\n\x0b_max_pixelsB\x15\n\x13_do_image_splittingB\x12\n\x10_max_soft_tokensB\x12\n\x10_crop_to_patchesB\x0e\n\x0c_min_patchesB\x0e\n\x0c_max_patchesB\x06\n\x04_fpsB\r\n\x0b_num_framesB\x15\n\x13_use_audio_in_video\"f\n\nSizeBounds\x12\x1a\n\rshortest_edge\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x19\n\x0clongest_edge\x18\x02 \x01(\rH\x01\x88\x01\x01\x42\x10\n\x0e_shortest_edgeB\x0f\n\r_longest_edge\"\x86\x02\n\x05Image\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x12\x14\n\nfile_index\x18\x04 \x01(\rH\x00\x12(\n\x06\x64\x65tail\x18\x03 \x01(\x0e\x32\x18.triptych.v1.ImageDetail\x12\x1f\n\x04page\x18\x05 \x01(\x0b\x32\x11.triptych.v1.Page\x12\x38\n\x11processor_options\x18\x06 \x01(\x0b\x32\x1d.triptych.v1.ProcessorOptions\x12\'\n\x08modality\x18\x07 \x01(\x0e\x32\x15.triptych.v1.Modality\x12\x10\n\x08no_store\x18\x08 \x01(\x08\x42\x08\n\x06source\"#\n\x04Page\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\x0b\n\x03\x64pi\x18\x02 \x01(\r\"l\n\x08\x44ocument\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x12(\n\x06\x64\x65tail\x18\x03 \x01(\x0e\x32\x18.triptych.v1.ImageDetail\x12\r\n\x05pages\x18\x04 \x01(\tB\x08\n\x06source\"0\n\x05Video\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x42\x08\n\x06source\"0\n\x05\x41udio\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x42\x08\n\x06source\"s\n\x04Grid\x12\x18\n\x10temporal_patches\x18\x01 \x01(\r\x12\x16\n\x0eheight_patches\x18\x02 \x01(\r\x12\x15\n\rwidth_patches\x18\x03 \x01(\r\x12\"\n\x1aseconds_per_temporal_patch\x18\x04 \x01(\x02\"\x87\x01\n\x0bImageLayout\x12!\n\x05spans\x18\x01 \x03(\x0b\x32\x12.triptych.v1.Range\x12\x1f\n\x04grid\x18\x02 \x01(\x0b\x32\x11.triptych.v1.Grid\x12\x0b\n\x03key\x18\x03 \x01(\t\x12\'\n\x08modality\x18\x04 \x01(\x0e\x32\x15.triptych.v1.Modality\"Y\n\x06Prompt\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12(\n\x06images\x18\x02 \x03(\x0b\x32\x18.triptych.v1.ImageLayout\x12\x12\n\ncache_salt\x18\x03 \x01(\t*X\n\x0bImageDetail\x12\x1c\n\x18IMAGE_DETAIL_UNSPECIFIED\x10\x00\x12\x14\n\x10IMAGE_DETAIL_LOW\x10\x01\x12\x15\n\x11IMAGE_DETAIL_HIGH\x10\x02*L\n\x08Modality\x12\x18\n\x14MODALITY_UNSPECIFIED\x10\x00\x12\x12\n\x0eMODALITY_VIDEO\x10\x01\x12\x12\n\x0eMODALITY_AUDIO\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'triptych.v1.prompt_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_IMAGEDETAIL']._serialized_start=1488
-  _globals['_IMAGEDETAIL']._serialized_end=1576
-  _globals['_MODALITY']._serialized_start=1578
-  _globals['_MODALITY']._serialized_end=1654
+  _globals['_IMAGEDETAIL']._serialized_start=1544
+  _globals['_IMAGEDETAIL']._serialized_end=1632
+  _globals['_MODALITY']._serialized_start=1634
+  _globals['_MODALITY']._serialized_end=1710
   _globals['_RANGE']._serialized_start=41
   _globals['_RANGE']._serialized_end=78
   _globals['_PROCESSOROPTIONS']._serialized_start=81
-  _globals['_PROCESSOROPTIONS']._serialized_end=524
-  _globals['_SIZEBOUNDS']._serialized_start=526
-  _globals['_SIZEBOUNDS']._serialized_end=628
-  _globals['_IMAGE']._serialized_start=631
-  _globals['_IMAGE']._serialized_end=893
-  _globals['_PAGE']._serialized_start=895
-  _globals['_PAGE']._serialized_end=930
-  _globals['_DOCUMENT']._serialized_start=932
-  _globals['_DOCUMENT']._serialized_end=1040
-  _globals['_VIDEO']._serialized_start=1042
-  _globals['_VIDEO']._serialized_end=1090
-  _globals['_AUDIO']._serialized_start=1092
-  _globals['_AUDIO']._serialized_end=1140
-  _globals['_GRID']._serialized_start=1142
-  _globals['_GRID']._serialized_end=1257
-  _globals['_IMAGELAYOUT']._serialized_start=1260
-  _globals['_IMAGELAYOUT']._serialized_end=1395
-  _globals['_PROMPT']._serialized_start=1397
-  _globals['_PROMPT']._serialized_end=1486
+  _globals['_PROCESSOROPTIONS']._serialized_end=580
+  _globals['_SIZEBOUNDS']._serialized_start=582
+  _globals['_SIZEBOUNDS']._serialized_end=684
+  _globals['_IMAGE']._serialized_start=687
+  _globals['_IMAGE']._serialized_end=949
+  _globals['_PAGE']._serialized_start=951
+  _globals['_PAGE']._serialized_end=986
+  _globals['_DOCUMENT']._serialized_start=988
+  _globals['_DOCUMENT']._serialized_end=1096
+  _globals['_VIDEO']._serialized_start=1098
+  _globals['_VIDEO']._serialized_end=1146
+  _globals['_AUDIO']._serialized_start=1148
+  _globals['_AUDIO']._serialized_end=1196
+  _globals['_GRID']._serialized_start=1198
+  _globals['_GRID']._serialized_end=1313
+  _globals['_IMAGELAYOUT']._serialized_start=1316
+  _globals['_IMAGELAYOUT']._serialized_end=1451
+  _globals['_PROMPT']._serialized_start=1453
+  _globals['_PROMPT']._serialized_end=1542
 # @@protoc_insertion_point(module_scope)

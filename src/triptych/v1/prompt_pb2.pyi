@@ -52,7 +52,7 @@ class _ModalityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Modality.Val
     MODALITY_UNSPECIFIED: _Modality.ValueType  # 0
     """A still image."""
     MODALITY_VIDEO: _Modality.ValueType  # 1
-    """A video, without its sound."""
+    """A video's frames."""
     MODALITY_AUDIO: _Modality.ValueType  # 2
     """Sound."""
 
@@ -62,7 +62,7 @@ class Modality(_Modality, metaclass=_ModalityEnumTypeWrapper):
 MODALITY_UNSPECIFIED: Modality.ValueType  # 0
 """A still image."""
 MODALITY_VIDEO: Modality.ValueType  # 1
-"""A video, without its sound."""
+"""A video's frames."""
 MODALITY_AUDIO: Modality.ValueType  # 2
 """Sound."""
 Global___Modality: _TypeAlias = Modality  # noqa: Y015
@@ -111,6 +111,7 @@ class ProcessorOptions(_message.Message):
     MAX_PATCHES_FIELD_NUMBER: _builtins.int
     FPS_FIELD_NUMBER: _builtins.int
     NUM_FRAMES_FIELD_NUMBER: _builtins.int
+    USE_AUDIO_IN_VIDEO_FIELD_NUMBER: _builtins.int
     min_pixels: _builtins.int
     """The least pixels of a resized image. Qwen, PaddleOCR-VL and GLM-OCR."""
     max_pixels: _builtins.int
@@ -129,6 +130,8 @@ class ProcessorOptions(_message.Message):
     """How many frames to sample from each second of a video."""
     num_frames: _builtins.int
     """How many frames to sample from a video in all."""
+    use_audio_in_video: _builtins.bool
+    """Whether a video's audio follows its frames, for a model that hears. Only for the gateway."""
     @_builtins.property
     def size(self) -> Global___SizeBounds:
         """The bounds on a resized image. Those families, SmolVLM and Mistral 3."""
@@ -146,10 +149,11 @@ class ProcessorOptions(_message.Message):
         max_patches: _builtins.int | None = ...,
         fps: _builtins.float | None = ...,
         num_frames: _builtins.int | None = ...,
+        use_audio_in_video: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_crop_to_patches", b"_crop_to_patches", "_do_image_splitting", b"_do_image_splitting", "_fps", b"_fps", "_max_patches", b"_max_patches", "_max_pixels", b"_max_pixels", "_max_soft_tokens", b"_max_soft_tokens", "_min_patches", b"_min_patches", "_min_pixels", b"_min_pixels", "_num_frames", b"_num_frames", "crop_to_patches", b"crop_to_patches", "do_image_splitting", b"do_image_splitting", "fps", b"fps", "max_patches", b"max_patches", "max_pixels", b"max_pixels", "max_soft_tokens", b"max_soft_tokens", "min_patches", b"min_patches", "min_pixels", b"min_pixels", "num_frames", b"num_frames", "size", b"size"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_crop_to_patches", b"_crop_to_patches", "_do_image_splitting", b"_do_image_splitting", "_fps", b"_fps", "_max_patches", b"_max_patches", "_max_pixels", b"_max_pixels", "_max_soft_tokens", b"_max_soft_tokens", "_min_patches", b"_min_patches", "_min_pixels", b"_min_pixels", "_num_frames", b"_num_frames", "_use_audio_in_video", b"_use_audio_in_video", "crop_to_patches", b"crop_to_patches", "do_image_splitting", b"do_image_splitting", "fps", b"fps", "max_patches", b"max_patches", "max_pixels", b"max_pixels", "max_soft_tokens", b"max_soft_tokens", "min_patches", b"min_patches", "min_pixels", b"min_pixels", "num_frames", b"num_frames", "size", b"size", "use_audio_in_video", b"use_audio_in_video"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_crop_to_patches", b"_crop_to_patches", "_do_image_splitting", b"_do_image_splitting", "_fps", b"_fps", "_max_patches", b"_max_patches", "_max_pixels", b"_max_pixels", "_max_soft_tokens", b"_max_soft_tokens", "_min_patches", b"_min_patches", "_min_pixels", b"_min_pixels", "_num_frames", b"_num_frames", "crop_to_patches", b"crop_to_patches", "do_image_splitting", b"do_image_splitting", "fps", b"fps", "max_patches", b"max_patches", "max_pixels", b"max_pixels", "max_soft_tokens", b"max_soft_tokens", "min_patches", b"min_patches", "min_pixels", b"min_pixels", "num_frames", b"num_frames", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_crop_to_patches", b"_crop_to_patches", "_do_image_splitting", b"_do_image_splitting", "_fps", b"_fps", "_max_patches", b"_max_patches", "_max_pixels", b"_max_pixels", "_max_soft_tokens", b"_max_soft_tokens", "_min_patches", b"_min_patches", "_min_pixels", b"_min_pixels", "_num_frames", b"_num_frames", "_use_audio_in_video", b"_use_audio_in_video", "crop_to_patches", b"crop_to_patches", "do_image_splitting", b"do_image_splitting", "fps", b"fps", "max_patches", b"max_patches", "max_pixels", b"max_pixels", "max_soft_tokens", b"max_soft_tokens", "min_patches", b"min_patches", "min_pixels", b"min_pixels", "num_frames", b"num_frames", "size", b"size", "use_audio_in_video", b"use_audio_in_video"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__crop_to_patches: _TypeAlias = _typing.Literal["crop_to_patches"]  # noqa: Y015
     _WhichOneofArgType__crop_to_patches: _TypeAlias = _typing.Literal["_crop_to_patches", b"_crop_to_patches"]  # noqa: Y015
@@ -169,6 +173,8 @@ class ProcessorOptions(_message.Message):
     _WhichOneofArgType__min_pixels: _TypeAlias = _typing.Literal["_min_pixels", b"_min_pixels"]  # noqa: Y015
     _WhichOneofReturnType__num_frames: _TypeAlias = _typing.Literal["num_frames"]  # noqa: Y015
     _WhichOneofArgType__num_frames: _TypeAlias = _typing.Literal["_num_frames", b"_num_frames"]  # noqa: Y015
+    _WhichOneofReturnType__use_audio_in_video: _TypeAlias = _typing.Literal["use_audio_in_video"]  # noqa: Y015
+    _WhichOneofArgType__use_audio_in_video: _TypeAlias = _typing.Literal["_use_audio_in_video", b"_use_audio_in_video"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__crop_to_patches) -> _WhichOneofReturnType__crop_to_patches | None: ...
     @_typing.overload
@@ -187,6 +193,8 @@ class ProcessorOptions(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__min_pixels) -> _WhichOneofReturnType__min_pixels | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__num_frames) -> _WhichOneofReturnType__num_frames | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__use_audio_in_video) -> _WhichOneofReturnType__use_audio_in_video | None: ...
 
 Global___ProcessorOptions: _TypeAlias = ProcessorOptions  # noqa: Y015
 
@@ -251,7 +259,7 @@ class Image(_message.Message):
     """Keep its embeddings out of the embedding store."""
     @_builtins.property
     def page(self) -> Global___Page:
-        """For an encoder: which page of a PDF or a TIFF this is."""
+        """For an encoder: which page of a PDF or a TIFF this is, or which part of a video's audio."""
 
     @_builtins.property
     def processor_options(self) -> Global___ProcessorOptions:
@@ -350,7 +358,7 @@ class Video(_message.Message):
     DATA_FIELD_NUMBER: _builtins.int
     URL_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
-    """The bytes of an MP4, WebM, MOV or MKV file, or of a safetensors file of embeddings."""
+    """The bytes of a video file, such as MP4 or WebM, or of a safetensors file of embeddings."""
     url: _builtins.str
     """A data:, http:, https: or file: URL of either."""
     def __init__(
@@ -378,7 +386,7 @@ class Audio(_message.Message):
     DATA_FIELD_NUMBER: _builtins.int
     URL_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
-    """The bytes of a WAV, MP3, FLAC or Opus file, or of a safetensors file of embeddings."""
+    """The bytes of an audio file, such as WAV or MP3, or of a safetensors file of embeddings."""
     url: _builtins.str
     """A data:, http:, https: or file: URL of either."""
     def __init__(

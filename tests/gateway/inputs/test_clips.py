@@ -27,11 +27,13 @@ def prepare(tiny, readers, monkeypatch):
     """Gives a prompt's text, and its layouts. All share their readers, which are slow to start."""
     monkeypatch.setattr("triptych.media.loader.ReaderPool", lambda seconds: readers)
 
-    async def prepared(family, messages, **settings):
+    async def prepared(family, messages, options=None, **settings):
         checkpoint = Checkpoint(tiny(family))
         preparer = Preparer(checkpoint, FrontSettings(**settings))
         with QueueLimit("bytes", "", lambda: 2**30).reserve() as memory:
-            request = GenerationRequest(messages, pb.Sampling())
+            request = GenerationRequest(
+                messages, pb.Sampling(), mm_processor_kwargs=pb.ProcessorOptions(**options or {})
+            )
             prompt = (await preparer.prepare(request, 1024, memory)).prompt
         return checkpoint.family.processor.tokenizer.decode(list(prompt.token_ids)), prompt.images
 
@@ -54,7 +56,7 @@ def prepare(tiny, readers, monkeypatch):
 async def test_a_limit_is_named(prepare, files, limit):
     kind, flag = next(iter(files))[:-1], next(iter(limit)).replace("_", "-")
     with pytest.raises(InvalidRequest, match=rf"{kind} 1: .*\(--{flag}\)"):
-        await prepare("gemma4", [message("user", "Hi", **files)], **limit)
+        await prepare("gemma4", [message("user", "Hi", **files)], {"fps": 4}, **limit)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +67,6 @@ async def test_a_limit_is_named(prepare, files, limit):
         ("gemma4_moe", SOUND, "audio 1: this Gemma 4 model takes no audio"),
         ("gemma4", {"audios": [clips.audio(30.1, 8000)]}, "hears at most 30 s"),
         ("gemma4", {"audios": [clips.audio(0.005)]}, "too short to hear"),
-        ("qwen3_vl", {"videos": [clips.video(frames=1)]}, "needs at least 2 frames"),
     ],
 )
 async def test_what_the_model_cannot_take_is_refused(prepare, family, files, cause):
@@ -111,3 +112,20 @@ async def test_a_template_that_would_drop_a_video_refuses_it(prepare, tmp_path):
     )
     with pytest.raises(InvalidRequest, match=r"the files are \[video\], but it places \[\]"):
         await prepare("qwen3_vl", [message("user", "Hi", **VIDEO)], chat_template=template)
+
+
+async def test_a_long_video_gets_fewer_frames_unless_the_request_set_a_rate(prepare):
+    async def frames(seconds, options=None, **settings):
+        video = clips.video(seconds * 10, size=(56, 56), fps=10)
+        messages = [message("user", "Hi", videos=[video])]
+        _, [layout] = await prepare("qwen2_5_vl", messages, options, **settings)
+        return 2 * layout.grid.temporal_patches
+
+    assert await frames(30) == 60
+    assert await frames(30, max_video_frames=20) == 20
+    assert await frames(30, max_video_frames=20, mm_processor_kwargs='{"fps": 5}') == 20
+    assert 360 < await frames(300) <= 384  # three quarters of the context, at 4 tokens a pair
+    with pytest.raises(InvalidRequest, match="--max-video-frames"):
+        await frames(30, {"fps": 2}, max_video_frames=20)
+    with pytest.raises(InvalidRequest, match="context"):
+        await frames(300, {"fps": 2})

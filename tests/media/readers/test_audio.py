@@ -139,7 +139,7 @@ def silent_wav():
     ("make", "cause"),
     [
         (lambda: b"some text", "its format is unknown: it must be WAV, MP3, FLAC, Ogg"),
-        (lambda: clips.audio(container="adts", codec="aac"), "it is a raw AAC stream"),
+        (lambda: clips.audio(container="flv", codec="aac"), "it is an FLV file"),
         (lambda: clips.video(2), "it has no audio track"),
         (silent_wav, "it has no sound"),
         (lambda: wav_with_rate(2_000_000_000), "its sample rate is 2,000,000,000 Hz"),

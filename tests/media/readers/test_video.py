@@ -222,10 +222,10 @@ def test_a_hole_in_a_webm_file_is_not_skipped(live):
     ("make", "cause"),
     [
         (lambda: b"", "it is empty"),
-        (lambda: b"some text", "its format is unknown: it must be MP4, MOV, WebM or MKV"),
+        (lambda: b"some text", "its format is unknown: it must be MP4, MOV, WebM, MKV, AVI"),
         (lambda: b"<!DOCTYPE html>", "it is a web page"),
-        (lambda: clips.video(2, container="avi", codec="mpeg4"), "it is an AVI file"),
-        (lambda: clips.video(2, container="mpegts"), "it is an MPEG stream"),
+        (lambda: clips.video(2, container="flv"), "it is an FLV file"),
+        (lambda: clips.video(9, container="avi", codec="mpeg4")[:-500], "it is truncated"),
         (lambda: clips.audio(), "it is a WAV file"),
         (lambda: clips.audio(container="mp4", cover=True), "it has no video track"),
         (lambda: clips.video(2).replace(b"avc1", b"abcd"), "its video codec is not supported"),

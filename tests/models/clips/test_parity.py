@@ -1,5 +1,7 @@
 """With a video or a sound, the prompt and the greedy answer equal transformers' own."""
 
+import json
+
 import pytest
 
 from tests.support import clips
@@ -71,6 +73,39 @@ async def test_the_processors_options(clip_stack):
     [cases] = [cases for name, cases in OPTIONS.items() if clip_stack.family.startswith(name)]
     for options, stock_options in cases:
         await check(clip_stack, [message("user", "When?", videos=[WIDE])], options, stock_options)
+
+
+@pytest.mark.parametrize("frames", [1, 3, 20])
+async def test_a_short_video_gives_the_frames_that_there_are(clip_stack, frames):
+    video = clips.video(frames, size=(32, 32), fps=1)
+    file = await clip_stack.client.embed_video(video, {"num_frames": 32})
+    described = json.loads(safetensors_metadata(file)["video"])
+    assert described["indices"] == list(range(frames))
+    assert (await clip_stack.client.generate("So?", videos=[video], max_tokens=1)).token_ids
+
+
+async def test_a_videos_audio_follows_it_if_asked(clip_stack):
+    if clip_stack.family != "gemma4":
+        pytest.skip("it does not hear")
+
+    async def outcome(hears=None, **files):
+        options = {"use_audio_in_video": hears, "num_frames": 2}
+        answer = await clip_stack.client.generate(
+            "So?", mm_processor_kwargs=options, temperature=0, max_tokens=2, logprobs=0, **files
+        )
+        return answer.usage.prompt_tokens, round(answer.tokens[0].logprob.logprob, 3)
+
+    talk = clips.with_audio(TALL, HUM)
+    assert await outcome(True, videos=[talk]) == await outcome(videos=[TALL], audios=[HUM])
+    assert await outcome(False, videos=[talk]) == await outcome(True, videos=[TALL])
+    # More than the model hears at once.
+    halves = [clips.audio(16, hertz=hertz) for hertz in (200, 900)]
+    long_talk = clips.with_audio(TALL, *halves)
+    assert await outcome(True, videos=[long_talk]) == await outcome(videos=[TALL], audios=halves)
+
+
+def safetensors_metadata(file):
+    return json.loads(file[8 : 8 + int.from_bytes(file[:8], "little")])["__metadata__"]
 
 
 async def test_an_embedding_file_stands_for_its_video(clip_stack):

@@ -96,7 +96,8 @@ def test_groups_have_the_pixels_of_the_whole_video(tiny, tmp_path, family, is_ca
             video_family.preprocess(frames[list(group)], video)["pixel_values"]
             for group in video_family.groups(video)
         ]
-        whole = stock([frames], return_tensors="pt", input_data_format="channels_last")
+        sampled = frames[[index for group in video_family.groups(video) for index in group]]
+        whole = stock([sampled], return_tensors="pt", input_data_format="channels_last")
         assert torch.equal(torch.cat(groups), whole["pixel_values_videos"])
 
 
@@ -137,7 +138,8 @@ def test_a_video_processor_that_does_not_resize_is_refused(tiny, tmp_path):
 
 
 def test_at_a_varying_rate_a_frame_is_the_one_on_show_at_its_time():
-    jittery = FrameClock([0, 0.45, 1.1, 1.5], fps=2)
+    jittery = FrameClock(VideoHeader((8, 8), 4, 2, 2, (0, 0.45, 1.1, 1.5)))
     assert [jittery.frame_for(index) for index in range(4)] == [0, 1, 2, 3]
-    paused = FrameClock([0, 0.1, 0.2, 2.9, 3.9], fps=1)
-    assert [paused.frame_for(index) for index in range(5)] == [0, 2, 2, 3, 4]
+    paused = FrameClock(VideoHeader((8, 8), 5, 1, 5, (0, 0.1, 0.2, 2.9, 3.9)))
+    indices = [round(second * paused.header.fps) for second in (0, 0.15, 1, 2, 3, 4)]
+    assert list(map(paused.frame_for, indices)) == [0, 1, 2, 2, 3, 4]

@@ -14,7 +14,7 @@ from PIL import Image
 from triptych.errors import InvalidRequest
 from triptych.media.readers import pdf
 from triptych.media.readers.pages import select_pages
-from triptych.media.readers.tiff import frame_of_page, page_frames
+from triptych.media.readers.tiff import frame_of_page, page_frames, pixel_stretch
 from triptych.settings import DEFAULT_MAX_PIXELS, DEFAULT_PDF_DPI
 from triptych_cli.batch.sources.question import HEAD_BYTES, MOST_PAGES, TIFF_SIGNATURES
 
@@ -54,17 +54,19 @@ def _cut_pdf(path: str, number: int) -> bytes | None:
     """A page can depend on the rest of its file, by a form or a hidden layer, so this compares."""
     scale = DEFAULT_PDF_DPI / pdf.POINTS_PER_INCH
     with pypdfium2.PdfDocument(path) as document, pypdfium2.PdfDocument.new() as single:
-        document.init_forms()
         size = document.get_page_size(number - 1)
         if math.prod(size) * scale**2 > DEFAULT_MAX_PIXELS:
             return None
         single.import_pages(document, [number - 1])
         single.save(file := io.BytesIO())
-        original = document[number - 1].render(scale=scale).to_pil()
     content = file.getvalue()
-    is_same_size = pdf.measure_pages(content, "", 1) == [(1, size)]
-    is_same = is_same_size and pdf.render_page(content, 1, DEFAULT_PDF_DPI) == original
-    return content if is_same else None
+    if pdf.measure_pages(content, "", 1) != [(1, size)]:
+        return None
+    cut, original = (
+        pdf.render_page(data, page, DEFAULT_PDF_DPI, is_checked=False).image
+        for data, page in [(content, 1), (Path(path).read_bytes(), number)]
+    )
+    return content if cut == original else None
 
 
 def _cut_tiff(path: str, number: int) -> bytes | None:
@@ -73,6 +75,8 @@ def _cut_tiff(path: str, number: int) -> bytes | None:
         tiff.seek(frame_of_page(tiff, number))
         tiff.info.pop("xmp", None)  # as the server does, or Pillow would obey an orientation there
         if tiff.mode not in PNG_MODES or tiff.width * tiff.height > DEFAULT_MAX_PIXELS:
+            return None
+        if pixel_stretch(tiff) != (1, 1):
             return None
         tiff.load()  # which turns it upright
         profile = tiff.info.get("icc_profile")

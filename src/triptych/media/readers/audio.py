@@ -1,6 +1,7 @@
 """Reads a sound file's header and its samples. Call these through a `ReaderPool`."""
 
 import itertools
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from fractions import Fraction
@@ -11,15 +12,14 @@ from av.container import InputContainer
 from numpy.typing import NDArray
 
 from triptych.errors import InvalidRequest
+from triptych.media.readers.containers import opening
 from triptych.media.readers.containers.opening import (
     FLAC,
     MATROSKA,
-    MP3,
     MP4,
-    OGG,
-    WAV,
     ContainerFormat,
     checked_format,
+    default_track,
     open_container,
 )
 from triptych.media.readers.containers.sound import flac_samples
@@ -27,7 +27,20 @@ from triptych.media.readers.headers import AudioHeader
 
 Samples = NDArray[np.float32]
 
-FORMATS = (WAV, MP3, FLAC, OGG, MATROSKA, MP4)
+FORMATS = (
+    opening.WAV,
+    opening.MP3,
+    FLAC,
+    opening.OGG,
+    MATROSKA,
+    MP4,
+    opening.AAC,
+    opening.AIFF,
+    opening.AMR,
+    opening.AVI,
+    opening.MPEG_TS,
+    opening.MPEG_PS,
+)
 HIGHEST_RATE = 768_000  # the resampler's filter grows with the rate
 # How much longer than its timestamps a sound may be. A recorder's two clocks drift apart.
 SLACK_SECONDS, SLACK_RATIO = 1.0, 1.05
@@ -50,7 +63,8 @@ def read_audio_header(data: bytes) -> AudioHeader:
             )
         if seconds <= 0:
             raise InvalidRequest("it has no sound")
-        return AudioHeader(seconds, stream.rate, stream.channels)
+        track = container.streams.audio.index(stream)
+        return AudioHeader(seconds, stream.rate, stream.channels, track)
 
 
 def count_samples(data: bytes, rate: int) -> int:
@@ -58,9 +72,15 @@ def count_samples(data: bytes, rate: int) -> int:
     return sum(len(samples) for samples in _mono_at(data, rate))
 
 
-def read_audio(data: bytes, rate: int) -> Samples:
-    """The mean of the channels, at that many samples a second."""
-    return np.concatenate(list(_mono_at(data, rate)))
+def read_audio(data: bytes, rate: int, span: range | None = None) -> Samples:
+    """The mean of the channels, at that many samples a second: all, or those in `span`."""
+    span = span or range(sys.maxsize)
+    pieces, position = [], 0
+    for samples in _mono_at(data, rate):
+        pieces.append(samples[max(0, span.start - position) : span.stop - position].copy())
+        if (position := position + len(samples)) >= span.stop:
+            break
+    return np.concatenate(pieces)
 
 
 def _open(data: bytes, container_format: ContainerFormat) -> AbstractContextManager[InputContainer]:
@@ -71,7 +91,7 @@ def _open(data: bytes, container_format: ContainerFormat) -> AbstractContextMana
 def _audio_stream(container: InputContainer) -> AudioStream:
     if not container.streams.audio:
         raise InvalidRequest("it has no audio track")
-    stream = container.streams.audio[0]
+    stream = default_track(container.streams.audio)
     if stream.codec_context is None:
         raise InvalidRequest("its audio codec is not supported")
     _check_rate(stream.rate)

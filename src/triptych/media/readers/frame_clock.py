@@ -1,26 +1,32 @@
 """Chooses frames by their time, where a video's frame rate varies."""
 
+import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from dataclasses import replace
+
+from triptych.media.readers.headers import VideoHeader
 
 # How far from `index / fps` frames may lie at a constant rate, as a phone's do.
 STEADY_SECONDS = 0.25
+# A mean rate below the first is too coarse to sample from, so the second takes its place.
+LEAST_FPS, SCREEN_FPS = 15, 30.0
 
 
 class FrameClock:
     """The frame of a file that stands for each of a processor's indices.
 
     A processor tells the model that frame `index` appears at `index / fps`. Where the rate varies,
-    as in a screen recording, the model is given the frame that is on show at that time.
+    as in a screen recording, it is given the `header` of a video that films the player's screen.
     """
 
-    def __init__(self, times: Sequence[float], fps: float) -> None:
-        self._times = times
-        self._fps = fps
-        drifts = (time - times[0] - index / fps for index, time in enumerate(times))
+    def __init__(self, header: VideoHeader) -> None:
+        drifts = (time - index / header.fps for index, time in enumerate(header.times))
         self._is_steady = all(abs(drift) <= STEADY_SECONDS for drift in drifts)
+        if not self._is_steady and header.fps < LEAST_FPS:
+            header = replace(header, fps=SCREEN_FPS, frames=math.ceil(header.seconds * SCREEN_FPS))
+        self.header = header
 
     def frame_for(self, index: int) -> int:
         if self._is_steady:
             return index
-        return bisect_right(self._times, self._times[0] + index / self._fps) - 1
+        return bisect_right(self.header.times, index / self.header.fps) - 1

@@ -2,13 +2,18 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
 
-from av import FFmpegError, VideoFrame, VideoStream
+from av import FFmpegError, VideoCodecContext, VideoFrame, VideoStream
 
+from triptych.errors import InvalidRequest
 from triptych.media.readers.timeline import Timeline, VideoPacket
 
 NumberedFrames = Iterator[tuple[int, VideoFrame]]
-FrameFinder = Callable[[Iterable[VideoPacket], VideoStream, Timeline, set[int]], NumberedFrames]
+FrameFinder = Callable[
+    [Iterable[VideoPacket], VideoCodecContext, Timeline, set[int]], NumberedFrames
+]
 
 # Each thread holds pictures of its own, and the encoder needs cores too.
 DECODER_THREADS = min(4, len(os.sched_getaffinity(0)))
@@ -21,19 +26,38 @@ class UnexpectedFrame(Exception):
     """The decoder gave a damaged frame, or another one than the timestamps promised."""
 
 
-def set_up_decoder(stream: VideoStream, declared_pixels: int) -> None:
+def strict_decoder(stream: VideoStream) -> VideoCodecContext:
+    """A decoder for the stream that reports all the damage it can."""
     decoder = stream.codec_context
-    decoder.thread_type = "AUTO"
+    # FFmpeg's own for VP9 gives the same pixels, and hardly ever reports any. This has only 8 bits.
+    if decoder.name == "vp9" and decoder.pix_fmt == "yuv420p":
+        decoder = VideoCodecContext.create("libvpx-vp9", "r")
+    return _set_up(decoder, stream, "AUTO")
+
+
+def first_frame(packets: Iterable[VideoPacket], stream: VideoStream) -> VideoFrame:
+    # The stream's own decoder passes on what the container says. It reads no further than it must.
+    decoder = _set_up(stream.codec_context, stream, "SLICE")
+    for packet in chain(packets, [None]):
+        with suppress(FFmpegError):  # which counts only if a sampled frame depends on it
+            for frame in decoder.decode(packet):
+                return frame
+    raise InvalidRequest("it is damaged: its first frame cannot be decoded")
+
+
+def _set_up(decoder: VideoCodecContext, stream: VideoStream, threads: str) -> VideoCodecContext:
+    decoder.thread_type = threads
     decoder.thread_count = DECODER_THREADS
-    most_pixels = min(max(2 * declared_pixels, MOST_UNDECLARED_PIXELS), 2**30)
+    most_pixels = min(max(2 * stream.width * stream.height, MOST_UNDECLARED_PIXELS), 2**30)
     # Without `explode`, a decoder paints over the damage that it finds. H.264's marks such a
     # frame as corrupt, and with `explode` it could not start at an open GOP.
     checks = "crccheck" if decoder.name == "h264" else "crccheck+explode"
     decoder.options = {"err_detect": checks, "max_pixels": str(most_pixels)}
+    return decoder
 
 
 def by_seeking(
-    packets: Iterable[VideoPacket], stream: VideoStream, timeline: Timeline, wanted: set[int]
+    packets: Iterable[VideoPacket], decoder: VideoCodecContext, timeline: Timeline, wanted: set[int]
 ) -> NumberedFrames:
     """Decode from the keyframe before each wanted frame, and pass over the packets in between.
 
@@ -42,6 +66,7 @@ def by_seeking(
     """
     numbered = _numbered(packets, timeline)
     last_fed = -1
+    is_draining = False
 
     def packets_from(start: int) -> Iterator[VideoPacket]:
         nonlocal last_fed
@@ -49,24 +74,38 @@ def by_seeking(
             if number >= start:
                 last_fed = number
                 yield packet
+                if is_draining:
+                    return
             elif packet.has_sidedata("new_extradata"):
                 raise UnexpectedFrame("the decoder would miss a change of its parameters")
 
-    frames: NumberedFrames = iter(())
+    decoded: Iterator[VideoFrame] = iter(())
+
+    def check_the_rest() -> None:
+        """A frame may depend on a later one, whose damage shows only when that comes out."""
+        nonlocal is_draining
+        is_draining = True
+        if any(frame.is_corrupt for frame in decoded):
+            raise UnexpectedFrame("a frame cannot be decoded")
+        is_draining = False
+
     for index in sorted(wanted):
         point = timeline.seek_point_for(index)
         if point.packet > last_fed:
-            stream.codec_context.flush_buffers()
-            frames = _consecutive(_decoded(stream, packets_from(point.packet)), point.frame)
+            check_the_rest()
+            decoder.flush_buffers()
+            decoded = _decoded(decoder, packets_from(point.packet))
+            frames = _consecutive(decoded, point.frame)
         yield next((number, frame) for number, frame in frames if number == index)
+    check_the_rest()
 
 
 def by_counting(
-    packets: Iterable[VideoPacket], stream: VideoStream, timeline: Timeline, wanted: set[int]
+    packets: Iterable[VideoPacket], decoder: VideoCodecContext, timeline: Timeline, wanted: set[int]
 ) -> NumberedFrames:
     """Decode every frame. Only the total shows that none was lost, which would shift the rest."""
     count = 0
-    for frame in _decoded(stream, (packet for _, packet in _numbered(packets, timeline))):
+    for frame in _decoded(decoder, (packet for _, packet in _numbered(packets, timeline))):
         if frame.pts == NOT_SHOWN:
             continue
         if frame.is_corrupt:
@@ -100,10 +139,10 @@ def _consecutive(frames: Iterable[VideoFrame], first: int) -> NumberedFrames:
     raise UnexpectedFrame(f"frame {expected} cannot be decoded")
 
 
-def _decoded(stream: VideoStream, packets: Iterable[VideoPacket]) -> Iterator[VideoFrame]:
+def _decoded(decoder: VideoCodecContext, packets: Iterable[VideoPacket]) -> Iterator[VideoFrame]:
     try:
         for packet in packets:
-            yield from stream.decode(packet)
-        yield from stream.decode(None)
+            yield from decoder.decode(packet)
+        yield from decoder.decode(None)
     except FFmpegError as error:
         raise UnexpectedFrame(f"a frame cannot be decoded: {error.strerror}") from None

@@ -14,6 +14,8 @@ from triptych.errors import InvalidRequest
 VideoPacket: TypeAlias = "Packet[VideoStream]"  # generic only to a type checker
 
 VP8_SHOW_FRAME = 0x10
+BROADCAST_FORMATS = ("mpegts", "mpeg")
+LONGEST_BROADCAST_GAP_SECONDS = 10  # as FFmpeg's own command allows
 
 
 class SeekPoint(NamedTuple):
@@ -41,6 +43,8 @@ def packets_of(container: InputContainer, stream: VideoStream) -> Iterator[Video
     """The packets from the first keyframe on, since those before it cannot be decoded."""
     has_started = False
     for packet in container.demux(stream):
+        if container.format.name in BROADCAST_FORMATS:
+            packet.is_corrupt = False  # a join looks like a loss, so the decoder must judge
         if packet.is_corrupt:
             raise InvalidRequest("it is truncated: a frame's data is incomplete")
         has_started = has_started or packet.is_keyframe
@@ -52,14 +56,12 @@ def read_timeline(container: InputContainer, stream: VideoStream) -> Timeline:
     shown: list[tuple[int, int, int]] = []  # each frame's timestamp, packet and duration
     keyframes: list[int] = []
     start = 0
-    for number, packet in enumerate(packets_of(container, stream)):
-        if packet.pts is None:
-            raise InvalidRequest("it is damaged: a frame has no timestamp")
+    for number, (pts, packet) in enumerate(_timed(container, stream)):
         if number == 0:
-            start = packet.pts
+            start = pts
         # A clip that was cut at an open GOP keeps frames which need pictures from before the cut.
-        if packet.pts >= start and not _is_hidden(packet):
-            shown.append((packet.pts, number, packet.duration or 0))
+        if pts >= start and not _is_hidden(packet):
+            shown.append((pts, number, packet.duration or 0))
             if packet.is_keyframe:
                 keyframes.append(number)
     if not shown:
@@ -73,6 +75,23 @@ def read_timeline(container: InputContainer, stream: VideoStream) -> Timeline:
     mean_duration = times[-1] / max(1, len(times) - 1)
     last_duration = float(shown[-1][2] * tick) or mean_duration
     return Timeline(times, times[-1] + last_duration, frame_of_packet, sorted(seek_points))
+
+
+def _timed(container: InputContainer, stream: VideoStream) -> Iterator[tuple[int, VideoPacket]]:
+    """Each packet with its time. In a stream that was joined from parts, the clock starts again."""
+    may_jump = container.format.name in BROADCAST_FORMATS
+    longest_gap = LONGEST_BROADCAST_GAP_SECONDS / (stream.time_base or 1)
+    shift, last = 0, None
+    for packet in packets_of(container, stream):
+        # AVI keeps only the order of decoding.
+        pts = packet.dts if container.format.name == "avi" or packet.pts is None else packet.pts
+        if pts is None:
+            raise InvalidRequest("it is damaged: a frame has no timestamp")
+        if may_jump and packet.dts is not None:
+            if last is not None and not 0 <= packet.dts - last <= longest_gap:
+                shift += last + (packet.duration or 1) - packet.dts
+            last = packet.dts
+        yield pts + shift, packet
 
 
 def _is_hidden(packet: VideoPacket) -> bool:

@@ -111,13 +111,11 @@ class VideoFamily(ClipFamily):
         """How many frames `sample` takes at most. Call it first, to check the limits."""
         self._check_settings()
         count = self._count_frames(header) if self.settings.do_sample_frames else header.frames
-        if count > header.frames:
-            raise InvalidRequest(f"{count} frames are to be sampled, but it has {header.frames}")
-        if count < 1:
-            raise InvalidRequest(
-                f"{self._family.title} needs at least {self.frames_per_group} frames of it"
-            )
-        return count
+        return min(max(count, self.frames_per_group), header.frames)
+
+    def economical_options(self) -> pb.ProcessorOptions:
+        """What to give up first, before any frames, if a video is too large."""
+        return pb.ProcessorOptions()
 
     def sample(self, header: VideoHeader) -> SampledVideo:
         """Choose the frames that the stock processor would, and their size."""

@@ -38,9 +38,11 @@ def frames_key(frames: str, salt: str) -> bytes:
     return _salted(salt, f"frames {frames}".encode()).digest()
 
 
-def corrected_image_key(key: bytes) -> bytes:
-    """The store's key for an image under whose own key there may be embeddings of wrong pixels."""
-    return hashlib.sha256(b"corrected " + key).digest()
+def revised_image_key(key: bytes, revision: int) -> bytes:
+    """The store's key for an image, clear of the embeddings of its earlier, wrong readings."""
+    for _ in range(revision):
+        key = hashlib.sha256(b"corrected " + key).digest()
+    return key
 
 
 def tile_key(tile: Tile, salt: str) -> bytes:

@@ -1,18 +1,13 @@
 """The elements that WebM and MKV files are made of."""
 
-import math
-import struct
+import zlib
 from collections.abc import Iterator
 
-import numpy as np
-
 from triptych.errors import InvalidRequest
-from triptych.media.readers.containers.orientation import Orientation
 
-HEADER, SEGMENT, CLUSTER, TRACKS, TRACK = 0x1A45DFA3, 0x18538067, 0x1F43B675, 0x1654AE6B, 0xAE
-VIDEO, PROJECTION, YAW, ROLL = 0xE0, 0x7670, 0x7673, 0x7675
+HEADER, SEGMENT, CLUSTER, TRACKS, CHECKSUM = 0x1A45DFA3, 0x18538067, 0x1F43B675, 0x1654AE6B, 0xBF
 # A cluster's timestamp, position, previous size, blocks and silent tracks; padding and checksums.
-IN_A_CLUSTER = {0xE7, 0xA7, 0xAB, 0xA3, 0xA0, 0x5854, 0xEC, 0xBF}
+IN_A_CLUSTER = {0xE7, 0xA7, 0xAB, 0xA3, 0xA0, 0x5854, 0xEC, CHECKSUM}
 # A segment's seek head, info, cues, attachments, chapters and tags.
 METADATA = {0x114D9B74, 0x1549A966, 0x1C53BB6B, 0x1941A469, 0x1043A770, 0x1254C367}
 KNOWN = {HEADER, SEGMENT, CLUSTER, TRACKS} | IN_A_CLUSTER | METADATA
@@ -24,36 +19,16 @@ def check(data: bytes) -> None:
         kinds = {inner for inner, _ in _elements(body)} if kind == CLUSTER else {kind}
         if not kinds <= KNOWN:
             raise _damaged()
-
-
-def orientation(data: bytes) -> Orientation:
-    """That of the first video track. PyAV tells this only of a decoded frame."""
-    video = next(_find(_segment(data), TRACKS, TRACK, VIDEO), memoryview(b""))
-    is_mirrored = abs(_degrees(video, YAW)) == 180
-    angle = math.radians(_degrees(video, ROLL))
-    cos, sin = math.cos(angle), math.sin(angle)
-    mirror = np.diag([-1.0 if is_mirrored else 1.0, 1.0])
-    return Orientation.nearest_to(mirror @ np.array([[cos, -sin], [sin, cos]]))
-
-
-def _degrees(video: memoryview, kind: int) -> float:
-    value = next(_find(video, PROJECTION, kind), b"")
-    if len(value) not in (4, 8):
-        return 0.0
-    degrees: float = struct.unpack(">f" if len(value) == 4 else ">d", value)[0]
-    return degrees if math.isfinite(degrees) else 0.0
+        has_checksum = kind == CLUSTER and bytes(body[:2]) == bytes([CHECKSUM, 0x84])
+        if has_checksum and int.from_bytes(body[2:6], "little") != zlib.crc32(body[6:]):
+            raise InvalidRequest("it is damaged: a cluster does not match its checksum")
 
 
 def _segment(data: bytes) -> memoryview:
-    for segment in _find(memoryview(data), SEGMENT):
-        return segment
+    for kind, body in _elements(memoryview(data)):
+        if kind == SEGMENT:
+            return body
     raise _truncated()
-
-
-def _find(parent: memoryview, kind: int, *deeper: int) -> Iterator[memoryview]:
-    for found, body in _elements(parent):
-        if found == kind:
-            yield from _find(body, *deeper) if deeper else [body]
 
 
 def _elements(parent: memoryview) -> Iterator[tuple[int, memoryview]]:

@@ -5,12 +5,16 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 import av
 from av.container import InputContainer
+from av.stream import Disposition, Stream
 
 from triptych.errors import InvalidRequest
-from triptych.media.readers.containers import matroska, mp4, sound
+from triptych.media.readers.containers import endings, matroska, mp4, sound
+
+Track = TypeVar("Track", bound=Stream)
 
 
 @dataclass(frozen=True)
@@ -29,17 +33,24 @@ WAV = ContainerFormat("WAV", "wav", rb"(RIFF|RF64)....WAVE", sound.check_wav)
 MP3 = ContainerFormat("MP3", "mp3", rb"\0*\xff[\xe2\xe3\xf2-\xf5\xfa-\xfd]", sound.check_mp3)
 FLAC = ContainerFormat("FLAC", "flac", rb"fLaC")
 OGG = ContainerFormat("Ogg", "ogg", rb"OggS", sound.check_ogg)
+AAC = ContainerFormat("AAC", "aac", rb"\xff[\xf0\xf1\xf8\xf9]")
+AIFF = ContainerFormat("AIFF", "aiff", rb"FORM....AIF")
+AMR = ContainerFormat("AMR", "amr", rb"#!AMR")
+AVI = ContainerFormat("AVI", "avi", rb"RIFF....AVI ", endings.check_avi)
+GIF = ContainerFormat("GIF", "gif", rb"GIF8[79]a", endings.check_gif)
+# A camcorder's has four more bytes before each packet.
+MPEG_TS = ContainerFormat("MPEG-TS", "mpegts", rb"(G.{187}){2}G|(....G.{187}){2}....G")
+MPEG_PS = ContainerFormat("MPEG-PS", "mpeg", rb"\0\0\x01\xba")
 
 # What users are likely to send instead, so that the refusal can name it.
 OTHER_SIGNATURES = {
     "a playlist": rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat|\[playlist\]|(<\?xml[^>]*>\s*)?<MPD)",
     "a web page": rb"\s*<(!DOCTYPE|!doctype|html)",
     "a picture": rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP",
-    "an AVI file": rb"RIFF....AVI ",
     "an FLV file": rb"FLV\x01",
-    "an MPEG stream": rb"G.{187}G.{187}G|\0\0\x01\xba",
-    "a raw AAC stream": rb"\xff[\xf0\xf1\xf8\xf9]",
-    "an AIFF file": rb"FORM....AIF",
+    "a Windows Media file": rb"\x30\x26\xb2\x75",
+    "an AAC file": AAC.signature,
+    "an AIFF file": AIFF.signature,
     "a WAV file": WAV.signature,
     "an MP3 file": MP3.signature,
     "a FLAC file": FLAC.signature,
@@ -50,13 +61,18 @@ SIGNATURE_BYTES = 4096
 
 def checked_format(data: bytes, accepted: Sequence[ContainerFormat]) -> ContainerFormat:
     """The file's format, if it is an accepted one and the file is whole."""
+    container_format = identified_format(data, accepted)
+    if container_format.check:
+        container_format.check(data)
+    return container_format
+
+
+def identified_format(data: bytes, accepted: Sequence[ContainerFormat]) -> ContainerFormat:
     if not data:
         raise InvalidRequest("it is empty")
     opening = bytes(sound.without_id3(data)[:SIGNATURE_BYTES])
     for candidate in accepted:
         if re.match(candidate.signature, opening, re.DOTALL):
-            if candidate.check:
-                candidate.check(data)
             return candidate
     names = " or ".join(", ".join(each.name for each in accepted).rsplit(", ", 1))
     for description, signature in OTHER_SIGNATURES.items():
@@ -87,6 +103,11 @@ def open_container(
     except av.FFmpegError as error:
         cause = "truncated" if isinstance(error, EOFError) else "damaged"
         raise InvalidRequest(f"it is {cause}: {error.strerror}") from None
+
+
+def default_track(tracks: Sequence[Track]) -> Track:
+    """The one that a player takes."""
+    return next((each for each in tracks if each.disposition & Disposition.default), tracks[0])
 
 
 def _check_index(container: InputContainer, file_bytes: int) -> None:

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triptych import v1 as pb
-from triptych.errors import InvalidRequest
 from triptych.media.expansion import LONGEST_SECONDS, SampledVideo
 from triptych.models.clips.video import Frame, VideoFamily, channels_first, metadata_of
 from triptych.protocol.processor_options import given_options
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
     from triptych.media.readers.headers import VideoHeader
     from triptych.models.family import Tile
 
+CLIENT_FPS = 2
 SHARED_DEFAULTS = {
     "temporal_patch_size": 2,
     "merge_size": 2,
@@ -118,13 +118,25 @@ class Qwen25Video(QwenVideo):
     def _settings_from(self, stored: dict[str, Any]) -> dict[str, Any]:
         settings = super()._settings_from(stored)
         edges = {name: size for name, size in settings["size"].items() if name.endswith("_edge")}
+        if not settings["do_sample_frames"]:
+            # transformers would take every frame. It expects the sample of Qwen's own client.
+            settings["do_sample_frames"] = True
+            settings["fps"] = settings["fps"] or CLIENT_FPS
         return settings | {"size": self.defaults["size"] | edges | _as_edges(stored)}
+
+    def economical_options(self) -> pb.ProcessorOptions:
+        """Checkpoints allow a frame as many pixels as an image, but Qwen's client does not."""
+        least, most = self.settings.size["shortest_edge"], self.defaults["size"]["longest_edge"]
+        is_larger = self.settings.size["longest_edge"] > most >= least
+        return pb.ProcessorOptions(max_pixels=most if is_larger else None)
 
     def _bounds_in(self, options: pb.ProcessorOptions) -> dict[str, int]:
         return super()._bounds_in(options) | _as_edges(dict(given_options(options)))
 
     def _count_frames(self, header: VideoHeader) -> int:
         settings, group = self.settings, self.frames_per_group
+        if (settings.num_frames or 0) >= header.frames:
+            return header.frames
         if settings.num_frames:
             return int(round(settings.num_frames / group) * group)
         if not settings.fps:
@@ -198,8 +210,7 @@ class Qwen3Video(QwenVideo):
     def _resized_size(self, width: int, height: int, frames: int) -> tuple[int, int]:
         """The bounds are on the pixels of all the frames together."""
         settings, side, group = self.settings, self._token_side, self.frames_per_group
-        if frames < group:
-            raise InvalidRequest(f"{self._family.title} needs at least {group} frames of it")
+        frames = max(frames, group)  # a single one is repeated
         least, most = settings.size["shortest_edge"], settings.size["longest_edge"]
         if settings.cap_pixels_per_frame:
             for_each = min(settings.max_video_tokens * side**2, most // frames)

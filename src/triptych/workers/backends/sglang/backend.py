@@ -13,6 +13,7 @@ from torch import Tensor
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, Mismatch, Unavailable
+from triptych.models.digests import whole_fingerprint
 from triptych.models.halves import load_skeleton
 from triptych.protocol.names import stage_name
 from triptych.protocol.prompts import prompt_digest
@@ -205,7 +206,7 @@ class SglangBackend:
         neither.
         """
         digest = prompt_digest(job.prompt, job.generated)
-        key = f"{rendezvous.room} {digest} {self._worker.model.fingerprint}"
+        key = f"{rendezvous.room} {digest} {whole_fingerprint(self._worker.model)}"
         return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest()) >> 1
 
 

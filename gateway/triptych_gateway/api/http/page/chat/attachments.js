@@ -9,8 +9,8 @@ const BASE64_GROWTH = 4 / 3;
 const PDF_OR_TIFF = /^(%PDF-|II[*+]\0|MM\0[*+])/;
 const SAFETENSORS = /^.{4}\0{4}\{/s;
 // For files to which the system gives no media type. A test keeps these equal to the commands'.
-const VIDEO_NAME = /\.(mp4|m4v|mov|webm|mkv)$/i;
-const AUDIO_NAME = /\.(wav|mp3|flac|opus|ogg|oga|m4a|weba|mka)$/i;
+const VIDEO_NAME = /\.(mp4|m4v|mov|webm|mkv|avi|ts|mts|m2ts|mpg|mpeg|vob|3gp)$/i;
+const AUDIO_NAME = /\.(wav|mp3|flac|opus|ogg|oga|m4a|weba|mka|aac|aif|aiff|amr)$/i;
 
 /** Throws an error that tells the user why, if the file cannot be sent. `limits` may be null. */
 export async function readAttachment(file, limits) {

@@ -16,7 +16,7 @@ class Orientation:
     flip_top_bottom: bool = False
 
     @classmethod
-    def nearest_to(cls, matrix: NDArray[np.float64]) -> Self:
+    def nearest_to(cls, matrix: NDArray[np.int32]) -> Self:
         """For a display matrix, which shows the stored pixel (x, y) at `(x, y) @ matrix`."""
         (a, b), (c, d) = matrix.tolist()
         if abs(b) > abs(a):
