@@ -1,14 +1,14 @@
-"""The manual's links lead somewhere, and the flags that it names exist."""
+"""The manual's links lead somewhere, the flags that it names exist, and their table is current."""
 
 import re
 from pathlib import Path
 
 import pytest
 
-from tests.support import surface
+from scripts import generate_flags
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SCRIPTS = [
     *(ROOT / "benchmarks").rglob("*.py"),
     ROOT / "scripts/smoke/__main__.py",
@@ -25,7 +25,12 @@ OTHER_PROGRAMS_FLAGS = {
 }
 FLAG = r"(?<![\w-])--[a-z][a-z0-9-]*"
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+def name(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=name)
 
 
 def prose(page):
@@ -51,7 +56,8 @@ def resolves(page, link):
 
 @pytest.fixture(scope="module")
 def known_flags():
-    known = set(re.findall(FLAG, "\n".join(surface.flags())))
+    first_column = re.findall(r"^\|[^|]*", generate_flags.render(), re.MULTILINE)
+    known = {"--version", *re.findall(FLAG, "\n".join(first_column))}
     for script in SCRIPTS:
         known.update(re.findall(rf'add(?:_argument)?\(\s*"({FLAG})"', script.read_text()))
     return known.union(*OTHER_PROGRAMS_FLAGS.values())
@@ -65,11 +71,16 @@ def test_every_link_resolves(page):
 @each_page
 def test_every_flag_exists(page, known_flags):
     text = page.read_text()
-    if page.name == "coming-from-vllm.md":  # the first column of its tables is vLLM's
+    if page.name == "vllm.md":  # the first column of its tables is vLLM's
         text = re.sub(r"^\|[^|]*", "", text, flags=re.MULTILINE)
     assert set(re.findall(FLAG, text)) - known_flags == set()
 
 
 def test_the_readme_lists_every_page():
     readme, *manual = PAGES
-    assert {f"docs/{page.name}" for page in manual} - set(relative_links(readme)) == set()
+    assert set(map(name, manual)) - set(relative_links(readme)) == set()
+
+
+def test_the_table_of_flags_is_current():
+    advice = "run `python scripts/generate_flags.py`"
+    assert generate_flags.PAGE.read_text() == generate_flags.render(), advice

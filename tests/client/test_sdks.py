@@ -30,7 +30,7 @@ def make(target):
 
 
 def test_the_grpcurl_page(smolvlm, expected):
-    page = (ROOT / "docs/grpcurl.md").read_text()
+    page = (ROOT / "docs/contributing/grpcurl.md").read_text()
     script = "\n".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))
     path = os.pathsep.join(
         [*(str(Path(tool(name)).parent) for name in ("grpcurl", "jq")), os.defpath]
