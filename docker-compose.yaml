@@ -1,4 +1,4 @@
-# Qwen2.5-VL-7B on three GPUs. docs/deployment.md has the variables, and the files for fewer GPUs.
+# Qwen2.5-VL-7B on three GPUs. docs/guides/deployment.md has the variables, and other layouts.
 name: triptych
 
 x-environment: &environment

@@ -1,4 +1,4 @@
-# The stack of ../kubernetes, with each stage scaled by KEDA. docs/scaling.md explains the rule.
+# The stack of ../kubernetes, with each stage scaled by KEDA. docs/guides/scaling.md has the rule.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 

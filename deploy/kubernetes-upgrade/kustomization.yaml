@@ -1,5 +1,5 @@
 # The bridge: a second set of workers, which serves while those of ../kubernetes are replaced. It
-# takes their model and images, and joins their Services. docs/upgrades.md has the steps.
+# takes their model and images, and joins their Services. docs/guides/upgrades.md has the steps.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 
