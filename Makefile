@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 PYTEST := PATH="$(CURDIR)/.tools/bin:$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist loadgroup
 comma := ,
 
-# The container images. docs/deployment.md explains these.
+# The container images. docs/guides/deployment.md explains these.
 BUILDER ?= $(if $(shell command -v docker),docker,buildah)
 REGISTRY ?=
 TAG ?= latest

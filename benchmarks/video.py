@@ -21,8 +21,7 @@ import psutil
 
 from tests.support import clips
 from triptych import Client
-from triptych.media.readers.pool import ReaderPool
-from triptych.media.readers.video import read_frames, read_video_header
+from triptych.media.sandbox.pool import ReaderFile, ReaderPool
 from triptych_cli.supervisor import UpSettings
 from triptych_cli.up import running_stack
 
@@ -85,14 +84,16 @@ def print_row(name: str, first: float, second: float, digits: int) -> None:
 def reader_cost(data: bytes) -> Cost:
     """In a new reader process, which has already loaded its libraries."""
     pool = ReaderPool(timeout_seconds=600)
-    asyncio.run(pool.call(read_video_header, clips.video()))
 
-    async def read() -> None:
-        header = await pool.call(read_video_header, data)
+    async def read(data: bytes) -> None:
+        video = ReaderFile(pool, "triptych.media.video.file:VideoFile", data)
+        header = await video.call("header")
         indices = np.linspace(0, header.frames - 1, SAMPLED_FRAMES, dtype=int).tolist()
-        await pool.call(read_frames, data, indices)
+        await video.call("frames", indices)
+        video.close()
 
-    cost = cost_of(lambda: asyncio.run(read()))
+    asyncio.run(read(clips.video()))
+    cost = cost_of(lambda: asyncio.run(read(data)))
     for reader in psutil.Process().children():
         reader.kill()
         reader.wait()

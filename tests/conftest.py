@@ -18,6 +18,7 @@ if "TEST_DEVICE" not in os.environ:
 pytest.register_assert_rewrite("tests.support")
 
 LAST_RELEASE = "488528c"
+SYSTEM_FIXTURES = {"smolvlm", "browser_page", "released"}  # a test that uses one is a system test
 
 
 @pytest.hookimpl(wrapper=True)
@@ -35,6 +36,8 @@ def pytest_collection():
 def pytest_collection_modifyitems(items):
     """Tests that share a costly fixture run in one process."""
     for item in items:
+        if SYSTEM_FIXTURES & set(item.fixturenames):
+            item.add_marker(pytest.mark.system)
         group = "smolvlm" if "smolvlm" in item.fixturenames else item.module.__name__
         item.add_marker(pytest.mark.xdist_group(group))
 

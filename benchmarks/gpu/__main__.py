@@ -54,7 +54,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     add("--output", type=Path, default=Path("build/gpu"), help="for the model and the logs")
     options, flags = parser.parse_known_args()
     if options.device != "cpu" and not torch.cuda.is_available():
-        parser.error("torch sees no GPU; docs/performance.md says how to try this on a CPU")
+        parser.error("torch sees no GPU; to try a CPU, see docs/reference/performance.md")
     if "," in options.device:
         parser.error("--device takes one device, since the floors are those of one")
     names = [*options.servers, *(name for name, _ in options.peer)]

@@ -27,7 +27,7 @@ from triptych_cli.connection import Connection
 from triptych_cli.doctor import doctor
 from triptych_cli.flags import PlainHelpCommand, with_flags
 from triptych_cli.launch.process import run_service
-from triptych_cli.launch.supervisor import UpSettings
+from triptych_cli.supervisor import UpSettings
 
 app = typer.Typer(
     help="Serves vision-language models as encoder, prefill and decode stages.",

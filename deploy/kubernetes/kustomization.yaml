@@ -23,5 +23,5 @@ configMapGenerator:
 
 # Point these at where you pushed the images.
 images:
-  - {name: triptych-gateway, newName: triptych-gateway, newTag: 0.1.0}
-  - {name: triptych-worker, newName: triptych-worker, newTag: 0.1.0}
+  - {name: triptych-gateway, newName: triptych-gateway, newTag: 0.2.0}
+  - {name: triptych-worker, newName: triptych-worker, newTag: 0.2.0}

@@ -6,9 +6,10 @@ from contextlib import aclosing, contextmanager
 from functools import partial
 
 from triptych import v1 as pb
-from triptych.errors import InvalidRequest, Unavailable
+from triptych.errors import Unavailable
 from triptych.media.sources import Attachment
 from triptych.models.checkpoint import Checkpoint
+from triptych.multimodal.messages import only_item
 from triptych.protocol.names import stage_name
 from triptych.protocol.prompts import check_token_ids
 from triptych.rpc.admission import Reservation
@@ -104,21 +105,13 @@ class Gateway:
             return prepared.prompt.token_ids
 
     async def embed(self, source: Attachment, options: pb.ProcessorOptions) -> bytes:
-        """The embeddings of an image, a video or a sound, as a file that can stand in for it."""
+        """The embeddings of an image, a video or audio, as a file that can stand in for it."""
         with self._under_way(), self.queues.memory.reserve() as memory:
-            loaded, *other_pages = await self._preparer.load_images([source], options, memory)
-            if other_pages and loaded.frames:
-                raise InvalidRequest(
-                    "an embedding file holds frames or audio; set use_audio_in_video to false"
-                )
-            if other_pages:
-                raise InvalidRequest(
-                    f"it has {len(other_pages) + 1} pages, but an embedding file holds one image"
-                )
-            modalities = frozenset([loaded.expansion.modality]) - {pb.MODALITY_UNSPECIFIED}
+            item = only_item(await self._preparer.load_images([source], options, memory))
+            modalities = frozenset(filter(None, [item.message.modality]))
             needs = WorkerNeeds(encoder=True, modalities=modalities)
-            encoder = await self._router.least_busy_encoder(needs, loaded.expansion.rows)
-            return await encoder.export(loaded)
+            encoder = await self._router.least_busy_encoder(needs, item.placeholders.rows)
+            return await encoder.export(item)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         check_token_ids(token_ids, self._vocabulary_size)

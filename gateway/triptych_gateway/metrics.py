@@ -65,7 +65,10 @@ class GatewayMetrics:
 
 
 class MetricTotals(Collector):
-    """One process's metrics, with those of its siblings added."""
+    """One process's metrics, with those of its siblings added.
+
+    prometheus-client's multiprocess mode reports 0 for a gauge that is worked out when it is read.
+    """
 
     def __init__(self, own: CollectorRegistry, reports: list[Report]) -> None:
         self._own = own

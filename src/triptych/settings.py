@@ -64,7 +64,7 @@ class Limits(Settings):
     max_image_pixels: int = Field(DEFAULT_MAX_PIXELS, gt=0)
     """The most pixels in one image or frame, both as it comes and as the model resizes it."""
     max_images: int = Field(32, ge=0)
-    """The most images in one request. A document, a video or a sound counts as one."""
+    """The most images in one request. A document, a video or audio counts as one."""
     max_document_bytes: int = Field(128 * MIB, gt=0)
     """The largest PDF, or other file that is sent as a document."""
     max_pages: int = Field(100, gt=0)
@@ -78,11 +78,11 @@ class Limits(Settings):
     max_video_pixels: int = Field(2**28, gt=0)
     """The most pixels in all of one video's sampled frames, as the model resizes them."""
     max_audio_bytes: int = Field(32 * MIB, gt=0)
-    """The largest sound file."""
+    """The largest audio file."""
     max_audio_seconds: float = Field(600, gt=0)
-    """The longest sound that is decoded. The model may have a lower limit of its own."""
+    """The longest audio that is decoded. The model may have a lower limit of its own."""
     media_timeout_seconds: float = Field(30, gt=0)
-    """The longest that one step of reading a PDF, a video or a sound may take."""
+    """The longest that one step of reading a PDF, a video or audio may take."""
     max_json_depth: int = Field(100, gt=0)
     """The deepest nesting in an HTTP body or a JSON schema."""
     max_json_items: int = Field(500_000, gt=0)
@@ -90,9 +90,9 @@ class Limits(Settings):
     max_format_bytes: int = Field(MIB, gt=0)
     """The largest JSON schema, regex or list of choices."""
     max_format_states: int = Field(250_000, gt=0)
-    """The lexer states that a format may reach on a worker, for all of a request's answers."""
+    """The lexer states that a grammar may reach on a worker, for all of a request's answers."""
     max_format_seconds: float = Field(3, gt=0)
-    """The processor time for compiling a format, and for checking an answer against a schema."""
+    """The processor time for compiling a grammar, and for checking an answer against a schema."""
     max_stop_strings: int = Field(64, ge=0)
     """The most stop strings in one request."""
     max_stop_characters: int = Field(1000, gt=0)

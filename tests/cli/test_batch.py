@@ -24,7 +24,7 @@ from tests.support.processes import TRIPTYCH, by_module
 from tests.support.stack import WORKERS, eventually, running_stack, serve
 from triptych import v1 as pb
 from triptych.errors import TriptychError
-from triptych.media.pictures import load_picture
+from triptych.media.image.decoding import load_image
 from triptych.rpc.addresses import free_port
 from triptych.settings import Limits
 from triptych_cli.batch import job, sender
@@ -259,7 +259,7 @@ def test_a_page_cut_from_a_tiff_has_the_same_pixels(tmp_path, mode):
     (tmp_path / "a.tif").write_bytes(tiff)
     page = cut_page(str(tmp_path / "a.tif"), 2)
     assert profile == Image.open(io.BytesIO(page)).info["icc_profile"]
-    assert load_picture(page, Limits()).tobytes() == load_picture(tiff, Limits(), 2).tobytes()
+    assert load_image(page, Limits()).tobytes() == load_image(tiff, Limits(), 2).tobytes()
 
 
 async def test_a_pdf_that_hangs_its_reader_fails_alone(stack, batch, folder, output, monkeypatch):

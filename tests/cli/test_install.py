@@ -74,7 +74,7 @@ def test_up_and_ask(wheel, tiny, tmp_path, source):
 def test_the_bare_package_names_the_missing_extra(wheel, tmp_path):
     command = install(tmp_path / "env", wheel)
     assert "--image" in run("ask", "--help", command=command).stdout
-    modules = "import triptych_cli.batch.job, triptych.media.readers.script"
+    modules = "import triptych_cli.batch.job, triptych.media.sandbox.script"
     assert run("-c", modules, command=command.with_name("python")).stderr == ""
     for name, extra in [("up", "serve"), ("gateway", "gateway"), ("decode", "hf")]:
         assert f'pip install ".[{extra}]"' in run(name, command=command).stderr

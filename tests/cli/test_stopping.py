@@ -17,7 +17,7 @@ from tests.support.processes import is_gone, triptych_up, wait_until
 from tests.support.stack import WORKERS, eventually, paused, serve, wait_for_workers
 from triptych import Answer, AsyncClient, Client, TriptychError
 from triptych.errors import Unavailable
-from triptych.media.readers.pool import ReaderProcess
+from triptych.media.sandbox.pool import ReaderProcess
 from triptych.workers.worker import QUIET_SECONDS
 from triptych_cli.launch.signals import HOLD_WAIT_SECONDS
 

@@ -19,6 +19,7 @@ from triptych_cli.launch.signals import ECHO_SECONDS
 from triptych_cli.main import app
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_during_start_up_leaves_no_process(tiny, tmp_path, number):
     with triptych_up(tmp_path, "--model", tiny("llava")) as up:

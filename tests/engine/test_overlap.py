@@ -20,10 +20,10 @@ from triptych.runner import tensors
 from triptych.runner.batch import pack
 from triptych.runner.block_tables import BlockTables
 from triptych.runner.executor import DeviceExecutor
+from triptych.runner.hf import HfRunner
 from triptych.runner.interface import RunnerInputs
 from triptych.runner.plan import Chunk
 from triptych.runner.sampling.sampler import sample
-from triptych.runner.stock import StockRunner
 
 BLOCK_SIZE, TOKENS, CPU = 4, 9, torch.device("cpu")
 OPTIONS = [
@@ -54,7 +54,7 @@ def expected(inputs):
         each.block_table = list(range(10))
         while not each.transcript.finish:
             batch = pack([Chunk(each, 0, len(each))], BlockTables(inputs.layout, CPU))
-            [token] = sample(StockRunner(inputs)(batch), [each.transcript])
+            [token] = sample(HfRunner(inputs)(batch), [each.transcript])
             each.transcript.append(*token)
         answers.append(each.transcript.token_ids[-TOKENS:])
     return answers
@@ -70,7 +70,7 @@ class Rig:
         self.events = []
         self.after_forward = lambda batch, logits: None
         self.at_event = lambda: None
-        self._runner = StockRunner(RunnerInputs(inputs.model, inputs.family, cache, None))
+        self._runner = HfRunner(RunnerInputs(inputs.model, inputs.family, cache, None))
         self._executor = DeviceExecutor(
             self.forward, self.pool, ThreadPoolExecutor(1), inputs.layout
         )

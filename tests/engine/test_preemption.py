@@ -12,8 +12,8 @@ from triptych.engine.scheduler import BatchLimits
 from triptych.errors import TriptychError
 from triptych.memory.pool import Pool
 from triptych.runner.executor import DeviceExecutor
+from triptych.runner.hf import HfRunner
 from triptych.runner.interface import RunnerInputs
-from triptych.runner.stock import StockRunner
 
 BLOCK_SIZE, PROMPT_BLOCKS, ANSWERS, ANSWER_TOKENS = 4, 40, 12, 11
 MOST_OWN_BLOCKS = 3  # of one answer, past the prompt's full blocks
@@ -28,7 +28,7 @@ class Run:
         shape = inputs.cache.shape[1:]
         pool = Pool("kv", blocks, {"kv": shape}, torch.float32, torch.device("cpu"))
         cache = pool.rows.view(-1, *shape)
-        runner = StockRunner(RunnerInputs(inputs.model, inputs.family, cache, None))
+        runner = HfRunner(RunnerInputs(inputs.model, inputs.family, cache, None))
         self.executor = DeviceExecutor(runner, pool, ThreadPoolExecutor(1), inputs.layout)
         self.engine = Engine(self, pool.allocator, inputs.layout, BatchLimits(ANSWERS, 512, 512))
         self.allocator = pool.allocator

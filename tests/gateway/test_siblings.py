@@ -62,6 +62,7 @@ async def ask(http):
     return await http.post("/v1/chat/completions", json=CHAT)
 
 
+@pytest.mark.system
 async def test_limits_and_metrics_add_up_and_a_drain_loses_nothing(stack):
     expected = await stack.client.generate("Hi", max_tokens=3, temperature=0)
     limit = f"--max-queued-tokens={3 * expected.usage.prompt_tokens}"
@@ -101,6 +102,7 @@ async def test_limits_and_metrics_add_up_and_a_drain_loses_nothing(stack):
         assert not child.is_running()
 
 
+@pytest.mark.system
 async def test_a_second_signal_ends_every_process_at_once(stack):
     async with gateway_of_two(stack, "--drain-seconds=600") as (process, http, _, _):
         [child] = psutil.Process(process.pid).children()
@@ -117,6 +119,7 @@ async def test_a_second_signal_ends_every_process_at_once(stack):
         await eventually(lambda: is_gone(child))
 
 
+@pytest.mark.system
 async def test_the_gateway_ends_as_a_whole_when_one_process_dies(stack):
     async with gateway_of_two(stack) as (process, _, ports, _):
         [child] = psutil.Process(process.pid).children()

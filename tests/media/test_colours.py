@@ -16,12 +16,12 @@ from PIL import Image, ImageCms, PngImagePlugin
 from tests.gateway.page.browser import chromium
 from tests.support.clips import every_frame
 from tests.support.pictures import photo, saved
+from tests.support.readers import read_frames, read_video_header
 from tests.support.stack import running_stack
 from tests.support.tools import output, tool
 from triptych import message
-from triptych.media import colours
-from triptych.media.pictures import load_picture, reading_revision
-from triptych.media.readers.video import read_frames, read_video_header
+from triptych.media.image import colours
+from triptych.media.image.decoding import load_image, reading_revision
 from triptych.settings import Limits
 
 LIMITS = Limits()
@@ -137,7 +137,7 @@ async def shown():
 async def test_colours_are_those_that_chromium_shows(shown, name):
     data = (CORRECTED | UNCORRECTED | FROM_HEADER | HDR)[name]
     # No standard says how to tone-map.
-    assert np.abs(await shown(data) - load_picture(data, LIMITS)).mean() < (8 if name in HDR else 1)
+    assert np.abs(await shown(data) - load_image(data, LIMITS)).mean() < (8 if name in HDR else 1)
     assert (reading_revision(data, LIMITS) == 2) == (name in FROM_HEADER | HDR)
 
 
@@ -146,7 +146,7 @@ def test_a_heic_in_display_p3_is_converted():
         PHOTO, "HEIF", quality=-1, chroma=444, color_primaries=12, transfer_characteristics=13
     )
     ours, like_png = (
-        np.asarray(load_picture(each, LIMITS), float) for each in (data, FROM_HEADER["Display P3"])
+        np.asarray(load_image(each, LIMITS), float) for each in (data, FROM_HEADER["Display P3"])
     )
     assert np.abs(ours - like_png).mean() < 1
 
@@ -173,14 +173,14 @@ def test_only_a_file_that_is_not_srgb_has_other_pixels_than_in_the_first_release
     data = (CORRECTED | UNCORRECTED)[name]
     uncorrected = Image.open(io.BytesIO(data)).convert("RGBA")
     first = Image.alpha_composite(Image.new("RGBA", uncorrected.size, "white"), uncorrected)
-    has_changed = load_picture(data, LIMITS).tobytes() != first.convert("RGB").tobytes()
+    has_changed = load_image(data, LIMITS).tobytes() != first.convert("RGB").tobytes()
     assert has_changed == reading_revision(data, LIMITS) == (name in CORRECTED)
 
 
 def test_strips_leave_no_seam(monkeypatch):
-    whole = load_picture(CORRECTED["transparent"], LIMITS)
+    whole = load_image(CORRECTED["transparent"], LIMITS)
     monkeypatch.setattr(colours, "STRIP_PIXELS", 7 * PHOTO.width)
-    assert load_picture(CORRECTED["transparent"], LIMITS).tobytes() == whole.tobytes()
+    assert load_image(CORRECTED["transparent"], LIMITS).tobytes() == whole.tobytes()
 
 
 @pytest.mark.parametrize("mode", ["RGB", "YCbCr"])
@@ -188,12 +188,12 @@ def test_the_client_sends_a_pillow_images_profile(mode):
     picture = Image.open(io.BytesIO(CORRECTED["PNG"])).convert(mode)
     sent = message("user", "", [picture]).parts[0].image.data
     expected = np.asarray(PHOTO, float)[..., ::-1]
-    assert np.abs(np.asarray(load_picture(sent, LIMITS)) - expected).mean() < 2
+    assert np.abs(np.asarray(load_image(sent, LIMITS)) - expected).mean() < 2
 
 
 async def test_what_the_first_release_stored_of_wrong_colours_is_a_miss(tmp_path):
     """It stored both files. Each has a profile, but only one is not sRGB."""
-    released = Path(__file__).parents[1] / "released"
+    released = Path(__file__).parents[1] / "stored"
     store = shutil.copytree(released / "profiles" / "store", tmp_path / "store")
     model = str(released / "qwen2_5_vl" / "model")
     async with running_stack(model, embedding_store=store) as stack:

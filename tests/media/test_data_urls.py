@@ -13,7 +13,7 @@ from tests.support.pictures import photo, saved
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.media import data_urls
-from triptych.media.sources import image_bytes
+from triptych.media.sources import file_bytes
 from triptych.settings import MediaSettings
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=150)
@@ -37,7 +37,7 @@ async def test_data_urls_as_people_write_them():
         f" data:image/png; base64 ,\f{standard}#top",
         f"data:image/png;name=base64.png,{quote_from_bytes(data)}",
     ]:
-        assert await image_bytes(pb.Image(url=url), MediaSettings()) == data
+        assert await file_bytes(pb.Image(url=url), MediaSettings()) == data
 
 
 @SEEDED
@@ -86,7 +86,7 @@ async def test_percent_escapes_take_little_more_memory_than_the_url():
     image = pb.Image(url="data:," + "%89" * 300_000)
     tracemalloc.start()
     try:
-        assert await image_bytes(image, MediaSettings()) == b"\x89" * 300_000
+        assert await file_bytes(image, MediaSettings()) == b"\x89" * 300_000
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -11,11 +11,11 @@ from PIL import Image, ImageFilter
 
 from tests.support.documents import pdf_of, stream, text_pdf
 from tests.support.pictures import photo, saved
+from tests.support.readers import render_page
 from tests.support.tools import need, tool
 from triptych import TriptychError
 from triptych.errors import InvalidRequest
-from triptych.media.readers import pdf
-from triptych.media.readers.pdf import fonts
+from triptych.media.pdf import fonts
 
 SIZE = (120, 50)
 RECT = b"/Rect [5 5 115 45] "
@@ -60,7 +60,7 @@ def unicode(text):
 
 
 def render(file):
-    return pdf.render_page(file, 1, 144)
+    return render_page(file, 1, 144)
 
 
 def by_poppler(file):

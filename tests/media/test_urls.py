@@ -17,7 +17,7 @@ from triptych import TriptychError
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.media import fetch
-from triptych.media.sources import image_bytes
+from triptych.media.sources import file_bytes
 from triptych.settings import MediaSettings
 
 ALLOWED, FORBIDDEN = "127.0.0.2", "127.0.0.3"
@@ -103,7 +103,7 @@ async def site():
 
 
 def get(url, settings=SETTINGS):
-    return image_bytes(pb.Image(url=url), settings)
+    return file_bytes(pb.Image(url=url), settings)
 
 
 async def test_urls_work_on_both_fronts_and_on_the_encoder(stack, site):

@@ -12,14 +12,14 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import FAMILIES
+from tests.support.items import measured_item
 from tests.support.pictures import photo, upright_size
 from tests.support.reference import reference_for
 from triptych import message
 from triptych.errors import StartupError
-from triptych.media.loaded import LoadedImage
 from triptych.models.checkpoint import Checkpoint
-from triptych.models.halves import load_language_half, load_vision_half
-from triptych.runner.stock import ATTENTION
+from triptych.models.loading import load_encoder, load_language_model
+from triptych.runner.hf import ATTENTION
 from triptych.settings import Limits
 from triptych_gateway.inputs.prompt import PromptBuilder
 
@@ -34,7 +34,8 @@ def prompt_ids(checkpoint, messages):
     builder = builder_for(checkpoint)
     sizes = [upright_size(image.data, Limits()) for image in builder.attachments(messages)]
     images = [
-        LoadedImage(None, checkpoint.family.expand(*size, low_detail=False), "") for size in sizes
+        measured_item(index, checkpoint.family.images.expand(*size, low_detail=False))
+        for index, size in enumerate(sizes)
     ]
     return list(builder.build(messages, images).token_ids)
 
@@ -73,8 +74,8 @@ def test_typed_control_tokens_stay_text(tiny, family, images):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_halves_share_nothing_and_make_up_the_model(tiny, family):
     checkpoint = Checkpoint(tiny(family))
-    vision = load_vision_half(checkpoint, torch.float32, CPU).state_dict()
-    language = load_language_half(checkpoint, torch.float32, CPU, ATTENTION).state_dict()
+    vision = load_encoder(checkpoint, torch.float32, CPU).state_dict()
+    language = load_language_model(checkpoint, torch.float32, CPU, ATTENTION).state_dict()
     whole = reference_for(tiny(family)).model.state_dict()
     assert vision.keys() & language.keys() <= {"model.image_newline"}
     language.pop("model.image_newline", None)
@@ -92,7 +93,7 @@ def test_missing_weights_are_an_error(copied):
     del weights[next(name for name in weights if "lm_head" in name)]
     save_file(weights, copied / "model.safetensors")
     with pytest.raises(StartupError, match=r"lacks 1 weights, such as lm_head\.weight"):
-        load_language_half(Checkpoint(str(copied)), torch.float32, CPU, ATTENTION)
+        load_language_model(Checkpoint(str(copied)), torch.float32, CPU, ATTENTION)
 
 
 @pytest.mark.parametrize("content", [b"version https://git-lfs", b""])

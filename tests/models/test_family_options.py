@@ -91,10 +91,12 @@ def test_a_language_model_that_is_not_causal_is_refused_at_start(edited, family)
 
 def test_a_grid_is_not_resized_if_the_processor_says_so(edited):
     family = Checkpoint(edited("paddleocr_vl", "preprocessor_config", {"do_resize": False})).family
-    [grid] = family.preprocess([photo(size=(28, 56))], low_detail=False)["image_grid_thw"].tolist()
-    assert family.expand(28, 56, low_detail=False).stored_grid == tuple(grid) == (1, 4, 2)
+    [grid] = family.images.preprocess([photo(size=(28, 56))], low_detail=False)[
+        "image_grid_thw"
+    ].tolist()
+    assert family.images.expand(28, 56, low_detail=False).stored_grid == tuple(grid) == (1, 4, 2)
     with pytest.raises(InvalidRequest, match="a multiple of 28"):
-        family.expand(30, 56, low_detail=False)
+        family.images.expand(30, 56, low_detail=False)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +111,7 @@ def test_a_grid_is_not_resized_if_the_processor_says_so(edited):
 def test_glm_ocrs_published_bounds_count_two_frames(edited, size, low_detail, grid):
     bounds = {"size": {"shortest_edge": 12544, "longest_edge": 9633792}}
     family = Checkpoint(edited("glm_ocr", IMAGES, bounds)).family
-    assert family.expand(*size, low_detail).stored_grid == grid
+    assert family.images.expand(*size, low_detail).stored_grid == grid
 
 
 async def test_queries_are_scaled_at_late_positions(tiny, edited):

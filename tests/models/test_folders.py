@@ -22,7 +22,7 @@ from tests.support.stack import running_stack
 from triptych import message
 from triptych.errors import StartupError
 from triptych.models.checkpoint import Checkpoint
-from triptych.models.halves import load_skeleton
+from triptych.models.loading import load_skeleton
 from triptych.workers.backends.sglang.weights import check_weights_are_whole
 from triptych_gateway.inputs.template import ChatTemplate
 
@@ -206,7 +206,7 @@ def test_any_one_count_may_be_missing(tiny, copy_of, family, field):
     folder = copy_of(family)
     edit_json(folder / "processor_config.json", without=[field])
     ours, whole = Checkpoint(str(folder)).family, Checkpoint(tiny(family)).family
-    theirs = reference_for(tiny(family)).inputs(CAT)["input_ids"] == ours.image_token_id
+    theirs = reference_for(tiny(family)).inputs(CAT)["input_ids"] == ours.images.token_id
     assert ours.expand(200, 90, low_detail=False).rows == theirs.sum()
     assert ours.expand(200, 90, low_detail=True) == whole.expand(200, 90, low_detail=True)
 
@@ -223,7 +223,7 @@ def test_the_count_follows_the_tower_and_the_strategy(copy_of, strategy, siglip)
     checkpoint = Checkpoint(str(folder))
     model = AutoModelForImageTextToText.from_config(checkpoint.config)
     [features] = model.get_image_features(torch.zeros(1, 3, 28, 28)).pooler_output
-    assert checkpoint.family.expand(200, 90, low_detail=False).rows == len(features)
+    assert checkpoint.family.images.expand(200, 90, low_detail=False).rows == len(features)
 
 
 async def test_an_image_processor_that_does_not_crop_is_served(copy_of):

@@ -23,16 +23,16 @@ import json, sys
 sys.modules["torch"] = sys.modules["torchvision"] = None
 from triptych import message
 from triptych.errors import InvalidRequest
-from triptych.media.loaded import LoadedImage
+from tests.support.items import measured_item
 from triptych.models.checkpoint import Checkpoint
 from triptych_gateway.inputs.prompt import PromptBuilder
 
 def token_ids(checkpoint, sizes):
     try:
-        expansions = [checkpoint.family.expand(*size, False) for size in sizes]
+        expansions = [checkpoint.family.images.expand(*size, False) for size in sizes]
     except InvalidRequest:
         return None
-    images = [LoadedImage(None, each, "", attachment=at) for at, each in enumerate(expansions)]
+    images = [measured_item(at, each) for at, each in enumerate(expansions)]
     messages = [message("user", "Hi", [b"image"] * len(sizes))]
     return list(PromptBuilder(checkpoint).build(messages, images).token_ids)
 
@@ -91,10 +91,10 @@ async def test_an_image_of_one_token_is_encoded_by_itself(tiny):
 @pytest.mark.parametrize("max_pixels", [100, 10**6])
 def test_the_largest_image_of_a_family_with_a_budget_of_tiles_is_not_square(tiny, max_pixels):
     family = Checkpoint(tiny("internvl")).family
-    width, height = family.largest_size(max_pixels)
+    width, height = family.images.largest_size(max_pixels)
     assert width * height <= max_pixels
-    assert family.expand(width, height, low_detail=False).tiles == 12 + 1
-    assert family.expand(1000, 1000, low_detail=False).tiles == 9 + 1
+    assert family.images.expand(width, height, low_detail=False).tiles == 12 + 1
+    assert family.images.expand(1000, 1000, low_detail=False).tiles == 9 + 1
 
 
 async def test_images_with_different_budgets_share_an_encoder_batch(tiny):

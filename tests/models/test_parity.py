@@ -191,7 +191,7 @@ async def test_prefill_carries_on_from_an_answer_so_far(stack, sampling):
 
 
 async def test_a_generated_image_token_is_read_as_text(stack):
-    image_token = stack.prefill.checkpoint.family.image_token_id
+    image_token = stack.prefill.checkpoint.family.images.token_id
     async with ByHand(stack, TWO_IMAGES) as walk:
         request = await walk.prefill_request()
         early = await walk.decode_request(request)

@@ -13,7 +13,7 @@ from tests.support.reference import reference_for
 from tests.support.stack import busy_one, crash, eventually, fleet, paused, running_stack
 from triptych import message
 from triptych.client import Answer
-from triptych.runner.stock import StockRunner
+from triptych.runner.hf import HfRunner
 
 HYBRIDS = ["qwen3_5", "gemma4", "gemma4_moe"]
 TOPOLOGIES = ["e+pd", "ep+d", "epd"]
@@ -101,7 +101,7 @@ async def test_a_ticket_with_a_state_can_be_redeemed_twice(tiny):
 async def test_states_that_a_failed_step_has_moved_on_are_computed_again(tiny, monkeypatch):
     failures = []
 
-    def failing_once(runner, batch, original=StockRunner.__call__):
+    def failing_once(runner, batch, original=HfRunner.__call__):
         logits = original(runner, batch)
         if batch.query_lengths == [1, 1] and not failures:
             failures.append(batch)
@@ -110,7 +110,7 @@ async def test_states_that_a_failed_step_has_moved_on_are_computed_again(tiny, m
 
     requests = [[message("user", "What?", [each])] for each in (WIDE, TALL)]
     async with running_stack(tiny("qwen3_5")) as stack:
-        monkeypatch.setattr(StockRunner, "__call__", failing_once)
+        monkeypatch.setattr(HfRunner, "__call__", failing_once)
         with paused(stack.decode.device.thread):
             answering = asyncio.gather(*(check(stack, each) for each in requests))
             await eventually(lambda: stack.decode.describe().load.active_requests == 2)

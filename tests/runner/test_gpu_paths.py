@@ -31,10 +31,10 @@ from triptych.runner.block_tables import BlockTables
 from triptych.runner.fast_paths import FastPaths
 from triptych.runner.gpu.fused import FusedRunner
 from triptych.runner.gpu.graphs import GraphRunner, bucket_sizes, largest_graph
+from triptych.runner.hf import HfRunner
 from triptych.runner.plan import Chunk
 from triptych.runner.sampling.sampler import draw
 from triptych.runner.self_test import SelfTest, trial_sequence
-from triptych.runner.stock import StockRunner
 
 CUDA = torch.device("cuda", 0)
 
@@ -49,7 +49,7 @@ def test_the_fused_step_under_tritons_interpreter(tiny, family, block_size):
 @pytest.mark.parametrize("family", ["gemma4", "gemma4_moe"])
 def test_the_kernel_with_windows_shared_layers_and_images_that_look_ahead(tiny, family):
     ends = [(6, 70, 71), (50, 51, 52)]
-    with_kernel = partial(StockRunner, attention=triton_kernel.TritonAttention)
+    with_kernel = partial(HfRunner, attention=triton_kernel.TritonAttention)
     assert_matches_stock(with_kernel, runner_inputs(tiny(family)), ends)
 
 
@@ -95,7 +95,7 @@ def test_buckets(most, expected):
 def test_padding_changes_no_logit_and_no_slot(tiny, family):
     """A graph sees only its fixed tensors, and so does the step that stands in for one here."""
     inputs, sizes = runner_inputs(tiny(family)), []
-    stock = StockRunner(inputs)
+    stock = HfRunner(inputs)
 
     def step(batch):
         sizes.append(len(batch.token_ids))
@@ -166,7 +166,7 @@ def test_the_step_stays_on_the_device_and_never_waits_for_it(tiny, family, fake_
         inputs = moved(inputs)
         if family == "qwen3_vl_moe":  # transformers adds deepstack features by a mask, which waits
             inputs = replace(inputs, embeddings=None)
-        step, batches = StockRunner(inputs, triton_kernel.TritonAttention), steps(inputs, MIXED)
+        step, batches = HfRunner(inputs, triton_kernel.TritonAttention), steps(inputs, MIXED)
         if inputs.family.fits_fused_steps:
             step = FusedRunner(inputs)
         logits, _ = results(GraphRunner(step, inputs, 8, lambda work: work), inputs, batches)
@@ -183,7 +183,7 @@ def test_the_stock_layers_never_wait_for_the_device_in_a_decode_step(tiny, famil
         each = trial_sequence([1] * 9, inputs.family.position_axes, inputs.layout, count())
         drawn = DrawnTokens(torch.zeros(1, dtype=torch.long, device=CUDA), {each: 0})
         batch = pack([Chunk(each, 9, 10)], BlockTables(inputs.layout, CUDA), drawn)
-        logits, _ = results(StockRunner(inputs, triton_kernel.TritonAttention), inputs, [batch])
+        logits, _ = results(HfRunner(inputs, triton_kernel.TritonAttention), inputs, [batch])
         assert (logits.device, len(logits)) == (CUDA, 1)
 
 

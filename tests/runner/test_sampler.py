@@ -16,11 +16,11 @@ from transformers import (
 
 from tests.support.runners import transcript
 from triptych.models.checkpoint import Checkpoint
-from triptych.protocol.grammar import Grammar, GrammarSpec, lark_source
 from triptych.runner.sampling.filters import apply_filters
 from triptych.runner.sampling.penalties import penalise
 from triptych.runner.sampling.sampler import sample
 from triptych.runner.sampling.token_counts import TokenCounts
+from triptych.structured_output.grammar import Grammar, GrammarSpec, lark_source
 
 
 @pytest.mark.parametrize(

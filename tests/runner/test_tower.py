@@ -5,7 +5,7 @@ import torch
 
 from tests.support.pictures import photo
 from triptych.models.checkpoint import Checkpoint
-from triptych.models.halves import load_vision_half
+from triptych.models.loading import load_encoder
 from triptych.runner.fast_paths import FastPaths
 from triptych.runner.vision import packed_attention
 
@@ -21,12 +21,16 @@ def test_one_call_a_layer_gives_the_same_embeddings(tiny, monkeypatch, family, s
         return original(*arguments, **options)
 
     checkpoint, paths, calls = Checkpoint(tiny(family)), FastPaths(enabled=True), []
-    model = load_vision_half(checkpoint, torch.float32, torch.device("cpu"))
-    inputs = checkpoint.family.preprocess([photo(size=size) for size in sizes], low_detail=False)
-    expected = checkpoint.family.embed(model, inputs)
+    model = load_encoder(checkpoint, torch.float32, torch.device("cpu"))
+    inputs = checkpoint.family.images.preprocess(
+        [photo(size=size) for size in sizes], low_detail=False
+    )
+    expected = checkpoint.family.images.embed(model, inputs)
     packed_attention.use_packed_attention(model, paths)
     monkeypatch.setattr(packed_attention, "scaled_dot_product_attention", attend)
-    torch.testing.assert_close(checkpoint.family.embed(model, inputs), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        checkpoint.family.images.embed(model, inputs), expected, atol=1e-4, rtol=0
+    )
     passes = len(sizes) if family == "mistral3" else 1  # its images go through one by one
     assert len(calls) == passes * checkpoint.config.vision_config.num_hidden_layers
 

@@ -22,7 +22,7 @@ from triptych_encoder.store import EmbeddingStore
 
 MODEL, SHAPE = "f" * 32, (4, 64)
 TWIN, SAMPLED = "e" * 32, "a" * 32
-RELEASED = Path(__file__).parents[1] / "released"
+RELEASED = Path(__file__).parents[1] / "stored"
 CAT = [message("user", "What?", [photo("chelsea", (96, 96))])]
 WRITER = """
 import os, pathlib, signal, sys, torch

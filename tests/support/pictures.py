@@ -6,7 +6,7 @@ import io
 from PIL import Image
 from skimage import data
 
-from triptych.media.pictures import read_page_headers
+from triptych.media.image.decoding import read_page_headers
 
 
 def photo(name="astronaut", size=(120, 90)):

@@ -8,17 +8,17 @@ import torch
 from triptych.engine.sequence import Sequence
 from triptych.memory.layout import CacheLayout, FullKv
 from triptych.models.checkpoint import Checkpoint
-from triptych.models.halves import load_language_half
+from triptych.models.loading import load_language_model
 from triptych.protocol.block_keys import BlockKeys
 from triptych.protocol.sampling_params import SamplingParams
 from triptych.runner.batch import pack
 from triptych.runner.block_tables import BlockTables
 from triptych.runner.fast_paths import check_close
+from triptych.runner.hf import ATTENTION, HfRunner
 from triptych.runner.interface import RunnerInputs
 from triptych.runner.plan import Chunk
 from triptych.runner.sampling.transcript import Transcript
 from triptych.runner.self_test import trial_sequence
-from triptych.runner.stock import ATTENTION, StockRunner
 
 DEVICE = torch.device(os.environ.get("TEST_DEVICE", "cpu"))  # `make test-gpu` sets it
 IMAGE_ROWS = 8
@@ -26,7 +26,7 @@ IMAGE_ROWS = 8
 
 def runner_inputs(folder, block_size=16, dtype=torch.float32, device=DEVICE, tokens=2048):
     checkpoint = Checkpoint(folder)
-    model = load_language_half(checkpoint, dtype, device, ATTENTION)
+    model = load_language_model(checkpoint, dtype, device, ATTENTION)
     layout = checkpoint.family.cache_layout(block_size, dtype.itemsize)
     rows = layout.unslid_rows(tokens) + 20 * layout.state_rows
     cache = torch.empty(rows, *layout.block_shape, dtype=dtype, device=device)
@@ -82,7 +82,7 @@ def results(runner, inputs, batches):
 
 def assert_matches_stock(make_runner, inputs, ends=MIXED):
     batches = steps(inputs, ends)
-    expected_logits, expected_slots = results(StockRunner(inputs), inputs, batches)
+    expected_logits, expected_slots = results(HfRunner(inputs), inputs, batches)
     logits, slots = results(make_runner(inputs), inputs, batches)
     assert torch.equal(slots.isnan(), expected_slots.isnan())
     is_used = expected_slots.nan_to_num().flatten(1).any(dim=1)

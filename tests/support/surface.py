@@ -1,9 +1,12 @@
 """Describes what programs may rely on, a line for each fact, so that releases can be compared."""
 
+import asyncio
 import dataclasses
 import importlib
 import inspect
+import json
 import re
+import sys
 import typing
 
 import httpx
@@ -12,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.pictures import data_url, photo
 from tests.support.processes import ROOT
+from tests.support.stack import running_stack
 from triptych import Client, v1
 from triptych_cli.main import app
 
@@ -23,6 +27,15 @@ PYTHON_NAMES = {
     "triptych_cli.supervisor": ["UpSettings"],
     "triptych_cli.up": ["running_stack"],
 }
+ROUTES = [
+    *(("GET", path) for path in ["/", "/health", "/limits", "/metrics", "/metrics/targets"]),
+    *(("GET", path) for path in ["/progress/ID", "/status", "/v1/models", "/v1/models/NAME"]),
+    *(("POST", path) for path in ["/cache/clear", "/embed", "/v1/chat/completions"]),
+]
+
+
+async def describe(stack):
+    return [*flags(), *variables(), *python_names(), *await routes(stack), *await metrics(stack)]
 
 
 def flags(command=None, name="triptych"):
@@ -94,14 +107,14 @@ async def metrics(stack):
     return lines
 
 
-async def routes(stack, released):
-    """Calls each released route, and describes its status and the fields of its JSON."""
+async def routes(stack):
+    """Calls each route, and describes its status and the fields of its JSON."""
     bodies = {
         "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2},
         "/embed": {"image_url": {"url": data_url(photo())}},
     }
     lines = []
-    for method, path in sorted({tuple(line.split()[:2]) for line in released}):
+    for method, path in ROUTES:
         url = path.replace("NAME", stack.model)
         response = await stack.http.request(method, url, json=bodies.get(path))
         kind = response.headers["content-type"].partition(";")[0]
@@ -120,3 +133,12 @@ def _fields(value, path=""):
             yield f"{path}.{name}"
             if name != "fast_paths":  # its keys depend on the host
                 yield from _fields(each, f"{path}.{name}")
+
+
+async def _print_surface(model):
+    async with running_stack(model) as stack:
+        print(json.dumps(await describe(stack)))
+
+
+if __name__ == "__main__":
+    asyncio.run(_print_surface(sys.argv[1]))

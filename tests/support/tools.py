@@ -17,7 +17,7 @@ def need(condition, reason):
 
 def tool(name):
     path = shutil.which(name) or shutil.which(name, path=ROOT / ".tools/bin")
-    need(path, f"{name} is not installed; see docs/development.md")
+    need(path, f"{name} is not installed; see docs/contributing/development.md")
     return path
 
 

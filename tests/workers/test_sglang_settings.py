@@ -14,7 +14,7 @@ from tests.support.processes import run
 from triptych import v1 as pb
 from triptych.errors import StartupError
 from triptych.models.checkpoint import Checkpoint
-from triptych.models.halves import load_skeleton
+from triptych.models.loading import load_skeleton
 from triptych.models.weights import memory
 from triptych.settings import DecodeSettings
 from triptych.workers.backends.sglang.arguments import parse_arguments

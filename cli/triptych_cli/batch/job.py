@@ -10,7 +10,6 @@ from pathlib import Path
 from triptych_cli.batch.endpoint import connect
 from triptych_cli.batch.items import INVALID, UNREADABLE, BatchItem, BatchSource, BatchStopped
 from triptych_cli.batch.output import OutputFile
-from triptych_cli.batch.pacing import Pacer
 from triptych_cli.batch.plan import BatchPlan
 from triptych_cli.batch.progress import BatchProgress
 from triptych_cli.batch.results import Outcome, ResultSigner
@@ -41,7 +40,7 @@ class BatchJob:
     async def run(self, progress: BatchProgress) -> None:
         async with connect(self.connection) as endpoint:
             most = _fit_descriptors(self.max_concurrency)
-            sender = Sender(endpoint, Pacer(most), progress, self.wait_seconds)
+            sender = Sender(endpoint, progress, self.wait_seconds)
             await sender.wait_until_ready()
             if self.folder:
                 await endpoint.check_request(self.folder.question.trial_body())
@@ -91,7 +90,7 @@ class Dispatcher:
         self._signer = signer
         self._output = output
         self._progress = progress
-        self._tasks = asyncio.Semaphore(most_tasks)  # those that wait to retry hold files too
+        self._tasks = asyncio.Semaphore(most_tasks)  # one that waits to retry keeps its place
         self._faults_in_a_row = 0
 
     async def run(self, items: Iterable[BatchItem]) -> None:
@@ -101,7 +100,6 @@ class Dispatcher:
                 async with asyncio.TaskGroup() as requests:
                     for item in items:
                         await self._tasks.acquire()
-                        await self._sender.take_slot()
                         requests.create_task(self._settle(item))
                 watching.cancel()
         except* BatchStopped as group:
@@ -116,7 +114,6 @@ class Dispatcher:
         self._progress.count(item, outcome)
         if self._faults_in_a_row >= MOST_FAULTS_IN_A_ROW:
             raise BatchStopped(f"the stack failed {MOST_FAULTS_IN_A_ROW} requests in a row")
-        self._sender.free_slot()
         self._tasks.release()
 
     async def _attempt(self, item: BatchItem) -> tuple[str, Outcome]:

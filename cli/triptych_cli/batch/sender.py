@@ -1,4 +1,4 @@
-"""Sends requests at the stack's own pace, through refusals and outages."""
+"""Sends requests, through refusals and outages."""
 
 import asyncio
 import math
@@ -10,9 +10,8 @@ from typing import Any, NoReturn
 import httpx2
 
 from triptych.errors import RETRY_AFTER_SECONDS, InvalidRequest, Unavailable
-from triptych_cli.batch.endpoint import Endpoint, Status, error_message, json_body
+from triptych_cli.batch.endpoint import Endpoint, error_message, json_body
 from triptych_cli.batch.items import ANSWER_CUT, INVALID, BatchItem, BatchStopped
-from triptych_cli.batch.pacing import Pacer
 from triptych_cli.batch.progress import BatchProgress
 from triptych_cli.batch.results import Outcome, fingerprint_change, is_cut
 from triptych_cli.batch.upload import Upload
@@ -25,22 +24,18 @@ UNAVAILABLE = Unavailable.code.lower()
 
 
 class Sender:
-    """The gate that every request passes. It is shut while the stack is full or away."""
+    """The gate that every request passes. It is shut while the stack is away."""
 
-    def __init__(
-        self, endpoint: Endpoint, pacer: Pacer, progress: BatchProgress, wait_seconds: float
-    ) -> None:
+    def __init__(self, endpoint: Endpoint, progress: BatchProgress, wait_seconds: float) -> None:
         self.model = ""  # the workers' fingerprint
         self.system_fingerprint = ""  # which every answer of the run must have
         self._endpoint = endpoint
-        self._pacer = pacer
         self._progress = progress
         self._wait_seconds = wait_seconds
-        self._is_up = False
-        self._changed = asyncio.Event()
-        self._turn = asyncio.Lock()  # first come, first served, so that a retry is not starved
+        self._is_up = asyncio.Event()
+        self._in_flight = 0
 
-    async def wait_until_ready(self) -> Status:
+    async def wait_until_ready(self) -> None:
         deadline = None
         while True:
             try:
@@ -50,7 +45,7 @@ class Sender:
                 problem = status["problem"]
             except (Unavailable, InvalidRequest) as error:
                 problem = f"no gateway answers at {self._endpoint.url} ({error})"
-            self._is_up = False
+            self._is_up.clear()
             if deadline is None:
                 deadline = time.monotonic() + self._wait_seconds
                 self._progress.tell(f"Waiting for up to {self._wait_seconds:g} s: {problem}")
@@ -66,7 +61,6 @@ class Sender:
                 raise BatchStopped("the gateway serves several weights or dtypes under one name")
         for fingerprint in serving:
             self._check_unchanged(fingerprint)
-        return status
 
     def _check_unchanged(self, fingerprint: str) -> None:
         if fingerprint != self.system_fingerprint:
@@ -76,51 +70,36 @@ class Sender:
     async def watch(self) -> NoReturn:
         """Keep the gate in step with the stack. It raises if an outage lasts too long."""
         while True:
-            status = await self.wait_until_ready()
-            self._pacer.observe(status["workers"], time.monotonic())
-            self._is_up = True
-            self._changed.set()
-            self._progress.show(self._pacer.in_flight)
+            await self.wait_until_ready()
+            self._is_up.set()
+            self._progress.show(self._in_flight)
             await asyncio.sleep(POLL_SECONDS)
 
-    async def take_slot(self) -> None:
-        async with self._turn:
-            while not (self._is_up and self._pacer.has_room(time.monotonic())):
-                self._changed.clear()
-                await self._changed.wait()
-            self._pacer.in_flight += 1
-
-    def free_slot(self) -> None:
-        self._pacer.in_flight -= 1
-        self._changed.set()
-
     async def send(self, item: BatchItem, upload: Upload) -> Outcome:
-        """The caller holds a slot, which is given up during the pause before each retry."""
         failures = 0
         while True:
+            await self._is_up.wait()
             outcome, headers = await self._send_once(item, upload)
             if not outcome.is_transient:
-                self._pacer.count_answer()
                 return outcome
             is_refusal = outcome.response is not None and outcome.response["status_code"] == 429
             if not is_refusal:
                 failures += 1
-                self._is_up = False  # until it is known that the same model is still there
+                self._is_up.clear()  # until it is known that the same model is still there
             if failures == MOST_ATTEMPTS or headers.get("x-should-retry") == "false":
                 return outcome
             usual = RETRY_AFTER_SECONDS if is_refusal else FIRST_PAUSE_SECONDS * 2 ** (failures - 1)
             pause = retry_after(headers.get("retry-after", "")) or usual
-            self.free_slot()
-            if is_refusal or "retry-after" in headers:
-                self._pacer.count_refusal(pause, time.monotonic())
             await asyncio.sleep(pause)
-            await self.take_slot()
 
     async def _send_once(self, item: BatchItem, upload: Upload) -> tuple[Outcome, httpx2.Headers]:
+        self._in_flight += 1
         try:
             response = await self._endpoint.post(item.route, upload)
         except Unavailable as error:
             return Outcome.failure(UNAVAILABLE, f"the connection failed: {error}"), httpx2.Headers()
+        finally:
+            self._in_flight -= 1
         body = json_body(response)
         # A poll could miss a change, or meet only one of the gateways behind a load balancer.
         self._check_unchanged(body.get("system_fingerprint", self.system_fingerprint))

@@ -11,7 +11,7 @@ import typer
 
 from triptych.client import DEFAULT_ADDRESS
 from triptych.errors import InvalidRequest
-from triptych.media.readers.pages import select_pages
+from triptych.media.pages import select_pages
 from triptych_cli.batch.sources.question import MOST_PAGES, FileQuestion, kind_by_name
 from triptych_cli.commands import question as options
 from triptych_cli.connection import Connection
@@ -64,8 +64,8 @@ def batch(
         bool, typer.Option("--retry-failed", help="Also send again what the gateway has refused.")
     ] = False,
     max_concurrency: Annotated[
-        int, typer.Option(min=1, help="The most requests in flight. It finds the best number.")
-    ] = 1024,
+        int, typer.Option(min=1, help="The requests to keep in flight.")
+    ] = 64,
     wait_seconds: Annotated[
         float, typer.Option(min=0, help="How long to wait for a stack that is restarting.")
     ] = 300,

@@ -1,13 +1,13 @@
-"""`triptych encode` saves the embeddings of an image, a video or a sound to a file."""
+"""`triptych encode` saves the embeddings of an image, a video or audio to a file."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from triptych_cli.clip_names import clip_kind
 from triptych_cli.commands import question as options
 from triptych_cli.connection import Connection
+from triptych_cli.file_kinds import timed_kind
 
 
 def encode(
@@ -18,12 +18,12 @@ def encode(
         bool, typer.Option("--video", help="It is a video, though its name does not say so.")
     ] = False,
     audio: Annotated[
-        bool, typer.Option("--audio", help="It is a sound, or a video whose sound is meant.")
+        bool, typer.Option("--audio", help="It is audio, or a video whose audio is meant.")
     ] = False,
     detail: options.DetailOption = "auto",
     mm_processor_kwargs: options.ProcessorKwargs = "",
 ) -> None:
-    """Save the embeddings of an image, a video or a sound, which can then stand in for it."""
+    """Save the embeddings of an image, a video or audio, which can then stand in for it."""
     if video and audio:
         raise typer.BadParameter("give --video or --audio, not both")
     if output.exists() and Path(image).exists() and output.samefile(image):
@@ -31,9 +31,9 @@ def encode(
     processor_options = options.read_processor_kwargs(mm_processor_kwargs)
     source = options.read_source(image)
     with connection.open() as client:
-        if audio or (not video and clip_kind(image) == "audio"):
+        if audio or (not video and timed_kind(image) == "audio"):
             content = client.embed_audio(source)
-        elif video or clip_kind(image) == "video":
+        elif video or timed_kind(image) == "video":
             content = client.embed_video(source, processor_options)
         else:
             content = client.embed(source, detail, processor_options)

@@ -37,7 +37,7 @@ Audios = Annotated[
     list[str] | None,
     typer.Option(
         "--audio",
-        help="A sound or its embeddings: a file, a URL, or - for standard input. May be repeated.",
+        help="Audio or its embeddings: a file, a URL, or - for standard input. May be repeated.",
     ),
 ]
 Pages = Annotated[

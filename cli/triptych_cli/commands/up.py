@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import NoReturn
 
 from triptych.client import DEFAULT_ADDRESS
-from triptych_cli.launch.stack import console, running_stack
-from triptych_cli.launch.supervisor import Supervisor, UpSettings
+from triptych_cli.supervisor import Supervisor, UpSettings
+from triptych_cli.up import console, running_stack
 
 STOPPING = "Stopping. Answers under way have {seconds:g} s to finish; Ctrl-C stops them at once."
 

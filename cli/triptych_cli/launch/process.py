@@ -79,7 +79,7 @@ def _hide(*modules: str) -> None:
 
 
 def quieten_libraries() -> None:
-    # Loading half a model makes transformers list the other half as unexpected.
+    # Loading part of a model makes transformers list the rest as unexpected.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")

@@ -51,7 +51,7 @@ class SyntheticRequests:
         self._tokens_per_word = 1.0
         self._template_tokens = 0
         self._shared_salt = secrets.token_hex()
-        self._picture = _noise(traffic.image_size)
+        self._image = _noise(traffic.image_size)
         self._shifts = itertools.count()
 
     async def send_whole(self, output_tokens: int = 0) -> Answer:
@@ -88,10 +88,10 @@ class SyntheticRequests:
         return WORD * (1 + max(0, round((tokens - self._template_tokens) / self._tokens_per_word)))
 
     def _new_image(self) -> pb.Image:
-        """The picture, rolled by a new amount, so that each of its tiles is new."""
-        rows, columns = divmod(next(self._shifts), self._picture.width)
+        """The image, rolled by a new amount, so that each of its tiles is new."""
+        rows, columns = divmod(next(self._shifts), self._image.width)
         file = io.BytesIO()
-        ImageChops.offset(self._picture, columns, rows).save(file, "JPEG")
+        ImageChops.offset(self._image, columns, rows).save(file, "JPEG")
         return pb.Image(data=file.getvalue(), no_store=True)
 
 

@@ -9,7 +9,7 @@ from triptych.errors import InvalidRequest
 from triptych.protocol.processor_options import read_processor_options
 from triptych.settings import Limits
 from triptych_gateway.api.json_body import JsonObject
-from triptych_gateway.api.openai.clip_parts import AudioPart, InlineAudioPart, VideoPart
+from triptych_gateway.api.openai.media_parts import AudioPart, InlineAudioPart, VideoPart
 from triptych_gateway.api.openai.messages import ImagePart
 
 Embeddable = pb.Image | pb.Video | pb.Audio
@@ -54,5 +54,5 @@ def embeddable_in(message: pb.EmbedRequest | pb.Part) -> Embeddable:
     }
     given = [value for name, value in fields.items() if message.HasField(name)]
     if len(given) != 1:
-        raise InvalidRequest("give exactly one of an image, a video and a sound")
+        raise InvalidRequest("give exactly one of an image, a video and audio")
     return given[0]

@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterator
 
 from triptych import v1 as pb
-from triptych.media.loaded import is_plain
 from triptych.rpc.interceptor import Context
 from triptych_gateway.api.embedding import embeddable_in
 from triptych_gateway.fleet.link_speeds import measure_links
@@ -24,9 +23,7 @@ class GatewayService(pb.GatewayServiceServicer):
 
     async def Prepare(self, request: pb.PrepareRequest, context: Context) -> pb.PrepareResponse:
         prepared = await self._gateway.prepare(_translate(request))
-        images = [loaded.image for loaded in prepared.images]
-        if all(map(is_plain, images)):
-            images = []  # scripts hand this reply to Decode as JSON, where a new field is an error
+        images = [item.message for item in prepared.images]
         return pb.PrepareResponse(
             prompt=prepared.prompt, sampling=prepared.samplings[0], images=images
         )

@@ -14,7 +14,7 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from triptych.errors import InvalidRequest
-from triptych.protocol.json_text import load_json
+from triptych.json_text import load_json
 from triptych.settings import Limits
 
 NAMES_TO_COMPARE = 100  # bounds the work that a body of nonsense can cause

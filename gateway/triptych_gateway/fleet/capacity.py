@@ -1,8 +1,8 @@
 """Checks each worker's pools against the largest image that the limits allow."""
 
 from triptych import v1 as pb
-from triptych.media.resolution import Resolution
 from triptych.models.checkpoint import Checkpoint
+from triptych.multimodal.resolution import Resolution
 from triptych.settings import FrontSettings
 
 
@@ -11,8 +11,8 @@ class CapacityCheck:
 
     def __init__(self, checkpoint: Checkpoint, settings: FrontSettings) -> None:
         resolution = Resolution.from_settings(checkpoint.family, settings)
-        size = checkpoint.family.largest_size(settings.max_image_pixels)
-        self._largest = resolution.within_tokens(size, low_detail=False).expansion
+        size = checkpoint.family.images.largest_size(settings.max_image_pixels)
+        self._largest = resolution.within_tokens(size, low_detail=False).placeholders
         self._model_context = checkpoint.context_tokens
 
     def shortfall(self, capabilities: pb.Capabilities) -> str:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from triptych import v1 as pb
-from triptych.media.loaded import LoadedImage, add_images
+from triptych.multimodal.item import MediaItem
+from triptych.multimodal.messages import add_items
 from triptych.rpc.calls import calling
 from triptych.rpc.dialer import Metadata
 from triptych_gateway.fleet.replica import Replica
@@ -52,10 +53,8 @@ class WorkerClient:
             stub = pb.TransferServiceStub(self.replica.channel)
             await stub.Await(pb.AwaitRequest(lease_ids=lease_ids), metadata=metadata)
 
-    async def export(self, image: LoadedImage) -> bytes:
-        encode = pb.EncodeRequest()
-        add_images(encode, [image])
-        request = pb.ExportRequest(image=encode.images[0], files=encode.files)
+    async def export(self, item: MediaItem) -> bytes:
+        add_items(request := pb.ExportRequest(), [item])
         async with self._call() as metadata:
             stub = pb.EncoderServiceStub(self.replica.channel)
             reply = await stub.Export(request, metadata=metadata)

@@ -7,14 +7,14 @@ from dataclasses import replace
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, NotFound, TriptychError
-from triptych.media.loaded import LoadedImage
-from triptych.media.loader import ImageLoader, WantedFile
-from triptych.media.pictures import sample_picture
-from triptych.media.resolution import Resolution
-from triptych.media.sources import Attachment, modality_of
+from triptych.media.image.decoding import sample_image
+from triptych.media.sources import Attachment
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.digests import digest_text, whole_fingerprint
-from triptych.protocol.processor_options import sampling_options
+from triptych.multimodal.item import MediaItem
+from triptych.multimodal.loader import MediaLoader
+from triptych.multimodal.messages import files_for_gateway
+from triptych.multimodal.resolution import Resolution
 from triptych.rpc.admission import Reservation
 from triptych.settings import FrontSettings
 from triptych.telemetry.tracing import span
@@ -28,9 +28,6 @@ from triptych_gateway.outputs.stop_strings import check_stop_strings
 from triptych_gateway.request.generation import GenerationRequest, PreparedRequest
 
 MAX_SALT_CHARACTERS = 1024
-# Unless a request sets a rate, its videos get this share of the context, or of an encoder's pool.
-VIDEO_SHARE = 0.75
-USUAL_POOL_TOKENS = 32768
 # Besides the chat template, the settings that change what a request is answered with.
 ANSWER_DEFAULTS = {
     "image_detail",
@@ -55,7 +52,7 @@ class Preparer:
     ) -> None:
         self._served_context = served_context or (lambda: checkpoint.context_tokens)
         self.model_names = list(settings.served_model_name or [checkpoint.name])
-        self._loader = ImageLoader(checkpoint.family, settings, keep_embeddings=False)
+        self._loader = MediaLoader(checkpoint.family, settings)
         self._resolution = Resolution.from_settings(checkpoint.family, settings)
         self._checkpoint = checkpoint
         self._settings = settings
@@ -88,7 +85,7 @@ class Preparer:
 
     async def warm_up(self, memory: Reservation) -> None:
         """Builds one prompt, so that no request is the first to use the template and processor."""
-        parts = [pb.Part(image=pb.Image(data=sample_picture())), pb.Part(text="What is this?")]
+        parts = [pb.Part(image=pb.Image(data=sample_image())), pb.Part(text="What is this?")]
         request = GenerationRequest([pb.Message(role=pb.ROLE_USER, parts=parts)], pb.Sampling())
         with suppress(TriptychError):  # the limits, or the operator's template, may refuse it
             sources = await asyncio.to_thread(self._find_images, request)
@@ -100,31 +97,10 @@ class Preparer:
 
     async def load_images(
         self, sources: list[Attachment], options: pb.ProcessorOptions, memory: Reservation
-    ) -> list[LoadedImage]:
+    ) -> list[MediaItem]:
         """Reads only their headers. An encoder decodes each, and finds any damage further in."""
-        resolution = self._resolution.overridden(options)
-        is_low = self._settings.image_detail == "low"
-        default_detail = pb.IMAGE_DETAIL_LOW if is_low else pb.IMAGE_DETAIL_UNSPECIFIED
-        video_tokens = None
-        if not sampling_options(options):  # or the caller gets the rate that it chose, or an error
-            videos = sum(isinstance(source, pb.Video) for source in sources) or 1
-            video_tokens = int(
-                min(self._served_context(), USUAL_POOL_TOKENS) * VIDEO_SHARE / videos
-            )
-        files = [
-            WantedFile(
-                source,
-                attachment,
-                _detail_of(source, default_detail),
-                resolution,
-                _chosen_pages(source),
-                self._settings.pdf_dpi,
-                modality_of(source),
-                no_store=isinstance(source, pb.Image) and source.no_store,
-                most_tokens=video_tokens,
-            )
-            for attachment, source in enumerate(sources)
-        ]
+        context = self._served_context()
+        files = files_for_gateway(sources, options, self._resolution, self._settings, context)
         return await self._loader.load(files, memory)
 
     def _find_images(self, request: GenerationRequest) -> list[Attachment]:
@@ -134,7 +110,7 @@ class Preparer:
         )
 
     def _build_prompt(
-        self, request: GenerationRequest, images: list[LoadedImage]
+        self, request: GenerationRequest, images: list[MediaItem]
     ) -> tuple[pb.Prompt, Toolbox]:
         toolbox = Toolbox.read(request, self._settings)
         variables = load_object(
@@ -186,26 +162,3 @@ class Preparer:
         if request.sampling.format.HasField("structure"):
             raise InvalidRequest("format.structure is for the workers; give the gateway tools")
         check_stop_strings(request.stop_strings, self._settings)
-
-
-def _detail_of(
-    source: Attachment, default: "pb.ImageDetail.ValueType"
-) -> "pb.ImageDetail.ValueType":
-    if isinstance(source, pb.Video | pb.Audio):
-        return pb.IMAGE_DETAIL_UNSPECIFIED
-    return source.detail or default
-
-
-def _chosen_pages(source: Attachment) -> str:
-    if isinstance(source, pb.Document):
-        return source.pages
-    if not isinstance(source, pb.Image):
-        return ""
-    if source.modality:
-        raise InvalidRequest("an image's modality is for encoders; give the gateway video or audio")
-    if source.HasField("page") or source.HasField("processor_options"):
-        raise InvalidRequest(
-            "an image's page and processor_options are for encoders; give the gateway a document "
-            "with pages, and mm_processor_kwargs"
-        )
-    return ""

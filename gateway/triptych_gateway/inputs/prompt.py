@@ -5,10 +5,9 @@ from pathlib import Path
 
 from triptych import v1 as pb
 from triptych.errors import ContextLengthExceeded, InvalidRequest
-from triptych.media.loaded import LoadedImage
 from triptych.media.sources import Attachment
 from triptych.models.checkpoint import Checkpoint
-from triptych.protocol.ranges import ranges_of
+from triptych.multimodal.item import MediaItem
 from triptych.settings import Limits
 from triptych_gateway.inputs.template import ChatTemplate, TemplateOptions
 from triptych_gateway.outputs.answer_parser import Section
@@ -26,10 +25,11 @@ class PromptBuilder:
     ) -> None:
         tokenizer = checkpoint.family.processor.tokenizer
         self._tokenizer = tokenizer
-        self._family = family = checkpoint.family
-        self._video_template = None
-        if pb.MODALITY_VIDEO in family.modalities and (own := family.video.chat_template):
-            self._video_template = ChatTemplate(checkpoint, template, limits, default=own)
+        self._own_templates = {
+            modality: ChatTemplate(checkpoint, template, limits, default=encoder.chat_template)
+            for modality, encoder in checkpoint.family.encoders.items()
+            if encoder.chat_template
+        }
         self._template = ChatTemplate(checkpoint, template, limits)
         self.markup = self._template.markup
         self.template_source = self._template.source
@@ -62,31 +62,16 @@ class PromptBuilder:
     def build(
         self,
         messages: Sequence[pb.Message],
-        images: Sequence[LoadedImage],
+        images: Sequence[MediaItem],
         options: TemplateOptions | None = None,
     ) -> pb.Prompt:
-        modalities = {image.expansion.modality for image in images}
-        template = self._video_template if pb.MODALITY_VIDEO in modalities else None
-        template_ids = (template or self._template).token_ids(messages, options, images)
+        own = (self._own_templates.get(image.placeholders.modality) for image in images)
+        template = next(filter(None, own), self._template)
+        template_ids = template.token_ids(messages, options, images)
         # The processor adds a BOS that the template did not write; the tokenizer alone does not.
         if template_ids[:1] != self._opening:
             template_ids = self._opening + template_ids
-        placeholders = {self._family.image_token_id, *map(self._family.placeholder_id, modalities)}
-        if (found := sum(map(template_ids.count, placeholders))) != len(images):
-            raise InvalidRequest(
-                f"the model's chat template places {found} of the {len(images)} images; "
-                "it may take images in user messages only"
-            )
-        token_ids: list[int] = []
-        layouts: list[pb.ImageLayout] = []
-        for token_id in template_ids:
-            if token_id not in placeholders:
-                token_ids.append(token_id)
-                continue
-            image = images[len(layouts)]
-            layouts.append(self._layout(image, start=len(token_ids)))
-            token_ids += image.expansion.token_ids
-        return pb.Prompt(token_ids=token_ids, images=layouts)
+        return template.placeholders.expand(template_ids, images)
 
     def first_section(self, prompt: pb.Prompt) -> Section:
         """The part of its answer that the model begins in. A template may open its reasoning."""
@@ -102,15 +87,6 @@ class PromptBuilder:
     @property
     def knows_reasoning(self) -> bool:
         return self._template.knows_reasoning
-
-    def _layout(self, image: LoadedImage, start: int) -> pb.ImageLayout:
-        expansion = image.expansion
-        placeholder = self._family.placeholder_id(expansion.modality)
-        numbered = enumerate(expansion.token_ids, start)
-        spans = ranges_of(at for at, token_id in numbered if token_id == placeholder)
-        return pb.ImageLayout(
-            spans=spans, grid=expansion.grid, key=image.key, modality=expansion.modality
-        )
 
     def _check_length(self, texts: list[str]) -> None:
         characters = sum(map(len, texts))

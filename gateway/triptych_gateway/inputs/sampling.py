@@ -3,10 +3,10 @@
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.models.checkpoint import Checkpoint
-from triptych.protocol.formats import grammar_spec
-from triptych.protocol.grammar import Grammar
 from triptych.protocol.sampling import complete_sampling
 from triptych.settings import Limits
+from triptych.structured_output.compiling import grammar_spec
+from triptych.structured_output.grammar import Grammar
 from triptych_gateway.request.generation import GenerationRequest
 
 

@@ -13,15 +13,14 @@ from jinja2 import TemplateSyntaxError
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, StartupError
-from triptych.media.expansion import Expansion
-from triptych.media.loaded import LoadedImage
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.processor import default_chat_template
+from triptych.multimodal.item import MediaItem
 from triptych.protocol.names import modality_name
 from triptych.settings import Limits
-from triptych_gateway.inputs.clip_markup import ClipMarkup
 from triptych_gateway.inputs.control_tokens import ESCAPED_MARKS, ControlTokens
 from triptych_gateway.inputs.described_tools import describe_tools, stand_ins
+from triptych_gateway.inputs.placeholders import PlaceholderWriter
 from triptych_gateway.inputs.template_probe import IN_STRINGS, TemplateProbe, as_parts
 from triptych_gateway.inputs.turns import (
     Turn,
@@ -67,9 +66,9 @@ class ChatTemplate:
         written = stand_ins(self.markup)
         delimiters = [*written.values(), *(each.text for each in self.markup.delimiters)]
         self._control_tokens = ControlTokens(self._tokenizer, source, delimiters)
-        self._clips = ClipMarkup(checkpoint.family)
-        written |= {IN_STRINGS[kind]: text for kind, text in self._clips.in_strings().items()}
-        source = self._clips.in_source(source)
+        self.placeholders = PlaceholderWriter(checkpoint.family)
+        written |= {IN_STRINGS[kind]: text for kind, text in self.placeholders.in_strings().items()}
+        source = self.placeholders.in_source(source)
         self._source = _with_replacements(source, written)
         self._probe = TemplateProbe(self._render, self.markup, str(processor.image_token))
         self._forms = self._probe.forms
@@ -85,11 +84,11 @@ class ChatTemplate:
         self,
         messages: Sequence[pb.Message],
         options: TemplateOptions | None = None,
-        images: Sequence[LoadedImage] = (),
+        images: Sequence[MediaItem] = (),
     ) -> list[int]:
         """The prompt, with one placeholder for each of the `images`."""
         files = groupby(images, lambda image: image.attachment)
-        kinds = ([modality_name(each.expansion.modality) for each in file] for _, file in files)
+        kinds = ([modality_name(each.placeholders.modality) for each in file] for _, file in files)
         options = options or TemplateOptions()
         if reserved := self._reserved_names & options.variables.keys():
             raise InvalidRequest(f"chat_template_kwargs cannot set {min(reserved)}")
@@ -109,24 +108,23 @@ class ChatTemplate:
             "continue_final_message": options.continue_final_message,
             **guard_keys(options.variables),
         }
-        expansions = [image.expansion for image in images]
         try:
-            if any(expansion.modality for expansion in expansions):
-                return self._apply_with_clips(conversation, variables, expansions)
+            if any(image.placeholders.markup for image in images):
+                return self._apply_with_markup(conversation, variables, images)
             # Sanitised, so that a typed "<image>" stays text.
             return list(self._apply(conversation, sanitize_control_tokens=True, **variables))
         except Exception as error:  # a template can raise whatever Python can
             raise InvalidRequest(f"the model's chat template refuses this: {error}") from None
 
-    def _apply_with_clips(
-        self, conversation: list[Any], variables: dict[str, Any], expansions: list[Expansion]
+    def _apply_with_markup(
+        self, conversation: list[Any], variables: dict[str, Any], images: Sequence[MediaItem]
     ) -> list[int]:
-        """Guard, render and tokenise apart, as a processor does, so as to write the clips in."""
+        """Guard, render and tokenise apart, as a processor does, so as to write the markup in."""
         [guarded], _, _, variables = self._tokenizer._mark_chat_inputs(
             self._source, [conversation], None, None, variables, tokenize=True, assistant_mask=False
         )
         rendered = self._apply(guarded, tokenize=False, sanitize_control_tokens=False, **variables)
-        text = self._clips.place(rendered, expansions)
+        text = self.placeholders.write_markup(rendered, images)
         encoded = self._tokenizer(text, add_special_tokens=False, sanitize_control_tokens=True)
         return list(encoded["input_ids"])
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
-from triptych.protocol.json_text import load_json
+from triptych.json_text import load_json
 from triptych.settings import Limits
 from triptych_gateway.outputs.markup import TOOL_NAME
 from triptych_gateway.request.generation import GenerationRequest

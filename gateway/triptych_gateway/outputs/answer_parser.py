@@ -1,4 +1,8 @@
-"""Splits one answer into reasoning, text and tool calls as its tokens come, reading each once."""
+"""Splits one answer into reasoning, text and tool calls as its tokens come, reading each once.
+
+transformers' `ResponseParser` presents a call that was cut off as whole, raises on a broken one,
+and takes a `<think>` in the middle of an answer for reasoning.
+"""
 
 import re
 import secrets

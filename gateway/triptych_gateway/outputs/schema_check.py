@@ -7,9 +7,9 @@ from json import JSONDecodeError
 from typing import Any
 
 from triptych.errors import InvalidRequest
-from triptych.protocol.schemas.reading import read_schema
-from triptych.protocol.schemas.validation import AnswerValidator, load_answer
 from triptych.settings import Limits
+from triptych.structured_output.schema import read_schema
+from triptych.structured_output.validation import AnswerValidator, load_answer
 
 
 class AnswerChecks:

@@ -7,7 +7,7 @@ from typing import Self
 
 from triptych import v1 as pb
 from triptych.errors import Overloaded
-from triptych.media.loaded import add_images
+from triptych.multimodal.messages import add_items
 from triptych.rpc.tasks import all_of, first_of
 from triptych_gateway.fleet.lease_keeper import LeaseKeeper
 from triptych_gateway.fleet.session import cancel_if_any_lost
@@ -109,7 +109,7 @@ class Encoding:
             defer=not attempt.meets_at_rendezvous,
             fail_if_full=is_spread,
         )
-        add_images(request, (attempt.request.prepared.images[index] for index in tiles))
+        add_items(request, (attempt.request.prepared.images[index] for index in tiles))
         return request
 
     async def _wait_for_encoders(self) -> None:

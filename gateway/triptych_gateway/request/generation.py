@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from triptych import v1 as pb
-from triptych.media.loaded import LoadedImage
-from triptych.protocol.prompts import clip_modalities
+from triptych.multimodal.item import MediaItem
+from triptych.protocol.prompts import extra_modalities
 from triptych_gateway.fleet.needs import WorkerNeeds
 from triptych_gateway.outputs.answer_parser import ParsingPlan
 
@@ -38,7 +38,7 @@ class PreparedRequest:
     """A checked request, in the form that the workers take."""
 
     prompt: pb.Prompt
-    images: list[LoadedImage]
+    images: list[MediaItem]
     samplings: list[pb.Sampling]  # one for each answer, with every default filled in
     parsing: ParsingPlan | None = None  # if its answers may hold reasoning or calls
 
@@ -49,5 +49,5 @@ class PreparedRequest:
 
     @property
     def needs(self) -> WorkerNeeds:
-        modalities = clip_modalities(self.prompt)
+        modalities = extra_modalities(self.prompt)
         return WorkerNeeds(bool(self.images), self.context_tokens, modalities=modalities)

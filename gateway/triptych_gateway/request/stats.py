@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from triptych import v1 as pb
+from triptych.multimodal.messages import span_attributes
 from triptych.protocol.names import finish_name
 from triptych.telemetry.logs import logged_request
 from triptych.telemetry.tracing import span
@@ -116,7 +117,7 @@ class RequestStats:
         self._metrics.tokens.labels("prompt").inc(self._usage.prompt_tokens)
         self._span.set_attribute("gen_ai.usage.input_tokens", self._usage.prompt_tokens)
         self._span.set_attribute("gen_ai.request.choice.count", self._choices)
-        self._span.set_attributes(_media_attributes(prepared))
+        self._span.set_attributes(span_attributes(prepared.images))
         for name in SAMPLING_ATTRIBUTES:
             self._span.set_attribute(f"gen_ai.request.{name}", getattr(prepared.samplings[0], name))
 
@@ -156,14 +157,3 @@ class RequestStats:
         self._last_token_at[choice] = now
         self._usage.completion_tokens += count
         self._metrics.completion_tokens.inc(count)
-
-
-def _media_attributes(prepared: PreparedRequest) -> dict[str, int]:
-    expansions = [image.expansion for image in prepared.images]
-    counts = Counter(expansion.modality for expansion in expansions)
-    return {
-        "triptych.images": counts[pb.MODALITY_UNSPECIFIED],
-        "triptych.videos": counts[pb.MODALITY_VIDEO],
-        "triptych.video_frames": sum(len(each.video.indices) for each in expansions if each.video),
-        "triptych.sounds": counts[pb.MODALITY_AUDIO],
-    }

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from cachetools import LRUCache
 
 from triptych import v1 as pb
-from triptych.media.loaded import LoadedImage
+from triptych.multimodal.item import MediaItem
 from triptych.protocol.prompts import block_keys
 from triptych_gateway.fleet.replica import Replica
 
@@ -52,7 +52,7 @@ class CacheAffinity:
             last_seen_at[key] = replica.address
 
     def for_images(
-        self, encoders: list[Replica], images: dict[int, LoadedImage], salt: str
+        self, encoders: list[Replica], images: dict[int, MediaItem], salt: str
     ) -> EncoderShares:
         """Spreads a request's images, and the separate tiles of each, over the encoders."""
         shares: EncoderShares = defaultdict(dict)
@@ -62,14 +62,14 @@ class CacheAffinity:
             # To take one tile, an encoder must render the whole page.
             stays_whole = image.is_page and len(images) >= len(ring)
             if image.separate_tiles > 1 and len(ring) > 1 and not stays_whole:
-                # By size and place, so that a changed picture's unchanged tiles meet their cache.
+                # By size and place, so that a changed image's unchanged tiles meet their cache.
                 first = hashlib.sha256(repr(image.size).encode()).digest()[0]
                 for tile in range(image.separate_tiles):
                     encoder = ring[(first + tile) % len(ring)]
                     shares[encoder].setdefault(index, []).append(tile)
             else:
                 encoder = self._for_whole_image(encoders, _image_key(image, salt), tokens_given)
-                tokens_given[encoder] += image.expansion.rows
+                tokens_given[encoder] += image.placeholders.rows
                 shares[encoder][index] = []
         return shares
 
@@ -84,7 +84,7 @@ class CacheAffinity:
         return encoder
 
 
-def _image_key(image: LoadedImage, salt: str) -> bytes:
+def _image_key(image: MediaItem, salt: str) -> bytes:
     """An encoder caches an image apart for each salt, so another's copy is of no use."""
     return hashlib.sha256((image.key + salt).encode()).digest()[:8]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from triptych import v1 as pb
-from triptych.media.loaded import LoadedImage
+from triptych.multimodal.item import MediaItem
 from triptych.protocol.ranges import total_count
 from triptych_gateway.fleet.groups import WorkerGroup
 from triptych_gateway.fleet.replica import Replica
@@ -61,7 +61,7 @@ class Placement:
         self.group.members(pb.STAGE_DECODE)
 
     def choose_encoders(
-        self, images: dict[int, LoadedImage], prefill: WorkerClient
+        self, images: dict[int, MediaItem], prefill: WorkerClient
     ) -> dict[WorkerClient, TilesByImage]:
         if combined := self.group.same_worker(prefill.replica, pb.STAGE_ENCODER):
             encoders = [combined]

@@ -10,7 +10,7 @@ from itertools import islice
 
 from triptych.errors import InvalidRequest, TriptychError
 from triptych.memory.allocator import Allocator
-from triptych.runner.vision.inputs import TowerInput
+from triptych.multimodal.item import Pixels, TowerInput
 from triptych.runner.vision.tower import VisionTower
 from triptych.transfer.leases import Outcome
 from triptych.workers.device import Device
@@ -24,9 +24,8 @@ class EncodeJob:
     """One unit that waits for the tower or is in it, with the embedding rows that it will fill."""
 
     key: bytes
-    input: TowerInput | None  # until it has been encoded
+    input: "TowerInput | None"  # until it has been encoded
     rows: list[int]
-    no_store: bool
     claims: int = 0
     started: asyncio.Event = field(default_factory=asyncio.Event)
     outcome: Outcome = field(default_factory=asyncio.Future)
@@ -73,16 +72,14 @@ class Batcher:
         """Whether the unit is cached, waiting or being encoded."""
         return key in self._jobs or self._allocator.find(key) is not None
 
-    def submit(
-        self, key: bytes, unit: TowerInput, spare_rows: Iterator[int], count: int, no_store: bool
-    ) -> None:
+    def submit(self, key: bytes, unit: TowerInput, spare_rows: Iterator[int], count: int) -> None:
         """Queue a unit unless we have it already, taking `count` of `spare_rows` for it.
 
         The caller must `claim` it before it next awaits, since only its last claim can withdraw a
         job.
         """
         if not self.has(key):
-            job = EncodeJob(key, unit, list(islice(spare_rows, count)), no_store)
+            job = EncodeJob(key, unit, list(islice(spare_rows, count)))
             self._jobs[key] = job
             self._allocator.retain(job.rows)  # for the tower, whichever requests leave meanwhile
             self.waiting.append(job)
@@ -121,7 +118,7 @@ class Batcher:
     def _next_batch(self) -> list[EncodeJob]:
         batch = [self.waiting.popleft()]
         budget = self._max_tokens - len(batch[0].rows)
-        while self.waiting and type(self.waiting[0].input) is type(batch[0].input):
+        while self.waiting and _can_share_batch(batch[0].input, self.waiting[0].input):
             budget -= len(self.waiting[0].rows)
             if budget < 0:
                 break
@@ -133,9 +130,8 @@ class Batcher:
     async def _encode(self, batch: list[EncodeJob]) -> None:
         inputs = [job.input for job in batch]
         destinations = [job.rows for job in batch]
-        keys = [None if job.no_store else job.key for job in batch]
         try:
-            await self._device.run(self._tower.encode, inputs, destinations, keys)
+            await self._device.run(self._tower.encode, inputs, destinations)
         except Exception as error:
             await self._device.run(self._tower.check_device)
             if len(batch) == 1:
@@ -158,6 +154,12 @@ class Batcher:
         job.input = None
         job.outcome.set_result(error)
         self._allocator.release(job.rows)
+
+
+def _can_share_batch(one: object, other: object) -> bool:
+    if isinstance(one, Pixels) and isinstance(other, Pixels):
+        return one.encoder is other.encoder and one.encoder.takes_batches
+    return not (isinstance(one, Pixels) or isinstance(other, Pixels))
 
 
 def _explain(error: Exception) -> TriptychError:

@@ -1,48 +1,49 @@
 """Finds a request's units in the cache, and reserves embedding rows for those that are not."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+import math
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from functools import partial
 
+from cachetools import LRUCache
 from torch import Tensor
 
 from triptych.errors import Overloaded
 from triptych.media.budgets import PixelShare
-from triptych.media.loader import DECODES_AT_ONCE, ImageLoader
-from triptych.memory.allocator import Allocator
+from triptych.media.sources import naming_in_errors
+from triptych.memory.pool import Pool
+from triptych.multimodal.item import TowerInput, Units
+from triptych.multimodal.processor import DECODES_AT_ONCE
 from triptych.protocol.prompts import check_image_tokens
 from triptych.rpc.admission import Reservation
 from triptych.rpc.tasks import all_of
-from triptych.runner.vision.inputs import Picture, Sound, TowerInput
 from triptych.telemetry.tracing import span
 from triptych_encoder.backlog import EncoderBacklog, Queue
 from triptych_encoder.batcher import Batcher, Claim
-from triptych_encoder.clip_cutter import ClipCutter
-from triptych_encoder.tiler import ImageUnits, Tiler
+from triptych_encoder.store import EmbeddingStore
+
+REMEMBERED_TILES = 10_000
 
 
 class CacheLookup:
     """The step between a request and the batcher, which queues only what is not cached."""
 
     def __init__(
-        self,
-        tiler: Tiler,
-        clips: ClipCutter,
-        loader: ImageLoader,
-        batcher: Batcher,
-        allocator: Allocator,
-        backlog: EncoderBacklog,
+        self, batcher: Batcher, pool: Pool, store: EmbeddingStore | None, backlog: EncoderBacklog
     ) -> None:
+        self.store_hits = 0
         self._backlog = backlog
-        self._tiler = tiler
-        self._clips = clips
-        self._loader = loader
         self._batcher = batcher
-        self._allocator = allocator
+        self._allocator = pool.allocator
+        self._row_width = sum(map(math.prod, pool.row_shapes.values()))
+        self._store = store
+        # The keys that followed from an item's pixels, so that it need not be decoded again.
+        self._learnt_keys: LRUCache[tuple[bytes, int], bytes] = LRUCache(REMEMBERED_TILES)
 
     @asynccontextmanager
     async def claimed(
-        self, images: list[ImageUnits], memory: Reservation, may_wait: bool
+        self, images: list[Units], memory: Reservation, may_wait: bool
     ) -> AsyncIterator[list[list[Claim]]]:
         """Yield a claim on each unit of each image. Those not cached have been queued."""
         needed_rows = sum(units.rows for units in images)
@@ -70,18 +71,16 @@ class CacheLookup:
                 async def queue(index: int) -> None:
                     """Each portion goes at once, since the next may be waiting for its memory."""
                     rows_left = images[index].rows
-                    for units in self._portions(images[index]):
+                    for units in images[index].item.processor.portions(images[index]):
                         rows_left -= units.rows
                         if keys := self._cached_keys(units):
                             claims[index] += map(claim, keys)
                             continue
                         with self._backlog.waiting(Queue.PIXELS, units.rows + rows_left):
                             async with concurrency:
-                                inputs, share = await self._cut(units, memory)
+                                inputs, share = await self._decode(units, memory)
                         for key, tower_input in inputs:
-                            self._batcher.submit(
-                                key, tower_input, spare, units.unit_rows, units.image.no_store
-                            )
+                            self._batcher.submit(key, tower_input, spare, units.unit_rows)
                             claims[index].append(claim(key))
                         _keep_until_encoded(share, claims[index][-len(inputs) :])
 
@@ -96,48 +95,35 @@ class CacheLookup:
                 rows = await held.enter_async_context(self._allocator.reserve(count))
             yield rows
 
-    def _portions(self, units: ImageUnits) -> Iterable[ImageUnits]:
-        return self._clips.portions(units) if units.image.is_clip else [units]
-
-    def _cutter_for(self, units: ImageUnits) -> Tiler | ClipCutter:
-        return self._clips if units.image.is_clip else self._tiler
-
-    def _cached_keys(self, units: ImageUnits) -> list[bytes]:
-        """The keys of the image's units if the batcher has every one of them, or else none."""
-        known_keys = self._cutter_for(units).known_keys(units)
-        keys = [key for key in known_keys if key and self._batcher.has(key)]
+    def _cached_keys(self, units: Units) -> list[bytes]:
+        """The units' keys if the batcher has every one of them, or else none."""
+        learnt = (self._learnt_keys.get((units.key, index)) for index in units.indices)
+        known = units.item.processor.known_keys(units) or learnt
+        keys = [key for key in known if key and self._batcher.has(key)]
         return keys if len(keys) == len(units.indices) else []
 
-    async def _cut(
-        self, units: ImageUnits, memory: Reservation
+    async def _decode(
+        self, units: Units, memory: Reservation
     ) -> tuple[list[tuple[bytes, TowerInput]], PixelShare]:
         """Each unit's key and input, and the share of memory that those take."""
-        cutting_bytes = self._cutter_for(units).cutting_bytes(units)
-        share = await self._loader.pixel_memory.take(cutting_bytes, memory)
+        processor = units.item.processor
+        share = await processor.context.pixel_memory.take(processor.memory_bytes(units), memory)
         try:
-            with units.image.named_in_errors(), self._backlog.clock.running():
-                cut = self._clips.cut if units.image.is_clip else self._cut_image
-                inputs = await cut(units)
+            with naming_in_errors(units.item.name), self._backlog.clock.running():
+                inputs = await processor.pixels(units, partial(self._read_store, units.unit_rows))
         except BaseException:
             share.shrink_to(0)
             raise
-        share.shrink_to(sum(_tensor_bytes(tower_input) for _, tower_input in inputs))
+        share.shrink_to(sum(tower_input.nbytes for _, tower_input in inputs))
+        if not processor.known_keys(units):
+            for index, (key, _) in zip(units.indices, inputs, strict=True):
+                self._learnt_keys[units.key, index] = key
         return inputs, share
 
-    async def _cut_image(self, units: ImageUnits) -> list[tuple[bytes, TowerInput]]:
-        decoder = await self._loader.decoder_for(units.image)
-        inputs = await self._loader.run(self._tiler.cut, units, decoder)
-        self._tiler.remember_keys(units, [key for key, _ in inputs])
-        return inputs
-
-
-def _tensor_bytes(tower_input: TowerInput) -> int:
-    if isinstance(tower_input, Tensor):
-        return tower_input.nbytes
-    if isinstance(tower_input, Sound):
-        tower_input = tower_input.features
-    tiles = tower_input.tiles if isinstance(tower_input, Picture) else [tower_input]
-    return sum(tensor.nbytes for tile in tiles for tensor in tile.values())
+    def _read_store(self, rows: int, key: bytes) -> Tensor | None:
+        stored = self._store.read(key, (rows, self._row_width)) if self._store else None
+        self.store_hits += stored is not None
+        return stored
 
 
 def _keep_until_encoded(share: PixelShare, claims: list[Claim]) -> None:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from triptych import v1 as pb
 from triptych.errors import TriptychError
 from triptych.memory.pool import Pool
+from triptych.multimodal.item import Units
 from triptych.protocol.ranges import positions_of, ranges_of
 from triptych.transfer.leases import Leases, Outcome
 from triptych_encoder.batcher import Claim
-from triptych_encoder.tiler import ImageUnits
 
 # Each ticket costs prefill two calls, and lets it start while the rest of the image is encoded.
 PENDING_RUNS = 4
@@ -26,7 +26,7 @@ class UnitRun(NamedTuple):
 def issue_segments(
     leases: Leases,
     pool: Pool,
-    units: ImageUnits,
+    units: Units,
     claims: list[Claim],
     layout: pb.ImageLayout,
     holder_id: str,
@@ -39,8 +39,8 @@ def issue_segments(
     for first_row, rows, outcomes in _runs(units, claims, pending_rows):
         outcome = asyncio.ensure_future(_first_error(outcomes)) if outcomes else None
         content = pb.EmbeddingContent(
-            grid=units.image.expansion.grid,
-            image_key=units.image.key,
+            grid=units.item.placeholders.grid,
+            image_key=units.item.key,
             first_row=first_row,
             pending=outcome is not None,
         )
@@ -50,7 +50,7 @@ def issue_segments(
     return segments
 
 
-def _runs(units: ImageUnits, claims: list[Claim], pending_rows: int) -> list[UnitRun]:
+def _runs(units: Units, claims: list[Claim], pending_rows: int) -> list[UnitRun]:
     """One run for each stretch of ready units. Pending ones make runs of up to `pending_rows`."""
     runs: list[UnitRun] = []
     for index, claim in zip(units.indices, claims, strict=True):

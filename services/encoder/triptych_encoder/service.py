@@ -1,17 +1,21 @@
 """The encoder stage's gRPC service, and the worker that serves it alone."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from triptych import v1 as pb
-from triptych.errors import InvalidRequest, TriptychError
-from triptych.media.loaded import LoadedImage
-from triptych.media.loader import ImageLoader
-from triptych.media.resolution import Resolution
+from triptych.errors import InvalidRequest, Overloaded, TriptychError
+from triptych.media.image.decoding import sample_image
+from triptych.media.sources import naming_in_errors
 from triptych.memory.pool import Pool
 from triptych.models.digests import whole_fingerprint
-from triptych.models.halves import load_vision_half
+from triptych.models.loading import load_encoder
+from triptych.multimodal.item import MediaFile, MediaItem, Units
+from triptych.multimodal.loader import MediaLoader
+from triptych.multimodal.messages import files_for_encoder
+from triptych.multimodal.resolution import Resolution
 from triptych.protocol.ranges import total_count
 from triptych.rpc.admission import QueueLimit
 from triptych.rpc.interceptor import Context
@@ -26,12 +30,10 @@ from triptych.workers.worker import Worker
 from triptych_encoder.backlog import EncoderBacklog
 from triptych_encoder.batcher import Batcher, Claim
 from triptych_encoder.cache_lookup import CacheLookup
-from triptych_encoder.clip_cutter import ClipCutter
 from triptych_encoder.segments import issue_segments
 from triptych_encoder.store import EmbeddingStore
-from triptych_encoder.tiler import ImageUnits, Tiler, select_units
-from triptych_encoder.wanted_files import wanted_files
-from triptych_encoder.warm_up import warm_up_encoder
+
+logger = logging.getLogger(__name__)
 
 # One SmolVLM tile. A CPU gains nothing from more, and the first image would wait for the rest.
 CPU_BATCH_TOKENS = 64
@@ -55,22 +57,18 @@ class EncoderService(pb.EncoderServiceServicer):
                 sampled_fingerprint=worker.model.fingerprint,
             )
         save = self._store.write_soon if self._store else None
-        self._tower = VisionTower(model, family, pool, save)
+        self._tower = VisionTower(model, pool, save)
         self._queued_bytes = QueueLimit(
             "bytes", "--max-queued-bytes", lambda: settings.max_queued_bytes
         )
-        self._loader = ImageLoader(family, settings, keep_embeddings=True)
+        self._loader = MediaLoader(family, settings, worker.model)
         self._resolution = Resolution(family, settings)
         self._batch_rows = device.batch_tokens(CPU_BATCH_TOKENS)
         self._backlog = EncoderBacklog(pool.allocator)
         self._batcher = Batcher(
             self._tower, pool.allocator, device, self._batch_rows, self._backlog.clock
         )
-        self._tiler = Tiler(family, worker.model, self._store)
-        clips = ClipCutter(family, self._loader, self._tiler)
-        self._cache_lookup = CacheLookup(
-            self._tiler, clips, self._loader, self._batcher, pool.allocator, self._backlog
-        )
+        self._cache_lookup = CacheLookup(self._batcher, pool, self._store, self._backlog)
         worker.server.tasks.spawn(self._batcher.run())
 
     async def Encode(self, request: pb.EncodeRequest, context: Context) -> pb.EncodeResponse:
@@ -93,7 +91,7 @@ class EncoderService(pb.EncoderServiceServicer):
             rows = [row for claim in claims for row in claim.rows]
             worker = self._worker
             file = await worker.device.run(
-                export_file, self._pool, rows, units.image.expansion, worker.checkpoint
+                export_file, self._pool, rows, units.item.placeholders, worker.checkpoint
             )
         return pb.ExportResponse(safetensors=file)
 
@@ -106,7 +104,7 @@ class EncoderService(pb.EncoderServiceServicer):
                 tiles_encoded=self._tower.tiles_encoded,
                 batches=self._batcher.batches,
                 work=pb.Work(encoder_seconds=self._tower.seconds),
-                store_hits=self._tiler.store_hits,
+                store_hits=self._cache_lookup.store_hits,
             ),
         )
 
@@ -149,7 +147,7 @@ class EncoderService(pb.EncoderServiceServicer):
     @asynccontextmanager
     async def _admitted(
         self, request: pb.EncodeRequest
-    ) -> AsyncIterator[tuple[list[ImageUnits], list[list[Claim]]]]:
+    ) -> AsyncIterator[tuple[list[Units], list[list[Claim]]]]:
         """Admit a request and load its images.
 
         Yields each image's units, and the claims on them.
@@ -158,7 +156,9 @@ class EncoderService(pb.EncoderServiceServicer):
             self._worker.handling(request.request_id) as in_queue,
             self._queued_bytes.reserve() as in_memory,
         ):
-            images = await self._loader.load(wanted_files(request, self._resolution), in_memory)
+            images = await self._loader.load(
+                files_for_encoder(request, self._resolution), in_memory
+            )
             image_units = _requested_units(request, images)
             in_queue.add(sum(units.rows for units in image_units))
             async with self._cache_lookup.claimed(
@@ -167,7 +167,7 @@ class EncoderService(pb.EncoderServiceServicer):
                 yield image_units, claims
 
     def _issue_tickets(
-        self, request: pb.EncodeRequest, image_units: list[ImageUnits], claims: list[list[Claim]]
+        self, request: pb.EncodeRequest, image_units: list[Units], claims: list[list[Claim]]
     ) -> list[pb.EncodedImage]:
         layouts = request.layouts or [pb.ImageLayout()] * len(image_units)
         images = []
@@ -204,23 +204,23 @@ async def _wait_until_encoded(claims: list[Claim]) -> None:
                 raise TriptychError.with_code(error.code, str(error))
 
 
-def _requested_units(request: pb.EncodeRequest, images: list[LoadedImage]) -> list[ImageUnits]:
+def _requested_units(request: pb.EncodeRequest, images: list[MediaItem]) -> list[Units]:
     if len(images) != len(request.images):
         raise InvalidRequest("a file has several pages; give one image for each, with its `page`")
     image_units = []
     for index, image in enumerate(images):
-        with image.named_in_errors():
+        with naming_in_errors(image.name):
             if request.layouts:
                 _check_layout(request.layouts[index], image)
             tiles: Sequence[int] = request.tiles[index].indices if request.tiles else ()
-            image_units.append(select_units(image, list(tiles), request.cache_salt))
+            image_units.append(Units.select(image, tiles, request.cache_salt))
     return image_units
 
 
-def _check_layout(layout: pb.ImageLayout, image: LoadedImage) -> None:
+def _check_layout(layout: pb.ImageLayout, image: MediaItem) -> None:
     placeholders = total_count(layout.spans)
-    rows = image.expansion.rows
-    if placeholders != rows or layout.grid != image.expansion.grid:
+    rows = image.placeholders.rows
+    if placeholders != rows or layout.grid != image.placeholders.grid:
         raise InvalidRequest(
             f"its {rows} rows or its grid do not fit its layout of {placeholders} placeholders; "
             "was it prepared at another detail, or with other options?"
@@ -230,16 +230,31 @@ def _check_layout(layout: pb.ImageLayout, image: LoadedImage) -> None:
 async def add_encoder(worker: Worker, settings: EncoderSettings) -> None:
     """Load the vision tower, and add an EncoderService to the worker."""
     device = worker.device
-    worker.checkpoint.family.expand(512, 512, low_detail=False)  # a bad processor fails now
+    worker.checkpoint.family.images.expand(512, 512, low_detail=False)  # a bad processor fails now
     pool = await worker.embedding_pool(settings)
-    model = await device.run(load_vision_half, worker.checkpoint, device.dtype, device.torch)
+    model = await device.run(load_encoder, worker.checkpoint, device.dtype, device.torch)
     await device.run(speed_up_tower, model, worker.fast_paths)
-    if worker.checkpoint.family.packs_images:
+    if worker.checkpoint.family.images.packs_images:
         await device.run(use_packed_attention, model, worker.fast_paths)
-    await warm_up_encoder(worker, settings, model)
+    await _warm_up(worker, settings, model)
     service = EncoderService(worker, settings, pool, model)
     worker.server.add(service)
     worker.stages.append(service)
+
+
+async def _warm_up(worker: Worker, settings: EncoderSettings, model: object) -> None:
+    """Takes one image through a tower of its own, with no store, so nothing is counted or kept."""
+    family = worker.checkpoint.family
+    tower = VisionTower(model, await worker.embedding_pool(settings), save=None)
+    file = MediaFile(sample_image(), 0, pb.IMAGE_DETAIL_LOW, Resolution(family, settings))
+    queue = QueueLimit("bytes", "--max-queued-bytes", lambda: settings.max_queued_bytes)
+    try:
+        with queue.reserve() as memory:
+            [item] = await MediaLoader(family, settings).load([file], memory)
+        [(_, first), *_] = await item.processor.pixels(Units.select(item, [], ""), lambda _: None)
+        await worker.device.run(tower.rehearse, first)
+    except (InvalidRequest, Overloaded, ValueError) as error:  # the last is a tower's refusal
+        logger.info("no warm-up, since its image was refused: %s", error)
 
 
 @asynccontextmanager

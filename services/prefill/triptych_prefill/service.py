@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager, closing
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
-from triptych.media.sources import naming_image_in_errors
+from triptych.media.sources import naming_in_errors
 from triptych.protocol.ranges import positions_of, total_count
 from triptych.rpc.interceptor import Context
 from triptych.settings import PrefillSettings
@@ -44,7 +44,7 @@ def _checked_segments(request: pb.PrefillRequest) -> list[pb.Segment]:
         )
     for index, (image, layout) in enumerate(zip(request.images, layouts, strict=True)):
         if image.segments:  # one without must turn out to be cached
-            with naming_image_in_errors(index):
+            with naming_in_errors(f"image {index + 1}"):
                 _check_image(image, layout)
     return [segment for image in request.images for segment in image.segments]
 

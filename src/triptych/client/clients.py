@@ -8,10 +8,10 @@ from typing import Any, Self, Unpack
 from triptych import v1 as pb
 from triptych.client.conversation import (
     Answer,
-    ClipInput,
     Conversation,
     Detail,
     ImageInput,
+    MediaInput,
     Options,
     embed_audio_request,
     embed_request,
@@ -81,12 +81,12 @@ class Client:
         return self._embed(embed_request(image, detail, mm_processor_kwargs))
 
     def embed_video(
-        self, video: ClipInput, mm_processor_kwargs: Mapping[str, Any] | None = None
+        self, video: MediaInput, mm_processor_kwargs: Mapping[str, Any] | None = None
     ) -> bytes:
         """As `embed`, for a file to give among `videos`."""
         return self._embed(embed_video_request(video, mm_processor_kwargs))
 
-    def embed_audio(self, audio: ClipInput) -> bytes:
+    def embed_audio(self, audio: MediaInput) -> bytes:
         """As `embed`, for a file to give among `audios`."""
         return self._embed(embed_audio_request(audio))
 
@@ -157,12 +157,12 @@ class AsyncClient:
         return await self._embed(request)
 
     async def embed_video(
-        self, video: ClipInput, mm_processor_kwargs: Mapping[str, Any] | None = None
+        self, video: MediaInput, mm_processor_kwargs: Mapping[str, Any] | None = None
     ) -> bytes:
         request = await asyncio.to_thread(embed_video_request, video, mm_processor_kwargs)
         return await self._embed(request)
 
-    async def embed_audio(self, audio: ClipInput) -> bytes:
+    async def embed_audio(self, audio: MediaInput) -> bytes:
         return await self._embed(await asyncio.to_thread(embed_audio_request, audio))
 
     async def _embed(self, request: pb.EmbedRequest) -> bytes:

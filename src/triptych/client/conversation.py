@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 ImageInput: TypeAlias = "str | os.PathLike[str] | bytes | Image | pb.Image"
 FileInput: TypeAlias = str | os.PathLike[str] | bytes | pb.Document
-ClipInput: TypeAlias = str | os.PathLike[str] | bytes
+MediaInput: TypeAlias = str | os.PathLike[str] | bytes
 Conversation: TypeAlias = str | Sequence[pb.Message]
 Detail = Literal["auto", "low", "high"]
 DETAILS = {
@@ -46,13 +46,13 @@ class Options(TypedDict, total=False):
     """The keyword arguments of `generate` and `stream`.
 
     `images`, `files`, `videos`, `audios` and `detail` go with a prompt that is given as text.
-    docs/api.md describes the rest.
+    docs/reference/api.md describes the rest.
     """
 
     images: Iterable[ImageInput]
     files: Iterable[FileInput]
-    videos: Iterable[ClipInput]
-    audios: Iterable[ClipInput]
+    videos: Iterable[MediaInput]
+    audios: Iterable[MediaInput]
     detail: Detail
     mm_processor_kwargs: Mapping[str, Any] | None
     cache_salt: str | None
@@ -144,10 +144,10 @@ def message(
     images: Iterable[ImageInput] = (),
     detail: Detail = "auto",
     files: Iterable[FileInput] = (),
-    videos: Iterable[ClipInput] = (),
-    audios: Iterable[ClipInput] = (),
+    videos: Iterable[MediaInput] = (),
+    audios: Iterable[MediaInput] = (),
 ) -> pb.Message:
-    """One turn of a conversation, with its files, images, videos and sounds before its text."""
+    """One turn of a conversation, with its files, images, videos and audio before its text."""
     parts = _parts(text, images, detail, files, videos, audios)
     return pb.Message(role=pb.Role.Value(f"ROLE_{role.upper()}"), parts=parts)
 
@@ -174,8 +174,8 @@ def tool_result(
     images: Iterable[ImageInput] = (),
     detail: Detail = "auto",
     files: Iterable[FileInput] = (),
-    videos: Iterable[ClipInput] = (),
-    audios: Iterable[ClipInput] = (),
+    videos: Iterable[MediaInput] = (),
+    audios: Iterable[MediaInput] = (),
 ) -> pb.Message:
     """The message that answers one of the model's calls."""
     parts = _parts(text, images, detail, files, videos, audios)
@@ -187,8 +187,8 @@ def _parts(
     images: Iterable[ImageInput],
     detail: Detail,
     files: Iterable[FileInput],
-    videos: Iterable[ClipInput],
-    audios: Iterable[ClipInput],
+    videos: Iterable[MediaInput],
+    audios: Iterable[MediaInput],
 ) -> list[pb.Part]:
     lists = {"images": images, "files": files, "videos": videos, "audios": audios}
     for name, given in lists.items():
@@ -229,13 +229,13 @@ def embed_request(
 
 
 def embed_video_request(
-    video: ClipInput, mm_processor_kwargs: Mapping[str, Any] | None
+    video: MediaInput, mm_processor_kwargs: Mapping[str, Any] | None
 ) -> pb.EmbedRequest:
     options = read_processor_options(mm_processor_kwargs)
     return pb.EmbedRequest(video=pb.Video(**_source(video)), mm_processor_kwargs=options)
 
 
-def embed_audio_request(audio: ClipInput) -> pb.EmbedRequest:
+def embed_audio_request(audio: MediaInput) -> pb.EmbedRequest:
     return pb.EmbedRequest(audio=pb.Audio(**_source(audio)))
 
 
@@ -245,7 +245,9 @@ def generate_request(prompt: Conversation, options: Options) -> pb.GenerateReque
         attached = {name: rest.pop(name) for name in MESSAGE_OPTIONS if name in rest}
         prompt = [message("user", prompt, **attached)]
     elif rest.keys() & MESSAGE_OPTIONS:
-        raise TypeError("in a conversation, give files, images, clips and detail to message()")
+        raise TypeError(
+            "in a conversation, give files, images, videos, audio and detail to message()"
+        )
     fields = {name: rest.pop(name) for name in REQUEST_FIELDS if name in rest}
     if choice := rest.pop("tool_choice", None):
         fields["tool_choice"] = _tool_choice(choice)

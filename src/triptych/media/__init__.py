@@ -1,1 +1,1 @@
-"""Turns what users send into upright RGB pictures."""
+"""From bytes to pixels or samples, knowing no model."""

@@ -4,17 +4,20 @@ import asyncio
 import io
 
 from triptych.errors import InvalidRequest
-from triptych.media.embedding_files import is_safetensors
 from triptych.rpc.admission import Reservation
 from triptych.settings import Limits
 
 # Ours, the one in the gRPC message that brought it or takes it on, and two in gRPC's buffers.
 COPIES_OF_A_FILE = 4
-SIGNATURE_BYTES = 9  # enough to tell embeddings from a picture
+SIGNATURE_BYTES = 9  # enough to tell embeddings from an image
+
+
+def is_safetensors(data: bytes) -> bool:
+    return data[8:9] == b"{" and int.from_bytes(data[:8], "little") < 2**32
 
 
 def check_file_size(beginning: bytes, size: int, limits: Limits, kind: str) -> None:
-    """Embeddings are far larger than their picture, so only the request's limit bounds them."""
+    """Embeddings are far larger than their image, so only the request's limit bounds them."""
     kind = "request" if is_safetensors(beginning) else kind
     limit = {
         "request": limits.max_request_bytes,

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -35,11 +35,7 @@ def naming_in_errors(name: str) -> Iterator[None]:
         raise InvalidRequest(f"{name}: {error}") from None
 
 
-def naming_image_in_errors(index: int) -> AbstractContextManager[None]:
-    return naming_in_errors(f"image {index + 1}")
-
-
-async def image_bytes(
+async def file_bytes(
     source: Attachment, settings: MediaSettings, budget: FileBudget | None = None
 ) -> bytes:
     """Return the file, within the limits. It is counted in `budget`, if there is one."""

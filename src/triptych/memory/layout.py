@@ -47,7 +47,7 @@ class SharedKv:
 class RecurrentState:
     """A layer that keeps no tokens, only two tensors that sum up all of them."""
 
-    module: str  # the attribute of the stock decoder layer that updates them
+    module: str  # the attribute of the HF decoder layer that updates them
     convolution_shape: tuple[int, ...]
     recurrent_shape: tuple[int, ...]
 

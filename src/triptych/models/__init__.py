@@ -1,1 +1,1 @@
-"""Opens a checkpoint, and loads the half of it that a worker needs."""
+"""Opens a checkpoint, and loads the part of it that a worker needs."""

@@ -2,55 +2,33 @@
 
 from __future__ import annotations
 
-import copy
-import math
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, StartupError
-from triptych.media.expansion import Expansion, Tiling
 from triptych.memory.layout import CacheLayout, FullKv, LayerCache
+from triptych.models.encoders.encoder import Encoder
+from triptych.models.encoders.image import ImageEncoder
 from triptych.models.processor import load_processor
 from triptych.protocol.names import modality_name
-from triptych.protocol.processor_options import SAMPLING_OPTIONS, given_options, merged
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
     from torch import Tensor
 
-    from triptych.models.clips.audio import AudioFamily
-    from triptych.models.clips.clip_family import ClipFamily
-    from triptych.models.clips.video import VideoFamily
-
-# One picture's `[rows, hidden]` tensors, which lie side by side in its embedding rows.
-Features = tuple["Tensor", ...]
-# The vision tower's inputs for one tile.
-Tile = dict[str, "Tensor"]
-
-# At low detail, a family without tiles fits an image to a square of this side, or to its area.
-LOW_DETAIL_SIDE = 512
-
-# What transformers' image processors hold at their peak, rounded up from measurements.
-BYTES_PER_PICTURE_PIXEL = 20  # the picture, and their copies of it at that size
-BYTES_PER_EDGE_PIXEL = 128  # the resampling weights, which matter for a very thin picture
-BYTES_PER_RESIZED_PIXEL = 12
-BYTES_PER_TOWER_PIXEL = 48  # these are floats
+Kind = TypeVar("Kind", bound=Encoder)
 
 
-class Family(ABC):
-    """All that is particular to one model family: its prompts, vision half and language half.
+class Family:
+    """A kind of language model, with an encoder for each modality that it takes.
 
-    Each file in `families/` subclasses it. Here a row is always an embedding row: what the language
-    model reads in place of one image placeholder.
+    Each file in `families/` subclasses it.
     """
 
     title: ClassVar[str]
     model_types: ClassVar[tuple[str, ...]]
+    encoder_classes: ClassVar[tuple[type[Encoder], ...]] = ()
     # The types of language model that it serves, if not the registry's `LANGUAGE_MODELS`.
     language_models: ClassVar[tuple[str, ...]] = ()
     # Options of `text_config` that are refused at start if they are set.
@@ -58,16 +36,9 @@ class Family(ABC):
     # Whether it takes dynamic RoPE scaling, which in transformers begins only past the context.
     # Other engines may begin sooner, so leave it off in a family that runs on SGLang.
     serves_dynamic_rope: ClassVar[bool] = False
-    # Attributes of the stock model's `.model`.
-    vision_modules: ClassVar[tuple[str, ...]]
+    # Attributes of the HF model's `.model`.
+    encoder_modules: ClassVar[tuple[str, ...]]
     language_module: ClassVar[str] = "language_model"
-    tiling: ClassVar[Tiling] = Tiling.NONE
-    # The `mm_processor_kwargs` that it takes.
-    option_names: ClassVar[tuple[str, ...]] = ()
-    # The tensor in an embedding file that holds `Expansion.stored_grid`.
-    grid_name: ClassVar[str] = ""
-    # Whether its tower lays a batch's images end to end, and marks their boundaries for attention.
-    packs_images: ClassVar[bool] = False
     position_axes: ClassVar[int] = 1
     # Whether its decoder layers are built like Llama's, the one shape that the fused steps run.
     fits_fused_steps: bool = True
@@ -77,190 +48,33 @@ class Family(ABC):
     def __init__(self, folder: Path, config: Any) -> None:
         self._folder = folder
         self.config = config
-        self.image_token_id: int = config.image_token_id
 
     @cached_property
     def processor(self) -> Any:
         return load_processor(self._folder, self.config)
 
-    # Video and audio
-
-    @property
-    def modalities(self) -> list[pb.Modality.ValueType]:
-        """What it takes besides text and images."""
-        classes = self._video_class, self._audio_class
-        return [each.modality for each in classes if each]
-
-    @property
-    def _video_class(self) -> type[VideoFamily] | None:
-        return None
-
-    @property
-    def _audio_class(self) -> type[AudioFamily] | None:
-        return None
-
     @cached_property
-    def video(self) -> VideoFamily:
-        if not self._video_class:
-            raise InvalidRequest(f"this {self.title} model takes no video")
-        return self._video_class(self, self._folder)
+    def encoders(self) -> dict[pb.Modality.ValueType, Encoder]:
+        parts = self.title, self._folder, self.config, self.processor
+        encoders = [each(*parts) for each in self.encoder_classes]
+        return {each.modality: each for each in encoders if each.is_present}
 
-    @cached_property
-    def audio(self) -> AudioFamily:
-        if not self._audio_class:
-            raise InvalidRequest(f"this {self.title} model takes no audio")
-        return self._audio_class(self)
+    def encoder(self, modality: pb.Modality.ValueType) -> Encoder:
+        if modality not in self.encoders:
+            raise InvalidRequest(f"this {self.title} model takes no {modality_name(modality)}")
+        return self.encoders[modality]
 
-    def clips(self, modality: pb.Modality.ValueType) -> ClipFamily:
-        """Raises `InvalidRequest` if the model lacks the modality."""
-        return self.video if modality_name(modality) == "video" else self.audio
-
-    def placeholder_id(self, modality: pb.Modality.ValueType) -> int:
-        return self.clips(modality).token_id if modality else self.image_token_id
-
-    # Resolution
-
-    def standard_options(self, options: pb.ProcessorOptions) -> pb.ProcessorOptions:
-        """Check each option, and give any that has two names by one of them."""
-        names = self.option_names + (SAMPLING_OPTIONS if self._video_class else ())
-        names += ("use_audio_in_video",) if self._video_class and self._audio_class else ()
-        for name, value in given_options(options):
-            if name not in names and (name, value) != ("use_audio_in_video", False):
-                taken = ", ".join(names) or "none"
-                raise InvalidRequest(
-                    f"mm_processor_kwargs: {self.title} has no option {name}; it takes {taken}"
-                )
-            if value is not False and not 0 < value < math.inf:
-                raise InvalidRequest(f"mm_processor_kwargs: {name} must be above 0, and finite")
-        return merged(pb.ProcessorOptions(), options)
-
-    def with_options(self, options: pb.ProcessorOptions) -> Self:
-        """A copy whose processor has these standard options as its defaults."""
-        if not options.ByteSize():
-            return self
-        family = copy.copy(self)
-        family.processor = copy.copy(self.processor)
-        family.processor.image_processor = copy.copy(self.processor.image_processor)
-        try:
-            family._apply_options(options)
-        except ValueError as error:
-            raise InvalidRequest(f"mm_processor_kwargs: {error}") from None
-        return family
-
-    def _apply_options(self, options: pb.ProcessorOptions) -> None:
-        """Raises `ValueError` for a value that the processor cannot work with."""
-        processor = self.processor.image_processor
-        for field, value in options.ListFields():
-            if field.name == "size":
-                value = replace(processor.size, **dict(given_options(value)))
-            setattr(processor, field.name, value)
-
-    def coarser(self, most_rows: int) -> Iterator[pb.ProcessorOptions]:
-        """Changes of options that may bring an image within `most_rows`, the mildest first."""
-        return iter(())
-
-    # Prompts
-
-    def expand(self, width: int, height: int, low_detail: bool) -> Expansion:
-        """Work out an image's tokens from its size alone, by the processor's own arithmetic."""
-        try:
-            return self._expand(width, height, low_detail)
-        except (ValueError, ZeroDivisionError) as error:
-            raise InvalidRequest(
-                f"{self.title} cannot read {width} x {height} pixels: {error}"
-            ) from None
-
-    @abstractmethod
-    def _expand(self, width: int, height: int, low_detail: bool) -> Expansion: ...
-
-    def resized_size(self, width: int, height: int, low_detail: bool) -> tuple[int, int]:
-        """The width and height of the largest picture that the processor makes of an image.
-
-        By default it follows the stock image processor, as for CLIP, which may pad an image to a
-        square, and scales it before it crops it.
-        """
-        processor = self.processor.image_processor
-        size = processor.size
-        if hasattr(processor, "pad_to_square") and processor.do_pad:
-            side = max(width, height, size.shortest_edge or size.height)
-            return side, side
-        if not processor.do_resize:
-            return width, height
-        if not size.shortest_edge:
-            return size.width or size.max_width, size.height or size.max_height
-        scale = size.shortest_edge / min(width, height)
-        if size.longest_edge:
-            scale = min(scale, size.longest_edge / max(width, height))
-        return round(width * scale), round(height * scale)
-
-    def largest_size(self, max_pixels: int) -> tuple[int, int]:
-        """The width and height of an image within `max_pixels` that takes the most tokens."""
-        side = math.isqrt(max_pixels)
-        return side, side
-
-    def expand_embeddings(self, rows: int, stored_grid: tuple[int, ...]) -> Expansion | None:
-        """Work out an embedding file's tokens, or return None if no image could have given it."""
-        return self._placeholders(rows)
+    def encoder_of(self, kind: type[Kind]) -> Kind:
+        return cast(Kind, self.encoder(kind.modality))
 
     @property
-    def image_markup(self) -> str:
-        """What a chat template writes for an image."""
-        return str(self.processor.image_token)
-
-    def _placeholders(self, rows: int, **details: Any) -> Expansion:
-        return Expansion([self.image_token_id] * rows, rows, **details)
-
-    def _count_rows(self, width: int, height: int, **options: Any) -> int:
-        counts = self.processor._get_num_multimodal_tokens(image_sizes=[(height, width)], **options)
-        return int(counts.num_image_tokens[0])
-
-    def fits(self, image: pb.ImageLayout, token_ids: Sequence[int]) -> bool:
-        """Whether a caller's grid agrees with its spans."""
-        return image.grid == pb.Grid()
-
-    # The vision half
+    def images(self) -> ImageEncoder:
+        return self.encoder_of(ImageEncoder)
 
     @property
     def embedding_shapes(self) -> dict[str, tuple[int, ...]]:
         """The tensors that make up one embedding row."""
         return {"embeddings": (self.config.text_config.hidden_size,)}
-
-    def preprocessing_bytes(self, width: int, height: int, low_detail: bool) -> int:
-        """The most memory that a decoded picture and the processor's copies of it take."""
-        resized_width, resized_height = self.resized_size(width, height, low_detail)
-        return (
-            BYTES_PER_PICTURE_PIXEL * width * height
-            + BYTES_PER_EDGE_PIXEL * (width + height + resized_width + resized_height)
-            + BYTES_PER_RESIZED_PIXEL * resized_width * resized_height
-            + BYTES_PER_TOWER_PIXEL * self._tower_pixels(width, height, low_detail)
-        )
-
-    def _tower_pixels(self, width: int, height: int, low_detail: bool) -> int:
-        """How many pixels the vision tower reads for an image."""
-        tile_side: int = self.config.vision_config.image_size
-        return self.expand(width, height, low_detail).tiles * tile_side**2
-
-    def preprocess(self, pictures: list[Image], low_detail: bool) -> Any:
-        return self.processor.image_processor(pictures, return_tensors="pt")
-
-    def embed(self, model: Any, inputs: Any) -> list[Features]:
-        """Run the vision tower and projector on what `preprocess` returned, joined end to end."""
-        output = model.model.get_image_features(**inputs, return_dict=True)
-        return [(embeddings,) for embeddings in output.pooler_output]
-
-    def split_into_tiles(self, picture: Image, low_detail: bool) -> list[Tile]:
-        """Preprocess a picture into its tiles. Only a family that has tiles implements it."""
-        raise NotImplementedError
-
-    def embed_tiles(self, model: Any, tiles: Tile) -> Sequence[Tensor]:
-        """Encode tiles that are stacked on a new first axis, into `[rows, hidden]` for each."""
-        raise NotImplementedError
-
-    def interleave(self, model: Any, tiles: Tensor, size: tuple[int, int]) -> Tensor:
-        """Arrange the tiles' `[tiles, rows, hidden]` into the whole image's embedding rows."""
-        raise NotImplementedError
-
-    # The language half
 
     @property
     def layer_caches(self) -> list[LayerCache]:
@@ -280,7 +94,7 @@ class Family(ABC):
         return decoder.embed_tokens(token_ids), {}
 
     def cap_logits(self, logits: Tensor) -> Tensor:
-        """Whatever the stock model does to the output of its head."""
+        """Whatever the HF model does to the output of its head."""
         return logits
 
     def positions(self, model: Any, prompt: pb.Prompt) -> list[list[int]]:

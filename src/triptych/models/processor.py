@@ -26,20 +26,20 @@ class WithoutVideo:
     """
 
     def check_argument_for_proper_class(self, argument_name: str, argument: object) -> None:
-        """Accept any component. The stock check would refuse `False`."""
+        """Accept any component. The HF check would refuse `False`."""
 
 
 def load_processor(folder: Path, config: Any, stand_in: type | None = None) -> Any:
     """Load the processor that `AutoProcessor` would, less its video processor.
 
-    A `stand_in` takes the place of the stock class of the same name, and of no other.
+    A `stand_in` takes the place of the HF class of the same name, and of no other.
     """
     try:
         if stand_in and (name := _named_class(folder)) not in (None, stand_in.__name__):
             raise ValueError(f"{name} is not supported with this model, only {stand_in.__name__}")
-        stock = stand_in or _processor_class(folder, config)
+        hf = stand_in or _processor_class(folder, config)
         # transformers reads the class's name, so the subclass keeps it.
-        without_video: Any = type(stock.__name__, (WithoutVideo, stock), {})
+        without_video: Any = type(hf.__name__, (WithoutVideo, hf), {})
         processor = without_video.from_pretrained(folder, video_processor=False)
     except (OSError, ValueError) as error:
         raise StartupError(f"cannot load the processor in {folder}: {error}") from error

@@ -22,8 +22,8 @@ def check_prompt(prompt: pb.Prompt, checkpoint: Checkpoint) -> None:
 
 
 def _check_spans(prompt: pb.Prompt, family: Family) -> None:
-    own_ids = [family.placeholder_id(image.modality) for image in prompt.images]
-    placeholder_ids = {family.image_token_id, *own_ids}
+    own_ids = [family.encoder(image.modality).token_id for image in prompt.images]
+    placeholder_ids = {family.images.token_id, *own_ids}
     found = [(at, token) for at, token in enumerate(prompt.token_ids) if token in placeholder_ids]
     claimed = (
         (at, token)
@@ -41,10 +41,4 @@ def _check_spans(prompt: pb.Prompt, family: Family) -> None:
 def _fits(image: pb.ImageLayout, prompt: pb.Prompt, family: Family) -> bool:
     if not image.spans or not all(span.count for span in image.spans):
         return False
-    if not image.modality:
-        return family.fits(image, prompt.token_ids)
-    # transformers would take two runs that touch for one.
-    token_ids = prompt.token_ids
-    starts = [span.start for span in image.spans if span.start]
-    touches = any(token_ids[start - 1] == token_ids[start] for start in starts)
-    return not touches and family.clips(image.modality).fits(image)
+    return family.encoder(image.modality).fits(image, prompt.token_ids)

@@ -33,14 +33,11 @@ def block_keys(prompt: pb.Prompt, block_size: int) -> BlockKeys:
 
 def _describe(image: pb.ImageLayout) -> object:
     grid = image.grid.temporal_patches, image.grid.height_patches, image.grid.width_patches
-    still = image.key, grid, [(span.start, span.count) for span in image.spans]
-    # A still image's is as released, since workers of two releases compare digests.
-    return (
-        (*still, image.modality, image.grid.seconds_per_temporal_patch) if image.modality else still
-    )
+    spans = [(span.start, span.count) for span in image.spans]
+    return image.key, image.modality, grid, image.grid.seconds_per_temporal_patch, spans
 
 
-def clip_modalities(prompt: pb.Prompt) -> frozenset["pb.Modality.ValueType"]:
+def extra_modalities(prompt: pb.Prompt) -> frozenset["pb.Modality.ValueType"]:
     """What a prompt holds besides text and still images."""
     return frozenset(image.modality for image in prompt.images if image.modality)
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
-from triptych.protocol.formats import check_format
 from triptych.protocol.prompts import check_token_ids
 from triptych.protocol.sampling_params import SamplingParams
-from triptych.protocol.served_model import ServedModel
 from triptych.settings import Limits
+from triptych.structured_output.compiling import check_format
+from triptych.structured_output.grammar import ServedModel
 
 
 def complete_sampling(

@@ -4,6 +4,7 @@ from typing import Any
 
 import grpc
 from google.rpc import status_pb2
+from grpc_status import rpc_status
 
 from triptych import v1 as pb
 from triptych.errors import (
@@ -14,7 +15,6 @@ from triptych.errors import (
     TriptychError,
 )
 
-DETAILS_TRAILER = "grpc-status-details-bin"
 RETRY_TRAILER = "retry-after"
 # The message travels twice, once percent-encoded, and gRPC may refuse over 8 KiB of trailers.
 MAX_MESSAGE_BYTES = 1500
@@ -31,36 +31,29 @@ def to_status(error: TriptychError) -> tuple[grpc.StatusCode, str, Trailers]:
     if isinstance(error, Overloaded):
         detail.retry_after_seconds = RETRY_AFTER_SECONDS
         trailers = ((RETRY_TRAILER, str(RETRY_AFTER_SECONDS)),)
-    status = status_pb2.Status(code=code.value[0], message=message)
+    # A proxy may trim the header's copy of the message, which must equal this one.
+    status = status_pb2.Status(code=code.value[0], message=message.strip())
     status.details.add().Pack(detail)
-    return code, message, (*trailers, (DETAILS_TRAILER, status.SerializeToString()))
+    return code, status.message, (*trailers, *rpc_status.to_status(status).trailing_metadata)
 
 
 def from_status(failure: grpc.RpcError, callee: str, address: str) -> TriptychError:
     """The error that a failed call stands for. `callee` begins its message."""
     code = failure.code()
     message = f"{callee}: {failure.details()}" if callee else str(failure.details())
-    metadata: Any = failure.trailing_metadata() or ()  # pairs, of one class for each kind of stub
-    trailers = dict(iter(metadata))
-    detail = _find_detail(trailers.get(DETAILS_TRAILER, b""))
+    call: Any = failure  # of one class for each kind of stub
+    trailers = dict(iter(call.trailing_metadata() or ()))
+    status, detail = rpc_status.from_call(call), pb.ErrorDetail()
+    is_ours = status and any(packed.Unpack(detail) for packed in status.details)
 
     error: TriptychError
     if code is grpc.StatusCode.RESOURCE_EXHAUSTED and RETRY_TRAILER not in trailers:
         # A full queue always says when to come back. gRPC refuses a large message without that.
         error = InvalidRequest(f"{message} (--max-request-bytes)")
-    elif code is grpc.StatusCode.UNAVAILABLE and detail is None:
+    elif code is grpc.StatusCode.UNAVAILABLE and not is_ours:
         error = ConnectionFailed(message)
     else:
         error = TriptychError.with_code(code.name, message)
 
     nearest = [address] if address else []
-    further = detail.peer_addresses if detail else ()
-    return error.with_peers(*nearest, *further)
-
-
-def _find_detail(status: str | bytes) -> pb.ErrorDetail | None:
-    detail = pb.ErrorDetail()
-    for packed in status_pb2.Status.FromString(status).details:
-        if packed.Unpack(detail):
-            return detail
-    return None
+    return error.with_peers(*nearest, *detail.peer_addresses)

@@ -1,4 +1,4 @@
-"""The weights of a language model, read out of the stock modules for the fast paths.
+"""The weights of a language model, read out of the HF modules for the fast paths.
 
 Every served model has one shape: layers of RMSNorm, grouped-query attention with RoPE, and a gated
 SiLU MLP.
@@ -49,7 +49,7 @@ class LayerInputs(NamedTuple):
 class Embedder:
     """The first stage of a fast step, which turns a batch into `LayerInputs`.
 
-    It uses the stock modules, which know each family's RoPE.
+    It uses the HF modules, which know each family's RoPE.
     """
 
     def __init__(self, inputs: RunnerInputs) -> None:
@@ -73,7 +73,7 @@ class Embedder:
 class DecoderWeights:
     """All the weights of a language model, less its embedding table.
 
-    They are shared with the stock model, which keeps working.
+    They are shared with the HF model, which keeps working.
     """
 
     def __init__(self, model: Any) -> None:

@@ -45,7 +45,7 @@ AttentionFactory = Callable[[Tensor, Batch], StepAttention]
 class RunnerInputs:
     """The model and the pools that any runner is made from."""
 
-    model: Any  # the stock model's language half
+    model: Any  # the HF model, without its encoders
     family: Family
     cache: Tensor  # the KV pool, as `[blocks, *block_shape]`
     embeddings: Tensor | None  # the embedding pool's rows

@@ -1,6 +1,6 @@
 """Runs transformers' recurrent layers on states that lie in the paged pool.
 
-The stock layer does the arithmetic, with the makers' kernels where they are installed. It takes a
+The HF layer does the arithmetic, with the makers' kernels where they are installed. It takes a
 rectangular batch, so all of a step's answers go through it in one call, and each prompt in another.
 """
 
@@ -18,14 +18,14 @@ from triptych.runner.interface import RunnerInputs
 
 
 class LayerState:
-    """Some sequences' states in one layer, with the methods that a stock layer asks of a cache."""
+    """Some sequences' states in one layer, with the methods that an HF layer asks of a cache."""
 
     def __init__(self, convolution: Tensor, recurrent: Tensor) -> None:
         self.convolution = convolution  # [sequences, channels, last inputs]
         self.recurrent = recurrent
 
     def get_conv_state(self, layer: int, state_idx: int) -> Tensor:
-        """For a single token, the stock layer updates this in place."""
+        """For a single token, the HF layer updates this in place."""
         return self.convolution
 
     def update_conv_state(self, inputs: Tensor, layer: int, **unused: int) -> Tensor:

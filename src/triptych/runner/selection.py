@@ -9,9 +9,9 @@ from triptych.runner.cpu.compiler import load_library
 from triptych.runner.cpu.runner import NativeRunner
 from triptych.runner.fast_paths import FastPaths
 from triptych.runner.gpu.graphs import GraphRecorder, GraphRunner
+from triptych.runner.hf import HfRunner, UnsupportedAttention
 from triptych.runner.interface import Runner, RunnerInputs
 from triptych.runner.self_test import SelfTest
-from triptych.runner.stock import StockRunner, UnsupportedAttention
 
 
 @torch.inference_mode()
@@ -22,8 +22,8 @@ def choose_runner(inputs: RunnerInputs, paths: FastPaths, most_sequences: int) -
     except UnsupportedAttention as error:
         raise StartupError(f"the model's attention needs {error}, which is not served") from None
     if inputs.cache.is_cuda:
-        return _on_gpu(inputs, self_test, paths, most_sequences) or StockRunner(inputs)
-    return _on_cpu(inputs, self_test, paths) or StockRunner(inputs)
+        return _on_gpu(inputs, self_test, paths, most_sequences) or HfRunner(inputs)
+    return _on_cpu(inputs, self_test, paths) or HfRunner(inputs)
 
 
 def _on_cpu(inputs: RunnerInputs, self_test: SelfTest, paths: FastPaths) -> Runner | None:
@@ -34,12 +34,12 @@ def _on_cpu(inputs: RunnerInputs, self_test: SelfTest, paths: FastPaths) -> Runn
     if inputs.cache.dtype != torch.float32 or not inputs.family.fits_fused_steps:
         return None
     if runner := paths.attempt("native step", native):
-        _free_stock_weights(inputs.model)
+        _free_hf_weights(inputs.model)
     return runner
 
 
-def _free_stock_weights(model: Any) -> None:
-    """Free the stock layers, since the native step has its own copy of them.
+def _free_hf_weights(model: Any) -> None:
+    """Free the HF layers, since the native step has its own copy of them.
 
     The embedding table stays, in bfloat16 if that holds it exactly.
     """
@@ -59,16 +59,16 @@ def _on_gpu(
 
         return self_test.check(FusedRunner(inputs))
 
-    def stock_layers() -> Runner:
+    def hf_layers() -> Runner:
         from triptych.runner.attention.triton_kernel import TritonAttention
 
-        return self_test.check(StockRunner(inputs, TritonAttention))
+        return self_test.check(HfRunner(inputs, TritonAttention))
 
     def graphs(step: Runner) -> Runner:
         return self_test.check(GraphRunner(step, inputs, most_sequences, GraphRecorder()))
 
     step = paths.attempt("fused step", fused) if inputs.family.fits_fused_steps else None
-    step = step or paths.attempt("attention kernel", stock_layers)
+    step = step or paths.attempt("attention kernel", hf_layers)
     if step is None:
         return None
     return paths.attempt("CUDA graphs", lambda: graphs(step)) or step

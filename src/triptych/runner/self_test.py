@@ -1,4 +1,4 @@
-"""A few small steps, run by the stock runner and then by each fast one."""
+"""A few small steps, run by the HF runner and then by each fast one."""
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator
@@ -12,10 +12,10 @@ from triptych.protocol.sampling_params import SamplingParams
 from triptych.runner.batch import Batch, pack
 from triptych.runner.block_tables import BlockTables
 from triptych.runner.fast_paths import check_close
+from triptych.runner.hf import HfRunner
 from triptych.runner.interface import Runner, RunnerInputs
 from triptych.runner.plan import Chunk, SequenceData
 from triptych.runner.sampling.transcript import Transcript
-from triptych.runner.stock import StockRunner
 
 # Ordinary text: on random tokens a trained model magnifies its rounding errors.
 # Three prompts, so that a graph's batch is padded.
@@ -31,7 +31,7 @@ IMAGE_POSITIONS = range(2, 4)
 
 
 class SelfTest:
-    """A comparison of a fast runner with the stock one, on three small steps.
+    """A comparison of a fast runner with the HF one, on three small steps.
 
     It overwrites the first KV blocks and embedding rows, so run it before any request.
     """
@@ -50,10 +50,10 @@ class SelfTest:
             self._batch(lambda length: (length // 2, length - 1)),
             self._batch(lambda length: (length - 1, length)),
         ]
-        self._expected_logits, self._expected_kv = self._run(StockRunner(inputs))
+        self._expected_logits, self._expected_kv = self._run(HfRunner(inputs))
 
     def check(self, runner: Runner) -> Runner:
-        """Return the runner if its results match the stock runner's, and raise if not.
+        """Return the runner if its results match the HF runner's, and raise if not.
 
         Keys and values count too: the worker that takes them over may run the plain path.
         """

@@ -86,7 +86,7 @@ class Part(_message.Message):
 
     @_builtins.property
     def audio(self) -> _prompt_pb2.Audio:
-        """Sound."""
+        """Audio."""
 
     def __init__(
         self,
@@ -517,7 +517,7 @@ class PrepareResponse(_message.Message):
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_prompt_pb2.Image]:
         """One for each of the prompt's images and pages, as Encode needs it, but for its source.
-        Empty if each is a whole picture with no processor options.
+        Empty if each is a whole image with no processor options.
         """
 
     def __init__(
@@ -559,7 +559,7 @@ class EmbedRequest(_message.Message):
 
     @_builtins.property
     def audio(self) -> _prompt_pb2.Audio:
-        """In place of the image: sound."""
+        """In place of the image: audio."""
 
     def __init__(
         self,

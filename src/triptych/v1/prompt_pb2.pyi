@@ -54,17 +54,17 @@ class _ModalityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Modality.Val
     MODALITY_VIDEO: _Modality.ValueType  # 1
     """A video's frames."""
     MODALITY_AUDIO: _Modality.ValueType  # 2
-    """Sound."""
+    """Audio."""
 
 class Modality(_Modality, metaclass=_ModalityEnumTypeWrapper):
-    """What a run of placeholders stands for. Between the services, a video or a sound is an "image"."""
+    """What a run of placeholders stands for. Between the services, a video or audio is an "image"."""
 
 MODALITY_UNSPECIFIED: Modality.ValueType  # 0
 """A still image."""
 MODALITY_VIDEO: Modality.ValueType  # 1
 """A video's frames."""
 MODALITY_AUDIO: Modality.ValueType  # 2
-"""Sound."""
+"""Audio."""
 Global___Modality: _TypeAlias = Modality  # noqa: Y015
 
 @_typing.final
@@ -254,7 +254,7 @@ class Image(_message.Message):
     detail: Global___ImageDetail.ValueType
     """How closely to read it."""
     modality: Global___Modality.ValueType
-    """For an encoder: whether the file is a video or a sound."""
+    """For an encoder: whether the file is a video or audio."""
     no_store: _builtins.bool
     """Keep its embeddings out of the embedding store."""
     @_builtins.property
@@ -379,7 +379,7 @@ Global___Video: _TypeAlias = Video  # noqa: Y015
 
 @_typing.final
 class Audio(_message.Message):
-    """Sound as its user has it."""
+    """Audio as its user has it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -454,7 +454,7 @@ class ImageLayout(_message.Message):
     Without it, nothing from this image onwards is cached.
     """
     modality: Global___Modality.ValueType
-    """Whether it is a video or a sound, which may have placeholder tokens of their own."""
+    """Whether it is a video or audio, which may have placeholder tokens of their own."""
     @_builtins.property
     def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Range]:
         """The runs of placeholder tokens that the image's embedding rows replace, in order."""

@@ -19,11 +19,6 @@ if sys.version_info >= (3, 11):
 else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
-if sys.version_info >= (3, 13):
-    from warnings import deprecated as _deprecated
-else:
-    from typing_extensions import deprecated as _deprecated
-
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class _Stage:
@@ -168,9 +163,7 @@ class Capabilities(_message.Message):
     RENDEZVOUS_FIELD_NUMBER: _builtins.int
     POOL_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_TAIL_TOKENS_FIELD_NUMBER: _builtins.int
-    HAS_FEED_FIELD_NUMBER: _builtins.int
     MODALITIES_FIELD_NUMBER: _builtins.int
-    HAS_LOAD_STREAM_FIELD_NUMBER: _builtins.int
     max_context_tokens: _builtins.int
     """The most tokens of one request that it can hold, prompt and answer together. 0 on an encoder."""
     max_image_tokens: _builtins.int
@@ -185,26 +178,6 @@ class Capabilities(_message.Message):
     """The tokens that its KV pool holds. 0 on an encoder."""
     max_tail_tokens: _builtins.int
     """The longest uncached tail that Decode reads without a hand-off."""
-    @_builtins.property
-    @_deprecated("""This field has been marked as deprecated using proto field options.""")
-    def has_feed(self) -> _builtins.bool:
-        """Never set."""
-
-    @has_feed.setter
-    @_deprecated("""This field has been marked as deprecated using proto field options.""")
-    def has_feed(self, value: _builtins.bool) -> None:
-        """Never set."""
-
-    @_builtins.property
-    @_deprecated("""This field has been marked as deprecated using proto field options.""")
-    def has_load_stream(self) -> _builtins.bool:
-        """Never set."""
-
-    @has_load_stream.setter
-    @_deprecated("""This field has been marked as deprecated using proto field options.""")
-    def has_load_stream(self, value: _builtins.bool) -> None:
-        """Never set."""
-
     @_builtins.property
     def rendezvous(self) -> _ticket_pb2.Rendezvous:
         """On a prefill worker that hands off by rendezvous: its host and port. The caller chooses the `room`."""
@@ -224,13 +197,11 @@ class Capabilities(_message.Message):
         rendezvous: _ticket_pb2.Rendezvous | None = ...,
         pool_tokens: _builtins.int = ...,
         max_tail_tokens: _builtins.int = ...,
-        has_feed: _builtins.bool = ...,
         modalities: _abc.Iterable[_prompt_pb2.Modality.ValueType] | None = ...,
-        has_load_stream: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["rendezvous", b"rendezvous"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size_tokens", b"block_size_tokens", "handoff_kind", b"handoff_kind", "has_feed", b"has_feed", "has_load_stream", b"has_load_stream", "lease_ttl_seconds", b"lease_ttl_seconds", "max_context_tokens", b"max_context_tokens", "max_image_tokens", b"max_image_tokens", "max_tail_tokens", b"max_tail_tokens", "modalities", b"modalities", "pool_tokens", b"pool_tokens", "rendezvous", b"rendezvous"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size_tokens", b"block_size_tokens", "handoff_kind", b"handoff_kind", "lease_ttl_seconds", b"lease_ttl_seconds", "max_context_tokens", b"max_context_tokens", "max_image_tokens", b"max_image_tokens", "max_tail_tokens", b"max_tail_tokens", "modalities", b"modalities", "pool_tokens", b"pool_tokens", "rendezvous", b"rendezvous"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

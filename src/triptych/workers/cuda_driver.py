@@ -32,7 +32,7 @@ def old_driver_problem() -> str | None:
     if major >= needed:
         return None
     release = f" to release {FIRST_DRIVER[needed]} or later" if needed in FIRST_DRIVER else ""
-    other_build = f", or use the CUDA {major} build of the HF back end (see docs/deployment.md)"
+    other_build = f", or use the CUDA {major} build of the HF back end (docs/guides/deployment.md)"
     return (
         f"the NVIDIA driver is too old: it supports CUDA {major}.{minor}, but torch is built for "
         f"CUDA {torch.version.cuda}. Upgrade the driver{release}"

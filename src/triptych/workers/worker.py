@@ -234,7 +234,7 @@ class Worker(pb.WorkerServiceServicer):
             stage_info.load.batches += info.load.batches
             info.MergeFrom(stage_info)
         if info.backend == pb.BACKEND_HF:
-            info.capabilities.modalities.extend(self.checkpoint.family.modalities)
+            info.capabilities.modalities.extend(filter(None, self.checkpoint.family.encoders))
         return info
 
     def _queue_tokens(self) -> int:

@@ -14,8 +14,8 @@ from triptych.errors import StartupError
 from triptych.rpc.calls import open_channel
 from triptych.rpc.credentials import with_api_key
 from triptych.settings import GatewaySettings
-from triptych_cli.launch.supervisor import Supervisor, UpSettings
 from triptych_cli.main import app
+from triptych_cli.supervisor import Supervisor, UpSettings
 
 HELLO = '{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}'
 POSTS = ["/v1/chat/completions", "/v1/messages", "/tokenize", "/cache/clear"]

@@ -16,7 +16,7 @@ from tests.support.reference import reference_for
 from tests.support.stack import WORKERS, refused, running_stack, serve, wait_for_workers
 from triptych import AsyncClient, TriptychError, message
 from triptych import v1 as pb
-from triptych.media import loader
+from triptych.media.image.decoding import load_image
 
 HELLO = [message("user", "Hello")]
 
@@ -171,11 +171,11 @@ async def test_the_largest_image_that_the_limits_allow_is_served(stack):
 async def test_decoding_an_image_holds_up_no_text(stack, monkeypatch):
     resume, images = threading.Event(), [photo()] * 16
 
-    def slowly(*arguments, original=loader.load_picture):
+    def slowly(*arguments, original=load_image):
         resume.wait()
         return original(*arguments)
 
-    monkeypatch.setattr(loader, "load_picture", slowly)
+    monkeypatch.setattr("triptych.multimodal.image.load_image", slowly)
     waiting = asyncio.create_task(stack.client.generate("Hi", images=images, max_tokens=1))
     try:
         await asyncio.sleep(0.2)

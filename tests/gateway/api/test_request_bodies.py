@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
-from triptych.protocol.json_text import load_json
+from triptych.json_text import load_json
 from triptych.settings import Limits
 from triptych_gateway.api.openai.chat_request import ChatRequest, read_chat_request
 

@@ -39,7 +39,7 @@ def test_a_template_that_wants_one_text_gets_all_of_it(tiny, template, body, end
     family = Checkpoint(tiny("qwen2_5_vl")).family
     text = family.processor.tokenizer.decode(token_ids)
     assert text == f"[system]Be\nbrief[user]{IMAGE}\n<|image_pad|>?."
-    assert token_ids.count(family.image_token_id) == 1
+    assert token_ids.count(family.images.token_id) == 1
 
 
 def test_a_role_that_the_template_would_drop_is_refused(template):

@@ -18,7 +18,7 @@ from tests.support.stack import eventually, running_stack
 from triptych import TriptychError, message
 from triptych.errors import StartupError
 from triptych.models.checkpoint import Checkpoint
-from triptych.models.halves import load_language_half, load_vision_half
+from triptych.models.loading import load_encoder, load_language_model
 from triptych.workers.backends.sglang.support import check_runs_on_sglang
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, about tied weights
@@ -47,8 +47,8 @@ def save_adapter(base, folder, kind=peft.LoraConfig, **options):
 
 def load_halves(folder):
     checkpoint = Checkpoint(str(folder))
-    vision = load_vision_half(checkpoint, torch.float32, CPU)
-    return vision, load_language_half(checkpoint, torch.float32, CPU, "sdpa")
+    vision = load_encoder(checkpoint, torch.float32, CPU)
+    return vision, load_language_model(checkpoint, torch.float32, CPU, "sdpa")
 
 
 @torch.inference_mode()
@@ -254,9 +254,9 @@ def test_every_worker_refuses_a_weight_that_is_out_of_place(lora, change, cause)
     edit_weights(lora.folder, lambda old: {change(key): old[key] for key in old if change(key)})
     checkpoint = Checkpoint(str(lora.folder))
     with pytest.raises(StartupError, match=cause):
-        load_vision_half(checkpoint, torch.float32, CPU)
+        load_encoder(checkpoint, torch.float32, CPU)
     with pytest.raises(StartupError, match=cause):
-        load_language_half(checkpoint, torch.float32, CPU, "sdpa")
+        load_language_model(checkpoint, torch.float32, CPU, "sdpa")
 
 
 def test_an_adapter_without_safetensors_is_refused(lora):

@@ -24,7 +24,7 @@ from tests.support.stack import running_stack
 from triptych import message
 from triptych.errors import StartupError
 from triptych.models.checkpoint import Checkpoint
-from triptych.models.halves import load_language_half, load_skeleton, load_vision_half
+from triptych.models.loading import load_encoder, load_language_model, load_skeleton
 from triptych.models.weights import quantisation
 from triptych.runner.decoder_weights import DecoderWeights
 from triptych.workers.backends.sglang.weights import check_weights_are_whole
@@ -36,11 +36,11 @@ WITH_STACKED_EXPERTS = ("qwen3_vl_moe", "gemma4_moe")
 
 
 def tower_of(folder):
-    return load_vision_half(Checkpoint(str(folder)), torch.float32, CPU).state_dict()
+    return load_encoder(Checkpoint(str(folder)), torch.float32, CPU).state_dict()
 
 
 def language_model_of(folder):
-    return load_language_half(Checkpoint(str(folder)), torch.float32, CPU, "sdpa").state_dict()
+    return load_language_model(Checkpoint(str(folder)), torch.float32, CPU, "sdpa").state_dict()
 
 
 def edit_weights(folder, change):
@@ -149,7 +149,7 @@ def test_layers_that_stay_quantised_are_never_read_raw(tiny, tmp_path, monkeypat
     """As with bitsandbytes or AWQ, whose packages the tests do not install."""
     monkeypatch.setattr(quantisation, "DEQUANTISED_METHODS", ())
     copies = quantise(tiny("qwen3_vl"), tmp_path, "fp8-dynamic")
-    model = load_language_half(Checkpoint(str(copies.folder)), torch.float32, CPU, "sdpa")
+    model = load_language_model(Checkpoint(str(copies.folder)), torch.float32, CPU, "sdpa")
     with pytest.raises(NotImplementedError, match="layers are quantised"):
         DecoderWeights(model)
     adapter = save_adapter(str(copies.plain), tmp_path / "adapter").folder

@@ -18,10 +18,10 @@ from tests.support.stack import running_stack
 from triptych import Client, TriptychError, message
 from triptych import v1 as pb
 from triptych.errors import StartupError
-from triptych.models import halves
+from triptych.models import loading
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.weights import memory
-from triptych.runner.stock import ATTENTION
+from triptych.runner.hf import ATTENTION
 from triptych_cli.doctor.finding import Verdict
 from triptych_cli.doctor.stack import judge_commits
 
@@ -159,24 +159,24 @@ def test_only_the_half_that_is_too_large_is_refused(tiny, tmp_path):
     checkpoint = Checkpoint(str(folder))
     # Three layers of three matrices of 64 x 2**32 weights, at two bytes each.
     with pytest.raises(StartupError, match=r"language model .* needs 4608\.0 GiB, but cpu has"):
-        halves.load_language_half(checkpoint, torch.bfloat16, CPU, ATTENTION)
-    assert halves.load_vision_half(checkpoint, torch.bfloat16, CPU).dtype == torch.bfloat16
+        loading.load_language_model(checkpoint, torch.bfloat16, CPU, ATTENTION)
+    assert loading.load_encoder(checkpoint, torch.bfloat16, CPU).dtype == torch.bfloat16
 
 
 def test_a_containers_limit_counts(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "CGROUP_LIMIT", tmp_path / "memory.max")
     memory.CGROUP_LIMIT.write_text("1000\n")
     with pytest.raises(StartupError, match=r"vision tower .* 0\.0 GiB free\. Free some memory"):
-        halves.load_vision_half(Checkpoint(tiny("llava")), torch.float32, CPU)
+        loading.load_encoder(Checkpoint(tiny("llava")), torch.float32, CPU)
 
 
 def test_running_out_of_memory_while_loading_says_what_to_do(tiny, monkeypatch):
     def allocate_too_much(*arguments, **options):
         return torch.empty(2**60, dtype=torch.uint8)
 
-    monkeypatch.setattr(halves.HalfLoader, "_from_pretrained", allocate_too_much)
+    monkeypatch.setattr(loading.PartLoader, "_from_pretrained", allocate_too_much)
     with pytest.raises(StartupError, match=r"cpu ran out of memory for the vision .*--dtype"):
-        halves.load_vision_half(Checkpoint(tiny("llava")), torch.float32, CPU)
+        loading.load_encoder(Checkpoint(tiny("llava")), torch.float32, CPU)
 
 
 # The context

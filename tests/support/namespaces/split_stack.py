@@ -17,6 +17,7 @@ GATEWAY_FLAGS = [
     "--prefill-addresses=prefill:50062",
     "--decode-addresses=decode:50063",
     "--encoder-addresses=",
+    "--no-api-key",
     f"--recovery-seconds={RECOVERY_SECONDS}",
 ]
 ASK = """

@@ -126,7 +126,7 @@ async def test_an_answer_may_fill_the_context(stack):
 
 async def test_the_stages_carry_on_an_answer_that_holds_the_image_token(stack, shared_stack):
     family = shared_stack.prefill.checkpoint.family
-    so_far = [7, family.config.vision_start_token_id, family.image_token_id, 9]
+    so_far = [7, family.config.vision_start_token_id, family.images.token_id, 9]
 
     async def carry_on(each):
         async with ByHand(each, TWO_IMAGES, max_tokens=20) as walk:

@@ -12,8 +12,8 @@ from tempfile import TemporaryFile
 from typing import IO
 
 from triptych.errors import InvalidRequest
-from triptych.media.readers import pdf
-from triptych.media.readers.pool import ReaderPool
+from triptych.media import pdf
+from triptych.media.sandbox.pool import ReaderPool
 from triptych_cli.batch.items import PAGE_MARK, BatchItem
 from triptych_cli.batch.sources.pages import cut_page, list_pages
 from triptych_cli.batch.sources.question import (

@@ -12,9 +12,10 @@ import pypdfium2
 from PIL import Image
 
 from triptych.errors import InvalidRequest
-from triptych.media.readers import pdf
-from triptych.media.readers.pages import select_pages
-from triptych.media.readers.tiff import frame_of_page, page_frames, pixel_stretch
+from triptych.media import pdf
+from triptych.media.image.tiff import frame_of_page, page_frames, pixel_stretch
+from triptych.media.pages import select_pages
+from triptych.media.pdf.file import PdfFile
 from triptych.settings import DEFAULT_MAX_PIXELS, DEFAULT_PDF_DPI
 from triptych_cli.batch.sources.question import HEAD_BYTES, MOST_PAGES, TIFF_SIGNATURES
 
@@ -30,7 +31,7 @@ def list_pages(path: str, choice: str) -> list[int]:
             with Image.open(path, formats=["TIFF"]) as tiff:
                 count = len(list(page_frames(tiff))) or 1
         elif pdf.is_pdf(data := Path(path).read_bytes()):
-            count = pdf.count_pages(data)
+            count = len(PdfFile(data).document)
         else:
             return []
     except (InvalidRequest, MemoryError):
@@ -53,20 +54,19 @@ def cut_page(path: str, number: int) -> bytes | None:
 def _cut_pdf(path: str, number: int) -> bytes | None:
     """A page can depend on the rest of its file, by a form or a hidden layer, so this compares."""
     scale = DEFAULT_PDF_DPI / pdf.POINTS_PER_INCH
-    with pypdfium2.PdfDocument(path) as document, pypdfium2.PdfDocument.new() as single:
-        size = document.get_page_size(number - 1)
-        if math.prod(size) * scale**2 > DEFAULT_MAX_PIXELS:
-            return None
-        single.import_pages(document, [number - 1])
-        single.save(file := io.BytesIO())
-    content = file.getvalue()
-    if pdf.measure_pages(content, "", 1) != [(1, size)]:
+    whole = PdfFile(Path(path).read_bytes())
+    [(_, size)] = whole.measure(str(number), 1)
+    if math.prod(size) * scale**2 > DEFAULT_MAX_PIXELS:
         return None
-    cut, original = (
-        pdf.render_page(data, page, DEFAULT_PDF_DPI, is_checked=False).image
-        for data, page in [(content, 1), (Path(path).read_bytes(), number)]
+    with pypdfium2.PdfDocument.new() as single:
+        single.import_pages(whole.document, [number - 1])
+        single.save(file := io.BytesIO())
+    cut = PdfFile(content := file.getvalue())
+    one, other = (
+        each.render(page, DEFAULT_PDF_DPI, is_checked=False).image
+        for each, page in [(cut, 1), (whole, number)]
     )
-    return content if cut == original else None
+    return content if cut.measure("", 1) == [(1, size)] and one == other else None
 
 
 def _cut_tiff(path: str, number: int) -> bytes | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
-from triptych_cli.clip_names import clip_kind
+from triptych_cli.file_kinds import timed_kind
 
 CONTENT = "data:;base64,"  # the gateway knows a file by its content, and ignores a media type
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # the last two are BigTIFF's
@@ -34,8 +34,8 @@ PARTS: dict[str, Callable[[str, str], ContentPart]] = {
 
 def kind_by_name(path: str) -> str | None:
     path = f"/{path}"  # the slash keeps it from being a URL
-    if clip := clip_kind(path):  # a host's table of media types may lack some, such as MKV's
-        return clip
+    if timed := timed_kind(path):  # a host's table of media types may lack some, such as MKV's
+        return timed
     media_type = mimetypes.guess_type(path)[0] or ""
     kind = "document" if media_type == "application/pdf" else media_type.partition("/")[0]
     return kind if kind in PARTS else None

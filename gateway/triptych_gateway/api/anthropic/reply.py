@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
 from triptych import v1 as pb
-from triptych.protocol.json_text import LongFloat
+from triptych.json_text import LongFloat
 from triptych_gateway.api.anthropic.errors import error_body, error_response
 from triptych_gateway.api.anthropic.request import MessagesRequest
 from triptych_gateway.api.anthropic.signatures import signature_for

@@ -13,7 +13,7 @@ from triptych.errors import InvalidRequest
 from triptych.media.data_urls import as_url
 from triptych_gateway.api.json_body import CheckedText, JsonObject
 from triptych_gateway.api.openai import unsupported
-from triptych_gateway.api.openai.clip_parts import AudioPart, InlineAudioPart, VideoPart
+from triptych_gateway.api.openai.media_parts import AudioPart, InlineAudioPart, VideoPart
 from triptych_gateway.api.openai.tools import ChatToolCall
 
 DETAILS = {

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
-from triptych.protocol.json_text import LongFloat
+from triptych.json_text import LongFloat
 from triptych_gateway.api.json_body import JsonObject
 from triptych_gateway.api.openai import unsupported
 

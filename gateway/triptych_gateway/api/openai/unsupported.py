@@ -57,8 +57,8 @@ IN_IMAGE: dict[str, list[Any]] = {
 }
 IN_FILE: dict[str, list[Any]] = {**IN_IMAGE, "dpi": [], "file_id": [], "page_range": []}
 BESIDE_FILE: dict[str, list[Any]] = {"detail": ["auto"], "pages": []}  # they belong inside it
-# A video is sampled by the request's `mm_processor_kwargs`, and a clip is always read whole.
-IN_CLIP: dict[str, list[Any]] = {
+# A video is sampled by the request's `mm_processor_kwargs`, and a file is always read whole.
+IN_MEDIA: dict[str, list[Any]] = {
     **IN_IMAGE,
     "detail": ["auto"],
     "fps": [],

@@ -2,48 +2,37 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from triptych import v1 as pb
 from triptych.errors import StartupError
-from triptych.media.expansion import Expansion
+from triptych.media.headers import VideoHeader
 from triptych.memory.layout import FullKv, LayerCache, SharedKv, WindowKv
-from triptych.models.clips.audio import AudioFamily
-from triptych.models.clips.video import VideoFamily
-from triptych.models.families.clips.gemma4 import (
-    MOST_IMAGE_TOKENS,
-    Gemma4Audio,
-    Gemma4Video,
-    flat_patches,
-)
-from triptych.models.family import Family, Features
+from triptych.models.encoders.audio import AudioEncoder
+from triptych.models.encoders.encoder import Features, Tile
+from triptych.models.encoders.image import ImageEncoder
+from triptych.models.encoders.placeholders import Placeholders, SampledVideo
+from triptych.models.encoders.video import Frame, VideoEncoder, channels_first
+from triptych.models.family import Family
 
 if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor
 
+MOST_IMAGE_TOKENS = 1120  # for an image or a frame
 BUDGETS = (MOST_IMAGE_TOKENS, 560, 280, 140, 70)  # the only ones that the processor accepts
 LOW_DETAIL_TOKENS = min(BUDGETS)
 
 
-class Gemma4(Family):
-    """The Gemma 4 family, dense or with experts. Its smaller sizes have an audio tower too."""
+class Gemma4Images(ImageEncoder):
+    """Gemma 4's images, which keep their shape within a budget of tokens."""
 
-    title = "Gemma 4"
-    model_types = ("gemma4",)
-    language_models = ("gemma4_text",)
-    vision_modules = ("vision_tower", "embed_vision", "audio_tower", "embed_audio")
-    fits_fused_steps = False
     option_names = ("max_soft_tokens",)
-
-    @property
-    def _video_class(self) -> type[VideoFamily] | None:
-        return Gemma4Video
-
-    @property
-    def _audio_class(self) -> type[AudioFamily] | None:
-        return Gemma4Audio if self.config.audio_config and self.processor.audio_token else None
 
     def _apply_options(self, options: pb.ProcessorOptions) -> None:
         super()._apply_options(options)
@@ -55,7 +44,7 @@ class Gemma4(Family):
             if budget < self._budget(low_detail=False):
                 yield pb.ProcessorOptions(max_soft_tokens=budget)
 
-    def _expand(self, width: int, height: int, low_detail: bool) -> Expansion:
+    def _expand(self, width: int, height: int, low_detail: bool) -> Placeholders:
         wide, tall = self.resized_size(width, height, low_detail)
         processor = self.processor.image_processor
         token_side = processor.patch_size * processor.pooling_kernel_size
@@ -74,13 +63,13 @@ class Gemma4(Family):
         )
         return wide, tall
 
-    def expand_embeddings(self, rows: int, stored_grid: tuple[int, ...]) -> Expansion | None:
+    def expand_embeddings(self, rows: int, stored_grid: tuple[int, ...]) -> Placeholders | None:
         return self._frame(rows) if rows <= MOST_IMAGE_TOKENS else None
 
-    def _frame(self, rows: int) -> Expansion:
+    def _frame(self, rows: int) -> Placeholders:
         frame = self.processor.boi_token, self.processor.eoi_token
         start, end = self.processor.tokenizer.convert_tokens_to_ids(frame)
-        return Expansion([start, *[self.image_token_id] * rows, end], rows)
+        return Placeholders([start, *[self.token_id] * rows, end], rows)
 
     def _budget(self, low_detail: bool) -> int:
         return LOW_DETAIL_TOKENS if low_detail else self.processor.image_processor.max_soft_tokens
@@ -92,7 +81,7 @@ class Gemma4(Family):
             and len(image.spans) == 1
             and span.count <= MOST_IMAGE_TOKENS
             # transformers would take two images that touch for one, whose tokens see each other.
-            and (span.start == 0 or token_ids[span.start - 1] != self.image_token_id)
+            and (span.start == 0 or token_ids[span.start - 1] != self.token_id)
         )
 
     def _tower_pixels(self, width: int, height: int, low_detail: bool) -> int:
@@ -101,9 +90,9 @@ class Gemma4(Family):
         token_side: int = processor.patch_size * processor.pooling_kernel_size
         return self._budget(low_detail) * token_side**2
 
-    def preprocess(self, pictures: list[Image], low_detail: bool) -> Any:
+    def preprocess(self, images: list[Image], low_detail: bool) -> Any:
         inputs = self.processor.image_processor(
-            pictures, max_soft_tokens=self._budget(low_detail), return_tensors="pt"
+            images, max_soft_tokens=self._budget(low_detail), return_tensors="pt"
         )
         return flat_patches(inputs["pixel_values"], inputs["image_position_ids"])
 
@@ -114,6 +103,96 @@ class Gemma4(Family):
             "image_position_ids": _pad_and_stack(inputs["positions"], lengths, padding=-1),
         }
         return super().embed(model, batch)
+
+
+class Gemma4Video(VideoEncoder):
+    """Gemma 4's videos. The tower reads each frame as it does an image."""
+
+    hf_name = "Gemma4VideoProcessor"
+    defaults: ClassVar[dict[str, Any]] = {
+        "do_sample_frames": True,
+        "num_frames": 32,
+        "patch_size": 16,
+        "max_soft_tokens": 70,
+        "pooling_kernel_size": 3,
+    }
+
+    def _pixel_options_in(self, options: pb.ProcessorOptions) -> dict[str, Any]:
+        return {"max_soft_tokens": options.max_soft_tokens} if options.max_soft_tokens else {}
+
+    def _count_frames(self, header: VideoHeader) -> int:
+        """A video with fewer frames than are wanted gives them all, where transformers fails."""
+        settings = self.settings
+        wanted = settings.num_frames or header.frames / header.fps * settings.fps
+        return max(1, int(min(wanted, header.frames)))
+
+    def _indices(self, header: VideoHeader, count: int) -> NDArray[np.int64]:
+        return np.arange(count) * header.frames // count
+
+    def _resized_size(self, width: int, height: int, frames: int) -> tuple[int, int]:
+        from transformers.models.gemma4.image_processing_pil_gemma4 import (
+            get_aspect_ratio_preserving_size,
+        )
+
+        settings = self.settings
+        pooling = settings.pooling_kernel_size
+        most_patches = settings.max_soft_tokens * pooling**2
+        tall, wide = get_aspect_ratio_preserving_size(
+            height, width, settings.patch_size, most_patches, pooling
+        )
+        return wide, tall
+
+    def _group_rows(self, video: SampledVideo) -> int:
+        token_side: int = self.settings.patch_size * self.settings.pooling_kernel_size
+        return video.resized[0] * video.resized[1] // token_side**2
+
+    def _prompt_inputs(self, video: SampledVideo) -> dict[str, Any]:
+        return {"num_soft_tokens_per_video": [self._group_rows(video)]}
+
+    def _fits(self, layout: pb.ImageLayout) -> bool:
+        is_within_budget = all(span.count <= MOST_IMAGE_TOKENS for span in layout.spans)
+        return super()._fits(layout) and is_within_budget
+
+    def preprocess(self, frames: Sequence[Frame], video: SampledVideo) -> Tile:
+        inputs = self._run_hf(channels_first(frames))
+        return flat_patches(inputs["pixel_values_videos"], inputs["video_position_ids"])
+
+
+class Gemma4Audio(AudioEncoder):
+    """The audio of the Gemma 4 sizes that have an audio tower."""
+
+    @property
+    def is_present(self) -> bool:
+        return bool(self.config.audio_config and self.processor.audio_token)
+
+    @property
+    def most_samples(self) -> int:
+        extractor = self.processor.feature_extractor
+        return int(inspect.signature(extractor).parameters["max_length"].default)
+
+    def count_rows(self, samples: int) -> int:
+        counts = self.processor._compute_audio_num_tokens
+        return int(counts(range(samples), self.sampling_rate))  # it reads only the length
+
+    def expand(self, rows: int) -> Placeholders:
+        processor = self.processor
+        text = processor.boa_token + processor.audio_token * rows + processor.eoa_token
+        return self._from_text(text)
+
+    def embed(self, model: Any, inputs: Any) -> list[Features]:
+        output = model.model.get_audio_features(**inputs, return_dict=True)
+        return [(output.pooler_output[output.attention_mask],)]
+
+
+class Gemma4(Family):
+    """The Gemma 4 family, dense or with experts. Its smaller sizes have an audio tower too."""
+
+    title = "Gemma 4"
+    model_types = ("gemma4",)
+    encoder_classes = (Gemma4Images, Gemma4Video, Gemma4Audio)
+    language_models = ("gemma4_text",)
+    encoder_modules = ("vision_tower", "embed_vision", "audio_tower", "embed_audio")
+    fits_fused_steps = False
 
     @property
     def layer_caches(self) -> list[LayerCache]:
@@ -161,3 +240,12 @@ def _pad_and_stack(flat: Tensor, lengths: list[int], padding: int) -> Tensor:
     for padded, image in zip(stacked, flat.split(lengths), strict=True):
         padded[: len(image)] = image
     return stacked
+
+
+def flat_patches(patches: Tensor, positions: Tensor) -> Tile:
+    """Lay images' patches end to end, so that those with any budgets can share a batch."""
+    return {
+        "patches": patches.flatten(0, 1),
+        "positions": positions.flatten(0, 1),
+        "lengths": positions.new_full((len(positions),), positions.shape[1]),
+    }

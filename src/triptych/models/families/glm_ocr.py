@@ -1,19 +1,12 @@
 """GLM-OCR: a grid of patches, read by a GLM language model with M-RoPE."""
 
-from triptych.models.grid_family import GridFamily
+from __future__ import annotations
+
+from triptych.models.families.grid import GridFamily, GridImages
 
 
-class GlmOcr(GridFamily):
-    """The GLM-OCR family, whose processor sizes an image as if it were a short video."""
-
-    title = "GLM-OCR"
-    model_types = ("glm_ocr",)
-    language_models = ("glm_ocr_text",)
-    # Given a window, the stock model's mask ignores it while its cache keeps to it.
-    refused_options = ("sliding_window",)
-    vision_modules = ("visual",)
-    # Each layer has four norms, and RoPE turns neighbouring pairs of a head's values.
-    fits_fused_steps = False
+class GlmOcrImages(GridImages):
+    """GLM-OCR's images, which its processor sizes as if each were a short video."""
 
     @property
     def _frame_token_ids(self) -> tuple[int, int]:
@@ -32,3 +25,17 @@ class GlmOcr(GridFamily):
         frames = self._frames
         tall, wide = smart_resize(frames, height, width, frames, factor, min_pixels, max_pixels)
         return tall, wide
+
+
+class GlmOcr(GridFamily):
+    """The GLM-OCR family."""
+
+    title = "GLM-OCR"
+    model_types = ("glm_ocr",)
+    encoder_classes = (GlmOcrImages,)
+    language_models = ("glm_ocr_text",)
+    # Given a window, the HF model's mask ignores it while its cache keeps to it.
+    refused_options = ("sliding_window",)
+    encoder_modules = ("visual",)
+    # Each layer has four norms, and RoPE turns neighbouring pairs of a head's values.
+    fits_fused_steps = False

@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from triptych import v1 as pb
-from triptych.media.expansion import Expansion, Tiling
-from triptych.models.family import Family, Tile
+from triptych.models.encoders.encoder import Tile, Tiling
+from triptych.models.encoders.image import ImageEncoder
+from triptych.models.encoders.placeholders import Placeholders
+from triptych.models.family import Family
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -17,17 +19,12 @@ if TYPE_CHECKING:
 MOST_TILES = 128  # the processor's search for a grid takes the square of this in steps
 
 
-class InternVl(Family):
-    """The InternVL family in transformers' own format, whose tiles are encoded by themselves."""
+class InternVlImages(ImageEncoder):
+    """InternVL's images, whose tiles are encoded by themselves."""
 
-    title = "InternVL"
-    model_types = ("internvl",)
-    language_models = ("qwen2", "qwen3", "llama")
-    serves_dynamic_rope = True  # InternVL3 is published with it
-    vision_modules = ("vision_tower", "multi_modal_projector")
     tiling = Tiling.SEPARATE
     option_names = ("crop_to_patches", "min_patches", "max_patches")
-    # The stock processor cuts tiles even though published image processors are set not to.
+    # The HF processor cuts tiles even though published image processors are set not to.
     _crops = True
 
     def _apply_options(self, options: pb.ProcessorOptions) -> None:
@@ -48,7 +45,7 @@ class InternVl(Family):
     def _options(self, low_detail: bool) -> dict[str, bool]:
         return {"crop_to_patches": self._crops and not low_detail, "do_resize": True}
 
-    def _expand(self, width: int, height: int, low_detail: bool) -> Expansion:
+    def _expand(self, width: int, height: int, low_detail: bool) -> Placeholders:
         processor = self.processor.image_processor
         return self._frame(
             processor.get_number_of_image_patches(height, width, self._options(low_detail))
@@ -76,14 +73,14 @@ class InternVl(Family):
         height = max(1, math.isqrt(max_pixels // tiles))
         return tiles * height, height
 
-    def expand_embeddings(self, rows: int, stored_grid: tuple[int, ...]) -> Expansion | None:
+    def expand_embeddings(self, rows: int, stored_grid: tuple[int, ...]) -> Placeholders | None:
         tiles, left_over = divmod(rows, self._tile_rows)
         return None if left_over else self._frame(tiles)
 
-    def _frame(self, tiles: int) -> Expansion:
+    def _frame(self, tiles: int) -> Placeholders:
         rows = tiles * self._tile_rows
         start, end = self.processor.start_image_token_id, self.processor.end_image_token_id
-        return Expansion([start, *[self.image_token_id] * rows, end], rows, tiles=tiles)
+        return Placeholders([start, *[self.token_id] * rows, end], rows, tiles=tiles)
 
     @property
     def _tile_rows(self) -> int:
@@ -97,10 +94,21 @@ class InternVl(Family):
         tile = self.processor.image_processor.size
         return int(self.expand(width, height, low_detail).tiles * tile.height * tile.width)
 
-    def split_into_tiles(self, picture: Image, low_detail: bool) -> list[Tile]:
+    def split_into_tiles(self, image: Image, low_detail: bool) -> list[Tile]:
         options = self._options(low_detail)
-        inputs = self.processor.image_processor([picture], return_tensors="pt", **options)
+        inputs = self.processor.image_processor([image], return_tensors="pt", **options)
         return [{"pixel_values": tile} for tile in inputs["pixel_values"]]
 
     def embed_tiles(self, model: Any, tiles: Tile) -> Sequence[Tensor]:
         return list(model.model.get_image_features(**tiles, return_dict=True).pooler_output)
+
+
+class InternVl(Family):
+    """The InternVL family in transformers' own format."""
+
+    title = "InternVL"
+    model_types = ("internvl",)
+    encoder_classes = (InternVlImages,)
+    language_models = ("qwen2", "qwen3", "llama")
+    serves_dynamic_rope = True  # InternVL3 is published with it
+    encoder_modules = ("vision_tower", "multi_modal_projector")

@@ -8,24 +8,22 @@ from typing import TYPE_CHECKING, Any
 
 from transformers.image_processing_utils import select_best_resolution
 
-from triptych.media.expansion import Expansion, Tiling
-from triptych.models.family import Family, Tile
+from triptych.models.encoders.encoder import Tile, Tiling
+from triptych.models.encoders.image import ImageEncoder
+from triptych.models.encoders.placeholders import Placeholders
+from triptych.models.family import Family
 
 if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor
 
 
-class LlavaNext(Family):
-    """The LLaVA-NeXT family, whose tiles are encoded apart and then interleaved."""
+class LlavaNextImages(ImageEncoder):
+    """LLaVA-NeXT's images, whose tiles are encoded apart and then interleaved."""
 
-    title = "LLaVA-NeXT"
-    model_types = ("llava_next",)
-    # Both halves keep `image_newline`, one vector, because the stock initialiser insists on it.
-    vision_modules = ("vision_tower", "multi_modal_projector")
     tiling = Tiling.INTERLEAVED
 
-    def _expand(self, width: int, height: int, low_detail: bool) -> Expansion:
+    def _expand(self, width: int, height: int, low_detail: bool) -> Placeholders:
         vision = self.config.vision_config
         if low_detail:
             patches = (vision.image_size // vision.patch_size) ** 2
@@ -42,8 +40,8 @@ class LlavaNext(Family):
         half_resized = self.config.vision_config.image_size, height
         return max((wide, tall), half_resized, key=math.prod)
 
-    def split_into_tiles(self, picture: Image, low_detail: bool) -> list[Tile]:
-        [tiles] = self.preprocess([picture], low_detail)["pixel_values"]
+    def split_into_tiles(self, image: Image, low_detail: bool) -> list[Tile]:
+        [tiles] = self.preprocess([image], low_detail)["pixel_values"]
         return [{"pixel_values": tile} for tile in (tiles[:1] if low_detail else tiles)]
 
     def embed_tiles(self, model: Any, tiles: Tile) -> Sequence[Tensor]:
@@ -59,3 +57,13 @@ class LlavaNext(Family):
         packed, _ = model.model.pack_image_features([tiles], [size[::-1]], strategy, newline)
         rows: Tensor = packed[0]
         return rows
+
+
+class LlavaNext(Family):
+    """The LLaVA-NeXT family."""
+
+    title = "LLaVA-NeXT"
+    model_types = ("llava_next",)
+    encoder_classes = (LlavaNextImages,)
+    # Both parts keep `image_newline`, one vector, because the HF initialiser insists on it.
+    encoder_modules = ("vision_tower", "multi_modal_projector")

@@ -13,8 +13,10 @@ from transformers import BatchFeature, ProcessorMixin
 
 from triptych import v1 as pb
 from triptych.errors import StartupError
-from triptych.media.expansion import Expansion
-from triptych.models.family import LOW_DETAIL_SIDE, Family, Features
+from triptych.models.encoders.encoder import Features
+from triptych.models.encoders.image import LOW_DETAIL_SIDE, ImageEncoder
+from triptych.models.encoders.placeholders import Placeholders
+from triptych.models.family import Family
 from triptych.models.processor import load_processor
 
 if TYPE_CHECKING:
@@ -42,34 +44,17 @@ class PixtralProcessor(ProcessorMixin):  # type: ignore[misc]
         self.image_end_token_id = tokenizer.convert_tokens_to_ids(image_end_token)
 
 
-class Mistral3(Family):
-    """The family of Mistral Small 3.1 and Ministral 3, whose Pixtral tower reads an image whole."""
+class PixtralImages(ImageEncoder):
+    """Mistral 3's images, which its Pixtral tower reads whole."""
 
-    title = "Mistral 3"
-    model_types = ("mistral3",)
-    language_models = ("mistral", "ministral3")
-    vision_modules = ("vision_tower", "multi_modal_projector")
     grid_name = "token_grid"
     packs_images = True
     option_names = ("size.longest_edge",)
 
-    def __init__(self, folder: Path, config: Any) -> None:
-        super().__init__(folder, config)
-        # Ministral 3 scales its queries, but only from a position that no self-test reaches.
-        self.fits_fused_steps = config.text_config.model_type == "mistral"
-        # The side of the square of pixels that becomes one token.
-        self._token_side: int = config.vision_config.patch_size * config.spatial_merge_size
-
-    @cached_property
-    def processor(self) -> Any:
-        processor = load_processor(self._folder, self.config, PixtralProcessor)
-        images = processor.image_processor
-        if images.do_center_crop or not (images.do_resize and images.size.longest_edge):
-            raise StartupError(
-                f"the image processor in {self._folder} must set do_resize and size.longest_edge, "
-                "and must not set do_center_crop"
-            )
-        return processor
+    @property
+    def _token_side(self) -> int:
+        """The side of the square of pixels that becomes one token."""
+        return int(self.config.vision_config.patch_size * self.config.spatial_merge_size)
 
     def _apply_options(self, options: pb.ProcessorOptions) -> None:
         # The tower has no positions for a longer side.
@@ -82,7 +67,7 @@ class Mistral3(Family):
         for tokens in range((self._longest_edge(low_detail=False) - 1) // side, 0, -1):
             yield pb.ProcessorOptions(size=pb.SizeBounds(longest_edge=tokens * side))
 
-    def _expand(self, width: int, height: int, low_detail: bool) -> Expansion:
+    def _expand(self, width: int, height: int, low_detail: bool) -> Placeholders:
         wide, tall = self.resized_size(width, height, low_detail)
         if not wide or not tall:
             raise ValueError("its shorter side would shrink to nothing")
@@ -103,25 +88,25 @@ class Mistral3(Family):
         longest: int = self.processor.image_processor.size.longest_edge
         return min(longest, LOW_DETAIL_SIDE) if low_detail else longest
 
-    def expand_embeddings(self, rows: int, stored_grid: tuple[int, ...]) -> Expansion | None:
+    def expand_embeddings(self, rows: int, stored_grid: tuple[int, ...]) -> Placeholders | None:
         match stored_grid:
             case (tall, wide) if tall > 0 and tall * wide == rows:
                 return self._frame(tall, wide)
         return None
 
-    def _frame(self, tall: int, wide: int) -> Expansion:
-        token_ids = ([self.image_token_id] * wide + [self.processor.image_break_token_id]) * tall
+    def _frame(self, tall: int, wide: int) -> Placeholders:
+        token_ids = ([self.token_id] * wide + [self.processor.image_break_token_id]) * tall
         token_ids[-1] = self.processor.image_end_token_id
-        return Expansion(token_ids, tall * wide, stored_grid=(tall, wide))
+        return Placeholders(token_ids, tall * wide, stored_grid=(tall, wide))
 
     def _tower_pixels(self, width: int, height: int, low_detail: bool) -> int:
         return math.prod(self.resized_size(width, height, low_detail))
 
-    def preprocess(self, pictures: list[Image], low_detail: bool) -> Any:
+    def preprocess(self, images: list[Image], low_detail: bool) -> Any:
         """The pixels are flat, so that images of any sizes can lie end to end in a batch."""
         size = {"longest_edge": self._longest_edge(low_detail)}
         inputs = self.processor.image_processor(
-            pictures, size=size, patch_size=self._token_side, do_pad=False
+            images, size=size, patch_size=self._token_side, do_pad=False
         )
         flat = np.concatenate([pixels.numpy() for pixels in inputs["pixel_values"]], axis=None)
         sizes = np.array(inputs["image_sizes"])
@@ -133,7 +118,7 @@ class Mistral3(Family):
         images = inputs["pixel_values"].split([3 * height * width for height, width in sizes])
         features: list[Features] = []
         for pixels, (height, width) in zip(images, sizes, strict=True):
-            # The stock method fails on a batch that makes only one embedding row.
+            # The HF method fails on a batch that makes only one embedding row.
             copies = 2 if height == width == self._token_side else 1
             batch = pixels.view(3, height, width).expand(copies, -1, -1, -1)
             output = model.model.get_image_features(
@@ -141,3 +126,29 @@ class Mistral3(Family):
             )
             features.append((output.pooler_output[0],))
         return features
+
+
+class Mistral3(Family):
+    """The family of Mistral Small 3.1 and Ministral 3."""
+
+    title = "Mistral 3"
+    model_types = ("mistral3",)
+    encoder_classes = (PixtralImages,)
+    language_models = ("mistral", "ministral3")
+    encoder_modules = ("vision_tower", "multi_modal_projector")
+
+    def __init__(self, folder: Path, config: Any) -> None:
+        super().__init__(folder, config)
+        # Ministral 3 scales its queries, but only from a position that no self-test reaches.
+        self.fits_fused_steps = config.text_config.model_type == "mistral"
+
+    @cached_property
+    def processor(self) -> Any:
+        processor = load_processor(self._folder, self.config, PixtralProcessor)
+        images = processor.image_processor
+        if images.do_center_crop or not (images.do_resize and images.size.longest_edge):
+            raise StartupError(
+                f"the image processor in {self._folder} must set do_resize and size.longest_edge, "
+                "and must not set do_center_crop"
+            )
+        return processor

@@ -1,17 +1,12 @@
 """PaddleOCR-VL: a grid of patches, read by an ERNIE 4.5 language model with M-RoPE."""
 
-from triptych.models.grid_family import GridFamily
+from __future__ import annotations
+
+from triptych.models.families.grid import GridFamily, GridImages
 
 
-class PaddleOcrVl(GridFamily):
-    """The PaddleOCR-VL family, which encodes an image whole, as a grid of patches."""
-
-    title = "PaddleOCR-VL"
-    model_types = ("paddleocr_vl",)
-    language_models = ("paddleocr_vl_text",)
-    # Given a window, the stock model's mask ignores it while its cache keeps to it.
-    refused_options = ("sliding_window",)
-    vision_modules = ("visual", "projector")
+class PaddleOcrImages(GridImages):
+    """PaddleOCR-VL's images."""
 
     def _smart_resize(
         self, height: int, width: int, factor: int, min_pixels: int, max_pixels: int
@@ -20,3 +15,15 @@ class PaddleOcrVl(GridFamily):
 
         tall, wide = smart_resize(height, width, factor, min_pixels, max_pixels)
         return tall, wide
+
+
+class PaddleOcrVl(GridFamily):
+    """The PaddleOCR-VL family."""
+
+    title = "PaddleOCR-VL"
+    model_types = ("paddleocr_vl",)
+    encoder_classes = (PaddleOcrImages,)
+    language_models = ("paddleocr_vl_text",)
+    # Given a window, the HF model's mask ignores it while its cache keeps to it.
+    refused_options = ("sliding_window",)
+    encoder_modules = ("visual", "projector")

@@ -1,10 +1,11 @@
 """Qwen3.5: Qwen's images, and a language model in which most layers are recurrent."""
 
+from __future__ import annotations
+
 from triptych.errors import StartupError
 from triptych.memory.layout import FullKv, LayerCache, RecurrentState
-from triptych.models.clips.video import VideoFamily
-from triptych.models.families.clips.qwen import Qwen3Video
-from triptych.models.families.qwen2_5_vl import Qwen25Vl
+from triptych.models.families.qwen2_5_vl import Qwen25Vl, QwenImages
+from triptych.models.families.qwen3_vl import Qwen3Video
 
 
 class Qwen35(Qwen25Vl):
@@ -12,12 +13,9 @@ class Qwen35(Qwen25Vl):
 
     title = "Qwen3.5"
     model_types = ("qwen3_5", "qwen3_5_moe")
+    encoder_classes = (QwenImages, Qwen3Video)
     language_models = ("qwen3_5_text", "qwen3_5_moe_text")
     fits_fused_steps = False
-
-    @property
-    def _video_class(self) -> type[VideoFamily] | None:
-        return Qwen3Video
 
     @property
     def layer_caches(self) -> list[LayerCache]:

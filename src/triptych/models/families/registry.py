@@ -51,7 +51,7 @@ def family_for(model_type: str | None) -> type[Family]:
 
 
 def sliding_window(attention: Any) -> int:
-    """Return the window of a stock attention layer, or 0 if a token sees all that came before."""
+    """Return the window of an HF attention layer, or 0 if a token sees all that came before."""
     # Qwen sets a window for each layer, and Mistral one for all.
     source = attention.config if attention.config.model_type == "mistral" else attention
     return getattr(source, "sliding_window", None) or 0

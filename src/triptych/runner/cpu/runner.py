@@ -15,7 +15,7 @@ from triptych.runner.interface import RunnerInputs
 class NativeRunner:
     """The runner for float32 on a CPU, whose whole step is one call into C.
 
-    It copies the weights into its own layout, so the stock layers can go once it is checked.
+    It copies the weights into its own layout, so the HF layers can go once it is checked.
     """
 
     def __init__(self, inputs: RunnerInputs, library: ctypes.CDLL) -> None:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from triptych.errors import TriptychError
-from triptych.protocol.grammar import allowed_bitmasks
 from triptych.runner.sampling.token_counts import TokenCounts
 from triptych.runner.sampling.transcript import Transcript
 from triptych.runner.tensors import array_on, indices_on, values_on
+from triptych.structured_output.grammar import allowed_bitmasks
 
 # Some of a batch's transcripts, each with its batch index.
 IndexedTranscripts = list[tuple[int, Transcript]]

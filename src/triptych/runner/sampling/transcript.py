@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from triptych.protocol.grammar import Grammar
 from triptych.protocol.sampling_params import SamplingParams
+from triptych.structured_output.grammar import Grammar
 
 
 class FinishReason(Enum):

@@ -1,4 +1,4 @@
-"""Runs the vision tower and projector over a batch of pictures or tiles, or the audio tower."""
+"""Runs a model's tower and projector over a batch of units."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -9,27 +9,25 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from triptych.errors import InvalidRequest, TriptychError
-from triptych.media.expansion import Tiling
 from triptych.memory.pool import Pool
-from triptych.models.family import Family, Tile
-from triptych.runner.vision.inputs import Picture, Sound, TowerInput
+from triptych.models.encoders.encoder import Encoder, Tile, Tiling
+from triptych.multimodal.item import Pixels, TowerInput
 
 # Is called with the cache key of newly encoded embeddings, and a copy of them in host memory.
 SaveEmbeddings = Callable[[bytes, Tensor], None]
 
 
 class VisionTower:
-    """The vision half of a model, which writes embeddings into the embedding pool.
+    """A model's encoder, which writes embeddings into the embedding pool.
 
     Call it on the device's thread only.
     """
 
-    def __init__(self, model: Any, family: Family, pool: Pool, save: SaveEmbeddings | None) -> None:
+    def __init__(self, model: Any, pool: Pool, save: SaveEmbeddings | None) -> None:
         self.seconds = 0.0
         self._save = save
         self.tiles_encoded = 0
         self._model = model
-        self._family = family
         self._pool = pool
         # Interleaved tiles never travel, so they are kept in host memory and not in the pool.
         self._tiles: LRUCache[bytes, Tensor] = LRUCache(pool.rows.nbytes, lambda rows: rows.nbytes)
@@ -42,12 +40,10 @@ class VisionTower:
         self._tiles.clear()
 
     @torch.inference_mode()
-    def encode(
-        self, inputs: list[TowerInput], destinations: list[list[int]], keys: list[bytes | None]
-    ) -> None:
+    def encode(self, inputs: list[TowerInput], destinations: list[list[int]]) -> None:
         """Write each input's embeddings into its destination, a list of embedding rows.
 
-        All the inputs must be of one type. One without a key is not saved.
+        All the inputs must be for one encoder, or all be embeddings already.
         """
         pool = self._pool.rows
         started = time.perf_counter()
@@ -60,11 +56,9 @@ class VisionTower:
             pool[destination] = embeddings
         self._pool.synchronize()
         self.seconds += time.perf_counter() - started
-        if self._save and not isinstance(inputs[0], Tensor):
-            for unit, key, destination in zip(inputs, keys, destinations, strict=True):
-                if key:
-                    store_key = unit.store_key if isinstance(unit, Picture) else key
-                    self._save(store_key, pool[destination].cpu())
+        for unit, destination in zip(inputs, destinations, strict=True):
+            if self._save and isinstance(unit, Pixels) and unit.store_key:
+                self._save(unit.store_key, pool[destination].cpu())
 
     @torch.inference_mode()
     def rehearse(self, unit: TowerInput) -> None:
@@ -73,56 +67,47 @@ class VisionTower:
         self._pool.synchronize()
 
     def _embed(self, inputs: list[Any]) -> Sequence[Tensor]:
-        if isinstance(inputs[0], dict):
-            return self._embed_tiles(inputs)
-        if isinstance(inputs[0], Sound):
-            return list(map(self._embed_sound, inputs))
-        if not isinstance(inputs[0], Picture):
-            return [self._move_and_check(values) for values in inputs]
-        if self._family.tiling is Tiling.INTERLEAVED:
-            return self._embed_interleaved(inputs)
-        return self._embed_whole(inputs)
+        if not isinstance(inputs[0], Pixels):
+            return [self._move_and_check(torch.as_tensor(values)) for values in inputs]
+        encoder = inputs[0].encoder
+        if encoder.tiling is Tiling.INTERLEAVED:
+            return self._embed_interleaved(encoder, inputs)
+        embed = self._embed_tiles if encoder.tiling is Tiling.SEPARATE else self._embed_whole
+        return embed(encoder, [unit.tiles[0] for unit in inputs])
 
-    def _embed_whole(self, pictures: list[Picture]) -> list[Tensor]:
-        inputs = [picture.tiles[0] for picture in pictures]
-        batch = {name: torch.cat([self._move(each[name]) for each in inputs]) for name in inputs[0]}
-        outputs = self._family.embed(self._model, batch)
-        self.tiles_encoded += len(pictures)
+    def _embed_whole(self, encoder: Encoder, tiles: list[Tile]) -> Sequence[Tensor]:
+        batch = {name: torch.cat([self._move(each[name]) for each in tiles]) for name in tiles[0]}
+        outputs = encoder.embed(self._model, batch)
+        self.tiles_encoded += len(tiles)
         return [torch.cat(features, dim=1) for features in outputs]
 
-    def _embed_sound(self, sound: Sound) -> Tensor:
-        features = {name: self._move(tensor) for name, tensor in sound.features.items()}
-        rows = self._family.audio.embed(self._model, features)
-        self.tiles_encoded += 1
-        return rows
-
-    def _embed_tiles(self, tiles: list[Tile]) -> Sequence[Tensor]:
+    def _embed_tiles(self, encoder: Encoder, tiles: list[Tile]) -> Sequence[Tensor]:
         stacked = {
             name: self._move(torch.stack([each[name] for each in tiles])) for name in tiles[0]
         }
-        outputs = self._family.embed_tiles(self._model, stacked)
+        outputs = encoder.embed_tiles(self._model, stacked)
         self.tiles_encoded += len(tiles)
         return outputs
 
-    def _embed_interleaved(self, pictures: list[Picture]) -> list[Tensor]:
-        """Encode the tiles that are not cached, then put each picture together from its tiles."""
+    def _embed_interleaved(self, encoder: Encoder, images: list[Pixels]) -> list[Tensor]:
+        """Encode the tiles that are not cached, then put each image together from its tiles."""
         found: dict[bytes, Tensor] = {}
         missing: dict[bytes, Tile] = {}
-        for picture in pictures:
-            for key, tile in zip(picture.tile_keys, picture.tiles, strict=True):
+        for image in images:
+            for key, tile in zip(image.tile_keys, image.tiles, strict=True):
                 if key in self._tiles:
                     found[key] = self._move(self._tiles[key])
                 else:
                     missing[key] = tile
         if missing:
-            encoded = self._embed_tiles(list(missing.values()))
+            encoded = self._embed_tiles(encoder, list(missing.values()))
             for key, embeddings in zip(missing, encoded, strict=True):
                 found[key] = embeddings
                 self._tiles[key] = embeddings.to("cpu", copy=True)
         outputs = []
-        for picture in pictures:
-            stacked = torch.stack([found[key] for key in picture.tile_keys])
-            outputs.append(self._family.interleave(self._model, stacked, picture.size))
+        for image in images:
+            stacked = torch.stack([found[key] for key in image.tile_keys])
+            outputs.append(encoder.interleave(self._model, stacked, image.size))
         return outputs
 
     def _move_and_check(self, values: Tensor) -> Tensor:

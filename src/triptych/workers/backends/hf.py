@@ -12,12 +12,12 @@ from triptych.engine.sequence import Sequence
 from triptych.errors import CacheMiss, InvalidRequest, Mismatch
 from triptych.memory.layout import CacheLayout
 from triptych.memory.pool import Pool
-from triptych.models.halves import load_language_half
+from triptych.models.loading import load_language_model
 from triptych.protocol.prompts import block_keys, prompt_digest
 from triptych.protocol.ranges import positions_of
 from triptych.runner.executor import DeviceExecutor
+from triptych.runner.hf import ATTENTION
 from triptych.runner.interface import Runner, RunnerInputs
-from triptych.runner.stock import ATTENTION
 from triptych.settings import LanguageSettings
 from triptych.telemetry.tracing import span
 from triptych.workers.backends.backlog import EngineBacklog
@@ -49,7 +49,7 @@ class HfBackend:
         layout = checkpoint.family.cache_layout(settings.block_size, device.dtype.itemsize)
         step_tokens = device.batch_tokens(on_cpu=CPU_BATCH_TOKENS)
         model = await device.run(
-            load_language_half, checkpoint, device.dtype, device.torch, ATTENTION
+            load_language_model, checkpoint, device.dtype, device.torch, ATTENTION
         )
         embeddings = inbox.pool.rows if inbox else None
         inputs_for = partial(RunnerInputs, model, checkpoint.family, embeddings=embeddings)
@@ -244,11 +244,13 @@ class HfBackend:
             await self._worker.redeemer.redeem(ticket, rows, self._kv, destination_rows)
 
     def _new_sequence(self, job: GenerationJob, prefill_only: bool) -> Sequence:
-        positions = self._checkpoint.family.positions(self._model, job.prompt)
+        family = self._checkpoint.family
+        positions = family.positions(self._model, job.prompt)
         keys = block_keys(job.prompt, self._block_size)
-        # An image's or a frame's tokens may see each other, but a sound's never do.
-        pictures = [image for image in job.prompt.images if image.modality != pb.MODALITY_AUDIO]
-        spans = [span for image in pictures for span in image.spans]
+        whole = [
+            each for each in job.prompt.images if family.encoder(each.modality).is_bidirectional
+        ]
+        spans = [span for image in whole for span in image.spans]
         image_spans = [range(span.start, span.start + span.count) for span in spans]
         return Sequence(job.transcript, positions, keys, prefill_only, image_spans=image_spans)
 

@@ -9,12 +9,12 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.prompt_check import check_prompt
-from triptych.protocol.formats import grammar_spec
-from triptych.protocol.grammar import Grammar, GrammarSpec
 from triptych.protocol.prompts import check_token_ids
 from triptych.protocol.sampling import complete_sampling, read_sampling
 from triptych.runner.sampling.transcript import FinishReason, Token, Transcript
 from triptych.settings import Limits
+from triptych.structured_output.compiling import grammar_spec
+from triptych.structured_output.grammar import Grammar, GrammarSpec
 
 Divert = Callable[[int], None]  # takes a token id
 

@@ -8,7 +8,7 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych_gateway.api.json_body import JsonObject, only_types, text_as_list
 from triptych_gateway.api.openai import unsupported
-from triptych_gateway.api.openai.clip_parts import RAW_PCM, AudioData
+from triptych_gateway.api.openai.media_parts import RAW_PCM, AudioData
 from triptych_gateway.api.openai.messages import DETAILS, File
 from triptych_gateway.api.openai.responses.tools import qualified_name
 from triptych_gateway.api.turns import current_turn, end_paragraph
@@ -52,9 +52,9 @@ class InputFile(File):
 
 
 class InputAudio(JsonObject):
-    """A sound, by its URL or as a chat completion gives it."""
+    """Audio, by its URL or as a chat completion gives it."""
 
-    unsupported = unsupported.IN_CLIP | {"file_id": []}
+    unsupported = unsupported.IN_MEDIA | {"file_id": []}
 
     type: Literal["input_audio"]
     audio_url: str | None = None
@@ -69,7 +69,7 @@ class InputAudio(JsonObject):
         elif self.input_audio and not self.audio_url:
             self.input_audio.write_to(part)
         else:
-            raise InvalidRequest("a sound needs either `audio_url` or `input_audio`")
+            raise InvalidRequest("audio needs either `audio_url` or `input_audio`")
 
 
 InputPart = Annotated[

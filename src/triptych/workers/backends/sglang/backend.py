@@ -14,7 +14,7 @@ from torch import Tensor
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, Mismatch, Unavailable
 from triptych.models.digests import whole_fingerprint
-from triptych.models.halves import load_skeleton
+from triptych.models.loading import load_skeleton
 from triptych.protocol.names import stage_name
 from triptych.protocol.prompts import prompt_digest
 from triptych.protocol.ranges import total_count

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 import sglang
-from sglang.srt.entrypoints.engine import Engine as StockEngine
+from sglang.srt.entrypoints.engine import Engine
 
 from triptych.errors import InvalidRequest, StartupError, TriptychError, Unavailable
 from triptych.runner.sampling.transcript import Logprobs, Token, Transcript
@@ -24,7 +24,7 @@ from triptych.workers.watchdog import Activity
 CLEAR_SECONDS = 5
 
 
-class _PatchedEngine(StockEngine):  # type: ignore[misc]
+class _PatchedEngine(Engine):  # type: ignore[misc]
     """SGLang's engine, with child processes that start from our own entry points."""
 
     run_scheduler_process_func = staticmethod(run_scheduler)

@@ -11,13 +11,13 @@ from torch import Tensor
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.models.family import Family
-from triptych.protocol.prompts import clip_modalities
+from triptych.protocol.prompts import extra_modalities
 from triptych.runner.plan import SequenceData
 from triptych.workers.backends.interface import GenerationJob
 
 
 def check_only_images(prompt: pb.Prompt) -> None:
-    if clip_modalities(prompt):
+    if extra_modalities(prompt):
         raise InvalidRequest("the SGLang back end takes no video or audio; use --backend hf")
 
 

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from triptych.errors import Abandoned, InvalidRequest
-from triptych.protocol.grammar import GrammarSpec
 from triptych.runner.sampling.transcript import Logprobs
+from triptych.structured_output.grammar import GrammarSpec
 from triptych.workers.backends.interface import GenerationJob
 
 MOST_REPETITION_PENALTY = 2

@@ -17,10 +17,10 @@ from torch import Tensor
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, TriptychError
 from triptych.models.checkpoint import Checkpoint
-from triptych.protocol.grammar import GrammarSpec
 from triptych.runner.sampling.sampler import sample
 from triptych.runner.sampling.token_counts import TokenCounts
 from triptych.runner.sampling.transcript import Logprobs, SampledToken, Transcript
+from triptych.structured_output.grammar import GrammarSpec
 from triptych.workers.backends.interface import GenerationJob
 
 # In an output's `meta_info`: (index, logprobs) for each token sampled here.

@@ -10,7 +10,7 @@ from sglang.srt.disaggregation.utils import FAKE_BOOTSTRAP_HOST
 
 from triptych import v1 as pb
 from triptych.errors import StartupError, TriptychError
-from triptych.media.pictures import SAMPLE_SIDE
+from triptych.media.image.decoding import SAMPLE_SIDE
 from triptych.memory.pool import Pool
 from triptych.models.checkpoint import Checkpoint
 from triptych.protocol.sampling_params import SamplingParams
@@ -60,7 +60,7 @@ class EngineWarmUp:
         await self._engine.clear_cache()
 
     def _with_image(self, text: list[int]) -> pb.Prompt:
-        image = self._checkpoint.family.expand(SAMPLE_SIDE, SAMPLE_SIDE, low_detail=True)
+        image = self._checkpoint.family.images.expand(SAMPLE_SIDE, SAMPLE_SIDE, low_detail=True)
         span = pb.Range(start=len(text), count=image.rows)
         return pb.Prompt(
             token_ids=[*text, *image.token_ids, *text],

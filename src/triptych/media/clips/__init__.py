@@ -1,1 +1,0 @@
-"""Measures videos and sounds for a model. `readers` opens their files."""

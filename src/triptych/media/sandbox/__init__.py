@@ -1,0 +1,1 @@
+"""The child processes in which PDFs, video and audio are read."""

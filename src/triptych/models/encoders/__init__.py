@@ -1,0 +1,1 @@
+"""What a family must say of each modality that it takes."""

@@ -1,1 +1,0 @@
-"""How each family takes videos and sounds."""
