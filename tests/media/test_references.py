@@ -1,5 +1,6 @@
 """A file that names other files or URLs never makes the decoder open them."""
 
+import io
 import socket
 import struct
 
@@ -42,7 +43,7 @@ def test_a_playlist_is_refused(playlist, targets):
 
 def test_even_a_playlists_own_demuxer_could_open_nothing(targets):
     data = CONCAT.format(targets[0]).encode()
-    with pytest.raises(InvalidRequest), open_container(data, {"concat": "a playlist"}):
+    with pytest.raises(InvalidRequest), open_container(io.BytesIO(data), {"concat": "a playlist"}):
         pass
 
 

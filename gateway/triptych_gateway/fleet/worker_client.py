@@ -8,6 +8,7 @@ from typing import Self
 from triptych import v1 as pb
 from triptych.multimodal.item import MediaItem
 from triptych.multimodal.messages import add_items
+from triptych.protocol.pieces import PIECE_BYTES, in_pieces
 from triptych.rpc.calls import calling
 from triptych.rpc.dialer import Metadata
 from triptych_gateway.fleet.replica import Replica
@@ -42,11 +43,16 @@ class WorkerClient:
             reply = await stub.MatchPrefix(pb.MatchPrefixRequest(prompt=prompt), metadata=metadata)
         return reply.cached_tokens
 
-    async def encode(self, request: pb.EncodeRequest) -> Sequence[pb.EncodedImage]:
+    async def encode(
+        self, request: pb.EncodeRequest, files: list[bytes]
+    ) -> Sequence[pb.EncodedImage]:
         async with self._call() as metadata:
             stub = pb.EncoderServiceStub(self.replica.channel)
-            reply = await stub.Encode(request, metadata=metadata)
-        return reply.images
+            if sum(map(len, files)) > PIECE_BYTES:
+                pieces = in_pieces(request, files)
+                return (await stub.EncodeInPieces(pieces, metadata=metadata)).images
+            request.files.extend(files)
+            return (await stub.Encode(request, metadata=metadata)).images
 
     async def wait_for_embeddings(self, lease_ids: list[str]) -> None:
         async with self._call() as metadata:
@@ -54,7 +60,8 @@ class WorkerClient:
             await stub.Await(pb.AwaitRequest(lease_ids=lease_ids), metadata=metadata)
 
     async def export(self, item: MediaItem) -> bytes:
-        add_items(request := pb.ExportRequest(), [item])
+        files = add_items(encode := pb.EncodeRequest(), [item])
+        request = pb.ExportRequest(image=encode.images[0], files=files)
         async with self._call() as metadata:
             stub = pb.EncoderServiceStub(self.replica.channel)
             reply = await stub.Export(request, metadata=metadata)

@@ -84,7 +84,7 @@ class Encoding:
     async def _call_encoders(self, shares: dict[WorkerClient, TilesByImage]) -> None:
         keeper = self._leases.enter_context(LeaseKeeper(self._attempt.request.tasks))
         replies = await all_of(
-            encoder.encode(self._request(tiles, keeper.hold_at(encoder), len(shares) > 1))
+            encoder.encode(*self._request(tiles, keeper.hold_at(encoder), len(shares) > 1))
             for encoder, tiles in shares.items()
         )
         for (encoder, tiles), reply in zip(shares.items(), replies, strict=True):
@@ -97,7 +97,9 @@ class Encoding:
         for image in self._images:
             image.segments.sort(key=lambda segment: segment.spans[0].start)
 
-    def _request(self, tiles: TilesByImage, holder_id: str, is_spread: bool) -> pb.EncodeRequest:
+    def _request(
+        self, tiles: TilesByImage, holder_id: str, is_spread: bool
+    ) -> tuple[pb.EncodeRequest, list[bytes]]:
         attempt = self._attempt
         request = pb.EncodeRequest(
             request_id=attempt.stats.request_id,
@@ -109,8 +111,8 @@ class Encoding:
             defer=not attempt.meets_at_rendezvous,
             fail_if_full=is_spread,
         )
-        add_items(request, (attempt.request.prepared.images[index] for index in tiles))
-        return request
+        items = attempt.request.prepared.images
+        return request, add_items(request, (items[index] for index in tiles))
 
     async def _wait_for_encoders(self) -> None:
         await all_of(

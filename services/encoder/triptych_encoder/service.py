@@ -16,6 +16,7 @@ from triptych.multimodal.item import MediaFile, MediaItem, Units
 from triptych.multimodal.loader import MediaLoader
 from triptych.multimodal.messages import files_for_encoder
 from triptych.multimodal.resolution import Resolution
+from triptych.protocol.pieces import join_pieces
 from triptych.protocol.ranges import total_count
 from triptych.rpc.admission import QueueLimit
 from triptych.rpc.interceptor import Context
@@ -72,9 +73,18 @@ class EncoderService(pb.EncoderServiceServicer):
         worker.server.tasks.spawn(self._batcher.run())
 
     async def Encode(self, request: pb.EncodeRequest, context: Context) -> pb.EncodeResponse:
+        return await self._encode(request, list(request.files))
+
+    async def EncodeInPieces(
+        self, pieces: AsyncIterator[pb.EncodeInPiecesRequest], context: Context
+    ) -> pb.EncodeInPiecesResponse:
+        request, files = await join_pieces(pieces, self._loader.context.settings.max_request_bytes)
+        return pb.EncodeInPiecesResponse(images=(await self._encode(request, files)).images)
+
+    async def _encode(self, request: pb.EncodeRequest, files: list[bytes]) -> pb.EncodeResponse:
         # In a task of its own, because a deferred encode outlives its call.
         reply: asyncio.Future[pb.EncodeResponse] = asyncio.Future()
-        work = self._worker.server.tasks.spawn_isolated(self._encode_into(reply, request))
+        work = self._worker.server.tasks.spawn_isolated(self._encode_into(reply, request, files))
         try:
             return await reply
         except asyncio.CancelledError:
@@ -83,10 +93,8 @@ class EncoderService(pb.EncoderServiceServicer):
             raise
 
     async def Export(self, request: pb.ExportRequest, context: Context) -> pb.ExportResponse:
-        encode = pb.EncodeRequest(
-            request_id=request.request_id, images=[request.image], files=request.files
-        )
-        async with self._admitted(encode) as ([units], [claims]):
+        encode = pb.EncodeRequest(request_id=request.request_id, images=[request.image])
+        async with self._admitted(encode, list(request.files)) as ([units], [claims]):
             await _wait_until_encoded(claims)
             rows = [row for claim in claims for row in claim.rows]
             worker = self._worker
@@ -121,7 +129,10 @@ class EncoderService(pb.EncoderServiceServicer):
             await asyncio.to_thread(self._store.clear)
 
     async def _encode_into(
-        self, reply: asyncio.Future[pb.EncodeResponse], request: pb.EncodeRequest
+        self,
+        reply: asyncio.Future[pb.EncodeResponse],
+        request: pb.EncodeRequest,
+        files: list[bytes],
     ) -> None:
         """Encode a request's images, and set `reply`.
 
@@ -129,7 +140,7 @@ class EncoderService(pb.EncoderServiceServicer):
         or nobody wants it.
         """
         try:
-            async with self._admitted(request) as (image_units, claims):
+            async with self._admitted(request, files) as (image_units, claims):
                 every_claim = [claim for each in claims for claim in each]
                 if not request.defer:
                     await _wait_until_encoded(every_claim)
@@ -146,7 +157,7 @@ class EncoderService(pb.EncoderServiceServicer):
 
     @asynccontextmanager
     async def _admitted(
-        self, request: pb.EncodeRequest
+        self, request: pb.EncodeRequest, files: list[bytes]
     ) -> AsyncIterator[tuple[list[Units], list[list[Claim]]]]:
         """Admit a request and load its images.
 
@@ -157,7 +168,7 @@ class EncoderService(pb.EncoderServiceServicer):
             self._queued_bytes.reserve() as in_memory,
         ):
             images = await self._loader.load(
-                files_for_encoder(request, self._resolution), in_memory
+                files_for_encoder(request, files, self._resolution), in_memory
             )
             image_units = _requested_units(request, images)
             in_queue.add(sum(units.rows for units in image_units))

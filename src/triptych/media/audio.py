@@ -1,5 +1,6 @@
 """Reads an audio file's header and its samples."""
 
+import io
 import itertools
 import sys
 from collections.abc import Iterable, Iterator
@@ -37,7 +38,7 @@ class AudioFile:
     def __init__(self, data: bytes) -> None:
         """The length is that of the packets, since a file's own figure may be missing or false."""
         self._data = data
-        with open_container(data, AUDIO_FORMATS) as container:
+        with open_container(io.BytesIO(data), AUDIO_FORMATS) as container:
             stream = _audio_stream(container)
             ticks, span = _total_and_span(container, stream)
             # WebM rounds the packets' durations down, and browsers leave some out.
@@ -69,7 +70,7 @@ class AudioFile:
 
     def _mono_at(self, rate: int) -> Iterator[Samples]:
         is_empty = True
-        with refusing_damage(), open_container(self._data, AUDIO_FORMATS) as container:
+        with refusing_damage(), open_container(io.BytesIO(self._data), AUDIO_FORMATS) as container:
             frames = _bounded(_decoded(container), self._header.seconds)
             # Files that were joined can change their rate midway.
             for _, alike in itertools.groupby(frames, lambda frame: frame.rate):

@@ -47,21 +47,20 @@ def files_for_gateway(
     ]
 
 
-def add_items(request: pb.EncodeRequest | pb.ExportRequest, items: Iterable[MediaItem]) -> None:
-    """Put items in a request to an encoder, with each file once for all of its items."""
+def add_items(request: pb.EncodeRequest, items: Iterable[MediaItem]) -> list[bytes]:
+    """Put items in a request to an encoder. Returns its files, each once for all of its items."""
+    files: list[bytes] = []
     file_indices: dict[int, int] = {}  # by attachment
     for item in items:
         if item.attachment not in file_indices:
-            file_indices[item.attachment] = len(request.files)
-            request.files.append(item.processor.data)
-        if isinstance(request, pb.EncodeRequest):
-            request.image_indices.append(item.attachment)
-        image = request.images.add() if isinstance(request, pb.EncodeRequest) else request.image
-        image.CopyFrom(item.message)
-        image.file_index, image.no_store = (
-            file_indices[item.attachment],
-            item.processor.file.no_store,
-        )
+            file_indices[item.attachment] = len(files)
+            files.append(item.processor.data)
+        request.image_indices.append(item.attachment)
+        request.images.append(item.message)
+        image = request.images[-1]
+        image.file_index = file_indices[item.attachment]
+        image.no_store = item.processor.file.no_store
+    return files
 
 
 def only_item(items: Sequence[MediaItem]) -> MediaItem:
@@ -86,14 +85,15 @@ def span_attributes(items: Sequence[MediaItem]) -> dict[str, int]:
     }
 
 
-def files_for_encoder(request: pb.EncodeRequest, resolution: Resolution) -> list[MediaFile]:
+def files_for_encoder(
+    request: pb.EncodeRequest, files: list[bytes], resolution: Resolution
+) -> list[MediaFile]:
     """Neighbouring pages of a file that are read alike are one entry, so that it is opened once."""
     if not request.images:
         raise InvalidRequest("images is empty")
     for name in ("layouts", "tiles", "image_indices"):
         if len(getattr(request, name)) not in (0, len(request.images)):
             raise InvalidRequest(f"{name} must be empty or have one entry for each image")
-    files = list(request.files)  # each access would copy the file
     wanted = []
     for _, run in groupby(enumerate(request.images), key=_what_pages_share):
         (index, first), *rest = run

@@ -1,7 +1,7 @@
 """What happens around every call to one of our services: the token, limits, span and errors."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractContextManager, aclosing, nullcontext
 from typing import Any
 
@@ -9,7 +9,7 @@ import grpc
 from google.protobuf import descriptor_pool
 from opentelemetry.trace import SpanKind
 
-from triptych.errors import TriptychError, Unauthenticated, drop_traceback
+from triptych.errors import InvalidRequest, TriptychError, Unauthenticated, drop_traceback
 from triptych.rpc.error_details import Trailers, to_status
 from triptych.rpc.message_limits import parse_message
 from triptych.rpc.security import is_authorised
@@ -24,6 +24,7 @@ TRACED_METHODS = (
     "/Prepare",
     "/Embed",
     "/Encode",
+    "/EncodeInPieces",
     "/Export",
     "/Prefill",
     "/Decode",
@@ -55,8 +56,22 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
 
         described = descriptor_pool.Default().FindMethodByName(method.replace("/", "."))
 
-        async def respond(data: bytes, context: Context) -> Any:
-            request = await parse_message(data, described.input_type, self._most_fields)
+        async def receive(context: Context) -> Any:
+            """gRPC's own unary handlers would keep the message's bytes until the call ends."""
+            data = await context.read()
+            if isinstance(data, bytes):
+                return await parse_message(data, described.input_type, self._most_fields)
+            return None
+
+        async def receive_all(context: Context) -> AsyncIterator[Any]:
+            while (request := await receive(context)) is not None:
+                yield request
+
+        async def respond(context: Context) -> Any:
+            if handler.request_streaming:
+                return await handler.stream_unary(receive_all(context), context)
+            if (request := await receive(context)) is None:
+                raise InvalidRequest("the call has no message")
             if not handler.response_streaming:
                 return await handler.unary_unary(request, context)
             # Closed here and now on a cancel. Left to gRPC, it would wait for the collector.
@@ -65,21 +80,20 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
                     await context.write(response)
             return None
 
-        async def serve(data: bytes, context: Context) -> Any:
+        async def serve(_: object, context: Context) -> Any:
             try:
                 with _traced(method, context):
-                    return await respond(data, context)
+                    return await respond(context)
             except grpc.aio.BaseError:
                 raise  # the caller has gone
             except Exception as error:
                 status = _status_of(error)
             # gRPC keeps the abort's exception in a cycle, so that must lead to nothing large.
-            del data
             return await context.abort(*status)
 
         if handler.response_streaming:
-            return grpc.unary_stream_rpc_method_handler(serve, None, handler.response_serializer)
-        return grpc.unary_unary_rpc_method_handler(serve, None, handler.response_serializer)
+            return grpc.stream_stream_rpc_method_handler(serve, None, handler.response_serializer)
+        return grpc.stream_unary_rpc_method_handler(serve, None, handler.response_serializer)
 
 
 def _traced(method: str, context: Context) -> AbstractContextManager[object]:

@@ -137,6 +137,64 @@ class EncodeResponse(_message.Message):
 Global___EncodeResponse: _TypeAlias = EncodeResponse  # noqa: Y015
 
 @_typing.final
+class EncodeInPiecesRequest(_message.Message):
+    """One message of a request whose files come in pieces."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: _builtins.int
+    NEW_FILE_FIELD_NUMBER: _builtins.int
+    MORE_FIELD_NUMBER: _builtins.int
+    new_file: _builtins.bytes
+    """The first bytes of the next file."""
+    more: _builtins.bytes
+    """More of that file."""
+    @_builtins.property
+    def request(self) -> Global___EncodeRequest:
+        """First, and without its files."""
+
+    def __init__(
+        self,
+        *,
+        request: Global___EncodeRequest | None = ...,
+        new_file: _builtins.bytes = ...,
+        more: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["more", b"more", "new_file", b"new_file", "piece", b"piece", "request", b"request"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["more", b"more", "new_file", b"new_file", "piece", b"piece", "request", b"request"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_piece: _TypeAlias = _typing.Literal["request", "new_file", "more"]  # noqa: Y015
+    _WhichOneofArgType_piece: _TypeAlias = _typing.Literal["piece", b"piece"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_piece) -> _WhichOneofReturnType_piece | None: ...
+
+Global___EncodeInPiecesRequest: _TypeAlias = EncodeInPiecesRequest  # noqa: Y015
+
+@_typing.final
+class EncodeInPiecesResponse(_message.Message):
+    """Tickets for embeddings."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IMAGES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[_ticket_pb2.EncodedImage]:
+        """As in EncodeResponse."""
+
+    def __init__(
+        self,
+        *,
+        images: _abc.Iterable[_ticket_pb2.EncodedImage] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EncodeInPiecesResponse: _TypeAlias = EncodeInPiecesResponse  # noqa: Y015
+
+@_typing.final
 class ExportRequest(_message.Message):
     """An image to export."""
 

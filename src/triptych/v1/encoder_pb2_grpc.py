@@ -40,6 +40,11 @@ class EncoderServiceStub:
                 request_serializer=triptych_dot_v1_dot_encoder__pb2.EncodeRequest.SerializeToString,
                 response_deserializer=triptych_dot_v1_dot_encoder__pb2.EncodeResponse.FromString,
                 _registered_method=True)
+        self.EncodeInPieces = channel.stream_unary(
+                '/triptych.v1.EncoderService/EncodeInPieces',
+                request_serializer=triptych_dot_v1_dot_encoder__pb2.EncodeInPiecesRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_encoder__pb2.EncodeInPiecesResponse.FromString,
+                _registered_method=True)
         self.Export = channel.unary_unary(
                 '/triptych.v1.EncoderService/Export',
                 request_serializer=triptych_dot_v1_dot_encoder__pb2.ExportRequest.SerializeToString,
@@ -53,6 +58,13 @@ class EncoderServiceServicer:
 
     def Encode(self, request, context):
         """Encodes images and answers with tickets for their embeddings. All succeed or none does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EncodeInPieces(self, request_iterator, context):
+        """Encode, for files so large that one message would take several times their size in memory.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -72,6 +84,11 @@ def add_EncoderServiceServicer_to_server(servicer, server):
                     servicer.Encode,
                     request_deserializer=triptych_dot_v1_dot_encoder__pb2.EncodeRequest.FromString,
                     response_serializer=triptych_dot_v1_dot_encoder__pb2.EncodeResponse.SerializeToString,
+            ),
+            'EncodeInPieces': grpc.stream_unary_rpc_method_handler(
+                    servicer.EncodeInPieces,
+                    request_deserializer=triptych_dot_v1_dot_encoder__pb2.EncodeInPiecesRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_encoder__pb2.EncodeInPiecesResponse.SerializeToString,
             ),
             'Export': grpc.unary_unary_rpc_method_handler(
                     servicer.Export,
@@ -107,6 +124,33 @@ class EncoderService:
             '/triptych.v1.EncoderService/Encode',
             triptych_dot_v1_dot_encoder__pb2.EncodeRequest.SerializeToString,
             triptych_dot_v1_dot_encoder__pb2.EncodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EncodeInPieces(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/triptych.v1.EncoderService/EncodeInPieces',
+            triptych_dot_v1_dot_encoder__pb2.EncodeInPiecesRequest.SerializeToString,
+            triptych_dot_v1_dot_encoder__pb2.EncodeInPiecesResponse.FromString,
             options,
             channel_credentials,
             insecure,

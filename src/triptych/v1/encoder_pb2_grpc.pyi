@@ -35,6 +35,8 @@ class EncoderServiceStub:
     def __new__(cls, channel: _aio.Channel) -> EncoderServiceAsyncStub: ...
     Encode: _grpc.UnaryUnaryMultiCallable[_encoder_pb2.EncodeRequest, _encoder_pb2.EncodeResponse]
     """Encodes images and answers with tickets for their embeddings. All succeed or none does."""
+    EncodeInPieces: _grpc.StreamUnaryMultiCallable[_encoder_pb2.EncodeInPiecesRequest, _encoder_pb2.EncodeInPiecesResponse]
+    """Encode, for files so large that one message would take several times their size in memory."""
     Export: _grpc.UnaryUnaryMultiCallable[_encoder_pb2.ExportRequest, _encoder_pb2.ExportResponse]
     """Encodes one image, and answers with a file that can stand in for it."""
 
@@ -45,6 +47,8 @@ class EncoderServiceAsyncStub(EncoderServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Encode: _aio.UnaryUnaryMultiCallable[_encoder_pb2.EncodeRequest, _encoder_pb2.EncodeResponse]  # type: ignore[assignment]
     """Encodes images and answers with tickets for their embeddings. All succeed or none does."""
+    EncodeInPieces: _aio.StreamUnaryMultiCallable[_encoder_pb2.EncodeInPiecesRequest, _encoder_pb2.EncodeInPiecesResponse]  # type: ignore[assignment]
+    """Encode, for files so large that one message would take several times their size in memory."""
     Export: _aio.UnaryUnaryMultiCallable[_encoder_pb2.ExportRequest, _encoder_pb2.ExportResponse]  # type: ignore[assignment]
     """Encodes one image, and answers with a file that can stand in for it."""
 
@@ -58,6 +62,14 @@ class EncoderServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_encoder_pb2.EncodeResponse, _abc.Awaitable[_encoder_pb2.EncodeResponse]]:
         """Encodes images and answers with tickets for their embeddings. All succeed or none does."""
+
+    @_abc_1.abstractmethod
+    def EncodeInPieces(
+        self,
+        request_iterator: _MaybeAsyncIterator[_encoder_pb2.EncodeInPiecesRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_encoder_pb2.EncodeInPiecesResponse, _abc.Awaitable[_encoder_pb2.EncodeInPiecesResponse]]:
+        """Encode, for files so large that one message would take several times their size in memory."""
 
     @_abc_1.abstractmethod
     def Export(

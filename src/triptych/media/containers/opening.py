@@ -53,8 +53,8 @@ LOOKALIKES = {
 }
 
 
-def open_container(data: bytes, formats: Mapping[str, str]) -> InputContainer:
-    if not data:
+def open_container(file: io.BytesIO, formats: Mapping[str, str]) -> InputContainer:
+    if not (data := file.getvalue()):
         raise InvalidRequest("it is empty")
     for signature, check in CHECKS.items():
         if re.match(signature, data, re.DOTALL):
@@ -65,9 +65,7 @@ def open_container(data: bytes, formats: Mapping[str, str]) -> InputContainer:
         "enable_drefs": "0",
     }
     try:
-        container = av.open(
-            io.BytesIO(data), "r", container_options=options, metadata_errors="ignore"
-        )
+        container = av.open(file, "r", container_options=options, metadata_errors="ignore")
     except av.FFmpegError:
         names = " or ".join(", ".join(formats.values()).rsplit(", ", 1))
         for signature, kind in LOOKALIKES.items():

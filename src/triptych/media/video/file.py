@@ -1,5 +1,6 @@
 """Reads a video's header and its sampled frames."""
 
+import io
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -17,7 +18,13 @@ from triptych.media.containers.opening import (
     refusing_damage,
 )
 from triptych.media.headers import VideoHeader
-from triptych.media.video.frames import FrameReader, NumberedFrames, UnexpectedFrame, first_frame
+from triptych.media.video.frames import (
+    DECODER_THREADS,
+    FrameReader,
+    NumberedFrames,
+    UnexpectedFrame,
+    first_frame,
+)
 from triptych.media.video.presentation import Presentation
 from triptych.media.video.timeline import Timeline, packets_of, read_timeline
 
@@ -27,11 +34,14 @@ USUAL_FPS = 25.0  # for a single frame that has no duration
 class VideoFile:
     """A video's default track, as packets that are read once. Use it through a `ReaderFile`."""
 
+    threads = DECODER_THREADS
+
     @refusing_damage()
     def __init__(self, data: bytes) -> None:
-        self._container = container = open_container(data, VIDEO_FORMATS)
-        stream = default_track(tracks := _video_tracks(container))
-        packets = list(packets_of(container, stream))
+        with io.BytesIO(data) as file:  # closed, so that only the packets stay in memory
+            self._container = container = open_container(file, VIDEO_FORMATS)
+            stream = default_track(tracks := _video_tracks(container))
+            packets = list(packets_of(container, stream))
         timeline = read_timeline(packets, container.format.name)
         first = first_frame(packets, stream)
         self._shown = shown = Presentation.of(stream, first)
