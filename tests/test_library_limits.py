@@ -46,6 +46,7 @@ def test_prometheus_multiprocess_mode_loses_a_gauge_that_is_worked_out_when_read
 
 def test_one_crash_fails_every_call_of_a_process_pool():
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:
+        list(pool.map(time.sleep, [0.1] * 4))  # so that both have started
         innocent = pool.submit(time.sleep, 30)
         pool.submit(os._exit, 1)
         with pytest.raises(BrokenExecutor):

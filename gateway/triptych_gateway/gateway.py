@@ -6,7 +6,7 @@ from contextlib import aclosing, contextmanager
 from functools import partial
 
 from triptych import v1 as pb
-from triptych.errors import Unavailable
+from triptych.errors import ContextLengthExceeded, Unavailable
 from triptych.media.sources import Attachment
 from triptych.models.checkpoint import Checkpoint
 from triptych.multimodal.messages import only_item
@@ -48,6 +48,7 @@ class Gateway:
         self.fleet = fleet
         self.queues = RequestQueues(settings, fleet, siblings)
         self.active_requests = 0
+        self.is_draining = False
         self.refuses_requests = False
         self.http_port = 0  # known once the HTTP server listens
         self.progress = ProgressBoard()
@@ -119,7 +120,7 @@ class Gateway:
 
     async def status(self) -> pb.StatusResponse:
         workers = await self.fleet.statuses()
-        problem = self.fleet.problem()
+        problem = "the gateway is draining" if self.is_draining else self.fleet.problem()
         fingerprints = map(self._preparer.system_fingerprint, self.fleet.models())
         return pb.StatusResponse(
             model=self.model_names[0],
@@ -147,4 +148,9 @@ class Gateway:
             self.active_requests -= 1
 
     async def _prepare(self, request: GenerationRequest, memory: Reservation) -> PreparedRequest:
-        return await self._preparer.prepare(request, self.fleet.context_tokens(), memory)
+        try:
+            return await self._preparer.prepare(request, self.fleet.context_tokens(), memory)
+        except ContextLengthExceeded as error:
+            if self.fleet.is_context_reduced():
+                raise Unavailable(f"a worker that holds more tokens is away: {error}") from None
+            raise

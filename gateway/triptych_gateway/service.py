@@ -57,6 +57,7 @@ async def serve(
         try:
             yield RunningGateway(server, url, fleet)
         finally:
+            gateway.is_draining = True
             gateway.refuses_requests = settings.refuse_while_draining
             await server.drain(lambda: gateway.active_requests > 0)
             await server.stop()

@@ -82,7 +82,7 @@ class Limits(Settings):
     max_audio_seconds: float = Field(600, gt=0)
     """The longest audio that is decoded. The model may have a lower limit of its own."""
     media_timeout_seconds: float = Field(30, gt=0)
-    """The longest that one step of reading a PDF, a video or audio may take."""
+    """The processor time, on each thread, for one step of reading a PDF, a video or audio."""
     max_json_depth: int = Field(100, gt=0)
     """The deepest nesting in an HTTP body or a JSON schema."""
     max_json_items: int = Field(500_000, gt=0)

@@ -14,11 +14,12 @@ from pathlib import Path
 import httpx
 from transformers.utils import logging
 
-from tests.chaos.faults import DNS_FAULTS, MID_ENCODE, ROLES, Faults, plan_faults
+from tests.chaos.faults import DNS_FAULTS, MID_ENCODE, READER_KILL, ROLES, Faults, plan_faults
 from tests.chaos.gateway import Gateway, gateway_with_hosts
-from tests.chaos.workload import make_cases
+from tests.chaos.workload import make_cases, make_slow_document
 from tests.support.checkpoints import build
-from tests.support.processes import triptych_up
+from tests.support.processes import is_gone, triptych_up
+from tests.support.stack import eventually
 from tests.workers.backends import sglang_on_cpu
 from triptych import AsyncClient, TriptychError
 
@@ -28,11 +29,12 @@ LEFT_THE_FLEET = "it has left the fleet"  # the reason in the gateway's log, whe
 
 
 class Run:
-    def __init__(self, client, cases, rng):
+    def __init__(self, client, cases, slow_document, rng):
         self.counts = Counter()
         self.longest_pause = 0
         self._client = client
         self._cases = cases
+        self._slow_document = slow_document
         self._rng = rng
         self._turns = asyncio.Semaphore(CLIENTS)
         self._asking = set()
@@ -52,6 +54,11 @@ class Run:
         for case in self._rng.choices(with_images, k=count):
             await self._turns.acquire()
             self._ask_soon(case, str(self._rng.random()), patience=None)
+
+    async def start_slow_documents(self, count):
+        for _ in range(count):
+            await self._turns.acquire()
+            self._ask_soon(self._slow_document, str(self._rng.random()), patience=None)
 
     async def finish(self):
         await asyncio.gather(*self._asking)
@@ -94,7 +101,9 @@ async def held(client):
 
 def memory(up, gateway):
     """The gateway's, and the workers'."""
-    workers = [child for child in up.children() if child.cmdline()[-1] != "gateway"]
+    workers = [
+        child for child in up.children() if not is_gone(child) and child.cmdline()[-1] != "gateway"
+    ]
     return [
         sum(process.memory_full_info().pss for process in processes) / 1e6
         for processes in ([gateway.process], workers)
@@ -108,6 +117,11 @@ async def send_under_fault(run, faults, role, kind, count):
         await run.finish()
         async with faults.departure_in_mid_encode():
             await run.start_encodes(before)
+    elif kind == READER_KILL:
+        await faults.prepare(role)
+        await run.start(before)
+        await run.start_slow_documents(2)
+        await faults.kill_readers()
     else:
         await faults.prepare(role)
         await run.start(before)
@@ -119,7 +133,8 @@ async def chaos(up, gateway, model, arguments):
     rng = random.Random(arguments.seed)
     async with AsyncClient(gateway.address, timeout=600) as client:
         cases = await make_cases(model, client, rng, min(60, arguments.requests // 5))
-        run, faults = Run(client, cases, rng), Faults(up, gateway.hosts, client, rng)
+        run = Run(client, cases, await make_slow_document(client), rng)
+        faults = Faults(up, gateway.hosts, client, rng)
         plan = plan_faults(arguments.faults, arguments.dns_faults, rng)
         share, warm_up = divmod(arguments.requests, len(plan) + 2)
         await run.start(share + warm_up)
@@ -132,10 +147,14 @@ async def chaos(up, gateway, model, arguments):
         await run.start(share)
         await run.finish()
         leases, rows = await held(client)
-    async with httpx.AsyncClient(trust_env=False) as http:
-        metrics = (await http.get(f"{gateway.url}/metrics")).text
+        async with httpx.AsyncClient(trust_env=False) as http:
+            metrics = (await http.get(f"{gateway.url}/metrics")).text
+        after, counts = memory(up, gateway), run.counts
+        async with faults.drain_gateway(gateway.process):
+            await run.start_encodes(CLIENTS)
+        await run.finish()
+        await eventually(lambda: is_gone(gateway.process), seconds=60)
     retries = sum(map(float, re.findall(r"^triptych_retries_total\S* (\S+)", metrics, re.M)))
-    after, counts = memory(up, gateway), run.counts
     moved = gateway.log.read_text().count(LEFT_THE_FLEET)
     report = {
         "Requests": f"{counts['answered']} answered, {counts['cancelled']} cancelled",

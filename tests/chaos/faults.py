@@ -7,6 +7,7 @@ from collections import Counter
 from contextlib import asynccontextmanager
 
 from tests.support.processes import signal_all
+from tests.support.stack import eventually
 from triptych.protocol.names import stage_name
 from triptych_gateway.fleet.replica import REFRESH_SECONDS
 
@@ -26,6 +27,7 @@ DNS_FAULTS = (
     ("decode", "replacement"),
     ("prefill", "departure"),
 )
+READER_KILL = "reader kill"
 SIGNALS = {"kill": signal.SIGKILL, "drain": signal.SIGTERM, "replacement": signal.SIGTERM}
 # The gateway takes one refresh to miss a worker, and one more to close its channel.
 ABSENCE_SECONDS = 2 * REFRESH_SECONDS + 1
@@ -35,6 +37,7 @@ def plan_faults(count, dns_count, rng: random.Random):
     """Pairs of a role and a kind of fault."""
     plan = [(ROLES[at % len(ROLES)], KINDS[at % len(KINDS)]) for at in range(count)]
     plan += [DNS_FAULTS[at % len(DNS_FAULTS)] for at in range(dns_count)]
+    plan += [("encoder", READER_KILL)] * (1 + count // 10)
     rng.shuffle(plan)
     return plan
 
@@ -69,6 +72,38 @@ class Faults:
             process.send_signal(SIGNALS[kind])
         self.done[kind] += 1
         self._healing[role] = asyncio.create_task(self._heal(role, kind, victim, process))
+
+    async def kill_readers(self):
+        """All of the encoders' readers, once one has been at work for a while."""
+        encoders = [self._process(each) for each in await self._workers("encoder")]
+
+        def readers():
+            return [each for encoder in encoders for each in encoder.children()]
+
+        def worked():
+            return sum(each.cpu_times().user for each in readers())
+
+        before = worked()
+        await eventually(lambda: worked() > before + 0.5, seconds=120)
+        for reader in readers():
+            reader.kill()
+        self.done[READER_KILL] += 1
+
+    @asynccontextmanager
+    async def drain_gateway(self, gateway):
+        """The block's requests are held up at decode until the gateway has been told to stop."""
+        decoders = [self._process(each) for each in await self._workers("decode")]
+        for process in decoders:
+            signal_all(process, signal.SIGSTOP)
+        try:
+            yield
+            await asyncio.sleep(1)
+            gateway.send_signal(signal.SIGTERM)
+            await asyncio.sleep(1)
+        finally:
+            for process in decoders:
+                signal_all(process, signal.SIGCONT)
+        self.done["gateway drain"] += 1
 
     @asynccontextmanager
     async def departure_in_mid_encode(self):

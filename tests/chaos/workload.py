@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass
 
+from tests.support.documents import slow_pdf
 from tests.support.pictures import photo
 from tests.support.reference import assert_same_tokens, reference_for
 from triptych import message
@@ -49,3 +50,11 @@ async def make_cases(model, client, rng: random.Random, count):
             expected = token_ids, [1] * len(token_ids)
         cases.append(Case(messages, options, *expected))
     return cases
+
+
+async def make_slow_document(client):
+    """It keeps a reader busy for long enough to be killed."""
+    messages = [message("user", "Read it.", files=[slow_pdf(600)])]
+    options = {"max_tokens": 8, "temperature": 0, "mm_processor_kwargs": {"max_pixels": 112 * 112}}
+    token_ids = (await client.generate(messages, **options)).token_ids
+    return Case(messages, options, token_ids, [1] * len(token_ids))

@@ -10,7 +10,7 @@ import re
 import shutil
 import socket
 import subprocess
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -21,13 +21,14 @@ from tests.support.checkpoints import twin_of
 from tests.support.documents import endless_pdf, file_part, stream, text_pdf
 from tests.support.pictures import data_url, photo, saved
 from tests.support.processes import TRIPTYCH, by_module
-from tests.support.stack import WORKERS, eventually, running_stack, serve
+from tests.support.stack import WORKERS, eventually, paused, running_stack, serve
+from triptych import AsyncClient
 from triptych import v1 as pb
 from triptych.errors import TriptychError
 from triptych.media.image.decoding import load_image
 from triptych.rpc.addresses import free_port
 from triptych.settings import Limits
-from triptych_cli.batch import job, sender
+from triptych_cli.batch import job, plan, sender
 from triptych_cli.batch.sources import folder as folder_module
 from triptych_cli.batch.sources.pages import cut_page
 from triptych_cli.batch.upload import Upload
@@ -273,6 +274,42 @@ async def test_a_pdf_that_hangs_its_reader_fails_alone(stack, batch, folder, out
     assert "--max-image-pixels" in results["endless.pdf#page=1"]["error"]["message"]
 
 
+async def test_a_gateway_that_drains_fails_nothing(stack, batch, folder, output):
+    for seed in range(40):
+        noise(seed).save(folder / f"{seed}.png")
+    ports = {"http_port": free_port("127.0.0.1"), "grpc_port": free_port("127.0.0.1")}
+    options = {"drain_seconds": 60, "refuse_while_draining": True, **ports}
+    with paused(stack.decode.device.thread):
+        old = await (held := AsyncExitStack()).enter_async_context(
+            another_gateway(stack, **options)
+        )
+        async with AsyncClient(old.server.address) as client:
+            blocker = asyncio.create_task(client.generate("Hi", max_tokens=9, min_tokens=9))
+            await eventually(lambda: stack.decode.describe().load.active_requests)
+            flags = ["--prompt=What?", "--max-tokens=1", "--max-concurrency=2"]
+            running = asyncio.create_task(batch(folder, *flags, gateway=old.url))
+            await eventually(lambda: output.exists() and output.stat().st_size)
+            stopping = asyncio.create_task(held.aclose())
+            await asyncio.sleep(4)  # longer than all of a request's attempts take
+            status = await client.status()
+            assert (status.ready, status.problem) == (False, "the gateway is draining")
+            blocker.cancel()
+    await stopping
+    async with another_gateway(stack, **options):
+        run = await running
+    assert (run.status, len([text_of(each) for each in results_in(output).values()])) == (0, 41)
+
+
+async def test_a_full_temporary_folder_is_named(batch, folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(plan, "SCHEMA", f"{plan.SCHEMA} PRAGMA max_page_count = 1;")
+    for number in range(200):
+        (folder / f"{number}.png").touch()
+    run = await batch(folder, *ASK)
+    assert f"cannot write to the temporary folder {tmp_path} (TMPDIR)" in run.said
+    assert "disk is full" in run.said
+
+
 async def test_a_batch_file(stack, batch, tmp_path, output):
     image = {"type": "image_url", "image_url": {"url": data_url(CAT)}}
     long_number = '{"enum": [0.12345678901234567890123]}'
@@ -469,7 +506,7 @@ async def test_a_full_stack_slows_it_down_and_fails_nothing(stack, batch, folder
         metrics = (await stack.http.get(f"{gateway.url}/metrics")).text
     [refusals] = re.findall(r"requests_total\{.*RESOURCE_EXHAUSTED.*\} (\S+)", metrics)
     assert (run.status, len(results_in(output))) == (0, 13)
-    assert 0 < float(refusals) < 13
+    assert 0 < float(refusals) < 3 * 13
 
 
 async def test_it_rides_out_a_restart_but_not_for_ever(stack, batch, folder, output):

@@ -17,7 +17,8 @@ from tests.support.processes import is_gone, triptych_up, wait_until
 from tests.support.stack import WORKERS, eventually, paused, serve, wait_for_workers
 from triptych import Answer, AsyncClient, Client, TriptychError
 from triptych.errors import Unavailable
-from triptych.media.sandbox.pool import ReaderProcess
+from triptych.media.sandbox import script
+from triptych.media.sandbox.process import ReaderProcess
 from triptych.workers.worker import QUIET_SECONDS
 from triptych_cli.launch.signals import HOLD_WAIT_SECONDS
 
@@ -129,8 +130,8 @@ def test_a_reader_outlives_sigterm_but_not_its_service():
     reader.wait_until_ready()
     reader._process.terminate()
     assert reader.call(abs, (-1,), 600) == 1
-    reader._connection.send((time.sleep, (600,), 600))
-    reader._connection.close()
+    script.send((time.sleep, (600,), 600), reader._stream)
+    reader._stream.close()
     try:
         assert reader._process.wait(30) == 0
     finally:

@@ -15,7 +15,7 @@ from tests.support.pictures import photo, saved
 from tests.support.stack import refused, running_stack
 from triptych import TriptychError
 from triptych import v1 as pb
-from triptych.errors import InvalidRequest
+from triptych.errors import InvalidRequest, Unavailable
 from triptych.media import fetch
 from triptych.media.sources import file_bytes
 from triptych.settings import MediaSettings
@@ -30,6 +30,8 @@ ODD_ANSWERS = {
     "/bucket": (200, gzip.compress(PICTURE), "Content-Encoding: gzip, aws-chunked"),
     "/charset": (200, PICTURE, "Content-Encoding: UTF-8"),
     "/html": (200, PICTURE, "Content-Type: text/html"),
+    "/busy": (503, b""),
+    "/limited": (429, b""),
     "/proxied": (203, PICTURE),
     "/bomb": (200, gzip.compress(bytes(10**7)), "Content-Encoding: gzip"),
     "/twice": (200, gzip.compress(gzip.compress(PICTURE)), "Content-Encoding: gzip, gzip"),
@@ -180,7 +182,6 @@ async def test_the_connection_goes_to_the_address_that_was_checked(site, monkeyp
         ("/bomb", "--max-image-bytes"),
         ("/twice", "compressed more than once"),
         ("/not-gzip", "cannot be fetched"),
-        ("/slow", "--fetch-timeout-seconds"),
         ("/loop", "--max-redirects"),
         ("/short", "cannot be fetched"),
         ("/missing?secret", "answered with status 404$"),
@@ -190,8 +191,17 @@ async def test_the_connection_goes_to_the_address_that_was_checked(site, monkeyp
     ],
 )
 async def test_a_bad_url_is_named(site, path, cause):
-    settings = SETTINGS.model_copy(update={"fetch_timeout_seconds": 0.3 if path == "/slow" else 20})
     with pytest.raises(InvalidRequest, match=cause):
+        await get(site.url + path, SETTINGS)
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [("/slow", "--fetch-timeout-seconds"), ("/busy", "status 503"), ("/limited", "status 429")],
+)
+async def test_a_fetch_that_may_succeed_later_is_no_bad_request(site, path, cause):
+    settings = SETTINGS.model_copy(update={"fetch_timeout_seconds": 0.3 if path == "/slow" else 20})
+    with pytest.raises(Unavailable, match=cause):
         await get(site.url + path, settings)
 
 

@@ -15,11 +15,11 @@ async def test_a_large_reservation_is_not_starved_by_small_ones():
             order.append(count)
 
     async with rows.reserve(2):
-        waiting = [asyncio.create_task(take(count)) for count in (3, 4, 1, 0)]
+        waiting = [asyncio.create_task(take(count)) for count in (3, 4, 2, 0)]
         await asyncio.sleep(0)
         waiting[0].cancel()
     await asyncio.wait(waiting)
-    assert (order, rows.used) == ([0, 4, 1], 0)
+    assert (order, rows.used) == ([0, 4, 2], 0)
 
 
 def test_a_double_release_is_caught():

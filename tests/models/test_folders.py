@@ -207,8 +207,10 @@ def test_any_one_count_may_be_missing(tiny, copy_of, family, field):
     edit_json(folder / "processor_config.json", without=[field])
     ours, whole = Checkpoint(str(folder)).family, Checkpoint(tiny(family)).family
     theirs = reference_for(tiny(family)).inputs(CAT)["input_ids"] == ours.images.token_id
-    assert ours.expand(200, 90, low_detail=False).rows == theirs.sum()
-    assert ours.expand(200, 90, low_detail=True) == whole.expand(200, 90, low_detail=True)
+    assert ours.images.expand(200, 90, low_detail=False).rows == theirs.sum()
+    assert ours.images.expand(200, 90, low_detail=True) == whole.images.expand(
+        200, 90, low_detail=True
+    )
 
 
 @pytest.mark.parametrize("strategy", ["default", "full"])

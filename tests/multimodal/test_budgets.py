@@ -141,16 +141,20 @@ def test_decoding_holds_about_what_the_header_said():
     assert resident_bytes("VmHWM") - before < 1.2 * counted < 10 * 4096**2
 
 
+def decoding_bytes(item):
+    return read_header(item.processor.data, Limits()).decoding_bytes
+
+
 async def test_copies_and_pixels_count_as_queued_bytes_and_turn_newcomers_away(tiny):
     family = Checkpoint(tiny("llava")).family
     images = MediaLoader(family, MediaSettings())
     queue, image = queue_of(MIB), pb.Image(url=data_url(Image.new("RGBA", (500, 500))))
     with queue.reserve() as first, queue.reserve() as second, queue.reserve() as newcomer:
         [loaded] = await images.load(wanted(family, image), first)
-        assert queue.used >= len(image.url) + 4 * len(loaded.file)
+        assert queue.used >= len(image.url) + 4 * len(loaded.processor.data)
         await images.load(wanted(family, image), second)
         files = queue.used
-        with await images.pixel_memory.take(loaded.decoding_bytes, first):
+        with await images.context.pixel_memory.take(decoding_bytes(loaded), first):
             assert queue.used - files >= 8 * 500 * 500
             with pytest.raises(Overloaded, match="--max-queued-bytes"):
                 await images.load(wanted(family, image), newcomer)
@@ -175,7 +179,7 @@ async def test_a_cancelled_decode_stays_counted_until_its_thread_is_done(tiny, m
         await eventually(started.is_set)
         verifying.cancel()
         await asyncio.sleep(0.05)
-        assert queue.used == files + loaded[0].decoding_bytes
+        assert queue.used == files + decoding_bytes(loaded[0])
         resume.set()
         await eventually(lambda: verifying.cancelled() and queue.used == files)
 

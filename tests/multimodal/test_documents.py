@@ -21,6 +21,7 @@ from triptych.errors import InvalidRequest
 from triptych.media import pdf
 from triptych.media.image.decoding import load_image, read_page_headers
 from triptych.media.pages import select_pages
+from triptych.media.pdf.file import PdfFile
 from triptych.media.sandbox import pool
 from triptych.media.sandbox.pool import ReaderPool
 from triptych.multimodal.document import pdf_page
@@ -234,7 +235,7 @@ def test_a_picture_that_mentions_pdf_is_a_picture():
 
 def test_a_page_is_turned_and_cropped_as_in_a_viewer():
     file = text_pdf("One", size=(60.3, 40.1), page=b"/Rotate 90 /CropBox [0 0 50.2 40.1]")
-    [(_, points)] = pdf.measure_pages(file, "", 1)
+    [(_, points)] = PdfFile(file).measure("", 1)
     assert points == pytest.approx((40.1, 50.2))
     assert render_page(file, 1, 144).image.size == (81, 101)
 
@@ -250,7 +251,7 @@ def test_what_was_typed_into_a_form_is_shown():
         render_page(filled(b"No"), 1, 72).image
     )
     with pytest.raises(InvalidRequest, match="XFA"):
-        pdf.count_pages(filled(b"", b"/XFA 6 0 R >> /NeedsRendering true"))
+        PdfFile(filled(b"", b"/XFA 6 0 R >> /NeedsRendering true"))
 
 
 def test_choices_of_pages():

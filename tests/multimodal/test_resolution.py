@@ -142,8 +142,10 @@ async def test_a_phones_108_megapixels_are_decoded_at_a_fraction_of_their_size(s
     file = saved(stored, "JPEG", exif=exif)
     del stored
     loaded = await load(family_of(stack.model), pb.Image(data=file))
-    assert loaded.placeholders == family_of(stack.model).expand(9000, 12_000, low_detail=False)
-    picture = load_image(file, Limits(), reduction=loaded.reduction)
+    assert loaded.placeholders == family_of(stack.model).images.expand(
+        9000, 12_000, low_detail=False
+    )
+    picture = load_image(file, Limits(), reduction=9000 // loaded.size[0])
     assert np.abs(np.asarray(picture, float) - np.asarray(upright)).mean() < 2
     await stack.client.generate("Hi", images=[upright], max_tokens=1)  # so that all is warm
     reset_peak_memory()

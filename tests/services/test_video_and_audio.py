@@ -14,12 +14,12 @@ from safetensors.torch import load, save
 from tests.support import clips
 from tests.support.by_hand import ByHand
 from tests.support.pictures import saved
-from tests.support.readers import read_frames
 from tests.support.reference import reference_for
 from tests.support.stack import crash, eventually, fleet, paused, refused, running_stack
 from triptych import message
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
+from triptych.media.video.frame_list import FrameList
 from triptych.multimodal.video import VideoProcessor
 from triptych.runner.vision.tower import VisionTower
 
@@ -147,7 +147,9 @@ async def test_vllms_list_of_frames_gives_each_of_them(stack, decoded):
     url = "data:video/jpeg;base64," + ",".join(b64encode(each).decode() for each in frames)
     assert (await stack.client.generate("Hi", videos=[url], **GREEDY)).token_ids
     assert decoded == [[0, 1, 2, 3, 4]]
-    np.testing.assert_array_equal(read_frames(url.encode(), [3])[0], Image.open(BytesIO(frames[3])))
+    np.testing.assert_array_equal(
+        FrameList(url.encode()).frames([3])[0], Image.open(BytesIO(frames[3]))
+    )
     with pytest.raises(InvalidRequest, match="video 1: frame 6: it is not an image"):
         await stack.client.generate("Hi", videos=[url + ",AAAA"], **GREEDY)
 

@@ -69,3 +69,17 @@ def rendered(pdf, dpi=144):
 def file_part(file, **fields):
     url = "data:application/pdf;base64," + base64.b64encode(file).decode()
     return {"type": "file", "file": {"file_data": url, "filename": "a.pdf", **fields}}
+
+
+def slow_pdf(fills, label=0):
+    """One page of translucent fills, whose rendering takes time in proportion to their number."""
+    drawing = b"/G gs " + b"0.%d g 0 0 612 792 re f " % label * fills
+    return pdf_of(
+        [
+            b"<< /Type /Catalog /Pages 2 0 R >>",
+            b"<< /Type /Pages /Count 1 /Kids [3 0 R] >>",
+            b"<< /Type /Page /Parent 2 0 R /MediaBox [0 0 612 792] /Contents 4 0 R "
+            b"/Resources << /ExtGState << /G << /ca 0.5 >> >> >> >>",
+            stream(drawing),
+        ]
+    )

@@ -10,7 +10,7 @@ from pathlib import Path
 from triptych_cli.batch.endpoint import connect
 from triptych_cli.batch.items import INVALID, UNREADABLE, BatchItem, BatchSource, BatchStopped
 from triptych_cli.batch.output import OutputFile
-from triptych_cli.batch.plan import BatchPlan
+from triptych_cli.batch.plan import BatchPlan, temporary_plan
 from triptych_cli.batch.progress import BatchProgress
 from triptych_cli.batch.results import Outcome, ResultSigner
 from triptych_cli.batch.resume import Resumer
@@ -49,7 +49,7 @@ class BatchJob:
                 sender.model, sender.system_fingerprint, source.options, source.max_tokens
             )
             with ExitStack() as held:
-                plan = held.enter_context(closing(BatchPlan()))
+                plan = held.enter_context(temporary_plan())
                 await self._fill(plan, source, progress)
                 output = held.enter_context(closing(OutputFile(self.output_path)))
                 await Resumer(source, plan, output, signer, progress, self.retry_failed).resume()

@@ -1,12 +1,14 @@
 """The list of a run's items, and which of them are done."""
 
 import json
+import os
 import pickle
 import sqlite3
 from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 
-from triptych_cli.batch.items import BatchItem
+from triptych_cli.batch.items import BatchItem, BatchStopped
 
 NEW, FAILED_BEFORE, DONE = range(3)
 SCHEMA = """
@@ -55,6 +57,21 @@ class BatchPlan:
 
     def close(self) -> None:
         self._database.close()
+
+
+@contextmanager
+def temporary_plan() -> Iterator[BatchPlan]:
+    try:
+        with closing(BatchPlan()) as plan:
+            yield plan
+    except* sqlite3.OperationalError as errors:
+        # SQLite takes the first of these that it may write to.
+        folders = [os.getenv("SQLITE_TMPDIR"), os.getenv("TMPDIR"), "/var/tmp", "/usr/tmp", "/tmp"]
+        folder = next((each for each in folders if each and os.access(each, os.W_OK)), ".")
+        cause = errors.exceptions[0]
+    else:
+        return
+    raise BatchStopped(f"cannot write to the temporary folder {folder} (TMPDIR): {cause}")
 
 
 def _key(text: str) -> str:

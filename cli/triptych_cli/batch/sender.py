@@ -20,6 +20,7 @@ POLL_SECONDS = 0.5
 MOST_ATTEMPTS = 4  # for one request. Neither a refusal nor the wait for an outage's end is one.
 FIRST_PAUSE_SECONDS = 0.25
 LONGEST_PAUSE_SECONDS = 120
+RESEND_GAP_SECONDS = 0.2
 UNAVAILABLE = Unavailable.code.lower()
 
 
@@ -34,6 +35,7 @@ class Sender:
         self._wait_seconds = wait_seconds
         self._is_up = asyncio.Event()
         self._in_flight = 0
+        self._resending = asyncio.Lock()
 
     async def wait_until_ready(self) -> None:
         deadline = None
@@ -91,6 +93,9 @@ class Sender:
             usual = RETRY_AFTER_SECONDS if is_refusal else FIRST_PAUSE_SECONDS * 2 ** (failures - 1)
             pause = retry_after(headers.get("retry-after", "")) or usual
             await asyncio.sleep(pause)
+            if is_refusal:  # or all that were refused together would come back together
+                async with self._resending:
+                    await asyncio.sleep(RESEND_GAP_SECONDS)
 
     async def _send_once(self, item: BatchItem, upload: Upload) -> tuple[Outcome, httpx2.Headers]:
         self._in_flight += 1

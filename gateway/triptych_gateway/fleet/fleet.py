@@ -76,6 +76,12 @@ class Fleet:
             self._context_tokens = max(group.context_tokens for group in groups)
         return min(self._context_tokens, self._own_context_tokens)
 
+    def is_context_reduced(self) -> bool:
+        """Whether a worker that holds longer requests than those that are ready is away."""
+        away = [each.info.capabilities for each in self.replicas() if each.problem]
+        longest = max((each.max_context_tokens for each in away), default=0)
+        return self.context_tokens() < min(longest, self._own_context_tokens)
+
     async def wait_for_group(self, needs: WorkerNeeds) -> WorkerGroup:
         """Workers that can serve a request together.
 

@@ -8,6 +8,7 @@ from typing import Self
 from triptych import v1 as pb
 from triptych.multimodal.item import MediaItem
 from triptych.multimodal.messages import add_items
+from triptych.multimodal.processor import MediaProcessor
 from triptych.protocol.pieces import PIECE_BYTES, in_pieces
 from triptych.rpc.calls import calling
 from triptych.rpc.dialer import Metadata
@@ -44,14 +45,15 @@ class WorkerClient:
         return reply.cached_tokens
 
     async def encode(
-        self, request: pb.EncodeRequest, files: list[bytes]
+        self, request: pb.EncodeRequest, files: list[MediaProcessor]
     ) -> Sequence[pb.EncodedImage]:
         async with self._call() as metadata:
             stub = pb.EncoderServiceStub(self.replica.channel)
-            if sum(map(len, files)) > PIECE_BYTES:
-                pieces = in_pieces(request, files)
+            contents = (each.data for each in files)
+            if sum(each.file_bytes for each in files) > PIECE_BYTES:
+                pieces = in_pieces(request, contents)
                 return (await stub.EncodeInPieces(pieces, metadata=metadata)).images
-            request.files.extend(files)
+            request.files.extend(contents)
             return (await stub.Encode(request, metadata=metadata)).images
 
     async def wait_for_embeddings(self, lease_ids: list[str]) -> None:
@@ -60,8 +62,8 @@ class WorkerClient:
             await stub.Await(pb.AwaitRequest(lease_ids=lease_ids), metadata=metadata)
 
     async def export(self, item: MediaItem) -> bytes:
-        files = add_items(encode := pb.EncodeRequest(), [item])
-        request = pb.ExportRequest(image=encode.images[0], files=files)
+        add_items(encode := pb.EncodeRequest(), [item])
+        request = pb.ExportRequest(image=encode.images[0], files=[item.processor.data])
         async with self._call() as metadata:
             stub = pb.EncoderServiceStub(self.replica.channel)
             reply = await stub.Export(request, metadata=metadata)

@@ -8,6 +8,7 @@ from typing import Self
 from triptych import v1 as pb
 from triptych.errors import Overloaded
 from triptych.multimodal.messages import add_items
+from triptych.multimodal.processor import MediaProcessor
 from triptych.rpc.tasks import all_of, first_of
 from triptych_gateway.fleet.lease_keeper import LeaseKeeper
 from triptych_gateway.fleet.session import cancel_if_any_lost
@@ -99,7 +100,7 @@ class Encoding:
 
     def _request(
         self, tiles: TilesByImage, holder_id: str, is_spread: bool
-    ) -> tuple[pb.EncodeRequest, list[bytes]]:
+    ) -> tuple[pb.EncodeRequest, list[MediaProcessor]]:
         attempt = self._attempt
         request = pb.EncodeRequest(
             request_id=attempt.stats.request_id,

@@ -49,7 +49,7 @@ class RequestQueues:
         most_starting = min(len(prepared.samplings), answers_that_fit)
         queue = self._images if prepared.images else self._text
         with queue.reserve() as tokens:
-            tokens.add(prompt_tokens * most_starting)
+            tokens.add_leaving_room(prompt_tokens * most_starting)
             yield Admission(tokens, most_starting)
 
     def _most_tokens(self) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,6 +28,7 @@ class EncodeJob:
     input: "TowerInput | None"  # until it has been encoded
     rows: list[int]
     claims: int = 0
+    request_rows: float = math.inf  # of the smallest request that has claimed it
     started: asyncio.Event = field(default_factory=asyncio.Event)
     outcome: Outcome = field(default_factory=asyncio.Future)
 
@@ -42,7 +44,8 @@ class Claim:
 class Batcher:
     """The queue of units in front of the vision tower.
 
-    It never waits to fill a batch: whatever queued during one batch makes up the next.
+    It never waits to fill a batch: whatever queued during one batch makes up the next. Batches go
+    in turn to the oldest request and to the smallest, so that neither waits for the other's end.
     """
 
     def __init__(
@@ -63,6 +66,7 @@ class Batcher:
         self._device = device
         self._max_tokens = max_tokens
         self._has_work = asyncio.Event()
+        self._is_turn_of_smallest = True
 
     @property
     def unfinished_rows(self) -> int:
@@ -86,7 +90,7 @@ class Batcher:
             self._has_work.set()
 
     @contextmanager
-    def claim(self, key: bytes) -> Iterator[Claim]:
+    def claim(self, key: bytes, request_rows: int) -> Iterator[Claim]:
         """Pin the rows of a unit that the batcher `has`. A waiting job ends with its last claim."""
         job = self._jobs.get(key)
         rows = job.rows if job else self._allocator.find(key)
@@ -94,6 +98,7 @@ class Batcher:
         self._allocator.retain(claim.rows)
         if job:
             job.claims += 1
+            job.request_rows = min(job.request_rows, request_rows)
         try:
             yield claim
         finally:
@@ -116,14 +121,18 @@ class Batcher:
                     await self._encode(self._next_batch())
 
     def _next_batch(self) -> list[EncodeJob]:
-        batch = [self.waiting.popleft()]
-        budget = self._max_tokens - len(batch[0].rows)
-        while self.waiting and _can_share_batch(batch[0].input, self.waiting[0].input):
-            budget -= len(self.waiting[0].rows)
-            if budget < 0:
+        order = list(self.waiting)
+        if self._is_turn_of_smallest:
+            order.sort(key=lambda job: job.request_rows)
+        self._is_turn_of_smallest = order[0] is self.waiting[0]
+        batch, budget = order[:1], self._max_tokens - len(order[0].rows)
+        for job in order[1:]:
+            budget -= len(job.rows)
+            if budget < 0 or not _can_share_batch(batch[0].input, job.input):
                 break
-            batch.append(self.waiting.popleft())
+            batch.append(job)
         for job in batch:
+            self.waiting.remove(job)
             job.started.set()
         return batch
 

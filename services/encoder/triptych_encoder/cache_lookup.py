@@ -46,7 +46,7 @@ class CacheLookup:
         self, images: list[Units], memory: Reservation, may_wait: bool
     ) -> AsyncIterator[list[list[Claim]]]:
         """Yield a claim on each unit of each image. Those not cached have been queued."""
-        needed_rows = sum(units.rows for units in images)
+        needed_rows = request_rows = sum(units.rows for units in images)
         check_image_tokens(needed_rows, self._allocator.capacity)
         # Look up every image, even after a miss, because a look-up counts as a use in the cache.
         cached_keys = [self._cached_keys(units) for units in images]
@@ -57,7 +57,7 @@ class CacheLookup:
         with ExitStack() as held:
 
             def claim(key: bytes) -> Claim:
-                return held.enter_context(self._batcher.claim(key))
+                return held.enter_context(self._batcher.claim(key, request_rows))
 
             # Reserve rows for everything before pinning any: two requests must not each hold half
             # of what they need.

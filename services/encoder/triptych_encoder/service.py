@@ -171,7 +171,7 @@ class EncoderService(pb.EncoderServiceServicer):
                 files_for_encoder(request, files, self._resolution), in_memory
             )
             image_units = _requested_units(request, images)
-            in_queue.add(sum(units.rows for units in image_units))
+            in_queue.add_leaving_room(sum(units.rows for units in image_units))
             async with self._cache_lookup.claimed(
                 image_units, in_memory, may_wait=not request.fail_if_full
             ) as claims:

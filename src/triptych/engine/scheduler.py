@@ -21,7 +21,7 @@ class BatchLimits:
 
 
 class Scheduler:
-    """The planner of each step, which gives out KV blocks first come, first served.
+    """The planner of each step, which it shares between the oldest and the shortest prompts.
 
     It plans a step while the one before still runs, as if no sequence will stop early. Blocks are
     cached or freed only once the steps that touch them have finished.
@@ -114,15 +114,34 @@ class Scheduler:
         plan.answers = len(plan.chunks)
         if plan.answers:
             budget = min(budget - plan.answers, self._limits.prompt_tokens_beside_answers)
-        for sequence in prefilling:
-            ready = min(sequence.length, sequence.loaded) - sequence.computed
-            # While embeddings are on their way, a few tokens are not worth a step of their own.
-            if sequence.loaded < sequence.length and ready < self._block_size:
-                continue
-            start = sequence.computed
-            if budget > 0 and (end := self.cache.chunk_end(sequence, budget)) > start:
-                plan.chunks.append(Chunk(sequence, start, end, end == sequence.length))
+        # While embeddings are on their way, a few tokens are not worth a step of their own.
+        ready = [
+            each
+            for each in prefilling
+            if each.loaded >= each.length or each.loaded - each.computed >= self._block_size
+        ]
+        if ready:
+            plan.chunks += self._share_among_prompts(ready, budget)
+
+    def _share_among_prompts(self, prompts: list[Sequence], budget: int) -> list[Chunk[Sequence]]:
+        """Those with less left than the oldest go first, but it keeps half of the step.
+
+        Prompts of one length are thus read one after another, which gives the earliest answers.
+        """
+        oldest = prompts[0]
+        kept = min(self.cache.chunk_end(oldest, budget) - oldest.computed, (budget + 1) // 2)
+        shorter = sorted(
+            (each for each in prompts if each.unread < oldest.unread), key=lambda each: each.unread
+        )
+        chunks = []
+        for sequence in dict.fromkeys([*shorter, *prompts]):
+            start, spare = sequence.computed, budget - kept
+            if sequence is oldest:
+                spare, kept = max(budget, kept), 0  # an image that ran whole may have taken it
+            if spare > 0 and (end := self.cache.chunk_end(sequence, spare)) > start:
+                chunks.append(Chunk(sequence, start, end, end == sequence.length))
                 budget -= end - start
+        return chunks
 
     def _grow_block_tables(self, running: list[Sequence], plan: Plan[Sequence]) -> bool:
         """Give each running sequence the blocks for its next token, preempting newest first.
@@ -153,13 +172,21 @@ class Scheduler:
     def _admit_waiting(self, plan: Plan[Sequence]) -> None:
         """Admit sequences from the head of the queue, until one has to wait for its blocks."""
         while self.waiting and len(self.admitted) < self._limits.sequences:
+            sequence = first = self.waiting[0]
             try:
-                if not self.cache.try_admit(self.waiting[0]):
-                    return
+                if not self.cache.try_admit(first):
+                    # Short ones may pass it, up to half of its length in all.
+                    sequence = min(self.waiting, key=len)
+                    passed_by = first.passed_by + len(sequence)
+                    may_pass = first.swapped is None and passed_by <= len(first) // 2
+                    if not (may_pass and self.cache.try_admit(sequence)):
+                        return
+                    first.passed_by = passed_by
             except Unavailable as error:
-                self.waiting.popleft().fail(error)
+                self.waiting.remove(sequence)
+                sequence.fail(error)
                 continue
-            sequence = self.waiting.popleft()
+            self.waiting.remove(sequence)
             self.admitted[sequence] = None
             if sequence.swapped is None:
                 sequence.state = SequenceState.LOADING

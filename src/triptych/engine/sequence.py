@@ -37,6 +37,7 @@ class Sequence(SequenceData):
     stored_tokens: int | None = None
     cached_blocks: int = 0  # leading blocks that came from the prefix cache or were offered to it
     loaded: int = ALL_TOKENS  # tokens before the first whose embedding has not come yet
+    passed_by: int = 0  # tokens of the later sequences that were admitted while it waited
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
     outputs: asyncio.Queue[Token | Exception] = field(default_factory=asyncio.Queue)
     # If set, it is given the id of each token but the last, in place of `outputs`.
@@ -58,6 +59,10 @@ class Sequence(SequenceData):
         self.length = len(self)
         longest = self.transcript.prompt_length + self.transcript.sampling.max_tokens
         self.final_length = self.length + 1 if self.prefill_only else longest
+
+    @property
+    def unread(self) -> int:
+        return self.length - self.computed
 
     @property
     def is_answering(self) -> bool:

@@ -38,6 +38,7 @@ class AudioFile:
     def __init__(self, data: bytes) -> None:
         """The length is that of the packets, since a file's own figure may be missing or false."""
         self._data = data
+        self._samples: dict[int, Samples] = {}  # by rate
         with open_container(io.BytesIO(data), AUDIO_FORMATS) as container:
             stream = _audio_stream(container)
             ticks, span = _total_and_span(container, stream)
@@ -61,12 +62,9 @@ class AudioFile:
 
     def samples(self, rate: int, span: range = range(sys.maxsize)) -> Samples:
         """The mean of the channels, at that many samples a second."""
-        pieces, position = [], 0
-        for samples in self._mono_at(rate):
-            pieces.append(samples[max(0, span.start - position) : span.stop - position].copy())
-            if (position := position + len(samples)) >= span.stop:
-                break
-        return np.concatenate(pieces)
+        if rate not in self._samples:  # once for all of its parts
+            self._samples[rate] = np.concatenate(list(self._mono_at(rate)))
+        return self._samples[rate][span.start : span.stop]
 
     def _mono_at(self, rate: int) -> Iterator[Samples]:
         is_empty = True

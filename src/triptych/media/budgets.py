@@ -1,10 +1,9 @@
 """Counts the memory that images take, against the limits on a file, a request and a service."""
 
-import asyncio
 import io
 
 from triptych.errors import InvalidRequest
-from triptych.rpc.admission import Reservation
+from triptych.rpc.admission import Reservation, WaitingLine
 from triptych.settings import Limits
 
 # Ours, the one in the gRPC message that brought it or takes it on, and two in gRPC's buffers.
@@ -96,22 +95,22 @@ class PixelMemory:
     def __init__(self, limits: Limits) -> None:
         self._limit = limits.max_queued_bytes // 2
         self._used = 0
-        self._turn = asyncio.Lock()
-        self._has_shrunk = asyncio.Event()
+        self._line = WaitingLine()
 
     async def take(self, size: int, memory: Reservation) -> "PixelShare":
         """Wait for room, and add it to a request's reservation."""
-        async with self._turn:
-            while self._used and (self._used + size > self._limit or not memory.fits(size)):
-                self._has_shrunk.clear()
-                await self._has_shrunk.wait()
-            memory.add_regardless(size)
-            self._used += size
+
+        def fits() -> bool:
+            return not self._used or (self._used + size <= self._limit and memory.fits(size))
+
+        await self._line.wait(size, fits)
+        memory.add_regardless(size)
+        self._used += size
         return PixelShare(self, memory, size)
 
     def give_back(self, size: int) -> None:
         self._used -= size
-        self._has_shrunk.set()
+        self._line.wake()
 
 
 class PixelShare:

@@ -1,6 +1,7 @@
 """Fetches a stranger's URL without letting it reach into the private network."""
 
 import asyncio
+import errno
 import socket
 import ssl
 from collections.abc import AsyncIterator
@@ -11,7 +12,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 import httpx2 as httpx  # unlike httpx, it decompresses a bounded piece at a time
 
-from triptych.errors import InvalidRequest
+from triptych.errors import InvalidRequest, Unavailable
 from triptych.media.budgets import IncomingFile
 from triptych.rpc.addresses import is_listed, matches_host
 from triptych.settings import MediaSettings
@@ -21,6 +22,7 @@ HEADERS = {"accept": "image/*, */*", "accept-encoding": "identity", "user-agent"
 COMPRESSIONS = {"gzip", "deflate", "br", "zstd"}
 LINE_BREAKS_AND_TABS = str.maketrans("", "", "\r\n\t")  # which browsers drop from a URL
 NAT64 = ip_network("64:ff9b::/96")
+OWN_TROUBLE = (errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE)
 ROUTABLE_IPV6 = ip_network("2000::/3")
 
 # A look-up cannot be cancelled, and slow ones must not take the threads that other work needs.
@@ -36,14 +38,22 @@ async def fetch(url: str, settings: MediaSettings, file: IncomingFile) -> None:
         async with asyncio.timeout(settings.fetch_timeout_seconds):
             await _follow(httpx.URL(url.translate(LINE_BREAKS_AND_TABS)), settings, file)
     except TimeoutError:
-        raise InvalidRequest(
+        raise Unavailable(
             f"its URL took more than {settings.fetch_timeout_seconds:g} s (--fetch-timeout-seconds)"
         ) from None
     except (httpx.InvalidURL, ValueError, OverflowError):
         raise InvalidRequest("its URL, or one that it redirects to, is not valid") from None
     except httpx.HTTPError as error:
         reason = error if isinstance(error, httpx.ConnectError) else type(error).__name__
-        raise InvalidRequest(f"its URL cannot be fetched: {reason}") from None
+        is_lasting = not isinstance(error, httpx.NetworkError) or _is_certificate_error(error)
+        kind = InvalidRequest if is_lasting else Unavailable
+        raise kind(f"its URL cannot be fetched: {reason}") from None
+
+
+def _is_certificate_error(error: BaseException | None) -> bool:
+    while error and not isinstance(error, ssl.SSLError):
+        error = error.__cause__ or error.__context__
+    return error is not None
 
 
 def resolve(host: str) -> list[str]:
@@ -87,7 +97,9 @@ async def _checked_addresses(url: httpx.URL, settings: MediaSettings) -> list[st
     allowed = settings.allowed_media_hosts
     try:
         addresses = await asyncio.wrap_future(_lookups.submit(resolve, host))
-    except OSError:
+    except OSError as error:
+        if error.errno == socket.EAI_AGAIN or error.errno in OWN_TROUBLE:
+            raise Unavailable(f"the host {host[:100]} cannot be looked up just now") from None
         raise InvalidRequest(f"the host {host[:100]} cannot be found") from None
     for address in addresses:
         listed = host in allowed or is_listed(address, allowed)
@@ -129,7 +141,9 @@ async def _get(
 
 async def _read_body(url: httpx.URL, response: httpx.Response, file: IncomingFile) -> None:
     if not response.is_success:
-        raise InvalidRequest(f"{url.host[:100]} answered with status {response.status_code}")
+        may_pass = response.is_server_error or response.status_code in (408, 429)
+        kind = Unavailable if may_pass else InvalidRequest
+        raise kind(f"{url.host[:100]} answered with status {response.status_code}")
     encodings = response.headers.get_list("content-encoding", split_commas=True)
     # Layers multiply, so a few bytes could keep the event loop busy without giving any image.
     if sum(encoding.lower() in COMPRESSIONS for encoding in encodings) > 1:

@@ -7,10 +7,10 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from triptych import v1 as pb
-from triptych.errors import InvalidRequest
+from triptych.errors import InvalidRequest, Unavailable
 from triptych.media.budgets import FileBudget, IncomingFile, check_file_size
 from triptych.media.data_urls import FRAME_LIST, decode_data_url
-from triptych.media.fetch import fetch
+from triptych.media.fetch import OWN_TROUBLE, fetch
 from triptych.protocol.names import modality_name
 from triptych.settings import MIB, MediaSettings
 
@@ -33,6 +33,8 @@ def naming_in_errors(name: str) -> Iterator[None]:
         yield
     except InvalidRequest as error:
         raise InvalidRequest(f"{name}: {error}") from None
+    except Unavailable as error:
+        raise Unavailable(f"{name}: {error}") from None
 
 
 async def file_bytes(
@@ -97,6 +99,9 @@ def _read_file(name: str, settings: MediaSettings) -> Iterator[bytes]:
                 while piece := file.read(BATCH_BYTES):
                     yield piece
             return
-    except (OSError, RuntimeError, ValueError):  # no permission, a loop of links, a null byte
+    except OSError as error:
+        if error.errno in OWN_TROUBLE:
+            raise Unavailable(f"it cannot be read just now: {error.strerror}") from None
+    except (RuntimeError, ValueError):  # a loop of links, a null byte
         pass
     raise InvalidRequest("it is not a readable file under --allowed-media-path")

@@ -1,12 +1,12 @@
 """Hands out the rows of a pool, and keeps their contents until it must reuse them."""
 
-import asyncio
 import heapq
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 
 from triptych.errors import Unavailable
+from triptych.rpc.admission import WaitingLine
 
 
 class Allocator:
@@ -32,8 +32,7 @@ class Allocator:
         self._references = [0] * capacity
         self._rows_by_key: dict[bytes, list[int]] = {}
         self._key_by_row: dict[int, bytes] = {}
-        self._queue = asyncio.Lock()
-        self._freed = asyncio.Event()
+        self._line = WaitingLine()
 
     @property
     def free(self) -> int:
@@ -142,17 +141,18 @@ class Allocator:
             raise Unavailable(f"{self.stranded} of the pool's rows wait on a silent worker")
 
     def _wake(self) -> None:
-        self._freed.set()
+        self._line.wake()
         self.on_free()
 
     async def _allocate_in_turn(self, count: int) -> list[int]:
+        def fits() -> bool:
+            if self.free < count:
+                self.check_within_reach(count)
+            return self.free >= count
+
         self.waiting += 1
         try:
-            async with self._queue:
-                while self.free < count:
-                    self.check_within_reach(count)
-                    self._freed.clear()
-                    await self._freed.wait()
-                return self.allocate(count)
+            await self._line.wait(count, fits)
+            return self.allocate(count)
         finally:
             self.waiting -= 1

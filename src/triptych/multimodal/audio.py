@@ -7,7 +7,6 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.media.headers import AudioHeader
 from triptych.media.pages import select_pages
-from triptych.media.sandbox.pool import ReaderFile
 from triptych.models.encoders.audio import AudioEncoder
 from triptych.multimodal.item import MediaItem, Pixels, TowerInput, Units
 from triptych.multimodal.keys import CacheKeys
@@ -20,12 +19,11 @@ BYTES_PER_SAMPLE = 200  # the feature extractor's windows overlap, and are compl
 class AudioProcessor(MediaProcessor):
     """Given `pages`, it cuts the audio into the fewest equal parts that the model can hear."""
 
-    reader: ReaderFile
+    reader_class = "triptych.media.audio:AudioFile"
 
     async def measure(self, memory: Reservation) -> list[MediaItem]:
         """It decodes the audio once, only to count its samples."""
         encoder, rate = self._encoder, self._encoder.sampling_rate
-        self.reader = ReaderFile(self.context.readers, "triptych.media.audio:AudioFile", self.data)
         header: AudioHeader = await self.reader.call("header")
         check_duration(header.seconds, self.context.settings.max_audio_seconds, "audio")
         self._samples = samples = await self.reader.call("count_samples", rate)

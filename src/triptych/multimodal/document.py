@@ -7,7 +7,6 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.media.image.decoding import ImageHeader
 from triptych.media.pdf import POINTS_PER_INCH, PageSize, RenderedPage
-from triptych.media.sandbox.pool import ReaderFile
 from triptych.multimodal.image import Decoder, ImageProcessor
 from triptych.multimodal.item import MediaItem
 from triptych.rpc.admission import Reservation
@@ -22,11 +21,10 @@ MENDED_REVISION = 2  # as `reading_revision` counts
 class DocumentProcessor(ImageProcessor):
     """Measures and renders in a reader, which opens the file once for all of its pages."""
 
-    reader: ReaderFile
+    reader_class = "triptych.media.pdf.file:PdfFile"
 
     async def measure(self, memory: Reservation) -> list[MediaItem]:
         limits = self.context.settings
-        self.reader = ReaderFile(self.context.readers, "triptych.media.pdf.file:PdfFile", self.data)
         sizes = await self.reader.call("measure", self.file.pages, limits.max_pages)
         self._renders = asyncio.Semaphore(math.ceil(len(sizes) / PAGES_FOR_EACH_READER))
         pages = [pdf_page(number, points, self.file.dpi, limits) for number, points in sizes]

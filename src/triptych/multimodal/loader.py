@@ -60,7 +60,9 @@ class MediaLoader:
 
         items = [item for found in await all_of(map(load_one, files)) for item in found]
         self._check_counts(files=0, pages=sum(item.is_page for item in items))
-        self._close_readers(items)
+        if not self.context.model:  # a gateway keeps its items until their answer ends
+            for item in items:
+                item.processor.put_away()
         return items
 
     async def verify(self, items: list[MediaItem], memory: Reservation) -> None:
@@ -73,12 +75,6 @@ class MediaLoader:
                     await item.processor.verify(item, memory)
 
         await all_of(map(verify_one, items))
-
-    def _close_readers(self, items: list[MediaItem]) -> None:
-        """A gateway keeps its items until their answer ends, but has no more to read."""
-        for item in items:
-            if item.processor.reader and not self.context.model:
-                item.processor.reader.close()
 
     def _check_counts(self, files: int, pages: int) -> None:
         for count, things, limit in [

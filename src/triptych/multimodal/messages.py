@@ -8,6 +8,7 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.media.sources import Attachment, modality_of
 from triptych.multimodal.item import MediaFile, MediaItem
+from triptych.multimodal.processor import MediaProcessor
 from triptych.multimodal.resolution import Resolution
 from triptych.protocol.processor_options import sampling_options
 from triptych.settings import DEFAULT_PDF_DPI, FrontSettings
@@ -47,14 +48,14 @@ def files_for_gateway(
     ]
 
 
-def add_items(request: pb.EncodeRequest, items: Iterable[MediaItem]) -> list[bytes]:
+def add_items(request: pb.EncodeRequest, items: Iterable[MediaItem]) -> list[MediaProcessor]:
     """Put items in a request to an encoder. Returns its files, each once for all of its items."""
-    files: list[bytes] = []
+    files: list[MediaProcessor] = []
     file_indices: dict[int, int] = {}  # by attachment
     for item in items:
         if item.attachment not in file_indices:
             file_indices[item.attachment] = len(files)
-            files.append(item.processor.data)
+            files.append(item.processor)
         request.image_indices.append(item.attachment)
         request.images.append(item.message)
         image = request.images[-1]

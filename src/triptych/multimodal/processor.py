@@ -8,11 +8,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 from triptych import v1 as pb
 from triptych.media.budgets import PixelMemory
 from triptych.media.sandbox.pool import ReaderFile, ReaderPool
+from triptych.media.sources import Attachment
 from triptych.models.family import Family
 from triptych.multimodal.item import MediaFile, MediaItem, TowerInput, Units
 from triptych.rpc.admission import Reservation
@@ -63,12 +65,28 @@ class MediaContext:
 class MediaProcessor(ABC):
     """One file's way to its embeddings. A gateway measures it; an encoder goes on to pixels."""
 
-    reader: ReaderFile | None = None  # if the file is read in a child process
+    reader_class = ""  # as `ReaderFile` takes it, if the file is read in a child process
 
     def __init__(self, context: MediaContext, file: MediaFile, data: bytes) -> None:
         self.context = context
         self.file = file
-        self.data = data
+        self.file_bytes = len(data)
+        self._data: bytes | None = data
+
+    @property
+    def data(self) -> bytes:
+        return cast(Attachment, self.file.source).data if self._data is None else self._data
+
+    @cached_property
+    def reader(self) -> ReaderFile:
+        return ReaderFile(self.context.readers, self.reader_class, self.data)
+
+    def put_away(self) -> None:
+        """Hold no copy of the file that its message has too. A later use makes one again."""
+        if reader := vars(self).pop("reader", None):
+            reader.close()
+        if not isinstance(self.file.source, bytes) and self.file.source.HasField("data"):
+            self._data = None
 
     @abstractmethod
     async def measure(self, memory: Reservation) -> list[MediaItem]:

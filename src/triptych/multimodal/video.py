@@ -9,7 +9,6 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.media.data_urls import FRAME_LIST
 from triptych.media.headers import FrameClock, VideoHeader
-from triptych.media.sandbox.pool import ReaderFile
 from triptych.models.encoders.image import BYTES_PER_RESIZED_PIXEL, BYTES_PER_TOWER_PIXEL
 from triptych.models.encoders.placeholders import SampledVideo
 from triptych.models.encoders.video import Frame, VideoEncoder
@@ -33,13 +32,11 @@ class VideoProcessor(MediaProcessor):
     A unit's key is known without decoding, so a unit in the embedding store is never decoded.
     """
 
-    reader: ReaderFile
-
     async def measure(self, memory: Reservation) -> list[MediaItem]:
         """Its frames, and then any parts of its audio."""
         is_list = self.data.startswith(FRAME_LIST.encode())
         kind = "frame_list:FrameList" if is_list else "file:VideoFile"
-        self.reader = ReaderFile(self.context.readers, f"triptych.media.video.{kind}", self.data)
+        self.reader_class = f"triptych.media.video.{kind}"
         header: VideoHeader = await self.reader.call("header")
         check_duration(header.seconds, self.context.settings.max_video_seconds, "video")
         heard = []

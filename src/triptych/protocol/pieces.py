@@ -1,17 +1,19 @@
 """Sends a request's large files to an encoder in pieces, so that neither end copies them whole."""
 
+import asyncio
 import io
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
+from triptych.heap import LARGE_BYTES, trim_heap
 from triptych.settings import MIB
 
 PIECE_BYTES = MIB
 
 
 def in_pieces(
-    request: pb.EncodeRequest, files: Sequence[bytes]
+    request: pb.EncodeRequest, files: Iterable[bytes]
 ) -> Iterator[pb.EncodeInPiecesRequest]:
     yield pb.EncodeInPiecesRequest(request=request)
     for file in files:
@@ -34,4 +36,6 @@ async def join_pieces(
         size += files[-1].write(piece.new_file or piece.more)
         if size > most_bytes:
             raise InvalidRequest(f"the files are over {most_bytes} bytes (--max-request-bytes)")
+    if size > LARGE_BYTES:
+        await asyncio.to_thread(trim_heap)  # of the room that the files have outgrown
     return request, [file.getvalue() for file in files]

@@ -1,5 +1,7 @@
-"""Bounds a queue by the size of what is in it."""
+"""Bounds a queue by the size of what is in it, and orders those that wait for room."""
 
+import asyncio
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -62,6 +64,10 @@ class Reservation:
             raise Overloaded(self._queue.refusal)
         self.add_regardless(size)
 
+    def add_leaving_room(self, size: int) -> None:
+        """However large a request is, it counts for less than the limit, so small ones get in."""
+        self.add(min(size, math.ceil(self._queue.limit() * 7 / 8)))
+
     def fits(self, size: int) -> bool:
         return self._queue.used + size <= self._queue.limit()
 
@@ -74,3 +80,32 @@ class Reservation:
         size = min(size, self.size)
         self.size -= size
         self._queue.tally.add(-size)
+
+
+class WaitingLine:
+    """Those that wait for room, in order of arrival.
+
+    Small ones that fit may pass the first, up to half of its size in all, so it is never starved.
+    """
+
+    def __init__(self) -> None:
+        self._first = asyncio.Lock()
+        self._may_pass = 0
+        self._has_changed = asyncio.Event()
+
+    async def wait(self, size: int, fits: Callable[[], bool]) -> None:
+        """Take the room before the next `await`."""
+        if 0 < size <= self._may_pass and fits():
+            self._may_pass -= size
+            return
+        async with self._first:
+            self._may_pass = size // 2
+            try:
+                while not fits():
+                    self._has_changed.clear()
+                    await self._has_changed.wait()
+            finally:
+                self._may_pass = 0
+
+    def wake(self) -> None:
+        self._has_changed.set()

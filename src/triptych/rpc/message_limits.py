@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
 from triptych.errors import InvalidRequest
+from triptych.heap import LARGE_BYTES, trim_heap
 
 # Protobuf's wire types. The two that are not named here, which mark groups, have no value.
 VARINT = 0
@@ -23,6 +24,8 @@ async def parse_message(data: bytes, kind: Descriptor, most_fields: int) -> Any:
     try:
         if len(data) > most_fields * SMALLEST_FIELD_BYTES:
             await asyncio.to_thread(_check_fields, data, kind, most_fields)
+        if len(data) > LARGE_BYTES:
+            await asyncio.to_thread(trim_heap)  # of the buffers in which it arrived
         return GetMessageClass(kind).FromString(data)
     except DecodeError:
         raise InvalidRequest(f"the message is not a valid {kind.full_name}") from None

@@ -159,7 +159,7 @@ class Worker(pb.WorkerServiceServicer):
             logged_request(request_id, self._metrics.count_request),
             self._queue.reserve() as reservation,
         ):
-            reservation.add(tokens)
+            reservation.add_leaving_room(tokens)
             yield reservation
 
     async def MeasureLink(

@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
 
-from triptych.errors import InvalidRequest
+from triptych.errors import InvalidRequest, TriptychError
 from triptych.media import pdf
 from triptych.media.sandbox.pool import ReaderPool
 from triptych_cli.batch.items import PAGE_MARK, BatchItem
@@ -51,6 +51,7 @@ class FolderSource:
         self._per_page = per_page
         self._left_out = [path.stat() for path in left_out if os.access(path, os.F_OK)]
         self._readers = ReaderPool(READER_SECONDS)
+        self._cutting = asyncio.Semaphore(os.cpu_count() or 1)  # each reader holds the whole file
 
     async def items(self) -> AsyncIterator[BatchItem]:
         is_folder = self._root.is_dir()
@@ -97,9 +98,10 @@ class FolderSource:
 
     async def _write_page(self, path: str, page: int, scratch: IO[bytes]) -> bool:
         """Write a file that holds this page alone, if one can be made that looks the same."""
-        with suppress(InvalidRequest):  # the gateway then judges the page in the whole file
-            if content := await self._readers.call(cut_page, path, page):
-                return scratch.write(content) == len(content)
+        async with self._cutting:
+            with suppress(TriptychError, OSError):  # the gateway then gets the whole file
+                if content := await self._readers.call(cut_page, path, page):
+                    return scratch.write(content) == len(content)
         return False
 
     async def _pages_of(self, item: BatchItem) -> AsyncIterator[BatchItem]:

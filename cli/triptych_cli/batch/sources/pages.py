@@ -6,6 +6,7 @@ Sending a whole file once for each of its pages would cost the square of its len
 import io
 import math
 import warnings
+from functools import lru_cache
 from pathlib import Path
 
 import pypdfium2
@@ -54,7 +55,8 @@ def cut_page(path: str, number: int) -> bytes | None:
 def _cut_pdf(path: str, number: int) -> bytes | None:
     """A page can depend on the rest of its file, by a form or a hidden layer, so this compares."""
     scale = DEFAULT_PDF_DPI / pdf.POINTS_PER_INCH
-    whole = PdfFile(Path(path).read_bytes())
+    status = Path(path).stat()
+    whole = _open_pdf(path, (status.st_ino, status.st_size, status.st_ctime_ns))
     [(_, size)] = whole.measure(str(number), 1)
     if math.prod(size) * scale**2 > DEFAULT_MAX_PIXELS:
         return None
@@ -67,6 +69,11 @@ def _cut_pdf(path: str, number: int) -> bytes | None:
         for each, page in [(cut, 1), (whole, number)]
     )
     return content if cut.measure("", 1) == [(1, size)] and one == other else None
+
+
+@lru_cache(maxsize=1)
+def _open_pdf(path: str, version: object) -> PdfFile:
+    return PdfFile(Path(path).read_bytes())
 
 
 def _cut_tiff(path: str, number: int) -> bytes | None:

@@ -6,66 +6,25 @@ call to the process that has its file open.
 """
 
 import asyncio
-import pickle
-import socket
-import subprocess
-import sys
-import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
-from triptych.errors import InvalidRequest, TriptychError
+from triptych.errors import InvalidRequest, TriptychError, Unavailable
 from triptych.media.sandbox import script
+from triptych.media.sandbox.process import ReaderCrashed, ReaderLost, ReaderProcess
 
 Result = TypeVar("Result")
 
 MOST_PROCESSES = 16  # twice what one request takes, so that one that hangs leaves some for others
 IDLE_SECONDS = 60
-
-
-class ReaderProcess:
-    """One child process, which calls the functions that it is sent, one at a time."""
-
-    def __init__(self) -> None:
-        self.open_file: object = None  # the token of the `ReaderFile` that it holds
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", script.__name__, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                process_group=0,  # or Ctrl-C would end it while its request drains
-            )
-            self._stream = ours.makefile("rwb")
-        self._is_ready = False
-
-    def wait_until_ready(self) -> None:
-        self._is_ready = self._is_ready or pickle.load(self._stream)
-
-    def call(self, function: script.Call, arguments: tuple[Any, ...], seconds: float) -> Any:
-        """Return the function's result, or the error that it raised."""
-        try:
-            script.send((function, arguments, seconds), self._stream)
-            return pickle.load(self._stream)
-        except (EOFError, OSError, pickle.UnpicklingError):
-            status = self._process.wait()
-            raise InvalidRequest(f"it crashed its reader, with status {status}") from None
-
-    def close_file(self) -> None:
-        self.open_file = None
-        with suppress(OSError):
-            script.send(None, self._stream)
-
-    @property
-    def is_alive(self) -> bool:
-        return self._process.poll() is None
-
-    def kill(self) -> None:
-        self._process.kill()
-        threading.Thread(target=self._process.wait, daemon=True).start()  # or it stays a zombie
+MOST_ATTEMPTS = 4  # for one call. Its file is blamed for the second crash.
+WATCH_SECONDS = 0.1
+QUICK_CALL_SECONDS = 0.2  # of processor time, after which a call gives way to others
+STALL_SECONDS = 10  # a reader that does no work for this long is replaced
 
 
 class ReaderPool:
@@ -89,24 +48,41 @@ class ReaderPool:
     async def run(
         self, file: "ReaderFile | None", function: script.Call, arguments: tuple[Any, ...]
     ) -> Any:
-        token = file and file.token
+        crashes = 0
         async with self._vacancies:
-            process = self._idle_process(token) or await self._on_thread(ReaderProcess)
-            if file and process.open_file is not token:
-                function = (file.reader, file.data, function)
-            self._busy += 1
-            try:
-                outcome = await self._call(process, function, arguments)
-            except BaseException:
-                process.kill()
-                raise
-            finally:
-                self._busy -= 1
-            process.open_file = token
-            if isinstance(outcome, TriptychError) or not file:
-                process.close_file()
-            loop = asyncio.get_running_loop()
-            self._idle[process] = loop.call_later(IDLE_SECONDS, self._retire, process)
+            for _ in range(MOST_ATTEMPTS):
+                try:
+                    return await self._attempt(file, function, arguments)
+                except (ReaderLost, OSError) as error:
+                    cause = str(error)
+                    crashes += isinstance(error, ReaderCrashed)
+                if crashes == 2:
+                    raise InvalidRequest(f"it crashed its reader twice, with {cause}")
+        raise Unavailable(f"no reader could be kept running: {cause}")
+
+    async def _attempt(
+        self, file: "ReaderFile | None", function: script.Call, arguments: tuple[Any, ...]
+    ) -> Any:
+        token, loop = file and file.token, asyncio.get_running_loop()
+        process = self._idle_process(token)
+        process = process or await loop.run_in_executor(self._threads, ReaderProcess)
+        if file and process.open_file is not token:
+            function = (file.reader, file.data, function)
+        self._busy += 1
+        try:
+            if not process.is_ready:
+                await self._watch(process, process.wait_until_ready)
+            call = partial(process.call, function, arguments, self._timeout_seconds)
+            outcome = await self._watch(process, call)
+        except BaseException:
+            process.kill()
+            raise
+        finally:
+            self._busy -= 1
+        process.open_file = token
+        if isinstance(outcome, TriptychError) or not file:
+            process.close_file()
+        self._idle[process] = loop.call_later(IDLE_SECONDS, self._retire, process)
         if isinstance(outcome, TriptychError):
             raise TriptychError.with_code(outcome.code, str(outcome))
         return outcome
@@ -133,21 +109,23 @@ class ReaderPool:
         del self._idle[process]
         process.kill()
 
-    async def _call(
-        self, process: ReaderProcess, function: script.Call, arguments: tuple[Any, ...]
-    ) -> Any:
-        await self._on_thread(process.wait_until_ready)  # a slow start is not the file's fault
-        seconds = self._timeout_seconds
+    async def _watch(self, process: ReaderProcess, wait: Callable[[], Result]) -> Result:
+        """It counts its own looks and not the clock, in case this process is held up too."""
+        waiting = asyncio.get_running_loop().run_in_executor(self._threads, wait)
+        used = used_before = process.processor_seconds()
+        stalled_seconds = 0.0
         try:
-            async with asyncio.timeout(seconds):
-                return await self._on_thread(process.call, function, arguments, seconds)
-        except TimeoutError:
-            raise InvalidRequest(
-                f"reading it took more than {seconds:g} s (--media-timeout-seconds)"
-            ) from None
-
-    async def _on_thread(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
+            while stalled_seconds < STALL_SECONDS:
+                await asyncio.wait([waiting], timeout=WATCH_SECONDS)
+                if waiting.done():
+                    return waiting.result()
+                last, used = used, process.processor_seconds()
+                stalled_seconds = 0 if used > last else stalled_seconds + WATCH_SECONDS
+                if used - used_before > QUICK_CALL_SECONDS:
+                    process.give_way()
+        finally:
+            waiting.cancel()
+        raise ReaderLost(f"it did nothing for {STALL_SECONDS} s")
 
 
 class ReaderFile:
@@ -165,7 +143,6 @@ class ReaderFile:
         return await self._pool.run(self, method, arguments)
 
     def close(self) -> None:
-        """A later call opens it again."""
         self._pool.close_file(self.token)
 
 

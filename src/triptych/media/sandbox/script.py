@@ -1,6 +1,6 @@
 """The program of a `ReaderProcess`. It ends when its parent closes the connection, or dies."""
 
-import math
+import gc
 import os
 import pickle
 import pkgutil
@@ -10,12 +10,15 @@ import signal
 import socket
 import sys
 import threading
+import traceback
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from io import BufferedIOBase
 from typing import Any
 
 from triptych.errors import InvalidRequest, TriptychError
+from triptych.heap import trim_heap
 
 MEMORY_BYTES = 4 * 2**30
 
@@ -63,17 +66,22 @@ class Reader:
 
     def _answer(self, request: tuple[Call, tuple[Any, ...], float] | None) -> None:
         if request:
-            send(self._outcome(*request), self._stream)
+            with ThreadPoolExecutor(1) as thread:  # whose priority the parent may lower
+                send(thread.submit(self._outcome, *request).result(), self._stream)
         else:
             self._file = None
+            gc.collect()  # a reader's objects refer to each other
+            trim_heap()
 
     def _outcome(self, call: Call, arguments: tuple[Any, ...], seconds: float) -> object:
-        signal.alarm(math.ceil(2 * seconds))  # the parent kills it sooner, unless that has died
+        # Processor time, so that load is never the file's fault. The signal ends the process.
+        signal.setitimer(signal.ITIMER_PROF, seconds)
         try:
             if isinstance(call, tuple):
                 reader, data, call = call
                 self._file = None  # before the next is opened
                 self._file = pkgutil.resolve_name(reader)(data)
+            signal.setitimer(signal.ITIMER_PROF, seconds * getattr(self._file, "threads", 1))
             function: Any = getattr(self._file, call) if isinstance(call, str) else call
             return function(*arguments)
         except TriptychError as error:
@@ -82,8 +90,11 @@ class Reader:
             return InvalidRequest(
                 f"reading it takes more than {MEMORY_BYTES // 2**30} GiB of memory"
             )
+        except Exception as error:
+            traceback.print_exc()
+            return TriptychError(f"a reader failed: {error!r:.200}")
         finally:
-            signal.alarm(0)
+            signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,15 @@
 """Decodes a video's wanted frames, and makes sure that each is the frame that was asked for."""
 
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import groupby, takewhile
+from itertools import accumulate, groupby
 
 from av import FFmpegError, VideoCodecContext, VideoFrame, VideoStream
 
 from triptych.errors import InvalidRequest
-from triptych.media.video.timeline import Timeline, VideoPacket
+from triptych.media.video.timeline import SeekPoint, Timeline, VideoPacket
 
 NumberedFrames = Iterator[tuple[int, VideoFrame]]
 
@@ -17,6 +18,7 @@ DECODER_THREADS = min(4, len(os.sched_getaffinity(0)))
 # A call's recording may grow beyond the size that its header declares, but not without bound.
 MOST_UNDECLARED_PIXELS = 4096 * 2304
 NOT_SHOWN = -1
+MOST_REORDERED_FRAMES = 16
 
 
 class UnexpectedFrame(Exception):
@@ -39,7 +41,11 @@ class FrameReader:
     def __init__(self, packets: list[VideoPacket], stream: VideoStream, timeline: Timeline) -> None:
         self._packets = packets
         self._timeline = timeline
-        self._is_draining = False
+        self._is_counted = False
+        # Where the decoder stands, so that a later call goes on from there.
+        self._start: SeekPoint | None = None
+        self._frames: NumberedFrames = iter(())
+        self._latest: deque[tuple[int, VideoFrame]] = deque(maxlen=MOST_REORDERED_FRAMES)
         self._decoder = decoder = stream.codec_context
         # FFmpeg's own for VP9 gives the same pixels, and hardly ever reports any. This has 8 bits.
         if decoder.name == "vp9" and decoder.pix_fmt == "yuv420p":
@@ -47,34 +53,55 @@ class FrameReader:
         for number, packet in enumerate(packets):  # a decoder copies this to the packet's frame
             packet.pts = timeline.frame_of_packet.get(number, NOT_SHOWN)
         self._changes_parameters = any(each.has_sidedata("new_extradata") for each in packets)
+        # A frame may depend on any that is stored before it, though that be shown later.
+        stored = [frame for _, frame in sorted(timeline.frame_of_packet.items())]
+        self._last_reference = dict(zip(stored, accumulate(stored, max), strict=True))
 
     def by_seeking(self, wanted: set[int]) -> NumberedFrames:
         """Decode only from the keyframe before each wanted frame, up to that frame."""
-        if self._changes_parameters:
-            raise UnexpectedFrame("the decoder would miss a change of its parameters")
+        if self._changes_parameters or self._is_counted:
+            raise UnexpectedFrame("the decoder must go through the file from its start")
         for point, group in groupby(sorted(wanted), self._timeline.seek_point_for):
             indices = list(group)
-            self._is_draining = False
             following = (self._packets[at] for at in range(point.packet, len(self._packets)))
-            decoded = self._decode(takewhile(lambda _: not self._is_draining, following))
-            frames = _consecutive(decoded, point.frame)
-            for index in indices:
-                yield next((number, frame) for number, frame in frames if number == index)
-            # A frame may depend on a later one, whose damage shows only when that comes out.
-            self._is_draining = True
-            if any(frame.is_corrupt for frame in decoded):
-                raise UnexpectedFrame("a frame cannot be decoded")
+            frames = _consecutive(self._decode(following), point.frame)
+            yield from self._go_on(point, frames, indices, self._last_reference[indices[-1]])
 
     def by_counting(self, wanted: set[int]) -> NumberedFrames:
-        """Decode them all. Only the total shows that none was lost, which would shift the rest."""
+        """At first it decodes them all, since only the total shows that none was lost."""
+        if self._is_counted:
+            yield from self._go_on(SeekPoint(0, 0), self._counted(), sorted(wanted), max(wanted))
+        else:
+            self._start = None
+            yield from ((number, frame) for number, frame in self._counted() if number in wanted)
+            self._is_counted = True
+
+    def _go_on(
+        self, start: SeekPoint, from_start: NumberedFrames, indices: list[int], last: int
+    ) -> NumberedFrames:
+        """Decode up to frame `last`. Starting afresh for each call would take quadratic time."""
+        if start != self._start or indices[0] < self._latest[0][0]:
+            self._frames = from_start
+            self._latest.clear()
+        self._start = None  # unless all goes well
+        yield from ((number, frame) for number, frame in self._latest if number in indices)
+        while not self._latest or self._latest[-1][0] < last:
+            number, frame = next(self._frames)
+            if number <= indices[-1]:
+                self._latest.clear()
+            self._latest.append((number, frame))
+            if number in indices:
+                yield number, frame
+        self._start = start
+
+    def _counted(self) -> NumberedFrames:
         count, total = 0, len(self._timeline.times)
         for frame in self._decode(self._packets):
             if frame.pts == NOT_SHOWN:
                 continue
             if frame.is_corrupt:
                 raise UnexpectedFrame(f"frame {count} cannot be decoded")
-            if count in wanted:
-                yield count, frame
+            yield count, frame
             count += 1
         if count != total:
             raise UnexpectedFrame(f"only {count} of its {total} frames can be decoded")
