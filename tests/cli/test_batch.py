@@ -10,6 +10,7 @@ import re
 import shutil
 import socket
 import subprocess
+import time
 from contextlib import AsyncExitStack, asynccontextmanager
 from types import SimpleNamespace
 
@@ -18,9 +19,10 @@ from PIL import Image, ImageCms
 from typer.testing import CliRunner
 
 from tests.support.checkpoints import twin_of
-from tests.support.documents import endless_pdf, file_part, stream, text_pdf
+from tests.support.documents import endless_pdf, file_part, slow_pdf, stream, text_pdf
 from tests.support.pictures import data_url, photo, saved
 from tests.support.processes import TRIPTYCH, by_module
+from tests.support.readers import render_page
 from tests.support.stack import WORKERS, eventually, paused, running_stack, serve
 from triptych import AsyncClient
 from triptych import v1 as pb
@@ -272,6 +274,20 @@ async def test_a_pdf_that_hangs_its_reader_fails_alone(stack, batch, folder, out
     results = results_in(output)
     assert (run.status, bool(text_of(results["cat.png"]))) == (3, True)
     assert "--max-image-pixels" in results["endless.pdf#page=1"]["error"]["message"]
+
+
+@pytest.mark.system
+async def test_slow_documents_that_share_the_cores_are_all_answered(stack, batch, folder, output):
+    """Each takes a third of the limit, and on two cores they take longer than that together."""
+    started = time.process_time()
+    render_page(slow_pdf(400), 1, 144)
+    limits = {"media_timeout_seconds": 3 * (time.process_time() - started), "max_image_tokens": 16}
+    for number in range(16):
+        (folder / f"{number}.pdf").write_bytes(slow_pdf(400, number))
+    others = {role: getattr(stack, role) for role in ("prefill", "decode")}
+    async with running_stack(stack.model, others, **limits) as own:
+        run = await batch(folder, *ASK, gateway=own.gateway.url)
+    assert (run.status, len([text_of(each) for each in results_in(output).values()])) == (0, 17)
 
 
 async def test_a_gateway_that_drains_fails_nothing(stack, batch, folder, output):

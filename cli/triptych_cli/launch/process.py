@@ -1,5 +1,6 @@
 """Runs one service as this process."""
 
+import ctypes
 import gc
 import importlib
 import os
@@ -9,12 +10,12 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, NoReturn
 
 from triptych.errors import StartupError
+from triptych.heap import trim_heap
 from triptych.rpc.tasks import first_of
-from triptych.settings import ServiceSettings, WorkerSettings
+from triptych.settings import MIB, ServiceSettings, WorkerSettings
 from triptych.workers.backends.registry import backend_spec
 from triptych.workers.lifetime import die_with_parent, exit_now
 from triptych_cli.extras import require
-from triptych_cli.launch.allocators import settle_memory
 from triptych_cli.launch.child import SUPERVISOR_PID
 from triptych_cli.launch.signals import STOP_SIGNALS, until_told_to_drain
 
@@ -26,6 +27,7 @@ SERVICE_MODULES = {
     "decode": "triptych_decode.service",
     "worker": "triptych_cli.launch.combined",
 }
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3  # from glibc's malloc.h
 
 
 def run_service(name: str, settings: ServiceSettings) -> None:
@@ -102,3 +104,18 @@ async def _serve(
         print(f"{name}: error: {error}", file=sys.stderr, flush=True)
         status = 1
     exit_now(status)
+
+
+def settle_memory(runs_a_tower: bool) -> None:
+    """Freeze what loading created, turn the garbage collector back on, and tune malloc."""
+    # A full collection would walk the million objects of torch and transformers, and stall answers.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)  # or each step's messages would be walked several times
+    gc.enable()
+    trim_heap()  # loading converts every weight, and the originals' space would stay
+    if runs_a_tower and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        # Keep a layer's activations for the next layer, or each would fault its pages in anew.
+        libc.mallopt(M_MMAP_THRESHOLD, 32 * MIB)
+        libc.mallopt(M_TRIM_THRESHOLD, 64 * MIB)
+        libc.mallopt(M_TOP_PAD, 32 * MIB)

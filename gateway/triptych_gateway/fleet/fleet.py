@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from statistics import fmean
 
 from triptych import v1 as pb
 from triptych.errors import Mismatch, TriptychError, Unavailable
@@ -14,7 +15,6 @@ from triptych.protocol.names import stage_name
 from triptych.rpc.dialer import Dialer
 from triptych.rpc.tasks import BackgroundTasks
 from triptych.settings import GatewaySettings
-from triptych_gateway.fleet.backlog import backlog_seconds
 from triptych_gateway.fleet.capacity import CapacityCheck
 from triptych_gateway.fleet.discovery import Discovery, ReplicaKey
 from triptych_gateway.fleet.groups import WorkerGroup, check_servable, find_groups
@@ -198,3 +198,14 @@ async def _try_to_clear(replica: Replica) -> str:
     except TriptychError as error:
         return str(error)
     return ""
+
+
+def backlog_seconds(workers: list[Replica], stage: "pb.Stage.ValueType") -> float:
+    """How long a stage's workers would take over the work that waits for them alone."""
+    reports = [each for worker in workers for each in worker.info.load.backlogs]
+    backlogs = [each for each in reports if each.stage == stage]
+    rates = [each.tokens_per_second for each in backlogs if each.tokens_per_second]
+    if not rates:
+        return 0
+    # A worker that has done no work yet is taken to be as fast as the others.
+    return sum(each.tokens for each in backlogs) / (fmean(rates) * len(backlogs))

@@ -1,6 +1,8 @@
 """What the stages of one attempt share."""
 
-from collections.abc import Callable, Sequence
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,8 +13,43 @@ from triptych_gateway.outputs.answer import AnswerStream
 from triptych_gateway.request.generation import PreparedRequest
 from triptych_gateway.request.queues import Admission
 from triptych_gateway.request.stats import RequestStats
-from triptych_gateway.request.turns import AnswerTurns
 from triptych_gateway.routing.placement import Placement
+
+
+class AnswerTurns:
+    """The order in which one attempt's answers start: the first alone, then a few at a time.
+
+    The first leaves the prompt in the workers' caches, where the others find it. An answer is
+    starting from when its turn comes until decode has taken it over.
+    """
+
+    def __init__(self, most_starting: int, most_running: int) -> None:
+        self.first_decode: WorkerClient | None = None  # the first worker to take an answer over
+        self._may_run = asyncio.Semaphore(most_running)
+        self._may_start = asyncio.Semaphore(1)
+        self._turns_after_first = most_starting - 1
+        self._starting: set[AnswerStream] = set()
+
+    @asynccontextmanager
+    async def take(self, answer: AnswerStream) -> AsyncIterator[None]:
+        """Waits for the answer's turn. The block is the whole of the answer's work."""
+        async with self._may_run:
+            await self._may_start.acquire()
+            self._starting.add(answer)
+            yield
+            # Not after an error, which ends the attempt: the next answer would start in vain.
+            self._pass_on(answer)
+
+    def reached_decode(self, answer: AnswerStream, worker: WorkerClient) -> None:
+        self.first_decode = self.first_decode or worker
+        self._pass_on(answer)
+
+    def _pass_on(self, answer: AnswerStream) -> None:
+        if answer in self._starting:
+            self._starting.remove(answer)
+            for _ in range(1 + self._turns_after_first):
+                self._may_start.release()
+            self._turns_after_first = 0
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import os
 import re
 from collections.abc import Callable
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -13,6 +15,7 @@ from triptych import v1 as pb
 from triptych.errors import StartupError
 from triptych.memory.layout import CacheLayout
 from triptych.memory.pool import Pool, RowShapes, row_bytes
+from triptych.models.digests import digest_text
 from triptych.settings import MIB, EmbeddingPoolSettings, EngineSettings, WorkerSettings
 from triptych.workers.cuda_driver import old_driver_problem
 from triptych.workers.device_claims import claim_device
@@ -23,6 +26,7 @@ from triptych.workers.watchdog import WatchedThread, WorkContext
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id")  # the same in all of a host's containers
 
 
 class CpuPoolSize(NamedTuple):
@@ -167,3 +171,9 @@ def _torch_device(name: str) -> torch.device:
     if index >= count:
         raise StartupError(f"--device is {name}, but torch sees {count} GPUs")
     return torch.device("cuda", index)
+
+
+def device_id(device: torch.device) -> str:
+    if device.type == "cuda":
+        return str(torch.cuda.get_device_properties(device).uuid)
+    return digest_text(f"{BOOT_ID.read_text()} {sorted(os.sched_getaffinity(0))}")

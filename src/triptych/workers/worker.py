@@ -29,8 +29,7 @@ from triptych.transfer.redeemer import TicketRedeemer
 from triptych.transfer.service import TransferService
 from triptych.transfer.tensor_specs import DATA_TYPES
 from triptych.workers.active_requests import ActiveRequests
-from triptych.workers.device import Device
-from triptych.workers.device_ids import device_id
+from triptych.workers.device import Device, device_id
 from triptych.workers.metrics import WorkerMetrics
 from triptych.workers.watchdog import Watchdog
 

@@ -9,8 +9,9 @@ import pytest
 
 from tests.support.pictures import photo
 from tests.support.reference import reference_for
-from tests.support.stack import WORKERS, eventually, fleet, paused, serve
+from tests.support.stack import WORKERS, crash, eventually, fleet, paused, serve
 from triptych import AsyncClient, TriptychError, message
+from triptych.errors import Unavailable
 from triptych.protocol.names import stage_name
 from triptych_gateway.fleet.discovery import Discovery
 from triptych_gateway.fleet.lease_keeper import LeaseKeeper
@@ -167,6 +168,24 @@ async def test_a_small_worker_gets_only_the_requests_that_it_holds(stack, role, 
         assert small.describe().load.batches == 0
         await asyncio.gather(*(client.generate(asking(side), **GREEDY) for side in range(56, 60)))
         assert small.describe().load.batches > 0
+
+
+async def test_a_prompt_is_not_too_long_because_the_larger_worker_is_away(stack):
+    addresses = {f"{each}_addresses": [getattr(stack, each).server.address] for each in WORKERS}
+    async with (
+        serve("decode", stack.model, kv_pool_tokens=64) as small,
+        serve("decode", stack.model) as large,
+    ):
+        addresses["decode_addresses"] = [small.server.address, large.server.address]
+        async with (
+            serve("gateway", stack.model, **addresses) as gateway,
+            AsyncClient(gateway.server.address) as client,
+        ):
+            await until_healthy(client, 4)
+            await crash(large)
+            await until_healthy(client, 3)
+            with pytest.raises(Unavailable, match="a worker that holds more tokens is away"):
+                await client.generate("x" * 100, **GREEDY)
 
 
 async def test_the_wait_for_a_large_enough_worker_is_bounded(stack, unlisted):

@@ -27,7 +27,7 @@ from triptych_gateway.api.http.page_routes import page_routes
 from triptych_gateway.api.http.tracing import TracingMiddleware
 from triptych_gateway.api.openai import errors as openai_errors
 from triptych_gateway.api.openai.routes import CHAT_COMPLETIONS, RESPONSES, openai_routes
-from triptych_gateway.api.vllm.routes import DETOKENIZE, TOKENIZE, vllm_routes
+from triptych_gateway.api.tokenize import DETOKENIZE, TOKENIZE, vllm_routes
 from triptych_gateway.gateway import Gateway
 
 ERRORS_BY_STATUS = {403: Forbidden, 404: NotFound, 408: DeadlineExceeded}

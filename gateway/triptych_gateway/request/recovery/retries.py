@@ -1,6 +1,7 @@
 """Runs a request's stages again after a failure, until it is answered or has to be given up."""
 
 import asyncio
+import hashlib
 import logging
 import time
 from collections import Counter
@@ -26,7 +27,6 @@ from triptych_gateway.fleet.replica import Replica
 from triptych_gateway.fleet.session import cancel_if_any_lost
 from triptych_gateway.fleet.worker_client import WorkerClient
 from triptych_gateway.request.attempt import ActiveRequest, Attempt
-from triptych_gateway.request.recovery.bans import Bans
 from triptych_gateway.routing.broken_links import BrokenLinks
 from triptych_gateway.routing.router import Router
 
@@ -36,6 +36,29 @@ logger = logging.getLogger(__name__)
 TRANSIENT_ERRORS = (Unavailable, NotFound, DeadlineExceeded, Cancelled, Overloaded)
 FIRST_PAUSE_SECONDS = 0.05
 LONGEST_PAUSE_SECONDS = 2
+BAN_SECONDS = 60
+
+
+class Bans:
+    """The prompts that were lately given up, each with the reason."""
+
+    def __init__(self) -> None:
+        self._reasons: dict[bytes, str] = {}
+
+    def add(self, prompt: pb.Prompt, reason: str) -> None:
+        key = _identify(prompt)
+        self._reasons[key] = reason
+        asyncio.get_running_loop().call_later(BAN_SECONDS, self._reasons.pop, key, None)
+
+    def check(self, prompt: pb.Prompt) -> None:
+        if not self._reasons:  # as nearly always, which saves hashing the prompt
+            return
+        if reason := self._reasons.get(_identify(prompt)):
+            raise Abandoned(f"the same request was given up under {BAN_SECONDS} s ago: {reason}")
+
+
+def _identify(prompt: pb.Prompt) -> bytes:
+    return hashlib.sha256(prompt.SerializeToString()).digest()  # with the images' keys
 
 
 class Recovery:

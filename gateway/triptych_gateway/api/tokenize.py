@@ -1,4 +1,4 @@
-"""`/tokenize` and `/detokenize`."""
+"""vLLM's `/tokenize` and `/detokenize`."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,17 +6,51 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 from fastapi.responses import Response
+from pydantic import Field
 
-from triptych.errors import NotFound
+from triptych.errors import InvalidRequest, NotFound
+from triptych.settings import Limits
 from triptych_gateway.api.body_reader import BodyReader
+from triptych_gateway.api.json_body import CheckedText, JsonObject
+from triptych_gateway.api.openai.chat_request import read_chat_request
 from triptych_gateway.api.openai.errors import error_response
+from triptych_gateway.api.openai.sampling_fields import TokenId
 from triptych_gateway.api.stoppable import ComputedResponse
-from triptych_gateway.api.vllm.requests import DetokenizeBody, TokenizeBody, read_tokenize_request
 from triptych_gateway.gateway import Gateway
 from triptych_gateway.request.generation import GenerationRequest
 
 TOKENIZE = "/tokenize"
 DETOKENIZE = "/detokenize"
+
+
+class TokenizeBody(JsonObject):
+    """A text to tokenise. With `messages` in its place, the body is a chat request too."""
+
+    model: str | None = None
+    prompt: CheckedText | None = None
+    messages: list[object] | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
+
+
+class DetokenizeBody(JsonObject):
+    """Tokens to turn into text."""
+
+    model: str | None = None
+    tokens: list[TokenId] = Field(fail_fast=True)
+
+
+def read_tokenize_request(
+    body: bytes, limits: Limits
+) -> tuple[TokenizeBody, str | GenerationRequest]:
+    options = TokenizeBody.read(body, limits)
+    if (options.prompt is None) == (options.messages is None):
+        raise InvalidRequest("give either `prompt` or `messages`")
+    if options.prompt is not None:
+        return options, options.prompt
+    options.messages = None  # or the images would be in memory twice
+    _, generation = read_chat_request(body, limits)
+    return options, generation
 
 
 def vllm_routes(gateway: Gateway, bodies: BodyReader) -> APIRouter:

@@ -1,1 +1,0 @@
-"""The routes that vLLM adds to OpenAI's API."""
