@@ -5,6 +5,7 @@ import torch
 
 from tests.support.runners import DEVICE, MIXED, runner_inputs, steps, transcript
 from triptych.runner.fast_paths import FastPaths
+from triptych.runner.gpu.graphs import GraphRecorder
 from triptych.runner.sampling.sampler import draw, sample
 from triptych.runner.selection import choose_runner
 
@@ -34,3 +35,11 @@ def test_a_seeded_draw_does_not_depend_on_the_batch():
     transcripts = [transcript(1, seed=seed, top_p=0.9) for seed in range(40)]
     alone = [sample(logits[at, None].clone(), [each])[0] for at, each in enumerate(transcripts)]
     assert sample(logits, transcripts) == alone
+
+
+def test_a_failed_capture_leaves_the_thread_on_its_stream():
+    stream, value = torch.cuda.current_stream(), torch.ones(1, device=DEVICE)
+    with pytest.raises(RuntimeError):
+        GraphRecorder()(value.item)  # a wait, which no graph can hold
+    assert torch.cuda.current_stream() == stream
+    assert (value + 1).item() == 2

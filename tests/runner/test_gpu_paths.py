@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -9,7 +10,7 @@ from itertools import count
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
-from transformers.integrations import moe
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.checkpoints import FAMILIES, case
 from tests.support.processes import ROOT
@@ -28,6 +29,7 @@ from triptych.runner.attention import triton_kernel
 from triptych.runner.attention.paged import PagedAttention
 from triptych.runner.batch import DrawnTokens, pack
 from triptych.runner.block_tables import BlockTables
+from triptych.runner.experts import choose_experts_kernel, expert_layers
 from triptych.runner.fast_paths import FastPaths
 from triptych.runner.gpu.fused import FusedRunner
 from triptych.runner.gpu.graphs import GraphRunner, bucket_sizes, largest_graph
@@ -37,6 +39,17 @@ from triptych.runner.sampling.sampler import draw
 from triptych.runner.self_test import SelfTest, trial_sequence
 
 CUDA = torch.device("cuda", 0)
+WITH_EXPERTS = ["qwen3_vl_moe", "qwen3_5_moe", "gemma4_moe"]
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        self.counts[operation.overloadpacket.__name__] += 1
+        return operation(*arguments, **options or {})
 
 
 @pytest.mark.parametrize(
@@ -144,8 +157,7 @@ def fake_gpu(monkeypatch):
 
     monkeypatch.setattr(triton_kernel, "paged_attention", attention)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)  # it needs a driver
-    # An H100, on which transformers' experts run as one grouped product.
-    monkeypatch.setattr(moe, "get_best_experts_implementation", lambda *inputs: "grouped_mm")
+    # An H100.
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
     return FakeTensorMode(allow_non_fake_inputs=True)
 
@@ -156,7 +168,9 @@ def moved(inputs):
             for name, tensor in tensors.items():
                 if tensor is not None:
                     tensors[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device=CUDA)
-    return replace(inputs, cache=inputs.cache.to(CUDA), embeddings=inputs.embeddings.to(CUDA))
+    inputs = replace(inputs, cache=inputs.cache.to(CUDA), embeddings=inputs.embeddings.to(CUDA))
+    choose_experts_kernel(inputs)
+    return inputs
 
 
 @pytest.mark.parametrize("family", [*map(case, FAMILIES)])
@@ -198,6 +212,18 @@ def test_graphs_that_would_copy_experts_stay_small(
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (generation, 0))
     with fake_gpu:
         assert largest_graph(moved(inputs), 64) == largest
+
+
+@pytest.mark.parametrize("family", WITH_EXPERTS)
+def test_an_h100_runs_even_one_tokens_experts_as_a_grouped_product(tiny, family, fake_gpu):
+    inputs = runner_inputs(tiny(family), dtype=torch.bfloat16)
+    with fake_gpu:
+        inputs = moved(inputs)
+        each = trial_sequence([1] * 9, inputs.family.position_axes, inputs.layout, count())
+        batch = pack([Chunk(each, 8, 9)], BlockTables(inputs.layout, CUDA))
+        with Operations() as operations:
+            results(HfRunner(inputs, triton_kernel.TritonAttention), inputs, [batch])
+    assert operations.counts["_grouped_mm"] == 2 * len(expert_layers(inputs.model)) > 0
 
 
 def test_sampling_stays_on_the_device_and_never_waits_for_it(fake_gpu):

@@ -14,11 +14,12 @@ from triptych.protocol.sampling_params import SamplingParams
 from triptych.runner.batch import pack
 from triptych.runner.block_tables import BlockTables
 from triptych.runner.fast_paths import check_close
+from triptych.runner.gpu.graphs import GraphRunner
 from triptych.runner.hf import ATTENTION, HfRunner
 from triptych.runner.interface import RunnerInputs
 from triptych.runner.plan import Chunk
 from triptych.runner.sampling.transcript import Transcript
-from triptych.runner.self_test import trial_sequence
+from triptych.runner.self_test import compared_with_plain, trial_sequence
 
 DEVICE = torch.device(os.environ.get("TEST_DEVICE", "cpu"))  # `make test-gpu` sets it
 IMAGE_ROWS = 8
@@ -82,10 +83,30 @@ def results(runner, inputs, batches):
 
 def assert_matches_stock(make_runner, inputs, ends=MIXED):
     batches = steps(inputs, ends)
-    expected_logits, expected_slots = results(HfRunner(inputs), inputs, batches)
-    logits, slots = results(make_runner(inputs), inputs, batches)
-    assert torch.equal(slots.isnan(), expected_slots.isnan())
-    is_used = expected_slots.nan_to_num().flatten(1).any(dim=1)
-    found, expected = (each[is_used].nan_to_num() for each in (slots, expected_slots))
-    check_close("keys and values", found, expected)
-    check_close("logits", logits, expected_logits)
+    expected = results(HfRunner(inputs), inputs, batches)
+    runner = make_runner(inputs)
+    if inputs.cache.dtype != torch.float32:  # each part by itself, or rounding would hide all else
+        if isinstance(runner, GraphRunner):
+            plain = results(runner.without_graphs(), inputs, batches)
+            assert_same_results(results(runner, inputs, batches), plain, inputs, batches)
+            runner = runner._step
+        if isinstance(runner, HfRunner):
+            runner = HfRunner(inputs, compared_with_plain(runner._attention))
+    assert_same_results(results(runner, inputs, batches), expected, inputs, batches)
+
+
+def assert_same_results(found, expected, inputs, batches):
+    check_close("logits", found[0], expected[0])
+    # A state is in float32 whatever the pool's dtype, and either half of one may look like NaN.
+    is_state = torch.zeros(len(inputs.cache), dtype=torch.bool, device=inputs.cache.device)
+    for rows in (batch.state_rows for batch in batches if batch.state_rows is not None):
+        is_state[rows] = True
+    is_state = is_state.repeat_interleave(inputs.layout.block_size)
+    slots = found[1].flatten(1), expected[1].flatten(1)
+    kinds = {"keys and values": [each[~is_state] for each in slots]}
+    if is_state.any():
+        kinds["states"] = [each[is_state].view(torch.float32) for each in slots]
+    for name, (ours, theirs) in kinds.items():
+        assert torch.equal(ours.isnan(), theirs.isnan())
+        is_used = theirs.nan_to_num().any(dim=1)
+        check_close(name, *(each[is_used].nan_to_num().to(inputs.cache) for each in (ours, theirs)))

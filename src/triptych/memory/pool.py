@@ -82,6 +82,7 @@ def _allocate_with_cupy(size_bytes: int, device: torch.device) -> torch.Tensor:
         raise StartupError(
             f'GPU pools need CuPy: pip install ".[cuda{major_version}]", or pass --device cpu'
         ) from None
-    with cupy.cuda.Device(device.index):
-        memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(size_bytes), 0)
-        return from_dlpack(cupy.ndarray((size_bytes,), cupy.uint8, memory))
+    # Not by `with`, whose end would switch to GPU 0, and so open a context there.
+    cupy.cuda.Device(device.index).use()
+    memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(size_bytes), 0)
+    return from_dlpack(cupy.ndarray((size_bytes,), cupy.uint8, memory))

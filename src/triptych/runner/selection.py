@@ -7,16 +7,18 @@ import torch
 from triptych.errors import StartupError
 from triptych.runner.cpu.compiler import load_library
 from triptych.runner.cpu.runner import NativeRunner
+from triptych.runner.experts import choose_experts_kernel
 from triptych.runner.fast_paths import FastPaths
 from triptych.runner.gpu.graphs import GraphRecorder, GraphRunner
 from triptych.runner.hf import HfRunner, UnsupportedAttention
 from triptych.runner.interface import Runner, RunnerInputs
-from triptych.runner.self_test import SelfTest
+from triptych.runner.self_test import SelfTest, compared_with_plain
 
 
 @torch.inference_mode()
 def choose_runner(inputs: RunnerInputs, paths: FastPaths, most_sequences: int) -> Runner:
     inputs.family.prepare_decoder(inputs.model.get_decoder())
+    choose_experts_kernel(inputs)
     try:
         self_test = SelfTest(inputs)
     except UnsupportedAttention as error:
@@ -62,10 +64,14 @@ def _on_gpu(
     def hf_layers() -> Runner:
         from triptych.runner.attention.triton_kernel import TritonAttention
 
-        return self_test.check(HfRunner(inputs, TritonAttention))
+        self_test.check(HfRunner(inputs, compared_with_plain(TritonAttention)))
+        return HfRunner(inputs, TritonAttention)
 
     def graphs(step: Runner) -> Runner:
-        return self_test.check(GraphRunner(step, inputs, most_sequences, GraphRecorder()))
+        runner = GraphRunner(step, inputs, most_sequences, GraphRecorder())
+        # Such layers may magnify rounding, so their graphs are compared with the same kernels.
+        reference = runner.without_graphs() if isinstance(step, HfRunner) else None
+        return self_test.check(runner, reference)
 
     step = paths.attempt("fused step", fused) if inputs.family.fits_fused_steps else None
     step = step or paths.attempt("attention kernel", hf_layers)

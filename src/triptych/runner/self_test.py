@@ -3,17 +3,19 @@
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from triptych.memory.layout import CacheLayout
 from triptych.protocol.sampling_params import SamplingParams
+from triptych.runner.attention.paged import PagedAttention
 from triptych.runner.batch import Batch, pack
 from triptych.runner.block_tables import BlockTables
 from triptych.runner.fast_paths import check_close
 from triptych.runner.hf import HfRunner
-from triptych.runner.interface import Runner, RunnerInputs
+from triptych.runner.interface import AttentionFactory, Runner, RunnerInputs, StepAttention
 from triptych.runner.plan import Chunk, SequenceData
 from triptych.runner.sampling.transcript import Transcript
 
@@ -50,16 +52,17 @@ class SelfTest:
             self._batch(lambda length: (length // 2, length - 1)),
             self._batch(lambda length: (length - 1, length)),
         ]
-        self._expected_logits, self._expected_kv = self._run(HfRunner(inputs))
+        self._expected = self._run(HfRunner(inputs))
 
-    def check(self, runner: Runner) -> Runner:
-        """Return the runner if its results match the HF runner's, and raise if not.
+    def check(self, runner: Runner, reference: Runner | None = None) -> Runner:
+        """Return the runner if its results match the HF runner's or a reference's, or raise.
 
         Keys and values count too: the worker that takes them over may run the plain path.
         """
+        expected_logits, expected_kv = self._run(reference) if reference else self._expected
         logits, kv = self._run(runner)
-        check_close("logits", logits, self._expected_logits)
-        check_close("keys and values", kv, self._expected_kv)
+        check_close("logits", logits, expected_logits)
+        check_close("keys and values", kv, expected_kv)
         return runner
 
     def _run(self, runner: Runner) -> tuple[Tensor, Tensor]:
@@ -101,6 +104,26 @@ class SelfTest:
         """Pack one chunk of each prompt. `span_of` gives its start and end from the length."""
         chunks = [Chunk(prompt, *span_of(len(prompt))) for prompt in self._prompts]
         return pack(chunks, BlockTables(self._layout, self._cache.device))
+
+
+def compared_with_plain(attention: AttentionFactory) -> AttentionFactory:
+    """Attention that checks each of a kernel's results, and then goes on with the plain one.
+
+    In 16 bits, later layers magnify a difference in the last bit, or choose other experts for it.
+    The logits of a right kernel can then lie as far off as those of a wrong one.
+    """
+
+    def for_step(cache: Tensor, batch: Batch) -> StepAttention:
+        kernel, plain = attention(cache, batch), PagedAttention(cache, batch)
+
+        def attend(*arguments: Any, **options: Any) -> Tensor:
+            found, expected = kernel(*arguments, **options), plain(*arguments, **options)
+            check_close("outputs", found, expected)
+            return expected
+
+        return attend
+
+    return for_step
 
 
 def trial_sequence(

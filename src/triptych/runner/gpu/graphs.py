@@ -1,5 +1,6 @@
 """Replays decode steps from CUDA graphs, one for each of a few batch sizes."""
 
+import copy
 import math
 from bisect import bisect_left
 from collections.abc import Callable
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from triptych.runner.batch import Batch
+from triptych.runner.experts import expert_layers, has_grouped_product
 from triptych.runner.interface import Runner, RunnerInputs
 
 DeviceWork = Callable[[], object]
@@ -19,11 +21,7 @@ LARGEST_BUCKET_OF_COPIED_EXPERTS = 16
 
 def largest_graph(inputs: RunnerInputs, most_sequences: int) -> int:
     """The most sequences that a graph of this model may have on its GPU."""
-    cache = inputs.cache
-    if not (cache.is_cuda and any(hasattr(each, "num_experts") for each in inputs.model.modules())):
-        return most_sequences
-    generation, _ = torch.cuda.get_device_capability(cache.device)
-    if cache.dtype == torch.bfloat16 and generation in (9, 10):
+    if not (inputs.cache.is_cuda and expert_layers(inputs.model)) or has_grouped_product(inputs):
         return most_sequences
     return min(most_sequences, LARGEST_BUCKET_OF_COPIED_EXPERTS)
 
@@ -45,10 +43,13 @@ class GraphRecorder:
 
     def __call__(self, work: DeviceWork) -> DeviceWork:
         work()  # kernels are compiled and workspaces allocated at first use
-        graph = torch.cuda.CUDAGraph()
-        # By default a CUDA call on any other thread, such as NIXL's, would spoil the capture.
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-            work()
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        try:
+            # By default a CUDA call on any other thread, such as NIXL's, would spoil the capture.
+            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+                work()
+        finally:
+            torch.cuda.set_stream(stream)  # torch does not, if the capture fails as it ends
         return graph.replay
 
 
@@ -99,6 +100,12 @@ class GraphRunner:
         self._copy_inputs(batch, count, size)
         self._replays[size]()
         return self._logits.index_select(0, batch.logit_indices)
+
+    def without_graphs(self) -> Runner:
+        """A runner that launches the very kernels which the graphs hold, on the same tensors."""
+        plain = copy.copy(self)
+        plain._replays = {size: partial(self._run, size) for size in self._sizes}
+        return plain
 
     def _copy_inputs(self, batch: Batch, count: int, size: int) -> None:
         """Write `count` sequences into the tensors that the graphs read, padded to `size`."""

@@ -17,14 +17,16 @@ from triptych.runner.fast_paths import FastPaths, check_close
 # Only with "flash" in this name does transformers hand over the whole batch, with its boundaries.
 ATTENTION = "triptych_flash_packed"
 SHORT_SEGMENT = 256  # padding to this length costs little, however much of it there is
-CHECKED_LENGTHS = (64, 16, 64, 4, 36)
+# Windows, and then whole images: past 128 tokens, an H100 runs another kernel.
+CHECKED_LENGTHS = ([64, 16, 64, 4, 36], [600, 520, 260])
 
 
 def use_packed_attention(model: Any, paths: FastPaths) -> None:
     def check_and_switch() -> None:
         config = model.config.vision_config
         heads = config.num_attention_heads
-        _check(next(model.parameters()), heads, config.hidden_size // heads)
+        for lengths in CHECKED_LENGTHS:
+            _check(next(model.parameters()), heads, config.hidden_size // heads, lengths)
         config._attn_implementation = ATTENTION
 
     paths.attempt("packed vision attention", check_and_switch)
@@ -74,8 +76,7 @@ def _attend(*query_key_value: Tensor, mask: Tensor | None, scale: float) -> Tens
     return scaled_dot_product_attention(query, key, value, mask, scale=scale).transpose(1, 2)
 
 
-def _check(like: Tensor, heads: int, head_size: int) -> None:
-    lengths = list(CHECKED_LENGTHS)
+def _check(like: Tensor, heads: int, head_size: int, lengths: list[int]) -> None:
     shape = 3, sum(lengths), heads, head_size
     query, key, value = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(like)
     boundaries = torch.tensor([0, *accumulate(lengths)], device=like.device)
