@@ -23,8 +23,7 @@ from tests.support.documents import endless_pdf, file_part, slow_pdf, stream, te
 from tests.support.pictures import data_url, photo, saved
 from tests.support.processes import TRIPTYCH, by_module
 from tests.support.readers import render_page
-from tests.support.stack import WORKERS, eventually, paused, running_stack, serve
-from triptych import AsyncClient
+from tests.support.stack import WORKERS, eventually, running_stack, serve
 from triptych import v1 as pb
 from triptych.errors import TriptychError
 from triptych.media.image.decoding import load_image
@@ -295,21 +294,18 @@ async def test_a_gateway_that_drains_fails_nothing(stack, batch, folder, output)
         noise(seed).save(folder / f"{seed}.png")
     ports = {"http_port": free_port("127.0.0.1"), "grpc_port": free_port("127.0.0.1")}
     options = {"drain_seconds": 60, "refuse_while_draining": True, **ports}
-    with paused(stack.decode.device.thread):
-        old = await (held := AsyncExitStack()).enter_async_context(
-            another_gateway(stack, **options)
-        )
-        async with AsyncClient(old.server.address) as client:
-            blocker = asyncio.create_task(client.generate("Hi", max_tokens=9, min_tokens=9))
-            await eventually(lambda: stack.decode.describe().load.active_requests)
-            flags = ["--prompt=What?", "--max-tokens=1", "--max-concurrency=2"]
-            running = asyncio.create_task(batch(folder, *flags, gateway=old.url))
-            await eventually(lambda: output.exists() and output.stat().st_size)
-            stopping = asyncio.create_task(held.aclose())
-            await asyncio.sleep(4)  # longer than all of a request's attempts take
-            status = await client.status()
-            assert (status.ready, status.problem) == (False, "the gateway is draining")
-            blocker.cancel()
+    held, may_stop = AsyncExitStack(), asyncio.Event()
+    old = await held.enter_async_context(another_gateway(stack, **options))
+    drain = old.server.drain
+    old.server.drain = lambda is_busy: drain(lambda: not may_stop.is_set())  # as for a long answer
+    running = asyncio.create_task(batch(folder, *ASK, "--max-concurrency=2", gateway=old.url))
+    await eventually(lambda: output.exists() and output.stat().st_size)
+    stopping = asyncio.create_task(held.aclose())
+    await asyncio.sleep(4)  # longer than all of a request's attempts take
+    status = (await stack.http.get(f"{old.url}/status")).json()
+    may_stop.set()
+    assert (status["ready"], status["problem"]) == (False, "the gateway is draining")
+    assert not running.done()
     await stopping
     async with another_gateway(stack, **options):
         run = await running

@@ -56,6 +56,7 @@ async def test_every_grpc_method_is_guarded_but_health(guarded, role):
         for method in pool.FindServiceByName(f"triptych.v1.{name}Service").methods:
             for metadata in ((), (("authorization", f"Bearer {wrong}"),)):
                 request = getattr(pb, method.input_type.name)()
+                request = iter(()) if method.client_streaming else request
                 call = getattr(guarded.stub(role, name), method.name)(request, metadata=metadata)
                 with refused("UNAUTHENTICATED", flag):
                     await (call.read() if method.server_streaming else call)
