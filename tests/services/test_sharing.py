@@ -13,6 +13,7 @@ from triptych.engine.sequence import SequenceState
 from triptych.memory.allocator import Allocator
 from triptych.protocol.pieces import PIECE_BYTES
 from triptych.rpc.admission import QueueLimit
+from triptych.runner.executor import DeviceExecutor
 from triptych.runner.vision.tower import VisionTower
 
 
@@ -113,3 +114,23 @@ async def test_large_files_reach_an_encoder_whole(stack):
     with refused("INVALID_ARGUMENT", "out of place"):
         pieces = [pb.EncodeInPiecesRequest(), pb.EncodeInPiecesRequest(more=b"x")]
         await stack.stub("encoder").EncodeInPieces(iter(pieces))
+
+
+async def test_a_short_prompt_starts_within_two_steps_of_a_long_one(tiny, monkeypatch):
+    """One step is running when it comes, and the next has been planned."""
+    steps, step = [], DeviceExecutor.submit
+
+    def noting(executor, plan):
+        steps.append([len(chunk.sequence) for chunk in plan.chunks])
+        return step(executor, plan)
+
+    async with running_stack(tiny("qwen2_5_vl"), max_batch_tokens=64) as stack:
+        monkeypatch.setattr(DeviceExecutor, "submit", noting)
+        with paused(stack.prefill.device.thread):
+            long = asyncio.create_task(stack.client.generate("ab" * 400, max_tokens=1))
+            await eventually(lambda: steps)
+            short = asyncio.create_task(stack.client.generate("Hi", max_tokens=1))
+            await eventually(lambda: stack.prefill.describe().load.active_requests == 2)
+        await asyncio.gather(long, short)
+    shared = [index for index, lengths in enumerate(steps) if min(lengths) < 64]
+    assert shared[0] <= 2 < len(steps) - 8
