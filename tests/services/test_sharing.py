@@ -118,14 +118,14 @@ async def test_large_files_reach_an_encoder_whole(stack):
 
 async def test_a_short_prompt_starts_within_two_steps_of_a_long_one(tiny, monkeypatch):
     """One step is running when it comes, and the next has been planned."""
-    steps, step = [], DeviceExecutor.submit
+    steps, step = [], DeviceExecutor.start
 
     def noting(executor, plan):
         steps.append([len(chunk.sequence) for chunk in plan.chunks])
         return step(executor, plan)
 
     async with running_stack(tiny("qwen2_5_vl"), max_batch_tokens=64) as stack:
-        monkeypatch.setattr(DeviceExecutor, "submit", noting)
+        monkeypatch.setattr(DeviceExecutor, "start", noting)
         with paused(stack.prefill.device.thread):
             long = asyncio.create_task(stack.client.generate("ab" * 400, max_tokens=1))
             await eventually(lambda: steps)

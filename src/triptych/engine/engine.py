@@ -47,6 +47,7 @@ class Engine:
         On exit they are freed, once the steps in flight have ended.
         """
         self.scheduler.add(sequence)
+        self.scheduler.admit_at_once(sequence)
         self._has_work.set()
         try:
             with span("queue"):

@@ -47,6 +47,12 @@ class Scheduler:
         else:
             self.waiting.append(sequence)
 
+    def admit_at_once(self, sequence: Sequence) -> None:
+        """Admit a prompt that waits alone. Left to the next plan, it would miss that step."""
+        is_preempting = self.in_flight and self.in_flight[-1].swap_out
+        if sequence.prefill_only and list(self.waiting) == [sequence] and not is_preempting:
+            self._admit_waiting(Plan())
+
     def remove(self, sequence: Sequence) -> None:
         """Drop a sequence, and free its KV blocks when no step uses them. Twice is harmless."""
         self.admitted.pop(sequence, None)
