@@ -118,9 +118,13 @@ class Gateway:
         check_token_ids(token_ids, self._vocabulary_size)
         return await asyncio.to_thread(self._detokenizer.text_of, token_ids)
 
+    def problem(self) -> str:
+        """Why no new request should be sent here; empty if one may."""
+        return "the gateway is draining" if self.is_draining else self.fleet.problem()
+
     async def status(self) -> pb.StatusResponse:
         workers = await self.fleet.statuses()
-        problem = "the gateway is draining" if self.is_draining else self.fleet.problem()
+        problem = self.problem()
         fingerprints = map(self._preparer.system_fingerprint, self.fleet.models())
         return pb.StatusResponse(
             model=self.model_names[0],

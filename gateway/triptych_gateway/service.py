@@ -40,7 +40,7 @@ async def serve(
     fleet = Fleet(settings, checkpoint, server.tasks)
     gateway = Gateway(checkpoint, settings, fleet, server.tasks, siblings)
     await gateway.warm_up()
-    app = create_app(gateway, settings, is_draining=lambda: server.draining)
+    app = create_app(gateway, settings)
     server.add(GatewayService(gateway))
     await server.set_healthy(False)
     if siblings and siblings.index == 0:

@@ -12,7 +12,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support.checkpoints import FAMILIES, case
+from tests.support.checkpoints import FAMILIES, WITH_EXPERTS, case
 from tests.support.processes import ROOT
 from tests.support.runners import (
     MIXED,
@@ -39,7 +39,6 @@ from triptych.runner.sampling.sampler import draw
 from triptych.runner.self_test import SelfTest, trial_sequence
 
 CUDA = torch.device("cuda", 0)
-WITH_EXPERTS = ["qwen3_vl_moe", "qwen3_5_moe", "gemma4_moe"]
 
 
 class Operations(TorchDispatchMode):

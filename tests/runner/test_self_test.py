@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.support.checkpoints import FAMILIES, case
+from tests.support.checkpoints import FAMILIES, WITH_EXPERTS, case
 from tests.support.runners import assert_matches_stock, runner_inputs
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.loading import load_encoder
@@ -15,8 +15,6 @@ from triptych.runner.fast_paths import FastPaths
 from triptych.runner.hf import HfRunner
 from triptych.runner.self_test import SelfTest
 from triptych.runner.vision import packed_attention
-
-WITH_EXPERTS = ["qwen3_vl_moe", "qwen3_5_moe", "gemma4_moe"]
 
 
 def rounding_kernel(query, cache, batch, scale, window, blind_to=0):

@@ -10,6 +10,8 @@ import transformers as hf
 
 from tests.support.builders import gemma4, internvl, llava, mistral3, ocr, qwen, smolvlm
 
+WITH_EXPERTS = ["qwen3_vl_moe", "qwen3_5_moe", "gemma4_moe"]
+
 
 def build(family, folder, seed=0):
     torch.manual_seed(seed)

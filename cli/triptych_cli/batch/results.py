@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from triptych_cli.batch.items import PERMANENT_CODES
 
+OTHER_MODEL = "another model, or the same in another dtype"
 ID_PREFIX = "batch_req_"
 LINE_START = f'{{"id":"{ID_PREFIX}'.encode()
 # Version 1 of the output has no system fingerprint.
@@ -113,7 +114,7 @@ def _hash(value: object) -> str:
 def fingerprint_change(before: str, now: str) -> str:
     """What differs between two system fingerprints, whose last part names the defaults."""
     if before.rpartition("_")[0] != now.rpartition("_")[0]:
-        return "another model, or the same in another dtype"
+        return OTHER_MODEL
     return (
         "a gateway with other defaults: its chat template, --image-detail, --max-image-tokens, "
         "--mm-processor-kwargs, --pdf-dpi or --separate-reasoning"

@@ -7,7 +7,7 @@ from triptych_cli.batch.items import PAGE_MARK, BatchItem, BatchSource, BatchSto
 from triptych_cli.batch.output import OutputFile
 from triptych_cli.batch.plan import DONE, FAILED_BEFORE, BatchPlan
 from triptych_cli.batch.progress import BatchProgress
-from triptych_cli.batch.results import ResultLine, ResultSigner, fingerprint_change
+from triptych_cli.batch.results import OTHER_MODEL, ResultLine, ResultSigner, fingerprint_change
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Resumer:
         """A slip of the keyboard must neither mix two jobs' answers nor throw one's away."""
         before, now = result.system_fingerprint, self.signer.system_fingerprint
         if result.model_hash != self.signer.model_hash:
-            other = "another model, or the same in another dtype"
+            other = OTHER_MODEL
         elif before and before != now:
             other = fingerprint_change(before, now)
         elif result.options_hash != self.signer.options_hash:

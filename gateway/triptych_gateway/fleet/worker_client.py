@@ -49,7 +49,7 @@ class WorkerClient:
     ) -> Sequence[pb.EncodedImage]:
         async with self._call() as metadata:
             stub = pb.EncoderServiceStub(self.replica.channel)
-            contents = (each.data for each in files)
+            contents = (each.data_to_send() for each in files)
             if sum(each.file_bytes for each in files) > PIECE_BYTES:
                 pieces = in_pieces(request, contents)
                 return (await stub.EncodeInPieces(pieces, metadata=metadata)).images
@@ -63,7 +63,7 @@ class WorkerClient:
 
     async def export(self, item: MediaItem) -> bytes:
         add_items(encode := pb.EncodeRequest(), [item])
-        request = pb.ExportRequest(image=encode.images[0], files=[item.processor.data])
+        request = pb.ExportRequest(image=encode.images[0], files=[item.processor.data_to_send()])
         async with self._call() as metadata:
             stub = pb.EncoderServiceStub(self.replica.channel)
             reply = await stub.Export(request, metadata=metadata)

@@ -62,7 +62,7 @@ class EncoderService(pb.EncoderServiceServicer):
         self._queued_bytes = QueueLimit(
             "bytes", "--max-queued-bytes", lambda: settings.max_queued_bytes
         )
-        self._loader = MediaLoader(family, settings, worker.model)
+        self._loader = MediaLoader(family, settings, worker.model, self._store is not None)
         self._resolution = Resolution(family, settings)
         self._batch_rows = device.batch_tokens(CPU_BATCH_TOKENS)
         self._backlog = EncoderBacklog(pool.allocator)

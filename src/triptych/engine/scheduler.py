@@ -49,8 +49,7 @@ class Scheduler:
 
     def admit_at_once(self, sequence: Sequence) -> None:
         """Admit a prompt that waits alone. Left to the next plan, it would miss that step."""
-        is_preempting = self.in_flight and self.in_flight[-1].swap_out
-        if sequence.prefill_only and list(self.waiting) == [sequence] and not is_preempting:
+        if sequence.prefill_only and list(self.waiting) == [sequence] and not self._is_preempting:
             self._admit_waiting(Plan())
 
     def remove(self, sequence: Sequence) -> None:
@@ -69,7 +68,7 @@ class Scheduler:
         plan = Plan[Sequence]()
         # Preemption overlaps no other step. One before it may still free blocks or spoil them, and
         # a newcomer's transfer could overwrite a preempted sequence's blocks before they are saved.
-        if self.in_flight and self.in_flight[-1].swap_out:
+        if self._is_preempting:
             return plan
         self._admit_handed_over()
         running = self._running()
@@ -98,6 +97,10 @@ class Scheduler:
             if last_plan is plan:
                 self.cache.free(sequence)
         self._removed = [each for each in self._removed if each[0] is not plan]
+
+    @property
+    def _is_preempting(self) -> bool:
+        return bool(self.in_flight and self.in_flight[-1].swap_out)
 
     def _admit_handed_over(self) -> None:
         while self.handed_over and len(self.admitted) < self._limits.sequences:

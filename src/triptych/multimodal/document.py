@@ -9,6 +9,7 @@ from triptych.media.image.decoding import ImageHeader
 from triptych.media.pdf import POINTS_PER_INCH, PageSize, RenderedPage
 from triptych.multimodal.image import Decoder, ImageProcessor
 from triptych.multimodal.item import MediaItem
+from triptych.multimodal.keys import CacheKeys
 from triptych.rpc.admission import Reservation
 from triptych.settings import Limits
 
@@ -28,7 +29,8 @@ class DocumentProcessor(ImageProcessor):
         sizes = await self.reader.call("measure", self.file.pages, limits.max_pages)
         self._renders = asyncio.Semaphore(math.ceil(len(sizes) / PAGES_FOR_EACH_READER))
         pages = [pdf_page(number, points, self.file.dpi, limits) for number, points in sizes]
-        return await self.context.run(lambda: [self._item(*page) for page in pages])
+        keys = CacheKeys(self.data)
+        return await self.context.run(lambda: [self._item(keys, *page) for page in pages])
 
     async def _decoder(self, item: MediaItem) -> Decoder:
         """The page is rendered at once, so that no thread waits for a reader that hangs."""

@@ -30,15 +30,15 @@ class ImageProcessor(MediaProcessor):
 
     def __init__(self, context: MediaContext, file: MediaFile, data: bytes) -> None:
         super().__init__(context, file, data)
-        self._keys = CacheKeys(data)
         # By an item's key: how many times smaller it is decoded, and the memory that this takes.
         self._decoding: dict[str, tuple[int, int]] = {}
 
     async def measure(self, memory: Reservation) -> list[MediaItem]:
         def measure_pages() -> list[MediaItem]:
             count, headers = read_page_headers(self.data, self.context.settings, self.file.pages)
+            keys = CacheKeys(self.data)
             return [
-                self._item(header, pb.Page(number=number) if count > 1 else None)
+                self._item(keys, header, pb.Page(number=number) if count > 1 else None)
                 for number, header in headers
             ]
 
@@ -64,14 +64,14 @@ class ImageProcessor(MediaProcessor):
         cut = self._cut_tiles if units.item.separate_tiles else self._cut_whole
         return await self.context.run(cut, units, await self._decoder(units.item), read_store)
 
-    def _item(self, header: ImageHeader, page: pb.Page | None) -> MediaItem:
+    def _item(self, keys: CacheKeys, header: ImageHeader, page: pb.Page | None) -> MediaItem:
         reading = self.file.resolution.read(header, self.file.detail == pb.IMAGE_DETAIL_LOW)
         message = pb.Image(
             detail=pb.IMAGE_DETAIL_LOW if reading.low_detail else pb.IMAGE_DETAIL_UNSPECIFIED,
             page=page,
             processor_options=reading.options if reading.options.ByteSize() else None,
         )
-        key, size = self._keys.of(message), reduced_size(header.size, reading.reduction)
+        key, size = keys.of(message), reduced_size(header.size, reading.reduction)
         self._decoding[key] = reading.reduction, header.decoding_bytes_at(reading.reduction)
         is_separate = self.context.family.images.tiling is Tiling.SEPARATE
         tiles = reading.placeholders.tiles if is_separate else 0
@@ -90,7 +90,7 @@ class ImageProcessor(MediaProcessor):
     ) -> list[tuple[bytes, TowerInput]]:
         """A whole image is stored by its file, so a store may hold an earlier reading of that."""
         (decode, revision), item = decoder, units.item
-        number = revision()
+        number = revision() if self.context.has_store else 0  # it opens the file twice more
         # No page was stored before revision 1.
         store_key = revised_image_key(units.key, 0 if item.is_page and number == 1 else number)
         if (stored := read_store(store_key)) is not None:

@@ -33,12 +33,16 @@ class MediaLoader:
     """Fetches each file, and has its processor measure it. Only an encoder gives its `model`."""
 
     def __init__(
-        self, family: Family, settings: MediaSettings, model: pb.ModelIdentity | None = None
+        self,
+        family: Family,
+        settings: MediaSettings,
+        model: pb.ModelIdentity | None = None,
+        has_store: bool = False,
     ) -> None:
         folder = settings.allowed_media_path
         if folder and not folder.expanduser().is_dir():
             raise StartupError(f"--allowed-media-path {folder} is not a folder")
-        self.context = MediaContext(family, settings, model)
+        self.context = MediaContext(family, settings, model, has_store)
         self._settings = settings
 
     async def load(self, files: Sequence[MediaFile], memory: Reservation) -> list[MediaItem]:

@@ -34,11 +34,16 @@ class MediaContext:
     """What all of a service's processors share. Only an encoder has a `model`."""
 
     def __init__(
-        self, family: Family, settings: MediaSettings, model: pb.ModelIdentity | None
+        self,
+        family: Family,
+        settings: MediaSettings,
+        model: pb.ModelIdentity | None,
+        has_store: bool,
     ) -> None:
         self.family = family
         self.settings = settings
         self.model = model
+        self.has_store = has_store
         self.pixel_memory = PixelMemory(settings)
         self.readers = ReaderPool(settings.media_timeout_seconds)
         # Threads of its own, so that text never queues behind images.
@@ -71,11 +76,12 @@ class MediaProcessor(ABC):
         self.context = context
         self.file = file
         self.file_bytes = len(data)
-        self._data: bytes | None = data
+        self.data = data
 
-    @property
+    @cached_property
     def data(self) -> bytes:
-        return cast(Attachment, self.file.source).data if self._data is None else self._data
+        """From its message, after it has been put away."""
+        return cast(Attachment, self.file.source).data
 
     @cached_property
     def reader(self) -> ReaderFile:
@@ -86,7 +92,13 @@ class MediaProcessor(ABC):
         if reader := vars(self).pop("reader", None):
             reader.close()
         if not isinstance(self.file.source, bytes) and self.file.source.HasField("data"):
-            self._data = None
+            vars(self).pop("data", None)
+
+    def data_to_send(self) -> bytes:
+        """The file, of which only the caller then holds a copy."""
+        data = self.data
+        self.put_away()
+        return data
 
     @abstractmethod
     async def measure(self, memory: Reservation) -> list[MediaItem]:

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
@@ -91,8 +92,13 @@ class VideoProcessor(MediaProcessor):
 
     def _groups(self, units: Units) -> list[tuple[int, ...]]:
         """The numbers in the file of each unit's frames."""
+        return [self._every_group[index] for index in units.indices]
+
+    @cached_property
+    def _every_group(self) -> list[tuple[int, ...]]:
+        """Not at `measure`, since a family may need torch for it."""
         groups = self._encoder.groups(self._video)
-        return [tuple(map(self._clock.frame_for, groups[index])) for index in units.indices]
+        return [tuple(map(self._clock.frame_for, group)) for group in groups]
 
     def _unchecked_keys(self, units: Units) -> list[bytes]:
         """Under these a store may hold damaged frames, so they count only once those decode."""

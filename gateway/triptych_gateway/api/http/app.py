@@ -1,6 +1,5 @@
 """The HTTP application: each dialect's routes, our own, and the errors."""
 
-from collections.abc import Callable
 from typing import Any
 
 from fastapi import Depends, FastAPI, Request
@@ -35,9 +34,7 @@ SIZE_LIMITS = {f"max_{kind}_bytes" for kind in ("request", "image", "document", 
 TRACED_PATHS = {CHAT_COMPLETIONS, RESPONSES, MESSAGES, COUNT_TOKENS, TOKENIZE, DETOKENIZE}
 
 
-def create_app(
-    gateway: Gateway, settings: FrontSettings, is_draining: Callable[[], bool]
-) -> FastAPI:
+def create_app(gateway: Gateway, settings: FrontSettings) -> FastAPI:
     access = HttpAccess(settings)
     guarded = [Depends(access.check_caller)]
     bodies = BodyReader(settings, gateway.queues.memory, gateway.metrics)
@@ -65,8 +62,7 @@ def create_app(
 
     @app.get("/health")
     async def health() -> Response:
-        problem = "the gateway is draining" if is_draining() else gateway.fleet.problem()
-        if problem:
+        if problem := gateway.problem():
             return JSONResponse({"status": "unavailable", "problem": problem}, 503)
         return JSONResponse({"status": "ok"})
 

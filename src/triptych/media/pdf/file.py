@@ -74,8 +74,9 @@ class PdfFile:
         if not (borrowed.undrawn or has_markup(source) or Layers(self._objects).misread()):
             return RenderedPage(image, is_mended=borrowed.has_any)
         copy = self._copy_of(source)
-        mend_annotations(copy, copy.pages[0], Layers(copy))
-        Layers(copy).mend()
+        layers = Layers(copy)
+        mend_annotations(copy, copy.pages[0], layers)
+        layers.mend()
         mended, borrowed = _draw_only_page(copy, dpi)
         if borrowed.undrawn:
             embed_host_fonts(copy, copy.pages[0], borrowed.undrawn)
