@@ -59,4 +59,5 @@ COPY --from=build-worker /opt/triptych /opt/triptych
 # GKE mounts the driver in /usr/local/nvidia, and leaves it to the image to look there.
 ENV PATH=$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 # Beside the CPU kernels, so that one volume keeps all that is compiled.
-ENV TRITON_CACHE_DIR=/home/triptych/.cache/triton
+ENV TRITON_CACHE_DIR=/home/triptych/.cache/triton \
+    TORCHINDUCTOR_CACHE_DIR=/home/triptych/.cache/inductor

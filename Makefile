@@ -5,6 +5,7 @@ EXTRAS ?=
 # Outside the checkout: it takes 11 GB.
 SGLANG_VENV ?= $(HOME)/.cache/triptych/sglang-env
 JOBS ?= 2
+DEVICE ?= cuda:0
 AIPERF_VENV ?= $(HOME)/.cache/triptych/aiperf-env
 BIN := $(VENV)/bin
 PYTEST := PATH="$(CURDIR)/.tools/bin:$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist loadgroup
@@ -21,7 +22,7 @@ build_args = $(foreach name,$(1),$(if $($(name)),--build-arg $(name)='$($(name))
 # The services start much faster from .pyc files.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo up test test-system test-exhaustive test-gpu test-gpu-engine test-sglang chaos bench-gpu compare lint format stubs install install-sglang tools sdk sdk-python sdk-typescript sdk-go
+.PHONY: demo up test test-system test-exhaustive test-gpu test-gpu-engine test-sglang chaos counts bench-gpu compare lint format stubs install install-sglang tools sdk sdk-python sdk-typescript sdk-go
 .PHONY: images image-gateway image-worker image-sglang smoke
 
 demo: install
@@ -41,12 +42,13 @@ test-exhaustive: install
 
 # On a GPU host: make test-gpu EXTRAS=cuda13
 test-gpu: test-gpu-engine
-	TEST_DEVICE=cuda:0 $(BIN)/pytest tests/models/test_parity.py \
-		tests/gpu/test_bfloat16.py tests/gpu/test_restarts.py $(ARGS)
+	TEST_DEVICE=$(DEVICE) $(BIN)/pytest tests/models/test_parity.py \
+		tests/gpu/test_bfloat16.py tests/gpu/test_restarts.py tests/gpu/test_contexts.py $(ARGS)
 
-# Needs neither NIXL, CuPy nor a download.
+# Needs neither NIXL, CuPy nor a download. On a CPU: make test-gpu-engine DEVICE=emulated
 test-gpu-engine: install
-	TEST_DEVICE=cuda:0 $(BIN)/pytest tests/gpu/test_device.py tests/runner/test_runners.py $(ARGS)
+	TEST_DEVICE=$(DEVICE) $(BIN)/pytest $(if $(filter emulated,$(DEVICE)),,tests/gpu/test_device.py) \
+		tests/runner/test_runners.py tests/runner/test_tower.py tests/runner/test_sampler.py $(ARGS)
 
 test-sglang: install-sglang
 	SGLANG_PYTHON=$(SGLANG_VENV)/bin/python $(BIN)/pytest tests/workers/backends $(ARGS)
@@ -54,9 +56,13 @@ test-sglang: install-sglang
 chaos: install
 	SGLANG_PYTHON=$(SGLANG_VENV)/bin/python OMP_NUM_THREADS=1 $(BIN)/python -m tests.chaos $(ARGS)
 
+counts: install
+	OMP_NUM_THREADS=1 TRANSFORMERS_VERBOSITY=error TORCH_CPP_LOG_LEVEL=ERROR \
+		$(BIN)/python -m benchmarks.counts --jobs $(JOBS) $(ARGS)
+
 # On a GPU host: make bench-gpu EXTRAS=cuda13
-bench-gpu: install
-	$(BIN)/python -m benchmarks.gpu $(ARGS)
+bench-gpu: install $(if $(findstring sglang,$(ARGS)),install-sglang)
+	TRIPTYCH_SGLANG_PYTHON=$(SGLANG_VENV)/bin/python $(BIN)/python -m benchmarks.gpu $(ARGS)
 
 compare: install $(AIPERF_VENV)/bin/aiperf
 	$(BIN)/python benchmarks/compare.py --aiperf $(AIPERF_VENV)/bin/aiperf $(ARGS)

@@ -7,8 +7,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForImageTextToText
 
-from benchmarks.gpu.checkpoint import config_for, make_tokenizer
 from benchmarks.gpu.floors import Floors, Hardware
+from benchmarks.gpu.shapes import SHAPES
 
 ONE_FLOP_A_SECOND = Hardware("", 2, bytes_per_second=math.inf, flops_per_second=1)
 
@@ -43,6 +43,20 @@ def test_the_tower(model):
 
 def test_one_stream_of_the_7b_reads_its_weights_but_not_its_embedding_table():
     one_byte_a_second = Hardware("", 2, bytes_per_second=1, flops_per_second=math.inf)
-    floors = Floors(config_for(make_tokenizer(), layers=None), one_byte_a_second)
+    floors = Floors(SHAPES["Qwen2.5-VL-7B"](None)[1], one_byte_a_second)
     assert floors.token(context=0) == pytest.approx(14.14e9, rel=0.001)
     assert floors.token(context=1000) - floors.token(context=0) == 1000 * 56 * 1024
+
+
+def test_one_stream_reads_only_its_own_experts():
+    floors = Floors(SHAPES["Qwen3-VL-30B-A3B"](None)[1], ONE_FLOP_A_SECOND)
+    assert floors.token_items(0, streams=1) == pytest.approx(3.04e9, rel=0.01)
+    assert floors.token_items(0, streams=10_000) == pytest.approx(30.2e9, rel=0.01)
+
+
+def test_a_tower_without_windows(tiny):
+    folder = tiny("qwen3_vl")
+    model = AutoModelForImageTextToText.from_pretrained(folder, attn_implementation="eager")
+    pixels, grid = torch.zeros(8 * 12, 3 * 2 * 14 * 14), torch.tensor([[1, 8, 12]])
+    floor = Floors(model.config, ONE_FLOP_A_SECOND).tower(len(pixels))
+    assert floor == flops(model.model.visual, pixels, grid)

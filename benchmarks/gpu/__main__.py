@@ -1,4 +1,4 @@
-"""Times Qwen2.5-VL-7B on one GPU, and prints each figure as a share of the GPU's own limit.
+"""Times a Qwen model on one GPU, and prints each figure as a share of the GPU's own limit.
 
 Each topology runs in turn, then transformers' `generate`, and then each --peer. Flags that are not
 listed here go to `triptych up`. The status is 1 if Triptych failed a row or lacked a fast path.
@@ -24,11 +24,13 @@ from benchmarks.gpu.contest import Contest, report
 from benchmarks.gpu.floors import Floors, Hardware, measure_hardware
 from benchmarks.gpu.prompts import Prompts
 from benchmarks.gpu.servers import HOST, Launch
+from benchmarks.gpu.shapes import SHAPES
 from benchmarks.gpu.table import ROWS, print_table
 
 Result = TypeVar("Result")
 
 TOPOLOGIES = ["e+p+d", "e+pd", "epd"]
+TIMED_SHAPES = [name for name in SHAPES if name.startswith("Qwen")]
 PACKAGES = ["torch", "transformers", "triton", "nixl"]
 
 
@@ -36,7 +38,9 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(prog="make bench-gpu", description=__doc__, allow_abbrev=False)
     servers, rows = [*TOPOLOGIES, "generate"], [row.name for row in ROWS]
     add = parser.add_argument
-    add("--model", help="a Qwen2.5-VL checkpoint; by default, random weights at the 7B's shapes")
+    add("--model", help="a Qwen checkpoint, in place of random weights")
+    add("--shapes", default=TIMED_SHAPES[0], choices=TIMED_SHAPES, help="of the random weights")
+    add("--backend", default="hf", choices=["hf", "sglang"], help="of Triptych's topologies")
     add("--device", default="cuda:0", help="one device; default: %(default)s")
     add("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
     add("--servers", nargs="*", default=servers, choices=[*servers, "ep+d"], help="which to run")
@@ -62,8 +66,8 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
         parser.error("each server needs a name of its own")
     if options.model and options.layers:
         parser.error("--layers cuts down the random model, and not a --model")
-    if options.model and AutoConfig.from_pretrained(options.model).model_type != "qwen2_5_vl":
-        parser.error("the floors are worked out for Qwen2.5-VL only")
+    if options.model and "qwen" not in AutoConfig.from_pretrained(options.model).model_type:
+        parser.error("the towers' floors are worked out for the Qwen families only")
     return options, flags
 
 
@@ -82,16 +86,24 @@ def in_another_process(function: Callable[..., Result], *arguments: Any) -> Resu
 
 def random_model(options: argparse.Namespace) -> str:
     suffix = f"-{options.layers}-layers" if options.layers else ""
-    folder = options.output.resolve() / f"qwen2.5-vl-7b{suffix}"
+    folder = options.output.resolve() / f"{options.shapes.lower()}{suffix}"
     if not folder.exists():
         report(f"Writing {folder}")
-        in_another_process(write_checkpoint, folder, options.device, options.layers)
+        in_another_process(write_checkpoint, folder, options.shapes, options.device, options.layers)
     return str(folder)
 
 
 def launches(options: argparse.Namespace, model: str, flags: list[str]) -> list[Launch]:
     common = [f"--model={model}", f"--device={options.device}", f"--dtype={options.dtype}"]
-    up = [sys.executable, "-m", "triptych_cli", "up", *common, *flags]
+    up = [
+        sys.executable,
+        "-m",
+        "triptych_cli",
+        "up",
+        *common,
+        f"--backend={options.backend}",
+        *flags,
+    ]
     up += [f"--host={HOST}", "--http-port={port}", "--grpc-port={grpc_port}"]
     generate = [sys.executable, "-m", "benchmarks.generate_server", *common, "--port={port}"]
     ours = [
@@ -108,13 +120,13 @@ def launches(options: argparse.Namespace, model: str, flags: list[str]) -> list[
 
 
 def heading(options: argparse.Namespace, hardware: Hardware) -> str:
-    model = options.model or "Random weights at Qwen2.5-VL-7B's shapes"
+    model = options.model or f"Random weights at {options.shapes}'s shapes"
     if options.layers:
         model += f", with --layers {options.layers}"
     if options.scale != 1:
         model += f", at --scale {options.scale}"
     return (
-        f"{model}, in {options.dtype}.\n"
+        f"{model}, in {options.dtype}, with --backend {options.backend}.\n"
         f"{hardware.name}: it copies {hardware.bytes_per_second / 1e9:,.0f} GB/s, "
         f"and multiplies at {hardware.flops_per_second / 1e12:.3g} TFLOP/s.\n"
         f"{', '.join(f'{name} {version(name)}' for name in PACKAGES)}.\n"

@@ -1,4 +1,4 @@
-"""The least time in which a device could do a piece of Qwen2.5-VL's work.
+"""The least time in which a device could do a piece of a model's work.
 
 A step's floor is the longer of two times: reading its weights and KV at the speed of a copy, and
 doing its arithmetic at the speed of a large matrix product.
@@ -7,12 +7,17 @@ doing its arithmetic at the speed of a large matrix product.
 import math
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForImageTextToText
+
+from triptych.memory.layout import STATE_ITEM_BYTES, FullKv, RecurrentState, SharedKv, WindowKv
+from triptych.models.families.registry import family_for
+from triptych.runner.experts import expert_layers
 
 COPIED_BYTES = 2**30  # far more than any cache holds
 PRODUCT_SIDE = {"cuda": 8192, "cpu": 1024}
@@ -64,48 +69,79 @@ class Floors:
 
     def __init__(self, config: Any, hardware: Hardware) -> None:
         self._hardware = hardware
-        self._vision = config.vision_config
+        self._vision, self._text = config.vision_config, config.text_config
         with torch.device("meta"):
-            model = AutoModelForImageTextToText.from_config(config)
-        self._layer_weights = _count_weights(model.get_decoder().layers)
+            self._model = model = AutoModelForImageTextToText.from_config(config)
+        self._caches = family_for(config.model_type)(Path(), config).layer_caches
+        self._expert_weights = sum(map(_count_weights, expert_layers(model)))
+        self._dense_weights = _count_weights(model.get_decoder().layers) - self._expert_weights
         self._head_weights = _count_weights(model.lm_head)
-        self._merger_weights = _count_weights(model.model.visual.merger)
-        self._patch_weights = _count_weights(model.model.visual) - self._merger_weights
-        text = config.text_config
-        head_size = text.hidden_size // text.num_attention_heads
-        self._kv_items = 2 * text.num_hidden_layers * text.num_key_value_heads * head_size
-        # For one query and one key: their score, and the key's share of the weighted sum.
-        self._pair_flops = 4 * text.num_hidden_layers * text.hidden_size
 
     def token(self, context: float, streams: int = 1) -> float:
         """One decode step of `streams` answers, each with `context` tokens behind it."""
-        weights = self._layer_weights + self._head_weights
-        return self._hardware.step_seconds(
-            items_read=weights + streams * context * self._kv_items,
-            flops=streams * (2 * weights + context * self._pair_flops),
+        flops = 2 * (self._layer_weights(1) + self._head_weights)
+        for keys, cache in self._attention_layers(context):
+            flops += keys * self._pair_flops(cache)
+        return self._hardware.step_seconds(self.token_items(context, streams), streams * flops)
+
+    def token_items(self, context: float, streams: int) -> float:
+        """The weights and the KV that such a step reads. A state is read and written."""
+        own = sum(
+            2 * keys * each.kv_heads * each.head_size
+            for keys, each in self._attention_layers(context)
         )
+        states = sum(sum(each.sizes) for each in self._caches if isinstance(each, RecurrentState))
+        own += 2 * states * STATE_ITEM_BYTES / self._hardware.item_bytes
+        return self._layer_weights(streams) + self._head_weights + streams * own
 
     def prefill(self, tokens: int, prompts: int = 1) -> float:
         """Reading `prompts` prompts of `tokens` each. Only a prompt's last token needs logits."""
-        causal_pairs = tokens * (tokens + 1) / 2
-        linear_flops = 2 * (tokens * self._layer_weights + self._head_weights)
-        return self._hardware.step_seconds(
-            items_read=self._layer_weights + self._head_weights,
-            flops=prompts * (linear_flops + causal_pairs * self._pair_flops),
-        )
+        flops = 2 * (tokens * self._layer_weights(1) + self._head_weights)
+        for keys, cache in self._attention_layers(tokens):
+            flops += (tokens * keys - keys * (keys - 1) / 2) * self._pair_flops(cache)
+        read = self._layer_weights(tokens * prompts) + self._head_weights
+        return self._hardware.step_seconds(read, prompts * flops)
 
     def tower(self, patches: int) -> float:
-        """Encoding one image. The windows at its edges are counted as whole ones."""
-        vision = self._vision
+        """Encoding one image, with a Qwen's tower. The windows at its edges count as whole ones."""
+        vision, tower = self._vision, self._model.model.visual
+        patch_weights = _count_weights(tower.patch_embed) + _count_weights(tower.blocks)
+        mergers = [tower.merger, *getattr(tower, "deepstack_merger_list", ())]
+        merger_weights = sum(map(_count_weights, mergers))
+        keys = vision.depth * patches
+        if (full_layers := getattr(vision, "fullatt_block_indexes", None)) is not None:
+            window = min(patches, (vision.window_size // vision.patch_size) ** 2)
+            keys = len(full_layers) * patches + (vision.depth - len(full_layers)) * window
         tokens = patches / vision.spatial_merge_size**2
-        window_patches = min(patches, (vision.window_size // vision.patch_size) ** 2)
-        full_layers = len(vision.fullatt_block_indexes)
-        keys = full_layers * patches + (vision.depth - full_layers) * window_patches
-        linear_flops = 2 * (patches * self._patch_weights + tokens * self._merger_weights)
+        linear_flops = 2 * (patches * patch_weights + tokens * merger_weights)
         return self._hardware.step_seconds(
-            items_read=self._patch_weights + self._merger_weights,
+            items_read=patch_weights + merger_weights,
             flops=linear_flops + 4 * patches * keys * vision.hidden_size,
         )
+
+    def _layer_weights(self, tokens: int) -> float:
+        """Those that any of so many tokens uses."""
+        if not self._expert_weights:
+            return self._dense_weights
+        share = experts_share(self._text.num_experts, self._text.num_experts_per_tok, tokens)
+        return self._dense_weights + share * self._expert_weights
+
+    def _attention_layers(self, context: float) -> Iterator[tuple[float, FullKv | WindowKv]]:
+        """What each one reads: how many keys, and of what shape."""
+        for cache in self._caches:
+            if isinstance(cache, SharedKv):
+                cache = self._caches[cache.source_layer]
+            if isinstance(cache, FullKv | WindowKv):
+                yield min(context, getattr(cache, "window", context)), cache
+
+    def _pair_flops(self, cache: FullKv | WindowKv) -> int:
+        """For one query and one key: their score, and the key's share of the weighted sum."""
+        return int(4 * self._text.num_attention_heads * cache.head_size)
+
+
+def experts_share(experts: int, chosen: int, tokens: int) -> float:
+    """How much of a layer's experts some tokens use, if each chooses evenly at random."""
+    return 1 - (1 - chosen / experts) ** tokens
 
 
 def _count_weights(module: torch.nn.Module) -> int:

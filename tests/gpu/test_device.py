@@ -18,7 +18,7 @@ def test_there_is_a_gpu():
 @torch.inference_mode()
 def test_a_step_and_its_sampling_never_wait_for_the_device(tiny, family):
     inputs = runner_inputs(tiny(family), dtype=torch.bfloat16)
-    runner, batches = choose_runner(inputs, FastPaths(enabled=True), 8), steps(inputs, MIXED)
+    runner, batches = choose_runner(inputs, FastPaths(enabled=True), 8, 512), steps(inputs, MIXED)
     options = {"top_k": 9, "top_p": 0.9, "repetition_penalty": 1.1, "logprobs": 2}
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -86,7 +86,7 @@ def test_layers_that_the_pool_cannot_hold_are_refused_at_start(edited, family, c
 def test_a_language_model_that_is_not_causal_is_refused_at_start(edited, family):
     inputs = runner_inputs(edited(family, TEXT, {"is_causal": False}))
     with pytest.raises(StartupError, match="is_causal"):
-        choose_runner(inputs, FastPaths(enabled=False), 8)
+        choose_runner(inputs, FastPaths(enabled=False), 8, 512)
 
 
 def test_a_grid_is_not_resized_if_the_processor_says_so(edited):
@@ -128,7 +128,7 @@ async def test_queries_are_scaled_at_late_positions(tiny, edited):
 
 def test_dynamic_rope_is_the_stock_one_within_the_context_and_never_changes(tiny):
     inputs = runner_inputs(tiny("internvl_qwen2"), device=torch.device("cpu"))
-    choose_runner(inputs, FastPaths(enabled=False), 8)
+    choose_runner(inputs, FastPaths(enabled=False), 8, 512)
     ours = inputs.model.get_decoder().rotary_emb
     stock = reference_for(tiny("internvl_qwen2")).model.get_decoder().rotary_emb
     like, positions = torch.zeros(1), torch.arange(2 * CONTEXT_TOKENS)[None]

@@ -88,6 +88,7 @@ def test_groups_have_the_pixels_of_the_whole_video(tiny, tmp_path, family, is_ca
     settings = {"cap_pixels_per_frame": is_capped, "max_video_tokens": 9, "do_sample_frames": False}
     folder = with_video_settings(tiny(family), tmp_path / "model", **settings)
     video_family = Checkpoint(folder).family.encoder(pb.MODALITY_VIDEO)
+    images = Checkpoint(folder).family.images
     stock, generator = stock_processor(video_family, folder), np.random.default_rng(0)
     for _ in range(25):
         count, height, width = map(int, generator.integers([2, 5, 5], [12, 200, 200]))
@@ -99,7 +100,11 @@ def test_groups_have_the_pixels_of_the_whole_video(tiny, tmp_path, family, is_ca
         ]
         sampled = frames[[index for group in video_family.groups(video) for index in group]]
         whole = stock([sampled], return_tensors="pt", input_data_format="channels_last")
-        assert torch.equal(torch.cat(groups), whole["pixel_values_videos"])
+        assert groups[0].dtype == torch.uint8
+        assert torch.equal(
+            images.normalised(torch.cat(groups), video_family.normalisation),
+            whole["pixel_values_videos"],
+        )
 
 
 def test_a_short_video_gives_gemma_every_frame(tiny):

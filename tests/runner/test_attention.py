@@ -24,7 +24,8 @@ def test_attention_reads_only_a_sequences_own_slots(window):
         chunks = [Chunk(each, *span) for each, span in zip(sequences, spans, strict=True)]
         parts = [[t[slice(*span)] for t in qkv] for qkv, span in zip(tensors, spans, strict=True)]
         attention = PagedAttention(cache, pack(chunks, BlockTables(plain_layout(4), cache.device)))
-        return attention(1, *map(torch.cat, zip(*parts, strict=True)), 0.3, window)
+        query, *entries = map(torch.cat, zip(*parts, strict=True))
+        return attention(1, query, torch.stack(entries, dim=1), 0.3, window)
 
     def plain(query, key, value):
         key, value = key.repeat_interleave(2, 1), value.repeat_interleave(2, 1)

@@ -109,7 +109,7 @@ def wrong_results(patch):
 def wrong_keys(patch):
     def swapping(runner, batch, right=NativeRunner.__call__):
         logits = right(runner, batch)
-        if set(batch.query_lengths) == {1}:  # the last step, so that no logit shows it
+        if batch.query_lengths == [1]:  # the last step, so that no logit shows it
             cache = runner._model.values["cache"]
             cache[:8] = cache[:8].flip(3)
         return logits

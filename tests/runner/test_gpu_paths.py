@@ -1,18 +1,25 @@
 """What can be checked of the GPU's fast paths without one."""
 
+import json
 import subprocess
 import sys
 from collections import Counter
 from dataclasses import replace
 from functools import partial
 from itertools import count
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
+import triton.language as tl
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.jit import KernelInterface
 
 from tests.support.checkpoints import FAMILIES, WITH_EXPERTS, case
+from tests.support.emulation import H100
 from tests.support.processes import ROOT
 from tests.support.runners import (
     MIXED,
@@ -24,19 +31,16 @@ from tests.support.runners import (
     steps,
     transcript,
 )
-from triptych.runner import selection
 from triptych.runner.attention import triton_kernel
 from triptych.runner.attention.paged import PagedAttention
 from triptych.runner.batch import DrawnTokens, pack
 from triptych.runner.block_tables import BlockTables
 from triptych.runner.experts import choose_experts_kernel, expert_layers
-from triptych.runner.fast_paths import FastPaths
-from triptych.runner.gpu.fused import FusedRunner
 from triptych.runner.gpu.graphs import GraphRunner, bucket_sizes, largest_graph
 from triptych.runner.hf import HfRunner
 from triptych.runner.plan import Chunk
 from triptych.runner.sampling.sampler import draw
-from triptych.runner.self_test import SelfTest, trial_sequence
+from triptych.runner.self_test import trial_sequence
 
 CUDA = torch.device("cuda", 0)
 
@@ -51,11 +55,43 @@ class Operations(TorchDispatchMode):
         return operation(*arguments, **options or {})
 
 
+@pytest.fixture(autouse=True)
+def small_gpu(monkeypatch):
+    """Each program takes Triton's interpreter some milliseconds."""
+    gpu = SimpleNamespace(multi_processor_count=1, shared_memory_per_block_optin=0)
+    monkeypatch.setattr(triton_kernel, "_gpu", lambda device: gpu)
+    return gpu
+
+
 @pytest.mark.parametrize(
     ("family", "block_size"), [("llava_next", 16), ("qwen2_5_vl", 256), ("qwen3_vl", 5)]
 )
-def test_the_fused_step_under_tritons_interpreter(tiny, family, block_size):
-    assert_matches_stock(FusedRunner, runner_inputs(tiny(family), block_size))
+def test_the_kernel_under_tritons_interpreter(tiny, family, block_size):
+    with_kernel = partial(HfRunner, attention=triton_kernel.TritonAttention)
+    assert_matches_stock(with_kernel, runner_inputs(tiny(family), block_size))
+
+
+def test_flas_own_kernels_under_tritons_interpreter(tiny, monkeypatch):
+    """Prompts that end inside a chunk, answers beside them, and a graph's padding."""
+    from triptych.runner.gpu.delta_net import DeltaNetStates
+
+    def graphs(inputs):
+        runner = HfRunner(inputs, states=DeltaNetStates)
+        return GraphRunner(reading_lengths(runner), inputs, 4, record=lambda work: work)
+
+    def tensor_range(*bounds):  # a compiled loop counts in tensors, and fla relies on that
+        return (tl.full([], each, tl.int32) for each in range(*bounds))
+
+    monkeypatch.setattr("fla.ops.common.chunk_delta_h.range", tensor_range, raising=False)
+    monkeypatch.setattr(Autotuner, "_bench", lambda *arguments, **options: [0.0])
+    monkeypatch.setattr(Autotuner, "check_disk_cache", lambda self, key, configs, bench: bench())
+    ends = [(2, 3, 4, 5), (70, 73, 74, 75), (1, 9, 10, 11)]
+    assert_matches_stock(graphs, runner_inputs(tiny("qwen3_5_shallow")), ends)
+
+
+def reading_lengths(runner):
+    """Plain attention wants the contexts' lengths on the host, where a graph does not have them."""
+    return lambda batch: runner(replace(batch, context_lengths=batch.context_ends.tolist()))
 
 
 @pytest.mark.parametrize("family", ["gemma4", "gemma4_moe"])
@@ -66,7 +102,7 @@ def test_the_kernel_with_windows_shared_layers_and_images_that_look_ahead(tiny, 
 
 
 @pytest.mark.parametrize("window", [0, 300])
-def test_a_long_context_is_split_and_merged(window, monkeypatch):
+def test_a_long_context_is_split_and_merged(window, small_gpu):
     """The shorter contexts leave some of their splits empty."""
     torch.manual_seed(0)
     lengths, tables = [1100, 1, 257], BlockTables(plain_layout(16), torch.device("cpu"))
@@ -77,12 +113,23 @@ def test_a_long_context_is_split_and_merged(window, monkeypatch):
     slots = pack([Chunk(each, 0, len(each)) for each in sequences], tables).slot_mapping
     cache[slots // 16, 0, slots % 16] = torch.randn(len(slots), 2, 1, 16)
     batch = pack([Chunk(each, len(each) - 1, len(each)) for each in sequences], tables)
-    query, key, value = torch.randn(3, 3, 16), torch.randn(3, 1, 16), torch.randn(3, 1, 16)
-    expected = PagedAttention(cache, batch)(0, query, key, value, 0.5, window)
-    monkeypatch.setattr(triton_kernel, "_processors", lambda device: 6)
+    query, entries = torch.randn(3, 3, 16), torch.randn(3, 2, 1, 16)
+    expected = PagedAttention(cache, batch)(0, query, entries, 0.5, window)
+    small_gpu.multi_processor_count = 6
     assert triton_kernel._count_splits(3, query.device) == 4
     found = triton_kernel.paged_attention(query, cache.select(1, 0), batch, 0.5, window)
     torch.testing.assert_close(found, expected)
+
+
+def test_an_h100s_tiles_for_a_head_of_512(small_gpu):
+    torch.manual_seed(0)
+    small_gpu.shared_memory_per_block_optin = H100.shared_memory_per_block_optin
+    each = trial_sequence([1] * 70, 1, plain_layout(16), count())
+    batch = pack([Chunk(each, 0, 70)], BlockTables(plain_layout(16), torch.device("cpu")))
+    cache = torch.full((5, 1, 16, 2, 1, 512), torch.nan).half()
+    arguments = 0, torch.randn(70, 2, 512).half(), torch.randn(70, 2, 1, 512).half(), 0.05, None
+    found = triton_kernel.TritonAttention(cache, batch)(*arguments)
+    torch.testing.assert_close(found, PagedAttention(cache, batch)(*arguments), atol=3e-3, rtol=0)
 
 
 def test_the_kernel_compiles_for_real_gpus(monkeypatch):
@@ -90,9 +137,29 @@ def test_the_kernel_compiles_for_real_gpus(monkeypatch):
     command = [sys.executable, "-m", "tests.runner.triton_offline"]
     result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert result.returncode == 0, result.stderr
-    shared_bytes = list(map(int, result.stdout.split()))
-    assert len(shared_bytes) == 7  # a decode step has two kernels
-    assert max(shared_bytes) <= 99 * 1024  # all that a consumer card has
+    kernels = [SimpleNamespace(**json.loads(line)) for line in result.stdout.splitlines()]
+    assert len(kernels) == 10  # a decode step has two
+    for each in kernels:
+        assert each.shared_bytes <= each.most_shared_bytes, each
+        if each.capability == 90:
+            assert each.uses_wgmma == each.is_for_prompts, each
+            assert each.spilled_bytes <= (512 if each.head_size == 512 else 0), each
+
+
+def test_a_mixed_step_launches_few_idle_programs(monkeypatch):
+    class Kernel:
+        def __getitem__(self, grid):
+            grids.append(grid)
+            return lambda *arguments, **options: None
+
+    grids, lengths = [], [*[1] * 255, 7937]
+    monkeypatch.setattr(triton_kernel, "_attend", Kernel())
+    batch = MagicMock(query_lengths=lengths)
+    query, cache = torch.empty(8192, 28, 128, device="meta"), torch.empty(1, 16, 2, 4, 128)
+    triton_kernel.paged_attention(query, cache, batch, 1, 0)
+    busy = sum(-(-7 * each // 64) for each in lengths)
+    assert grids == [(1152, 4)]
+    assert busy == 1124
 
 
 @pytest.mark.parametrize(
@@ -107,11 +174,11 @@ def test_buckets(most, expected):
 def test_padding_changes_no_logit_and_no_slot(tiny, family):
     """A graph sees only its fixed tensors, and so does the step that stands in for one here."""
     inputs, sizes = runner_inputs(tiny(family)), []
-    stock = HfRunner(inputs)
+    stock = reading_lengths(HfRunner(inputs))
 
     def step(batch):
         sizes.append(len(batch.token_ids))
-        return stock(replace(batch, context_lengths=batch.context_ends.tolist()))
+        return stock(batch)
 
     def graphs(inputs):
         runner = GraphRunner(step, inputs, 10, record=lambda work: work)
@@ -122,27 +189,6 @@ def test_padding_changes_no_logit_and_no_slot(tiny, family):
     ends = [[min(6 + 3 * at + step, 7 + 4 * at) for step in range(12)] for at in range(11)]
     assert_matches_stock(graphs, inputs, ends)
     assert sizes[1:] == [11, 10, 10, 8, 8, 8, 8, 4, 4, 2, 1]
-
-
-def test_when_graphs_cannot_be_recorded_the_fused_step_stays(tiny, monkeypatch):
-    monkeypatch.setattr("triptych.runner.self_test.MAX_PROMPT_TOKENS", 8)  # the interpreter is slow
-    with torch.inference_mode():
-        inputs, paths = runner_inputs(tiny("llava")), FastPaths(enabled=True)
-        runner = selection._on_gpu(inputs, SelfTest(inputs), paths, 4)
-    assert isinstance(runner, FusedRunner)
-    assert [bool(problem) for problem in paths.problems.values()] == [False, True]
-
-
-def test_a_model_that_the_fused_step_cannot_run_keeps_the_kernel_and_graphs(tiny, monkeypatch):
-    monkeypatch.setattr("triptych.runner.self_test.MAX_PROMPT_TOKENS", 8)
-    monkeypatch.setattr(selection, "GraphRecorder", lambda: lambda work: work)
-    inputs, paths = runner_inputs(tiny("qwen3_vl")), FastPaths(enabled=True)
-    inputs.model.get_decoder().config.hidden_act = "another"
-    with torch.inference_mode():
-        runner = selection._on_gpu(inputs, SelfTest(inputs), paths, 4)
-    assert isinstance(runner, GraphRunner)
-    in_use = [name for name, problem in paths.problems.items() if not problem]
-    assert in_use == ["attention kernel", "CUDA graphs"]
 
 
 @pytest.fixture
@@ -156,6 +202,9 @@ def fake_gpu(monkeypatch):
 
     monkeypatch.setattr(triton_kernel, "paged_attention", attention)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)  # it needs a driver
+    monkeypatch.setattr(
+        KernelInterface, "__getitem__", lambda *grid: lambda *_, **__: None
+    )  # fla's
     # An H100.
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
     return FakeTensorMode(allow_non_fake_inputs=True)
@@ -177,11 +226,7 @@ def test_the_step_stays_on_the_device_and_never_waits_for_it(tiny, family, fake_
     inputs = runner_inputs(tiny(family), dtype=torch.bfloat16)
     with fake_gpu:
         inputs = moved(inputs)
-        if family == "qwen3_vl_moe":  # transformers adds deepstack features by a mask, which waits
-            inputs = replace(inputs, embeddings=None)
         step, batches = HfRunner(inputs, triton_kernel.TritonAttention), steps(inputs, MIXED)
-        if inputs.family.fits_fused_steps:
-            step = FusedRunner(inputs)
         logits, _ = results(GraphRunner(step, inputs, 8, lambda work: work), inputs, batches)
         assert (logits.device, len(logits)) == (CUDA, 17)
         with pytest.raises(RuntimeError, match="device"):

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from tests.support.checkpoints import FAMILIES
+from tests.support.emulation import emulate_gpu, forbid_plain_fallback
 from tests.support.reference import assert_same_tokens, reference_for
 from tests.support.runners import (
     DEVICE,
+    IS_EMULATED,
     assert_matches_stock,
     plain_layout,
     runner_inputs,
@@ -19,20 +21,35 @@ from triptych.errors import StartupError
 from triptych.runner.batch import pack
 from triptych.runner.block_tables import BlockTables
 from triptych.runner.fast_paths import FastPaths
+from triptych.runner.gpu.selection import gpu_runner
 from triptych.runner.plan import Chunk
 from triptych.runner.sampling.sampler import sample
 from triptych.runner.selection import choose_runner
 
-ON_GPU = DEVICE.type == "cuda"
-PATHS = ["fused step", "CUDA graphs"] if ON_GPU else ["native step"]
-PATHS_OF_OTHER_LAYERS = ["attention kernel", "CUDA graphs"] if ON_GPU else []
+ON_GPU = DEVICE.type == "cuda" or IS_EMULATED
 DTYPES = [torch.float32, torch.bfloat16, torch.float16] if ON_GPU else [torch.float32]
+if IS_EMULATED:
+    DTYPES = [torch.bfloat16]
 
 
+@pytest.fixture(autouse=True)
+def device(monkeypatch):
+    if IS_EMULATED:
+        emulate_gpu(monkeypatch, with_inductor=True)
+    forbid_plain_fallback(monkeypatch)
+
+
+@torch.inference_mode()
 def chosen(inputs):
-    runner = choose_runner(inputs, paths := FastPaths(enabled=True), most_sequences=20)
-    expected = PATHS if inputs.family.fits_fused_steps else PATHS_OF_OTHER_LAYERS
-    assert paths.problems == dict.fromkeys(expected, "")
+    choose = gpu_runner if IS_EMULATED else choose_runner
+    runner = choose(inputs, paths := FastPaths(enabled=True), most_sequences=20, most_tokens=512)
+    lost = {name: problem for name, problem in paths.problems.items() if problem}
+    if inputs.layout.state and inputs.layout.block_size == 1 and ON_GPU:
+        assert "with this --block-size" in lost.pop("recurrent kernels")
+        assert "need the recurrent kernels" in lost.pop("compiled layers")
+    assert not lost
+    assert ("CUDA graphs" in paths.problems) == ON_GPU
+    assert ("native step" in paths.problems) == (inputs.family.fits_native_step and not ON_GPU)
     return runner
 
 
@@ -82,4 +99,4 @@ def test_an_attention_argument_that_is_not_served_is_refused_at_start(tiny, argu
     attention = inputs.model.get_decoder().layers[-1].self_attn
     attention.forward = partial(attention.forward, **argument)
     with pytest.raises(StartupError, match=next(iter(argument))):
-        choose_runner(inputs, FastPaths(enabled=False), 8)
+        choose_runner(inputs, FastPaths(enabled=False), 8, 64)

@@ -14,9 +14,10 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from tests.support.runners import transcript
+from tests.support.emulation import emulate_gpu, forbid_plain_fallback
+from tests.support.runners import DEVICE, IS_EMULATED, transcript
 from triptych.models.checkpoint import Checkpoint
-from triptych.runner.sampling.filters import apply_filters
+from triptych.runner.sampling.filters import apply_filters, compile_top_p
 from triptych.runner.sampling.penalties import penalise
 from triptych.runner.sampling.sampler import sample
 from triptych.runner.sampling.token_counts import TokenCounts
@@ -139,3 +140,18 @@ def test_counts_kept_between_steps_equal_those_read_afresh():
         torch.testing.assert_close(logits, expected)
         for each in batch:
             each.append(rng.randrange(50))
+
+
+def test_compiled_top_p_draws_the_same_tokens_at_any_batch_size(monkeypatch):
+    if DEVICE.type == "cpu":
+        emulate_gpu(monkeypatch, with_inductor=IS_EMULATED)
+    forbid_plain_fallback(monkeypatch)
+    logits = torch.randn(40, 5000, device=DEVICE)
+    batches = [
+        [transcript(1, seed=seed, top_p=0.9, top_k=top_k) for seed in range(count)]
+        for count in (1, 2, 40)
+        for top_k in (0, 50)
+    ]
+    expected = [sample(logits[: len(each)].clone(), each) for each in batches]
+    compile_top_p(5000, DEVICE)
+    assert [sample(logits[: len(each)].clone(), each) for each in batches] == expected

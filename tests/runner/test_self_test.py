@@ -6,78 +6,109 @@ import pytest
 import torch
 
 from tests.support.checkpoints import FAMILIES, WITH_EXPERTS, case
+from tests.support.emulation import (
+    emulate_gpu,
+    forbid_plain_fallback,
+    recurrent_rule,
+    rounding_kernel,
+)
 from tests.support.runners import assert_matches_stock, runner_inputs
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.loading import load_encoder
-from triptych.runner import selection
+from triptych.runner import projections
 from triptych.runner.attention import triton_kernel
 from triptych.runner.fast_paths import FastPaths
+from triptych.runner.gpu import selection
+from triptych.runner.gpu.graphs import GraphRunner
 from triptych.runner.hf import HfRunner
-from triptych.runner.self_test import SelfTest
 from triptych.runner.vision import packed_attention
 
-
-def rounding_kernel(query, cache, batch, scale, window, blind_to=0):
-    """It rounds where the GPU's does, which Triton's interpreter cannot in bfloat16."""
-    outputs, block_size = [], cache.shape[1]
-    for index, own in enumerate(query.split(batch.query_lengths)):
-        end, start = int(batch.context_ends[index]), int(batch.query_starts[index])
-        positions = torch.arange(end - len(own), end)[:, None]
-        at = torch.arange(max(0, end - len(own) - window + 1) if window else 0, end)
-        stored = cache[batch.block_tables[index, at // block_size], at % block_size].float()
-        keys, values = stored.repeat_interleave(own.shape[1] // stored.shape[2], 2).unbind(1)
-        last = positions if batch.horizons is None else batch.horizons[start:][: len(own), None]
-        is_seen = (at <= (last - blind_to).clamp(min=0)) & (positions - at < (window or end))
-        scores = torch.einsum("qhd,khd->hqk", own.float(), keys) * scale
-        weights = scores.masked_fill(~is_seen, -torch.inf).softmax(2).to(query.dtype).float()
-        outputs.append(torch.einsum("hqk,khd->qhd", weights, values))
-    return torch.cat(outputs).to(query.dtype)
+EVERY_PATH = {"attention kernel", "FlashAttention", "compiled layers", "CUDA graphs"}
 
 
 @pytest.fixture(autouse=True)
 def emulated_gpu(monkeypatch):
-    monkeypatch.setattr(triton_kernel, "paged_attention", rounding_kernel)
-    monkeypatch.setattr(selection, "GraphRecorder", lambda: lambda work: work)
+    emulate_gpu(monkeypatch)
+    forbid_plain_fallback(monkeypatch)
+    monkeypatch.setattr(selection, "compile_top_p", lambda *arguments: None)  # tested by itself
 
 
 @torch.inference_mode()
-def on_gpu(inputs):
-    inputs.family.prepare_decoder(inputs.model.get_decoder())
+def on_gpu(tiny_folder, block_size=16):
+    """The runner, its inputs, and the problem of each path that it lacks."""
+    inputs = runner_inputs(tiny_folder, block_size, torch.bfloat16)
     images, paths = inputs.embeddings.clone(), FastPaths(enabled=True)
-    runner = selection._on_gpu(inputs, SelfTest(inputs), paths, 8)
+    runner = selection.gpu_runner(inputs, paths, 8, 512)
     inputs.embeddings.copy_(images)
-    return runner, paths.problems
+    lost = {name: problem for name, problem in paths.problems.items() if problem}
+    assert lost or paths.problems.keys() >= EVERY_PATH
+    return runner, inputs, lost
 
 
-@pytest.mark.parametrize("family", [*map(case, dict.fromkeys([*FAMILIES, *WITH_EXPERTS]))])
-def test_a_right_kernel_passes_and_then_matches_on_mixed_steps(tiny, family):
-    inputs = runner_inputs(tiny(family), dtype=torch.bfloat16)
-    runner, problems = on_gpu(inputs)
-    assert list(problems.values()) == ["", ""]
+@pytest.mark.parametrize(
+    ("family", "block_size"), [*(case(each, 16) for each in FAMILIES), ("qwen3_vl_moe", 256)]
+)
+def test_right_kernels_pass_and_then_match_with_no_more_compiling(tiny, family, block_size):
+    runner, inputs, lost = on_gpu(tiny(family), block_size)
+    assert not lost
     assert_matches_stock(lambda inputs: runner, inputs)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", range(1, 6))
 @pytest.mark.parametrize("family", ["gemma4", *WITH_EXPERTS])
 def test_a_model_that_magnifies_rounding_fails_no_right_kernel(tiny, family, seed):
-    _, problems = on_gpu(runner_inputs(tiny(family, seed), dtype=torch.bfloat16))
-    assert list(problems.values()) == ["", ""]
+    assert not on_gpu(tiny(family, seed))[2]
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", *WITH_EXPERTS])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma4_moe"])
 def test_a_mask_that_is_off_by_one_is_caught(tiny, family, monkeypatch):
     monkeypatch.setattr(triton_kernel, "paged_attention", partial(rounding_kernel, blind_to=1))
-    runner, problems = on_gpu(runner_inputs(tiny(family), dtype=torch.bfloat16))
-    assert runner is None
-    assert "differ from the plain path's" in problems["attention kernel"]
+    runner, inputs, lost = on_gpu(tiny(family))
+    assert "differ from the plain path's" in lost["attention kernel"]
+    assert runner.attention is HfRunner(inputs).attention
 
 
-@pytest.mark.parametrize("family", WITH_EXPERTS)
-def test_a_graph_that_does_nothing_is_caught(tiny, family, monkeypatch):
+def test_a_kernel_that_is_wrong_only_for_long_contexts_is_caught(tiny, monkeypatch):
+    def kernel(query, cache, batch, scale, window):
+        return rounding_kernel(query, cache, batch, scale, window or 512)
+
+    monkeypatch.setattr(triton_kernel, "paged_attention", kernel)
+    assert "differ from the plain path's" in on_gpu(tiny("llava"))[2]["attention kernel"]
+
+
+def test_a_recurrent_kernel_that_stores_no_state_is_caught(tiny, monkeypatch):
+    def forgetful(*tensors, initial_state, **options):
+        recurrent_rule(*tensors, initial_state=initial_state.clone(), **options)
+
+    monkeypatch.setattr("triptych.runner.gpu.delta_net.fused_recurrent_kda_fwd", forgetful)
+    runner, inputs, lost = on_gpu(tiny("qwen3_5_shallow"))
+    assert "its states differ" in lost["recurrent kernels"]
+    assert isinstance(runner, GraphRunner)
+    assert_matches_stock(lambda inputs: runner, inputs)
+
+
+@pytest.mark.parametrize("family", ["llava", "gemma4_moe"])
+@pytest.mark.parametrize("names", [("q_proj", "k_proj"), ("gate_proj", "up_proj")], ids=str)
+def test_a_layer_that_is_compiled_wrongly_is_caught(tiny, family, names, monkeypatch):
+    def stack_with_a_shift(model):
+        projections.stack_projections(model)
+        for name, module in model.named_modules():
+            if name.endswith(names[1]):
+                module._start -= 1
+
+    monkeypatch.setattr(selection, "stack_projections", stack_with_a_shift)
+    runner, inputs, lost = on_gpu(tiny(family))
+    assert list(lost) == ["compiled layers"]
+    assert "differ from the plain path's" in lost["compiled layers"]
+    assert_matches_stock(lambda inputs: runner, inputs)
+
+
+def test_a_graph_that_does_nothing_is_caught(tiny, monkeypatch):
     monkeypatch.setattr(selection, "GraphRecorder", lambda: lambda work: lambda: None)
-    runner, problems = on_gpu(runner_inputs(tiny(family), dtype=torch.bfloat16))
+    runner, _, lost = on_gpu(tiny("qwen3_vl_moe"))
     assert isinstance(runner, HfRunner)
-    assert "differ from the plain path's" in problems["CUDA graphs"]
+    assert "differ from the plain path's" in lost["CUDA graphs"]
 
 
 def test_a_towers_kernel_that_is_wrong_only_for_whole_images_is_caught(tiny, monkeypatch):

@@ -1,5 +1,9 @@
-"""Compiles the attention kernels to machine code without a GPU, and prints their shared memory."""
+"""Compiles the attention kernels to machine code without a GPU, and describes each."""
 
+import json
+import re
+import subprocess
+from tempfile import NamedTemporaryFile
 from types import SimpleNamespace
 
 import torch
@@ -8,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from triptych.runner.attention import triton_kernel
 
+SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 # Compute capability, type, heads, KV heads, head size, window and new tokens.
 CASES = [
     (90, torch.bfloat16, 28, 4, 128, 0, 1),
@@ -16,6 +21,8 @@ CASES = [
     (80, torch.float32, 9, 3, 80, 0, 100),
     (90, torch.bfloat16, 32, 16, 256, 1024, 100),
     (86, torch.bfloat16, 32, 4, 512, 0, 100),
+    (90, torch.bfloat16, 32, 4, 512, 0, 100),
+    (90, torch.bfloat16, 32, 4, 512, 0, 1),
 ]
 
 
@@ -26,15 +33,30 @@ class Compiling:
     def __getitem__(self, grid):
         def warm_up(*arguments, **constants):
             compiled = self._kernel.warmup(*arguments, grid=grid, **constants)
-            assert compiled.asm["cubin"]
-            print(compiled.metadata.shared)
+            with NamedTemporaryFile() as file:
+                file.write(compiled.asm["cubin"])
+                file.flush()
+                command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+                usage = subprocess.check_output(command, text=True)
+            facts = {
+                "capability": capability,
+                "head_size": size,
+                "is_for_prompts": tokens > 1,
+                "shared_bytes": compiled.metadata.shared,
+                "most_shared_bytes": SHARED_BYTES[capability],
+                "uses_wgmma": "wgmma" in compiled.asm["ptx"],
+                "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+            }
+            print(json.dumps(facts))
 
         return warm_up
 
 
 triton_kernel._attend = Compiling(triton_kernel._attend)
 triton_kernel._merge = Compiling(triton_kernel._merge)
-triton_kernel._processors = lambda device: 132
+triton_kernel._gpu = lambda device: SimpleNamespace(
+    multi_processor_count=132, shared_memory_per_block_optin=SHARED_BYTES[capability]
+)
 for capability, dtype, heads, kv_heads, size, window, tokens in CASES:
     driver = SimpleNamespace(
         get_current_device=lambda number=capability: number,

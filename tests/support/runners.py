@@ -14,14 +14,16 @@ from triptych.protocol.sampling_params import SamplingParams
 from triptych.runner.batch import pack
 from triptych.runner.block_tables import BlockTables
 from triptych.runner.fast_paths import check_close
+from triptych.runner.gpu.comparisons import comparing_attention, comparing_layers, comparing_states
 from triptych.runner.gpu.graphs import GraphRunner
 from triptych.runner.hf import ATTENTION, HfRunner
 from triptych.runner.interface import RunnerInputs
 from triptych.runner.plan import Chunk
 from triptych.runner.sampling.transcript import Transcript
-from triptych.runner.self_test import compared_with_plain, trial_sequence
+from triptych.runner.self_test import trial_sequence
 
-DEVICE = torch.device(os.environ.get("TEST_DEVICE", "cpu"))  # `make test-gpu` sets it
+IS_EMULATED = os.environ.get("TEST_DEVICE") == "emulated"  # `make test-gpu-engine` sets it
+DEVICE = torch.device("cpu" if IS_EMULATED else os.environ.get("TEST_DEVICE", "cpu"))
 IMAGE_ROWS = 8
 
 
@@ -82,7 +84,8 @@ def results(runner, inputs, batches):
 
 
 def assert_matches_stock(make_runner, inputs, ends=MIXED):
-    batches = steps(inputs, ends)
+    with torch.inference_mode():  # as a worker packs them, and as the compiled code expects
+        batches = steps(inputs, ends)
     expected = results(HfRunner(inputs), inputs, batches)
     runner = make_runner(inputs)
     if inputs.cache.dtype != torch.float32:  # each part by itself, or rounding would hide all else
@@ -90,8 +93,9 @@ def assert_matches_stock(make_runner, inputs, ends=MIXED):
             plain = results(runner.without_graphs(), inputs, batches)
             assert_same_results(results(runner, inputs, batches), plain, inputs, batches)
             runner = runner._step
-        if isinstance(runner, HfRunner):
-            runner = HfRunner(inputs, compared_with_plain(runner._attention))
+        results(comparing_layers(runner), inputs, batches)
+        results(comparing_states(runner), inputs, batches)
+        runner = comparing_attention(runner)
     assert_same_results(results(runner, inputs, batches), expected, inputs, batches)
 
 

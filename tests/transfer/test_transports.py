@@ -3,6 +3,7 @@
 import os
 import secrets
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import files
 from unittest.mock import patch
 
 import pytest
@@ -45,3 +46,14 @@ async def test_a_doubt_is_stated(peer):
     decoders = [await peer(remote) for remote in (False, True, False)]
     for _ in range(2):
         assert [await prefill.write_to(each) for each in decoders] == ["cma", "tcp", "cma or tcp"]
+
+
+def test_ucx_keeps_no_mapping_of_a_peers_gpu_memory():
+    """With its cache, a dead worker's pool would stay in the GPU that its successor needs."""
+    with patch.dict(os.environ), ThreadPoolExecutor(1) as thread:
+        os.environ.pop("UCX_CUDA_IPC_CACHE", None)
+        NixlAgent(secrets.token_hex(8), thread, loopback_only=True)
+        assert os.environ["UCX_CUDA_IPC_CACHE"] == "n"
+    # UCX loads its CUDA module only on a GPU host, so this is what shows that it has the option.
+    module = next(each for each in files("nixl-cu13") if each.name.startswith("libuct_cuda.so"))
+    assert b"Enable remote IPC memory handle mapping cache" in module.read_binary()

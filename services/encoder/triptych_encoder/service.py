@@ -21,9 +21,8 @@ from triptych.protocol.ranges import total_count
 from triptych.rpc.admission import QueueLimit
 from triptych.rpc.interceptor import Context
 from triptych.rpc.tasks import first_of
-from triptych.runner.cpu.tower import speed_up_tower
 from triptych.runner.vision.export import export_file
-from triptych.runner.vision.packed_attention import use_packed_attention
+from triptych.runner.vision.selection import speed_up_tower
 from triptych.runner.vision.tower import VisionTower
 from triptych.settings import EncoderSettings
 from triptych.telemetry.tracing import span
@@ -244,19 +243,17 @@ async def add_encoder(worker: Worker, settings: EncoderSettings) -> None:
     worker.checkpoint.family.images.expand(512, 512, low_detail=False)  # a bad processor fails now
     pool = await worker.embedding_pool(settings)
     model = await device.run(load_encoder, worker.checkpoint, device.dtype, device.torch)
-    await device.run(speed_up_tower, model, worker.fast_paths)
-    if worker.checkpoint.family.images.packs_images:
-        await device.run(use_packed_attention, model, worker.fast_paths)
-    await _warm_up(worker, settings, model)
+    trial = VisionTower(model, pool, save=None)  # apart, so that nothing is counted or kept
+    await device.run(speed_up_tower, trial, worker.checkpoint.family.images, worker.fast_paths)
+    await _warm_up(worker, settings, trial)
     service = EncoderService(worker, settings, pool, model)
     worker.server.add(service)
     worker.stages.append(service)
 
 
-async def _warm_up(worker: Worker, settings: EncoderSettings, model: object) -> None:
-    """Takes one image through a tower of its own, with no store, so nothing is counted or kept."""
+async def _warm_up(worker: Worker, settings: EncoderSettings, tower: VisionTower) -> None:
+    """Takes one image all the way from its file."""
     family = worker.checkpoint.family
-    tower = VisionTower(model, await worker.embedding_pool(settings), save=None)
     file = MediaFile(sample_image(), 0, pb.IMAGE_DETAIL_LOW, Resolution(family, settings))
     queue = QueueLimit("bytes", "--max-queued-bytes", lambda: settings.max_queued_bytes)
     try:

@@ -40,8 +40,8 @@ class Family:
     encoder_modules: ClassVar[tuple[str, ...]]
     language_module: ClassVar[str] = "language_model"
     position_axes: ClassVar[int] = 1
-    # Whether its decoder layers are built like Llama's, the one shape that the fused steps run.
-    fits_fused_steps: bool = True
+    # Whether its decoder layers are built like Llama's, the one shape that the native step runs.
+    fits_native_step: bool = True
     # Whether SGLang takes this family's embeddings and then matches transformers.
     runs_on_sglang: ClassVar[bool] = False
 
@@ -108,6 +108,6 @@ class Family:
         if self.serves_dynamic_rope and decoder.rotary_emb.rope_type == "dynamic":
             decoder.rotary_emb.rope_type = "default"
 
-    def decoder_arguments(self, is_image: Tensor, image_rows: Tensor) -> dict[str, Any]:
-        """What the language model needs from embedding rows beyond `inputs_embeds`."""
+    def decoder_arguments(self, image_indices: Tensor, image_rows: Tensor) -> dict[str, Any]:
+        """What the language model needs, beyond `inputs_embeds`, of the rows at these tokens."""
         return {}

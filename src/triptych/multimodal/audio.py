@@ -57,7 +57,7 @@ class AudioProcessor(MediaProcessor):
         encoder, span = self._encoder, self._span(units.item.message.page.number or 1)
         samples = await self.reader.call("samples", encoder.sampling_rate, span)
         features = await self.context.run(encoder.preprocess, samples)
-        return [(units.key, Pixels(encoder, [features], self._store_key(units.key)))]
+        return [(units.key, Pixels(encoder, [features], None, self._store_key(units.key)))]
 
     @property
     def _encoder(self) -> AudioEncoder:

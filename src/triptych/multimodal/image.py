@@ -16,6 +16,7 @@ from triptych.media.image.decoding import (
 )
 from triptych.models.encoders.encoder import Tile, Tiling
 from triptych.models.encoders.image import ImageEncoder
+from triptych.models.encoders.pixels import PIXELS
 from triptych.multimodal.item import MediaFile, MediaItem, Pixels, TowerInput, Units
 from triptych.multimodal.keys import CacheKeys, revised_image_key, tile_key
 from triptych.multimodal.processor import MediaContext, MediaProcessor, ReadStore
@@ -97,10 +98,11 @@ class ImageProcessor(MediaProcessor):
             return [(units.key, stored)]
         image, encoder = decode(), self.context.family.images
         tiles = self._preprocess(item, image)
-        keys = [
-            tile_key(tile, units.salt) for tile in tiles if encoder.tiling is Tiling.INTERLEAVED
+        keys = [self._key(tile, units) for tile in tiles if encoder.tiling is Tiling.INTERLEAVED]
+        store_as = self._store_key(store_key)
+        return [
+            (units.key, Pixels(encoder, tiles, encoder.normalisation, store_as, image.size, keys))
         ]
-        return [(units.key, Pixels(encoder, tiles, self._store_key(store_key), image.size, keys))]
 
     def _cut_tiles(
         self, units: Units, decoder: Decoder, read_store: ReadStore
@@ -108,21 +110,25 @@ class ImageProcessor(MediaProcessor):
         tiles, due = self._preprocess(units.item, decoder[0]()), units.item.separate_tiles
         if len(tiles) != due:
             raise InvalidRequest(f"it has {len(tiles)} tiles where {due} were due")
+        encoder = self.context.family.images
         inputs: list[tuple[bytes, TowerInput]] = []
         for index in units.indices:
             # Copied, or one waiting tile would keep all the others in memory.
             tile = {name: tensor.clone() for name, tensor in tiles[index].items()}
-            stored = read_store(key := tile_key(tile, units.salt))
-            pixels = Pixels(self.context.family.images, [tile], self._store_key(key))
+            stored = read_store(key := self._key(tile, units))
+            pixels = Pixels(encoder, [tile], encoder.normalisation, self._store_key(key))
             inputs.append((key, pixels if stored is None else stored))
         return inputs
 
+    def _key(self, tile: Tile, units: Units) -> bytes:
+        """Embedding stores hold tiles by their floats."""
+        encoder = self.context.family.images
+        floats = encoder.normalised(tile[PIXELS], encoder.normalisation)
+        return tile_key(tile | {PIXELS: floats}, units.salt)
+
     def _preprocess(self, item: MediaItem, image: Image) -> list[Tile]:
-        encoder = self._encoder(item)
         try:
-            if encoder.tiling is Tiling.NONE:
-                return [dict(encoder.preprocess([image], _is_low(item)))]
-            return encoder.split_into_tiles(image, _is_low(item))
+            return self._encoder(item).split_into_tiles(image, _is_low(item))
         except ValueError as error:  # how processors refuse a size
             raise InvalidRequest(f"it cannot be preprocessed: {error}") from None
 

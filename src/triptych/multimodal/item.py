@@ -10,6 +10,7 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.media.sources import Attachment
 from triptych.models.encoders.encoder import Encoder, Tile
+from triptych.models.encoders.pixels import Normalisation
 from triptych.models.encoders.placeholders import Placeholders
 from triptych.multimodal.keys import image_key
 from triptych.multimodal.resolution import Resolution
@@ -110,6 +111,7 @@ class Pixels:
 
     encoder: Encoder
     tiles: list[Tile]  # its interleaved tiles, or else the processor's one output for it
+    normalisation: Normalisation | None  # of the tiles' bytes; audio has none
     store_key: bytes | None  # where the embedding store is to keep its embeddings
     size: tuple[int, int] = (0, 0)
     tile_keys: list[bytes] = field(default_factory=list)  # of interleaved tiles

@@ -81,7 +81,8 @@ class VideoProcessor(MediaProcessor):
                 tile = self._encoder.preprocess([decoded[number] for number in group], self._video)
             except ValueError as error:  # how processors refuse a size
                 raise InvalidRequest(f"its frames cannot be preprocessed: {error}") from None
-            return Pixels(self.context.family.images, [tile], self._store_key(key), units.item.size)
+            images, normalisation = self.context.family.images, self._encoder.normalisation
+            return Pixels(images, [tile], normalisation, self._store_key(key), units.item.size)
 
         made = {key: await self.context.run(input_of, key) for key in inputs}
         return [(key, made[key]) for key in keys]

@@ -15,6 +15,8 @@ TURNED_OFF = "--no-fast-paths is set"
 # As fractions of the norm of one token's values. On SmolVLM, right results differ by under a fifth
 # of these, and a mask that is off by one differs by over 1.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
+# Of a token's length. A few tokens grow so long that a layer adds less than their last bit.
+LEAST_ADDED = 0.1
 
 
 class FastPaths:
@@ -46,9 +48,27 @@ def check_close(what: str, found: Tensor, expected: Tensor) -> None:
     """
     if found.shape != expected.shape:
         raise ArithmeticError(f"its {what} have the shape {found.shape}, not {expected.shape}")
-    tolerance = TOLERANCES[expected.dtype]
+    check_errors(what, relative_errors(found, expected), expected.dtype)
+
+
+def relative_errors(found: Tensor, expected: Tensor) -> Tensor:
     found, expected = found.float().flatten(1), expected.float().flatten(1)
-    relative_errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
-    error = float(relative_errors.max())
-    if not error <= tolerance:
+    errors: Tensor = (found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
+    return errors
+
+
+def layer_errors(found: Tensor, expected: Tensor, inputs: Tensor) -> Tensor:
+    """Each token's error against what a layer adds, since the residual would hide a wrong one."""
+    error, added, whole = (
+        each.float().norm(dim=-1).flatten()
+        for each in (found - expected, expected - inputs, expected)
+    )
+    errors: Tensor = error / added.maximum(LEAST_ADDED * whole)
+    return errors
+
+
+def check_errors(what: str, errors: Tensor, dtype: torch.dtype, spared: float = 0) -> None:
+    """`spared` is the share of them that may be over the tolerance. None may be NaN."""
+    error = float(errors.quantile(1 - spared, interpolation="lower"))
+    if not error <= TOLERANCES[dtype]:
         raise ArithmeticError(f"its {what} differ from the plain path's by {error:.2%}")

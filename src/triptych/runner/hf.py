@@ -1,5 +1,8 @@
-"""The plain forward step: transformers' own layers, with paged attention plugged in."""
+"""The forward step on transformers' own layers, with the paged pool plugged in."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,58 +13,92 @@ from triptych.runner.attention.layers import LayerAttention
 from triptych.runner.attention.paged import PagedAttention
 from triptych.runner.batch import Batch
 from triptych.runner.interface import AttentionFactory, RunnerInputs
-from triptych.runner.recurrent import PagedStates, use_paged_states
+from triptych.runner.recurrent import PagedStates, RecurrentStep
 
 ATTENTION = "triptych_paged"  # load the language model with this attention implementation
 # The model's own arguments, which it hands on to attention and which mean nothing there.
-PASSED_THROUGH = {"position_ids", "use_cache", "paged_states"}
+PASSED_THROUGH = {"position_ids", "use_cache"}
+
+# One layer's way to the pool: its attention, or its `RecurrentStep`.
+Paged = Callable[..., Tensor]
 
 
 class UnsupportedAttention(NotImplementedError):
     """An argument, such as a soft cap, that paged attention lacks. To drop it would be wrong."""
 
 
+def call_layer(layer: Any, paged: Paged, *arguments: Any, **options: Any) -> Tensor:
+    hidden: Tensor = type(layer).forward(layer, *arguments, paged=paged, **options)
+    return hidden
+
+
+@dataclass(frozen=True)
 class HfRunner:
     """The runner of any family: transformers' own layers, reading and writing the paged pool.
 
-    With attention in plain torch, it is the reference for every other runner.
+    With its defaults it is all plain torch, and the reference for every other runner.
     """
 
-    def __init__(self, inputs: RunnerInputs, attention: AttentionFactory = PagedAttention) -> None:
-        self._inputs = inputs
-        self._attention = attention
-        self._decoder = inputs.model.get_decoder()
-        self._head = inputs.model.lm_head
-        use_paged_states(self._decoder, inputs.layout)
+    inputs: RunnerInputs
+    attention: AttentionFactory = PagedAttention
+    states: Callable[[RunnerInputs, Batch], PagedStates] = PagedStates
+    call_layer: Callable[..., Tensor] = call_layer
+
+    def __post_init__(self) -> None:
+        decoder, layout = self.inputs.model.get_decoder(), self.inputs.layout
+        self.inputs.family.prepare_decoder(decoder)
+        for index, layer in enumerate(decoder.layers):
+            layer.forward = partial(_layer_forward, index, layer)
+            if layout.state and index in layout.state_layers:
+                module = getattr(layer, layout.state.module)
+                module.forward = partial(_recurrent_forward, module)
 
     def __call__(self, batch: Batch) -> Tensor:
-        family, embeddings = self._inputs.family, self._inputs.embeddings
-        inputs, arguments = family.embed_tokens(self._decoder, batch.token_ids)
+        model, family, embeddings = self.inputs.model, self.inputs.family, self.inputs.embeddings
+        decoder, state_layers = model.get_decoder(), self.inputs.layout.state_layers
+        attention = LayerAttention(self.inputs, batch, self.attention)
+        states = self.states(self.inputs, batch) if state_layers else None
+
+        def run_layer(index: int, layer: Any, *arguments: Any, **options: Any) -> Tensor:
+            paged: Paged = partial(attention, index)
+            if states and index in state_layers:
+                paged = states.of_layer(state_layers.index(index))
+            return self.call_layer(layer, paged, *arguments, **options)
+
+        inputs, arguments = family.embed_tokens(decoder, batch.token_ids)
         if embeddings is not None and len(batch.image_rows):
             image_rows = embeddings.index_select(0, batch.image_rows)
             inputs.index_copy_(0, batch.image_indices, image_rows[:, : inputs.shape[1]])
-            is_image = torch.zeros_like(batch.token_ids, dtype=torch.bool)
-            is_image.index_fill_(0, batch.image_indices, True)
-            arguments |= family.decoder_arguments(is_image, image_rows)
-        hidden = self._decoder(
+            arguments |= family.decoder_arguments(batch.image_indices, image_rows)
+        hidden = decoder(
             inputs_embeds=inputs[None],
             position_ids=batch.position_ids,
             use_cache=False,
-            paged_attention=LayerAttention(self._inputs, batch, self._attention),
-            paged_states=PagedStates(self._inputs, batch) if batch.state_rows is not None else None,
+            run_layer=run_layer,
             **arguments,
         ).last_hidden_state
-        return family.cap_logits(self._head(hidden[0].index_select(0, batch.logit_indices)))
+        return family.cap_logits(model.lm_head(hidden[0].index_select(0, batch.logit_indices)))
+
+
+def _layer_forward(*arguments: Any, run_layer: Callable[..., Tensor], **options: Any) -> Tensor:
+    """The decoder hands its arguments on to each layer, so runners can share one model."""
+    return run_layer(*arguments, **options)
+
+
+def _recurrent_forward(
+    module: Any, hidden_states: Tensor, paged: RecurrentStep, **for_attention: Any
+) -> Tensor:
+    return paged(module, hidden_states[0])[None]
 
 
 def _paged_attention(
     module: Any,
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
     attention_mask: None,
     *,
-    paged_attention: LayerAttention,
+    paged: Paged,
     scaling: float,
     sliding_window: int | None = None,
     dropout: float = 0.0,
@@ -74,9 +111,12 @@ def _paged_attention(
         unknown.add("dropout" if dropout else "is_causal=False")
     if unknown:
         raise UnsupportedAttention(", ".join(sorted(unknown)))
-    query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
-    output = paged_attention(module.layer_idx, query, key, value, scaling, sliding_window)
-    return output[None], None
+    entries = None
+    if key is not None and value is not None:
+        entries = torch.stack([each[0].transpose(0, 1) for each in (key, value)], dim=1)
+    return paged(query[0].transpose(0, 1).contiguous(), entries, scaling, sliding_window)[
+        None
+    ], None
 
 
 AttentionInterface.register(ATTENTION, _paged_attention)

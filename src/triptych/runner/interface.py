@@ -23,17 +23,12 @@ class StepAttention(Protocol):
     """One step's attention over one table of blocks, which each of its layers calls in turn."""
 
     def __call__(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor | None,
-        value: Tensor | None,
-        scale: float,
-        window: int | None,
+        self, layer: int, query: Tensor, entries: Tensor | None, scale: float, window: int | None
     ) -> Tensor:
-        """Store the new keys and values, if any, and attend.
+        """Store the new entries, if any, and attend. `layer` counts within a block.
 
-        `layer` counts within a block. Tensors are `[tokens, heads, head size]`.
+        `query` and the result are `[tokens, heads, head size]`, and `entries` is
+        `[tokens, key and value, KV heads, head size]`.
         """
 
 

@@ -5,16 +5,20 @@ rectangular batch, so all of a step's answers go through it in one call, and eac
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from triptych.memory.layout import CacheLayout
+from triptych.memory.layout import RecurrentState
 from triptych.runner.batch import Batch
 from triptych.runner.interface import RunnerInputs
+
+# Passes a step's `[tokens, hidden size]` through one HF recurrent module, and stores its states.
+RecurrentStep = Callable[[Any, Tensor], Tensor]
 
 
 class LayerState:
@@ -52,75 +56,72 @@ class LayerState:
         pass
 
 
-class PagedStates:
-    """One step's view of the recurrent states.
+class StateTensors:
+    """One of the two tensors of a state, for each of a step's sequences and each layer.
 
-    A sequence's state is all its layers' tensors end to end, cut into rows. It is addressed in
-    pieces of a size that divides both a tensor and a row, so no piece crosses either's edge.
+    It is addressed in pieces of `unit` floats, or of less if those would cross a row's edge.
+    """
+
+    def __init__(
+        self, inputs: RunnerInputs, batch: Batch, shape: tuple[int, ...], start: int, unit: int
+    ) -> None:
+        rows, state_rows = _float_rows(inputs), cast(Tensor, batch.state_rows)
+        layers, size = len(inputs.layout.state_layers), math.prod(shape)
+        piece = math.gcd(rows.shape[1], start, unit)
+        per_row = rows.shape[1] // piece
+        of_state = state_rows.unsqueeze(2) * per_row + torch.arange(per_row, device=rows.device)
+        own = of_state.flatten(1).narrow(1, start // piece, layers * size // piece)
+        self._shape = shape
+        self.pieces = rows.view(-1, piece)
+        # [layers, sequences, pieces of a tensor]
+        self.indices = own.unflatten(1, (layers, -1)).transpose(0, 1).contiguous()
+
+    def load(self, layer: int, sequences: slice = slice(None)) -> Tensor:
+        indices = self.indices[layer, sequences].flatten()
+        return self.pieces.index_select(0, indices).view(-1, *self._shape)
+
+    def store(self, values: Tensor, layer: int, sequences: slice = slice(None)) -> None:
+        pieces = values.float().reshape(-1, self.pieces.shape[1])
+        self.pieces.index_copy_(0, self.indices[layer, sequences].flatten(), pieces)
+
+
+class PagedStates:
+    """One step's view of the recurrent states. Here a `layer` counts only the recurrent ones.
+
+    A sequence's state is its layers' recurrent tensors and then their convolutions' last inputs,
+    end to end, and cut into rows. In that order, no head of a published model crosses a row's edge.
     """
 
     def __init__(self, inputs: RunnerInputs, batch: Batch) -> None:
-        layout = inputs.layout
-        if layout.state is None or batch.state_rows is None:
-            raise ValueError("the model has no recurrent layers")
-        self._state = layout.state
-        self._layers = layout.state_layers
-        self._query_lengths = batch.query_lengths
-        rows = inputs.cache.flatten(1).view(torch.float32)
+        state = cast(RecurrentState, inputs.layout.state)
         if batch.blank_state_rows is not None:
-            rows.index_fill_(0, batch.blank_state_rows, 0)
-        piece_size = math.gcd(rows.shape[1], *self._state.sizes)
-        self._pieces = rows.view(-1, piece_size)
-        self._pieces_per_tensor = [size // piece_size for size in self._state.sizes]
-        per_row = rows.shape[1] // piece_size
-        in_row = torch.arange(per_row, device=rows.device)
-        # [sequences, pieces of a state]
-        self._indices = (batch.state_rows.unsqueeze(2) * per_row + in_row).flatten(1)
+            _float_rows(inputs).index_fill_(0, batch.blank_state_rows, 0)
+        convolution_size, recurrent_size = state.sizes
+        head_size = recurrent_size // state.recurrent_shape[0]
+        start = recurrent_size * len(inputs.layout.state_layers)
+        self._query_lengths = batch.query_lengths
+        self.recurrent = StateTensors(inputs, batch, state.recurrent_shape, 0, head_size)
+        self.convolution = StateTensors(
+            inputs, batch, state.convolution_shape, start, convolution_size
+        )
 
-    def run(self, module: Any, hidden: Tensor) -> Tensor:
-        """Pass a step's `[tokens, hidden size]` through one recurrent layer."""
-        per_layer = sum(self._pieces_per_tensor)
-        first = self._layers.index(module.layer_idx) * per_layer
-        indices = self._indices.narrow(1, first, per_layer)
-        runs = [(len(list(equal)), length) for length, equal in groupby(self._query_lengths)]
-        inputs = hidden.split([count * length for count, length in runs])
-        outputs = [
-            self._run_rectangle(module, each.unflatten(0, run), own_indices)
-            for run, each, own_indices in zip(
-                runs, inputs, indices.split([count for count, _ in runs]), strict=True
-            )
-        ]
+    def of_layer(self, layer: int) -> RecurrentStep:
+        return partial(self._run, layer)
+
+    def _run(self, layer: int, module: Any, hidden: Tensor) -> Tensor:
+        outputs, first, start = [], 0, 0
+        for length, equal in groupby(self._query_lengths):
+            count = len(list(equal))
+            rectangle = hidden.narrow(0, start, count * length).unflatten(0, (count, length))
+            place = layer, slice(first, first + count)
+            convolution = self.convolution.load(*place).to(hidden.dtype).mT.contiguous()
+            state = LayerState(convolution, self.recurrent.load(*place))
+            outputs.append(type(module).forward(module, rectangle, cache=state).flatten(0, 1))
+            self.convolution.store(state.convolution.mT, *place)
+            self.recurrent.store(state.recurrent, *place)
+            first, start = first + count, start + count * length
         return torch.cat(outputs)
 
-    def _run_rectangle(self, module: Any, hidden: Tensor, indices: Tensor) -> Tensor:
-        """`hidden` is `[sequences, tokens, hidden size]`."""
-        convolution_at, recurrent_at = indices.split(self._pieces_per_tensor, dim=1)
-        state = LayerState(
-            self._load(convolution_at, self._state.convolution_shape).to(hidden.dtype),
-            self._load(recurrent_at, self._state.recurrent_shape),
-        )
-        output: Tensor = type(module).forward(module, hidden, cache=state)
-        self._store(convolution_at, state.convolution)
-        self._store(recurrent_at, state.recurrent)
-        return output.flatten(0, 1)
 
-    def _load(self, indices: Tensor, shape: tuple[int, ...]) -> Tensor:
-        return self._pieces.index_select(0, indices.flatten()).view(-1, *shape)
-
-    def _store(self, indices: Tensor, values: Tensor) -> None:
-        pieces = values.float().reshape(-1, self._pieces.shape[1])
-        self._pieces.index_copy_(0, indices.flatten(), pieces)
-
-
-def use_paged_states(decoder: Any, layout: CacheLayout) -> None:
-    """Make a decoder's recurrent layers take a packed batch, with a `paged_states` argument."""
-    if layout.state:
-        for index in layout.state_layers:
-            module = getattr(decoder.layers[index], layout.state.module)
-            module.forward = partial(_packed_forward, module)
-
-
-def _packed_forward(
-    module: Any, hidden_states: Tensor, paged_states: PagedStates, **for_attention: Any
-) -> Tensor:
-    return paged_states.run(module, hidden_states.squeeze(0)).unsqueeze(0)
+def _float_rows(inputs: RunnerInputs) -> Tensor:
+    return inputs.cache.flatten(1).view(torch.float32)

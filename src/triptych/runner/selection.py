@@ -7,37 +7,37 @@ import torch
 from triptych.errors import StartupError
 from triptych.runner.cpu.compiler import load_library
 from triptych.runner.cpu.runner import NativeRunner
-from triptych.runner.experts import choose_experts_kernel
 from triptych.runner.fast_paths import FastPaths
-from triptych.runner.gpu.graphs import GraphRecorder, GraphRunner
 from triptych.runner.hf import HfRunner, UnsupportedAttention
 from triptych.runner.interface import Runner, RunnerInputs
-from triptych.runner.self_test import SelfTest, compared_with_plain
+from triptych.runner.self_test import SelfTest
 
 
 @torch.inference_mode()
-def choose_runner(inputs: RunnerInputs, paths: FastPaths, most_sequences: int) -> Runner:
-    inputs.family.prepare_decoder(inputs.model.get_decoder())
-    choose_experts_kernel(inputs)
+def choose_runner(
+    inputs: RunnerInputs, paths: FastPaths, most_sequences: int, most_tokens: int
+) -> Runner:
+    """The limits are those of one step."""
     try:
-        self_test = SelfTest(inputs)
+        if not inputs.cache.is_cuda:
+            return _cpu_runner(inputs, paths)
+        from triptych.runner.gpu.selection import gpu_runner  # Triton comes only with CUDA
+
+        return gpu_runner(inputs, paths, most_sequences, most_tokens)
     except UnsupportedAttention as error:
         raise StartupError(f"the model's attention needs {error}, which is not served") from None
-    if inputs.cache.is_cuda:
-        return _on_gpu(inputs, self_test, paths, most_sequences) or HfRunner(inputs)
-    return _on_cpu(inputs, self_test, paths) or HfRunner(inputs)
 
 
-def _on_cpu(inputs: RunnerInputs, self_test: SelfTest, paths: FastPaths) -> Runner | None:
+def _cpu_runner(inputs: RunnerInputs, paths: FastPaths) -> Runner:
     def native() -> Runner:
-        runner = NativeRunner(inputs, load_library("step"))
-        return self_test.check(runner)
+        return self_test.check(NativeRunner(inputs, load_library("step")))
 
-    if inputs.cache.dtype != torch.float32 or not inputs.family.fits_fused_steps:
-        return None
-    if runner := paths.attempt("native step", native):
+    self_test = SelfTest(inputs)
+    can_be_native = inputs.cache.dtype == torch.float32 and inputs.family.fits_native_step
+    if can_be_native and (runner := paths.attempt("native step", native)):
         _free_hf_weights(inputs.model)
-    return runner
+        return runner
+    return HfRunner(inputs)
 
 
 def _free_hf_weights(model: Any) -> None:
@@ -51,30 +51,3 @@ def _free_hf_weights(model: Any) -> None:
     narrow = table.bfloat16()
     if torch.equal(narrow, table):
         table.data = narrow
-
-
-def _on_gpu(
-    inputs: RunnerInputs, self_test: SelfTest, paths: FastPaths, most_sequences: int
-) -> Runner | None:
-    def fused() -> Runner:
-        from triptych.runner.gpu.fused import FusedRunner  # Triton comes only with CUDA
-
-        return self_test.check(FusedRunner(inputs))
-
-    def hf_layers() -> Runner:
-        from triptych.runner.attention.triton_kernel import TritonAttention
-
-        self_test.check(HfRunner(inputs, compared_with_plain(TritonAttention)))
-        return HfRunner(inputs, TritonAttention)
-
-    def graphs(step: Runner) -> Runner:
-        runner = GraphRunner(step, inputs, most_sequences, GraphRecorder())
-        # Such layers may magnify rounding, so their graphs are compared with the same kernels.
-        reference = runner.without_graphs() if isinstance(step, HfRunner) else None
-        return self_test.check(runner, reference)
-
-    step = paths.attempt("fused step", fused) if inputs.family.fits_fused_steps else None
-    step = step or paths.attempt("attention kernel", hf_layers)
-    if step is None:
-        return None
-    return paths.attempt("CUDA graphs", lambda: graphs(step)) or step

@@ -1,26 +1,23 @@
-"""A few small steps, run by the HF runner and then by each fast one."""
+"""A few steps of each kind, which a fast runner must get right before it serves."""
 
 from array import array
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
-from typing import Any
+from collections.abc import Iterable, Iterator
+from itertools import chain, cycle, islice, pairwise
 
 import torch
 from torch import Tensor
 
 from triptych.memory.layout import CacheLayout
 from triptych.protocol.sampling_params import SamplingParams
-from triptych.runner.attention.paged import PagedAttention
 from triptych.runner.batch import Batch, pack
 from triptych.runner.block_tables import BlockTables
 from triptych.runner.fast_paths import check_close
 from triptych.runner.hf import HfRunner
-from triptych.runner.interface import AttentionFactory, Runner, RunnerInputs, StepAttention
+from triptych.runner.interface import Runner, RunnerInputs
 from triptych.runner.plan import Chunk, SequenceData
 from triptych.runner.sampling.transcript import Transcript
 
 # Ordinary text: on random tokens a trained model magnifies its rounding errors.
-# Three prompts, so that a graph's batch is padded.
 PROMPTS = (
     "The river rises in the hills to the north, and flows past three small towns before it reaches "
     "the sea. In spring it often floods the fields on both of its banks, and the farmers move "
@@ -28,30 +25,33 @@ PROMPTS = (
     "A triptych is a painting in three panels, which are often hinged so that they can be folded.",
     "What is in this picture?",
 )
-MAX_PROMPT_TOKENS = 75
+PROMPT_TOKENS = 75
+SHORTEST_PROMPT = 4  # so that each of its steps has a token
 IMAGE_POSITIONS = range(2, 4)
 
 
 class SelfTest:
-    """A comparison of a fast runner with the HF one, on three small steps.
+    """A comparison of a fast runner with the HF one.
 
     It overwrites the first KV blocks and embedding rows, so run it before any request.
     """
 
-    def __init__(self, inputs: RunnerInputs) -> None:
+    def __init__(
+        self, inputs: RunnerInputs, sequences: int = len(PROMPTS), longest: int = PROMPT_TOKENS
+    ) -> None:
+        """It has as many `sequences`, and as long a first one, as the pool can hold."""
         self._cache = inputs.cache
         self._layout = inputs.layout
         self._axes = inputs.family.position_axes
-        tokenizer = inputs.family.processor.tokenizer
+        first, *others = map(inputs.family.processor.tokenizer.encode, PROMPTS)
+        # The rest are short, and only there to fill a batch.
+        fillers = (first[at % 20 :][:SHORTEST_PROMPT] for at in range(sequences))
+        longest = min(longest, inputs.family.config.text_config.max_position_embeddings)
+        prompts = [list(islice(cycle(first), longest)), *(each[:PROMPT_TOKENS] for each in others)]
         self._rows_used = 0
-        self._prompts = self._assign_rows(map(tokenizer.encode, PROMPTS))
+        self._prompts = self._assign_rows(islice(chain(prompts, fillers), max(sequences, 3)))
         self._write_image(inputs)
-        # Prompts from their start, prompts after a prefix, and then answers.
-        self._steps = [
-            self._batch(lambda length: (0, length // 2)),
-            self._batch(lambda length: (length // 2, length - 1)),
-            self._batch(lambda length: (length - 1, length)),
-        ]
+        self._steps = list(map(self._pack, self._plan()))
         self._expected = self._run(HfRunner(inputs))
 
     def check(self, runner: Runner, reference: Runner | None = None) -> Runner:
@@ -65,23 +65,51 @@ class SelfTest:
         check_close("keys and values", kv, expected_kv)
         return runner
 
+    def logits(self, runner: Runner) -> Tensor:
+        """Run the steps. A runner that compares its own parts needs no more than this."""
+        self._cache[: self._rows_used] = torch.nan
+        return torch.cat([runner(batch) for batch in self._steps])
+
+    def prompts_step(self, tokens: int) -> Batch:
+        """A step of just so many tokens. Its prompts are all the first, so they share its rows."""
+        first = self._prompts[0]
+        whole, rest = divmod(tokens, len(first))
+        chunks = [Chunk(first, 0, len(first))] * whole + [Chunk(first, 0, rest)] * bool(rest)
+        return self._pack(chunks)
+
+    def _pack(self, chunks: list[Chunk[SequenceData]]) -> Batch:
+        return pack(chunks, BlockTables(self._layout, self._cache.device))
+
     def _run(self, runner: Runner) -> tuple[Tensor, Tensor]:
         """Return the logits of all the steps, and the keys and values that they stored."""
-        self._cache[: self._rows_used] = torch.nan
-        logits = torch.cat([runner(batch) for batch in self._steps])
+        logits = self.logits(runner)
         slots = torch.cat([batch.slot_mapping for batch in self._steps])
         size, layers = self._layout.block_size, len(self._layout.full_layers)
         return logits, self._cache[slots // size, :layers, slots % size]
 
+    def _plan(self) -> list[list[Chunk[SequenceData]]]:
+        """New prompts, a prompt after a prefix, an answer beside prompts, answers, and one."""
+        first, *others = self._prompts
+        end = len(first)
+        cuts = [0, end // 2 - 1, end - 3, end - 2, end - 1, end]
+        begun, continued, beside, among, alone = (Chunk(first, *span) for span in pairwise(cuts))
+        steps = [
+            [begun, *(Chunk(each, 0, len(each) // 2) for each in others)],
+            [continued] if continued.end > continued.start else [],
+            [beside, *(Chunk(each, len(each) // 2, len(each) - 1) for each in others)],
+            [among, *(Chunk(each, len(each) - 1, len(each)) for each in others)],
+            [alone],
+        ]
+        return [step for step in steps if step]
+
     def _assign_rows(self, encoded: Iterable[list[int]]) -> list[SequenceData]:
-        """Give each prompt its rows, and cut it down to what a very small pool can hold."""
+        """Give each prompt its rows, and cut it down to what a small pool can hold."""
         layout, prompts = self._layout, []
         for token_ids in encoded:
             rows_left = len(self._cache) - self._rows_used - layout.state_rows
             space_left = rows_left // (1 + layout.lanes) * layout.block_size
-            length = min(len(token_ids), MAX_PROMPT_TOKENS, space_left)
-            if length < 3:  # each of the three steps needs a token
-                continue
+            if (length := min(len(token_ids), space_left)) < SHORTEST_PROMPT:
+                break
             rows = range(self._rows_used, self._rows_used + layout.unslid_rows(length))
             prompts.append(trial_sequence(token_ids[:length], self._axes, layout, reversed(rows)))
             self._rows_used = rows.stop
@@ -99,31 +127,6 @@ class SelfTest:
         for prompt in self._prompts:
             prompt.image_spans, prompt.image_positions = [positions], list(positions)
             prompt.image_rows = list(range(len(positions)))
-
-    def _batch(self, span_of: Callable[[int], tuple[int, int]]) -> Batch:
-        """Pack one chunk of each prompt. `span_of` gives its start and end from the length."""
-        chunks = [Chunk(prompt, *span_of(len(prompt))) for prompt in self._prompts]
-        return pack(chunks, BlockTables(self._layout, self._cache.device))
-
-
-def compared_with_plain(attention: AttentionFactory) -> AttentionFactory:
-    """Attention that checks each of a kernel's results, and then goes on with the plain one.
-
-    In 16 bits, later layers magnify a difference in the last bit, or choose other experts for it.
-    The logits of a right kernel can then lie as far off as those of a wrong one.
-    """
-
-    def for_step(cache: Tensor, batch: Batch) -> StepAttention:
-        kernel, plain = attention(cache, batch), PagedAttention(cache, batch)
-
-        def attend(*arguments: Any, **options: Any) -> Tensor:
-            found, expected = kernel(*arguments, **options), plain(*arguments, **options)
-            check_close("outputs", found, expected)
-            return expected
-
-        return attend
-
-    return for_step
 
 
 def trial_sequence(

@@ -1,13 +1,14 @@
 """Moves numbers to a device and back without waiting for it.
 
-NumPy reads a list faster than torch does. A GPU copies in the background only from pinned memory,
-and only into it.
+NumPy reads a list faster than torch does. A GPU copies in the background only into pinned memory.
 """
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
+
+from triptych.models.encoders.pixels import upload
 
 
 def indices_on(device: torch.device, values: ArrayLike) -> Tensor:
@@ -19,10 +20,7 @@ def values_on(device: torch.device, values: ArrayLike) -> Tensor:
 
 
 def array_on(device: torch.device, array: NDArray[np.generic]) -> Tensor:
-    tensor = torch.from_numpy(array)
-    if device.type == "cpu":
-        return tensor
-    return tensor.pin_memory().to(device, non_blocking=True)
+    return upload(torch.from_numpy(array), device)
 
 
 class HostCopy:

@@ -387,7 +387,7 @@ class FastPath(_message.Message):
     IN_USE_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """"native step", "native vision layers", "fused step" or "CUDA graphs"."""
+    """Such as "native step", "compiled layers" or "CUDA graphs"."""
     in_use: _builtins.bool
     """It passed, and requests run on it."""
     problem: _builtins.str

@@ -26,7 +26,7 @@ from triptych.errors import StartupError
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.loading import load_encoder, load_language_model, load_skeleton
 from triptych.models.weights import quantisation
-from triptych.runner.decoder_weights import DecoderWeights
+from triptych.runner.cpu.decoder_weights import DecoderWeights
 from triptych.workers.backends.sglang.weights import check_weights_are_whole
 
 CAT = [message("user", "What is this?", [photo("chelsea", (200, 90))])]

@@ -4,20 +4,27 @@ import transformers as hf
 
 from tests.support.builders.parts import TOWER, byte_tokenizer, chat_template, text_config
 
+NAMES = ["image", "boi", "eoi", "audio", "boa", "eoa"]
+
+
+def gemma4_processor(patch_size, max_soft_tokens):
+    markup = ["<|image|>", "<|image>", "<image|>", "<|audio|>", "<|audio>", "<audio|>"]
+    named = {f"{name}_token": token for name, token in zip(NAMES, markup, strict=True)}
+    return hf.Gemma4Processor(
+        feature_extractor=hf.Gemma4AudioFeatureExtractor(),
+        image_processor=hf.Gemma4ImageProcessor(
+            patch_size=patch_size, max_soft_tokens=max_soft_tokens
+        ),
+        tokenizer=byte_tokenizer(["<|video|>"], **named),
+        video_processor=hf.Gemma4VideoProcessor(patch_size=patch_size, num_frames=4),
+        chat_template="<s>" + chat_template("<|image|>", video="<|video|>", audio="<|audio|>"),
+    )
+
 
 def gemma4(family):
     """gemma4 is built like the published E2B, and gemma4_moe like the 26B-A4B."""
-    names = ["image", "boi", "eoi", "audio", "boa", "eoa"]
-    markup = ["<|image|>", "<|image>", "<image|>", "<|audio|>", "<|audio>", "<audio|>"]
-    named = {f"{name}_token": token for name, token in zip(names, markup, strict=True)}
-    tokenizer = byte_tokenizer(["<|video|>"], **named)
-    processor = hf.Gemma4Processor(
-        feature_extractor=hf.Gemma4AudioFeatureExtractor(),
-        image_processor=hf.Gemma4ImageProcessor(patch_size=4, max_soft_tokens=140),
-        tokenizer=tokenizer,
-        video_processor=hf.Gemma4VideoProcessor(patch_size=4, num_frames=4),
-        chat_template="<s>" + chat_template("<|image|>", video="<|video|>", audio="<|audio|>"),
-    )
+    processor = gemma4_processor(patch_size=4, max_soft_tokens=140)
+    tokenizer = processor.tokenizer
     sliding, full = "sliding_attention", "full_attention"
     text = text_config(tokenizer, head_dim=16, global_head_dim=32, sliding_window=40)
     text |= {"final_logit_softcapping": 3.0, "tie_word_embeddings": False}
@@ -42,5 +49,5 @@ def gemma4(family):
         audio_config=audio,
         video_token_id=processor.video_token_id,
         tie_word_embeddings=False,
-        **{f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in names[:5]},
+        **{f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in NAMES[:5]},
     )

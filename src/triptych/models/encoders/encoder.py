@@ -87,7 +87,11 @@ class Encoder(ABC):
         return layout.grid == pb.Grid()
 
     def embed(self, model: Any, inputs: Any) -> list[Features]:
-        """Run the tower and projector on a batch of what `preprocess` returned."""
+        """Run the tower and projector on a batch of what `preprocess` returned.
+
+        Its floats are on the model's device, with the pixels normalised. The rest is on the host,
+        so that sizes are read without a wait for the device.
+        """
         output = model.model.get_image_features(**inputs, return_dict=True)
         return [(embeddings,) for embeddings in output.pooler_output]
 

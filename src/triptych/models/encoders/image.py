@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.models.encoders.encoder import Encoder, Tile
+from triptych.models.encoders.pixels import AS_BYTES, Normalisation
 from triptych.models.encoders.placeholders import Placeholders
 from triptych.protocol.processor_options import given_options
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+    from torch import Tensor
 
 # At low detail, a family without tiles fits an image to a square of this side, or to its area.
 LOW_DETAIL_SIDE = 512
@@ -145,8 +147,17 @@ class ImageEncoder(Encoder):
         return self.expand(width, height, low_detail).tiles * tile_side**2
 
     def preprocess(self, images: list[Image], low_detail: bool) -> Any:
-        return self.processor.image_processor(images, return_tensors="pt")
+        return self.processor.image_processor(images, return_tensors="pt", **AS_BYTES)
 
     def split_into_tiles(self, image: Image, low_detail: bool) -> list[Tile]:
-        """Preprocess an image into its tiles. Only a family that has tiles implements it."""
-        raise NotImplementedError
+        """Preprocess an image into its tiles. A family without tiles has just one."""
+        return [dict(self.preprocess([image], low_detail))]
+
+    @property
+    def normalisation(self) -> Normalisation:
+        return Normalisation.of(self.processor.image_processor)
+
+    def normalised(self, pixels: Tensor, normalisation: Normalisation) -> Tensor:
+        """The floats of a tile's pixels: those of one image, or of a list of images or patches."""
+        count = 1 if pixels.ndim in (1, 3) else len(pixels)
+        return normalisation(pixels.reshape(count, 3, -1)).view(pixels.shape)

@@ -24,6 +24,7 @@ from triptych.errors import InvalidRequest
 from triptych.media.headers import VideoHeader
 from triptych.models.digests import digest_text
 from triptych.models.encoders.encoder import Encoder, Tile
+from triptych.models.encoders.pixels import AS_BYTES, Normalisation
 from triptych.models.encoders.placeholders import Placeholders, SampledVideo
 from triptych.protocol.processor_options import SAMPLING_OPTIONS, sampling_options
 
@@ -192,9 +193,12 @@ class VideoEncoder(Encoder):
         return _load_hf(self.hf_name, self._folder)
 
     def _run_hf(self, frames: Any, **options: Any) -> Any:
-        return self._hf(
-            [frames], do_sample_frames=False, return_tensors="pt", **self._pixel_options | options
-        )
+        options = self._pixel_options | AS_BYTES | options
+        return self._hf([frames], do_sample_frames=False, return_tensors="pt", **options)
+
+    @property
+    def normalisation(self) -> Normalisation:
+        return Normalisation.of(self._hf)
 
 
 def metadata_of(video: SampledVideo) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from triptych.memory.layout import FullKv, LayerCache, SharedKv, WindowKv
 from triptych.models.encoders.audio import AudioEncoder
 from triptych.models.encoders.encoder import Features, Tile
 from triptych.models.encoders.image import ImageEncoder
+from triptych.models.encoders.pixels import AS_BYTES, PIXELS, Normalisation, upload
 from triptych.models.encoders.placeholders import Placeholders, SampledVideo
 from triptych.models.encoders.video import Frame, VideoEncoder, channels_first
 from triptych.models.family import Family
@@ -92,17 +94,26 @@ class Gemma4Images(ImageEncoder):
 
     def preprocess(self, images: list[Image], low_detail: bool) -> Any:
         inputs = self.processor.image_processor(
-            images, max_soft_tokens=self._budget(low_detail), return_tensors="pt"
+            images, max_soft_tokens=self._budget(low_detail), return_tensors="pt", **AS_BYTES
         )
         return flat_patches(inputs["pixel_values"], inputs["image_position_ids"])
 
+    def normalised(self, pixels: Tensor, normalisation: Normalisation) -> Tensor:
+        return normalisation(pixels.view(-1, 3, 1)).view(pixels.shape)
+
     def embed(self, model: Any, inputs: Any) -> list[Features]:
-        lengths = inputs["lengths"].tolist()
-        batch = {
-            "pixel_values": _pad_and_stack(inputs["patches"], lengths, padding=0),
-            "image_position_ids": _pad_and_stack(inputs["positions"], lengths, padding=-1),
-        }
-        return super().embed(model, batch)
+        """Only images of equal length share a pass, so nothing is padded.
+
+        transformers would mask the padding, which FlashAttention cannot, and wait to remove it.
+        """
+        runs = [(len(list(equal)), length) for length, equal in groupby(inputs["lengths"].tolist())]
+        sizes = [count * length for count, length in runs]
+        pixels, positions = inputs[PIXELS], upload(inputs["positions"], inputs[PIXELS].device)
+        return [
+            (rows,)
+            for run, *parts in zip(runs, pixels.split(sizes), positions.split(sizes), strict=True)
+            for rows in _embed_unpadded(model.model, *(each.unflatten(0, run) for each in parts))
+        ]
 
 
 class Gemma4Video(VideoEncoder):
@@ -180,7 +191,8 @@ class Gemma4Audio(AudioEncoder):
         return self._from_text(text)
 
     def embed(self, model: Any, inputs: Any) -> list[Features]:
-        output = model.model.get_audio_features(**inputs, return_dict=True)
+        on_device = {name: each.to(model.device) for name, each in inputs.items()}
+        output = model.model.get_audio_features(**on_device, return_dict=True)
         return [(output.pooler_output[output.attention_mask],)]
 
 
@@ -192,7 +204,7 @@ class Gemma4(Family):
     encoder_classes = (Gemma4Images, Gemma4Video, Gemma4Audio)
     language_models = ("gemma4_text",)
     encoder_modules = ("vision_tower", "embed_vision", "audio_tower", "embed_audio")
-    fits_fused_steps = False
+    fits_native_step = False
 
     @property
     def layer_caches(self) -> list[LayerCache]:
@@ -224,28 +236,40 @@ class Gemma4(Family):
                 token_ids = token_ids.masked_fill(
                     token_ids == placeholder, config.text_config.pad_token_id
                 )
-        arguments = {}
+        # The layers that share keys and values read them from the pool, and so are handed none.
+        shared = dict.fromkeys(config.text_config.layer_types, (None, None))
+        arguments: dict[str, Any] = {"shared_kv_states": shared}
         if config.text_config.hidden_size_per_layer_input:
             arguments["per_layer_inputs"] = decoder.get_per_layer_inputs(token_ids.unsqueeze(0))
         return decoder.embed_tokens(token_ids), arguments
+
+    def prepare_decoder(self, decoder: Any) -> None:
+        super().prepare_decoder(decoder)
+        for layer in decoder.layers:
+            layer.self_attn.store_full_length_kv = False
 
     def cap_logits(self, logits: Tensor) -> Tensor:
         cap: float | None = self.config.text_config.final_logit_softcapping
         return logits if cap is None else (logits / cap).tanh() * cap
 
 
-def _pad_and_stack(flat: Tensor, lengths: list[int], padding: int) -> Tensor:
-    """Turn images that lie end to end into `[images, most patches, width]`."""
-    stacked = flat.new_full((len(lengths), max(lengths), flat.shape[1]), padding)
-    for padded, image in zip(stacked, flat.split(lengths), strict=True):
-        padded[: len(image)] = image
-    return stacked
+def _embed_unpadded(model: Any, pixels: Tensor, positions: Tensor) -> Tensor:
+    tower, is_padding = model.vision_tower, positions[..., 0] < 0
+    hidden = tower.patch_embedder(pixels, positions, is_padding)
+    hidden = tower.encoder(hidden, None, positions).last_hidden_state
+    rows = hidden.shape[1] // tower.config.pooling_kernel_size**2
+    pooled, _ = tower.pooler(hidden, positions, is_padding, rows)
+    if tower.config.standardize:
+        pooled = (pooled - tower.std_bias.float()) * tower.std_scale.float()
+    embeddings: Tensor = model.embed_vision(inputs_embeds=pooled.to(hidden.dtype))
+    return embeddings
 
 
 def flat_patches(patches: Tensor, positions: Tensor) -> Tile:
-    """Lay images' patches end to end, so that those with any budgets can share a batch."""
+    """Lay images' patches end to end, without the padding that fills their budgets."""
+    is_real = positions[..., 0] >= 0
     return {
-        "patches": patches.flatten(0, 1),
-        "positions": positions.flatten(0, 1),
-        "lengths": positions.new_full((len(positions),), positions.shape[1]),
+        PIXELS: patches[is_real],
+        "positions": positions[is_real],
+        "lengths": is_real.sum(dim=-1).flatten(),
     }

@@ -38,4 +38,4 @@ class GlmOcr(GridFamily):
     refused_options = ("sliding_window",)
     encoder_modules = ("visual",)
     # Each layer has four norms, and RoPE turns neighbouring pairs of a head's values.
-    fits_fused_steps = False
+    fits_native_step = False

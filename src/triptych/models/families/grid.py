@@ -11,7 +11,9 @@ import numpy as np
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
+from triptych.models.encoders.encoder import Features
 from triptych.models.encoders.image import LOW_DETAIL_SIDE, ImageEncoder
+from triptych.models.encoders.pixels import AS_BYTES, PIXELS, upload
 from triptych.models.encoders.placeholders import Placeholders
 from triptych.models.family import Family
 from triptych.protocol.processor_options import merged
@@ -19,6 +21,7 @@ from triptych.protocol.ranges import positions_of
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+    from torch import Tensor
 
 IMAGE_TYPE, VIDEO_TYPE = 1, 2  # in transformers' mm_token_type_ids
 
@@ -137,7 +140,47 @@ class GridImages(ImageEncoder):
 
     def preprocess(self, images: list[Image], low_detail: bool) -> Any:
         size = self._pixel_bounds(low_detail)
-        return self.processor.image_processor(images, size=size, return_tensors="pt")
+        return self.processor.image_processor(images, size=size, return_tensors="pt", **AS_BYTES)
+
+    def embed(self, model: Any, inputs: Any) -> list[Features]:
+        return [(each,) for each in self._run_tower(model, inputs).pooler_output]
+
+    def _run_tower(self, model: Any, inputs: Any) -> Any:
+        """The tower would work out its indices on the device, and then wait for their sizes."""
+        indices = self._tower_indices(model.model.visual, inputs[self.grid_name])
+        for name, value in indices.items():
+            if not isinstance(value, int):
+                indices[name] = upload(value, inputs[PIXELS].device)
+        return model.model.get_image_features(**inputs, **indices, return_dict=True)
+
+    def _tower_indices(self, tower: Any, grid: Tensor) -> dict[str, Any]:
+        """By the names under which transformers takes them ready-made."""
+        from transformers import vision_utils
+
+        starts = vision_utils.get_vision_cu_seqlens(grid)
+        return {
+            "position_ids": vision_utils.get_vision_position_ids(grid, self._merged_side),
+            "cu_seqlens": starts,
+            "max_seqlen": int(starts.diff().max()),
+        }
+
+    @property
+    def _merged_side(self) -> int:
+        """The side of the squares of patches that follow one another in the tower."""
+        return int(self.config.vision_config.spatial_merge_size)
+
+    def _interpolation(self, owner: Any, grid: Tensor) -> dict[str, Tensor]:
+        """How the module that owns a table of learned positions stretches it over the grid."""
+        from transformers import vision_utils
+
+        indices, weights = vision_utils.get_vision_interpolation_indices_and_weights(
+            grid,
+            owner.num_grid_per_side,
+            owner.interpolation_mode,
+            owner.interpolation_align_corners,
+            self._merged_side,
+        )
+        return {"interp_indices": indices, "interp_weights": weights}
 
 
 class GridFamily(Family):

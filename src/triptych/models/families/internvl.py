@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from triptych import v1 as pb
 from triptych.models.encoders.encoder import Tile, Tiling
 from triptych.models.encoders.image import ImageEncoder
+from triptych.models.encoders.pixels import AS_BYTES
 from triptych.models.encoders.placeholders import Placeholders
 from triptych.models.family import Family
 
@@ -96,7 +97,7 @@ class InternVlImages(ImageEncoder):
 
     def split_into_tiles(self, image: Image, low_detail: bool) -> list[Tile]:
         options = self._options(low_detail)
-        inputs = self.processor.image_processor([image], return_tensors="pt", **options)
+        inputs = self.processor.image_processor([image], return_tensors="pt", **options, **AS_BYTES)
         return [{"pixel_values": tile} for tile in inputs["pixel_values"]]
 
     def embed_tiles(self, model: Any, tiles: Tile) -> Sequence[Tensor]:

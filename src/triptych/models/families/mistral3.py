@@ -15,6 +15,7 @@ from triptych import v1 as pb
 from triptych.errors import StartupError
 from triptych.models.encoders.encoder import Features
 from triptych.models.encoders.image import LOW_DETAIL_SIDE, ImageEncoder
+from triptych.models.encoders.pixels import AS_BYTES
 from triptych.models.encoders.placeholders import Placeholders
 from triptych.models.family import Family
 from triptych.models.processor import load_processor
@@ -106,7 +107,7 @@ class PixtralImages(ImageEncoder):
         """The pixels are flat, so that images of any sizes can lie end to end in a batch."""
         size = {"longest_edge": self._longest_edge(low_detail)}
         inputs = self.processor.image_processor(
-            images, size=size, patch_size=self._token_side, do_pad=False
+            images, size=size, patch_size=self._token_side, do_pad=False, **AS_BYTES
         )
         flat = np.concatenate([pixels.numpy() for pixels in inputs["pixel_values"]], axis=None)
         sizes = np.array(inputs["image_sizes"])
@@ -140,7 +141,7 @@ class Mistral3(Family):
     def __init__(self, folder: Path, config: Any) -> None:
         super().__init__(folder, config)
         # Ministral 3 scales its queries, but only from a position that no self-test reaches.
-        self.fits_fused_steps = config.text_config.model_type == "mistral"
+        self.fits_native_step = config.text_config.model_type == "mistral"
 
     @cached_property
     def processor(self) -> Any:

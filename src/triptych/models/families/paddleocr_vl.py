@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from triptych.models.families.grid import GridFamily, GridImages
 
 
@@ -15,6 +17,14 @@ class PaddleOcrImages(GridImages):
 
         tall, wide = smart_resize(height, width, factor, min_pixels, max_pixels)
         return tall, wide
+
+    @property
+    def _merged_side(self) -> int:
+        return 1  # its projector merges them
+
+    def _tower_indices(self, tower: Any, grid: Any) -> dict[str, Any]:
+        interpolation = self._interpolation(tower.vision_model.embeddings, grid)
+        return super()._tower_indices(tower, grid) | interpolation
 
 
 class PaddleOcrVl(GridFamily):

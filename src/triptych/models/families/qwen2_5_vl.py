@@ -40,6 +40,21 @@ class QwenImages(GridImages):
         return tall, wide
 
 
+class Qwen25Images(QwenImages):
+    """Qwen2.5-VL's images. Most of its tower's layers attend within windows."""
+
+    def _tower_indices(self, tower: Any, grid: Any) -> dict[str, Any]:
+        from transformers.vision_utils import get_vision_window_index
+
+        sizes = self._merged_side, tower.window_size, tower.patch_size
+        order, starts = get_vision_window_index(grid, *sizes)
+        return super()._tower_indices(tower, grid) | {
+            "window_index": order,
+            "cu_window_seqlens": starts,
+            "max_window_seqlen": int(starts.diff().max()),
+        }
+
+
 class QwenVideo(VideoEncoder):
     """What the Qwen families' videos share. The tower reads a group as it does an image."""
 
@@ -197,7 +212,7 @@ class Qwen25Vl(GridFamily):
 
     title = "Qwen2.5-VL"
     model_types: ClassVar[tuple[str, ...]] = ("qwen2_5_vl",)
-    encoder_classes: ClassVar[tuple[type[Encoder], ...]] = (QwenImages, Qwen25Video)
+    encoder_classes: ClassVar[tuple[type[Encoder], ...]] = (Qwen25Images, Qwen25Video)
     encoder_modules = ("visual",)
     runs_on_sglang = True
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from triptych.errors import StartupError
 from triptych.memory.layout import FullKv, LayerCache, RecurrentState
-from triptych.models.families.qwen2_5_vl import Qwen25Vl, QwenImages
-from triptych.models.families.qwen3_vl import Qwen3Video
+from triptych.models.families.qwen2_5_vl import Qwen25Vl
+from triptych.models.families.qwen3_vl import Qwen3Images, Qwen3Video
 
 
 class Qwen35(Qwen25Vl):
@@ -13,9 +13,9 @@ class Qwen35(Qwen25Vl):
 
     title = "Qwen3.5"
     model_types = ("qwen3_5", "qwen3_5_moe")
-    encoder_classes = (QwenImages, Qwen3Video)
+    encoder_classes = (Qwen3Images, Qwen3Video)
     language_models = ("qwen3_5_text", "qwen3_5_moe_text")
-    fits_fused_steps = False
+    fits_native_step = False
 
     @property
     def layer_caches(self) -> list[LayerCache]:
@@ -27,7 +27,7 @@ class Qwen35(Qwen25Vl):
             "linear_attention": RecurrentState(
                 module="linear_attn",
                 # The queries, keys and values of the last few tokens.
-                convolution_shape=(2 * key_width + value_width, text.linear_conv_kernel_dim - 1),
+                convolution_shape=(text.linear_conv_kernel_dim - 1, 2 * key_width + value_width),
                 recurrent_shape=(
                     text.linear_num_value_heads,
                     text.linear_key_head_dim,

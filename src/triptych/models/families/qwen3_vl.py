@@ -19,11 +19,14 @@ if TYPE_CHECKING:
 
 
 class Qwen3Images(QwenImages):
-    """Qwen3-VL's images, whose embedding rows also hold the deepstack features."""
+    """Qwen3-VL's and Qwen3.5's images. Qwen3-VL's embedding rows also hold deepstack features."""
 
     def embed(self, model: Any, inputs: Any) -> list[Features]:
-        output = model.model.get_image_features(**inputs, return_dict=True)
-        return list(zip(output.pooler_output, *output.deepstack_features, strict=True))
+        output = self._run_tower(model, inputs)
+        return list(zip(output.pooler_output, *output.get("deepstack_features", ()), strict=True))
+
+    def _tower_indices(self, tower: Any, grid: Tensor) -> dict[str, Any]:
+        return super()._tower_indices(tower, grid) | self._interpolation(tower, grid)
 
 
 class Qwen3Video(QwenVideo):
@@ -85,9 +88,14 @@ class Qwen3Vl(Qwen25Vl):
         hidden = self.config.text_config.hidden_size
         return {"embeddings": (hidden,), "deepstack": (depth, hidden)}
 
-    def decoder_arguments(self, is_image: Tensor, image_rows: Tensor) -> dict[str, Any]:
+    def decoder_arguments(self, image_indices: Tensor, image_rows: Tensor) -> dict[str, Any]:
         _, *deepstack = image_rows.split(self.config.text_config.hidden_size, dim=1)
-        return {"visual_pos_masks": is_image[None], "deepstack_visual_embeds": deepstack}
+        return {"visual_pos_masks": image_indices, "deepstack_visual_embeds": deepstack}
+
+    def prepare_decoder(self, decoder: Any) -> None:
+        """transformers adds the deepstack features by a mask, for which the host would wait."""
+        super().prepare_decoder(decoder)
+        decoder._deepstack_process = lambda hidden, at, rows: hidden.index_add_(1, at, rows[None])
 
 
 class Qwen3VlMoe(Qwen3Vl):
@@ -96,4 +104,4 @@ class Qwen3VlMoe(Qwen3Vl):
     title = "Qwen3-VL-MoE"
     model_types = ("qwen3_vl_moe",)
     language_models = ("qwen3_vl_moe_text",)
-    fits_fused_steps = False
+    fits_native_step = False

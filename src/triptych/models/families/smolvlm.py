@@ -13,6 +13,7 @@ from triptych.errors import InvalidRequest
 from triptych.media.headers import VideoHeader
 from triptych.models.encoders.encoder import Tile, Tiling
 from triptych.models.encoders.image import ImageEncoder
+from triptych.models.encoders.pixels import AS_BYTES, PIXELS
 from triptych.models.encoders.placeholders import Placeholders, SampledVideo
 from triptych.models.encoders.video import Frame, VideoEncoder, channels_first
 from triptych.models.family import Family
@@ -71,13 +72,20 @@ class SmolVlmImages(ImageEncoder):
 
     def split_into_tiles(self, image: Image, low_detail: bool) -> list[Tile]:
         options = _options(low_detail)
-        inputs = self.processor.image_processor([[image]], return_tensors="pt", **options)
-        count = inputs["pixel_values"].shape[1]
+        inputs = self.processor.image_processor(
+            [[image]], return_tensors="pt", **options, **AS_BYTES
+        )
+        inputs[PIXELS] = inputs[PIXELS].byte()  # it gathers the tiles in a tensor of floats
+        count = inputs[PIXELS].shape[1]
         return [{name: each[0, at] for name, each in inputs.items()} for at in range(count)]
 
     def embed_tiles(self, model: Any, tiles: Tile) -> Sequence[Tensor]:
-        as_images = {name: each[:, None] for name, each in tiles.items()}
-        return list(model.model.get_image_features(**as_images, return_dict=True).pooler_output)
+        """No tile is padded. transformers would wait for the device to find that out."""
+        tower, pixels = model.model.vision_model, tiles[PIXELS]
+        patches = (side // tower.patch_size for side in pixels.shape[2:])
+        hidden = tower.embeddings(pixels, pixels.new_ones(len(pixels), *patches).bool())
+        hidden = tower.encoder(inputs_embeds=hidden).last_hidden_state
+        return list(model.model.connector(tower.post_layernorm(hidden)))
 
 
 class SmolVlmVideo(VideoEncoder):

@@ -28,25 +28,18 @@ class LayerAttention:
             ]
 
     def __call__(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        window: int | None,
+        self, layer: int, query: Tensor, entries: Tensor | None, scale: float, window: int | None
     ) -> Tensor:
-        """Store the new keys and values, then attend. Tensors are `[tokens, heads, head size]`."""
+        """As a `StepAttention`, but `layer` counts within the model."""
         layout = self._layout
-        stored: tuple[Tensor | None, Tensor | None] = key, value
         if isinstance(kind := layout.layers[layer], SharedKv):
-            layer, stored = kind.source_layer, (None, None)
+            layer = kind.source_layer
         if layer not in layout.window_layers:
-            return self._full(layout.full_layers.index(layer), query, *stored, scale, window)
+            return self._full(layout.full_layers.index(layer), query, entries, scale, window)
         if window != layout.window:
             raise ValueError(f"layer {layer} has a window of {window}, but keeps {layout.window}")
         lane, in_lane = divmod(layout.window_layers.index(layer), layout.layers_per_lane)
-        return self._lanes[lane](in_lane, query, *stored, scale, window)
+        return self._lanes[lane](in_lane, query, entries, scale, window)
 
     def _as_window_blocks(self, cache: Tensor, windowed: WindowKv) -> Tensor:
         layout = self._layout

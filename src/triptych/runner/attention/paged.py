@@ -58,25 +58,19 @@ class PagedAttention:
         self._groups: dict[int | None, list[AttentionGroup]] = {}  # by sliding window
 
     def __call__(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor | None,
-        value: Tensor | None,
-        scale: float,
-        window: int | None,
+        self, layer: int, query: Tensor, entries: Tensor | None, scale: float, window: int | None
     ) -> Tensor:
-        entries = self._entries[layer * self._block_size :]
-        if key is not None and value is not None:
-            entries.index_copy_(0, self._new_entries, torch.stack((key, value), dim=1))
+        stored = self._entries[layer * self._block_size :]
+        if entries is not None:
+            stored.index_copy_(0, self._new_entries, entries)
         if window not in self._groups:
             self._groups[window] = self._make_groups(window)
         groups = self._groups[window]
         if len(groups) == 1:  # the usual case, where the queries are in order already
-            return groups[0].attend(query, entries, scale)
+            return groups[0].attend(query, stored, scale)
         output = torch.empty_like(query)
         for group in groups:
-            output[group.queries] = group.attend(query[group.queries], entries, scale)
+            output[group.queries] = group.attend(query[group.queries], stored, scale)
         return output
 
     def _entry(self, blocks: Tensor, offsets: Tensor) -> Tensor:

@@ -1,10 +1,11 @@
 """Paged attention for a whole batch in one Triton launch, or two for a small batch of answers.
 
-torch's own `varlen_attn` would need blocks of 256 tokens and 16-bit types. This takes any block
-size and float32, and Triton's interpreter runs it without a GPU.
+It takes what torch's own attention cannot: any block size, any head size, float32, and images whose
+tokens see each other.
 """
 
 import functools
+from typing import Any
 
 import torch
 import triton
@@ -14,7 +15,10 @@ from torch import Tensor
 from triptych.runner.batch import Batch
 
 DECODE_QUERIES, PROMPT_QUERIES = 16, 64  # queries in one program
-USUAL_HEAD_SIZE = 128  # with larger heads, a program takes fewer queries and keys at a time
+USUAL_HEAD_SIZE = 128
+# Hopper has this much for a program, which lets it take 64 queries of any head size. With fewer,
+# its products could not use `wgmma`.
+AMPLE_SHARED_BYTES = 227 * 1024
 SMALLEST_TILE = 16  # that `tl.dot` takes
 PROGRAMS_PER_PROCESSOR = 2
 MOST_SPLITS = 64
@@ -31,17 +35,16 @@ class TritonAttention:
         self._slots = batch.slot_mapping // block_size, batch.slot_mapping % block_size
 
     def __call__(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor | None,
-        value: Tensor | None,
-        scale: float,
-        window: int | None,
+        self, layer: int, query: Tensor, entries: Tensor | None, scale: float, window: int | None
     ) -> Tensor:
         cache = self._cache.select(1, layer)
-        if key is not None and value is not None:
-            cache.index_put_(self._slots, torch.stack((key, value), dim=1))
+        if entries is not None:
+            cache.index_put_(self._slots, entries)
+        return self._attend(query, entries, cache, scale, window)
+
+    def _attend(
+        self, query: Tensor, entries: Tensor | None, cache: Tensor, scale: float, window: int | None
+    ) -> Tensor:
         return paged_attention(query, cache, self._batch, scale, window or 0)
 
 
@@ -57,19 +60,21 @@ def paged_attention(
     tokens, heads, _ = query.shape
     _, block_size, _, kv_heads, head_size = cache.shape
     group = query.shape[1] // kv_heads
-    most_queries = max(batch.query_lengths) * group
-    padded_size = max(SMALLEST_TILE, triton.next_power_of_2(head_size))
-    shrink = triton.cdiv(padded_size, USUAL_HEAD_SIZE)
-    query_count = DECODE_QUERIES if most_queries <= DECODE_QUERIES else PROMPT_QUERIES
-    query_count = max(SMALLEST_TILE, query_count // shrink)
     sequences = len(batch.query_lengths)
-    splits = _count_splits(sequences * kv_heads, query.device) if most_queries == group else 1
+    only_answers = tokens == sequences
+    padded_size = max(SMALLEST_TILE, triton.next_power_of_2(head_size))
+    tiles = _tile_options(query, padded_size, only_answers)
+    # Each sequence's queries begin a new tile, so it wastes at most one.
+    programs = tokens * group // tiles["query_count"] + sequences
+    if only_answers:
+        programs = sequences * triton.cdiv(group, tiles["query_count"])
+    splits = _count_splits(programs * kv_heads, query.device) if only_answers else 1
     # Each split's own output, and the logarithm of its total weight.
     parts, log_totals = output, output
     if splits > 1:
         parts = query.new_empty(tokens, heads, splits, head_size, dtype=torch.float32)
         log_totals = query.new_empty(tokens, heads, splits, dtype=torch.float32)
-    _attend[triton.cdiv(most_queries, query_count), sequences, kv_heads * splits](
+    _attend[programs, kv_heads * splits](
         parts,
         log_totals,
         query,
@@ -79,7 +84,9 @@ def paged_attention(
         batch.context_ends,
         batch.horizons,
         batch.block_tables.stride(0),
+        sequences,
         scale,
+        only_answers=only_answers,
         window=window,
         block_stride=cache.stride(0),
         block_size=block_size,
@@ -87,10 +94,9 @@ def paged_attention(
         group=group,
         head_size=head_size,
         padded_size=padded_size,
-        query_count=query_count,
-        key_count=max(SMALLEST_TILE, 128 // query.itemsize // shrink),  # what fits in shared memory
         splits=splits,
         shortest_split=SHORTEST_SPLIT,
+        **tiles,
     )
     if splits > 1:
         _merge[tokens * heads,](
@@ -99,23 +105,40 @@ def paged_attention(
     return output
 
 
+def _tile_options(query: Tensor, head_size: int, only_answers: bool) -> dict[str, int]:
+    """How many queries and keys a program takes at a time: what fits in shared memory."""
+    shrink = triton.cdiv(head_size, USUAL_HEAD_SIZE)
+    has_room = _gpu(query.device).shared_memory_per_block_optin >= AMPLE_SHARED_BYTES
+    if shrink > 1 and has_room and query.itemsize == 2 and not only_answers:
+        # Twice the warps, for their registers. Even so, a head of 512 spills a few.
+        tile = {"query_count": PROMPT_QUERIES, "key_count": max(SMALLEST_TILE, 64 // shrink)}
+        return tile | {"num_warps": 8, "num_stages": 2}
+    queries = DECODE_QUERIES if only_answers else PROMPT_QUERIES
+    return {
+        "query_count": max(SMALLEST_TILE, queries // shrink),
+        "key_count": max(SMALLEST_TILE, 128 // query.itemsize // shrink),
+    }
+
+
 def _count_splits(programs: int, device: torch.device) -> int:
     """How many programs share each answer's context, so that a small batch fills the GPU.
 
     It does not depend on the contexts' lengths, which a CUDA graph would fix.
     """
-    wanted = triton.cdiv(PROGRAMS_PER_PROCESSOR * _processors(device), programs)
+    wanted = triton.cdiv(PROGRAMS_PER_PROCESSOR * _gpu(device).multi_processor_count, programs)
     return int(min(triton.next_power_of_2(wanted), MOST_SPLITS))
 
 
 @functools.cache
-def _processors(device: torch.device) -> int:
-    if device.type == "cpu":  # Triton's interpreter
-        return 1
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+def _gpu(device: torch.device) -> Any:
+    return torch.cuda.get_device_properties(device)
 
 
-@triton.jit(do_not_specialize=["table_stride"])  # type: ignore[untyped-decorator]
+# Or a batch whose sizes or addresses divide otherwise would wait for another compilation.
+@triton.jit(  # type: ignore[untyped-decorator]
+    do_not_specialize=["table_stride", "sequences"],
+    do_not_specialize_on_alignment=["block_tables", "query_starts", "context_ends"],
+)
 def _attend(
     output: tl.tensor,
     log_totals: tl.tensor,
@@ -126,7 +149,9 @@ def _attend(
     context_ends: tl.tensor,
     horizons: tl.tensor,
     table_stride: tl.tensor,
+    sequences: tl.tensor,
     scale: tl.tensor,
+    only_answers: tl.constexpr,
     window: tl.constexpr,
     block_stride: tl.constexpr,
     block_size: tl.constexpr,
@@ -143,8 +168,12 @@ def _attend(
 
     The queries are numbered by token and then by head.
     """
-    first, sequence = tl.program_id(0) * query_count, tl.program_id(1)
-    kv_head, split = tl.program_id(2) // splits, tl.program_id(2) % splits
+    tile, kv_head, split = tl.program_id(0), tl.program_id(1) // splits, tl.program_id(1) % splits
+    if only_answers:
+        tiles_of_each = (group + query_count - 1) // query_count
+        sequence, first = tile // tiles_of_each, tile % tiles_of_each * query_count
+    else:
+        sequence, first = _find_tile(tile, query_starts, sequences, group, query_count)
     start = tl.load(query_starts + sequence)
     tokens = (tl.load(query_starts + sequence + 1) - start).to(tl.int32)
     if first >= tokens * group:
@@ -198,6 +227,26 @@ def _attend(
     tl.store(output + parts[:, None] * head_size + columns, sums / total[:, None], is_real)
     if splits > 1:
         tl.store(log_totals + parts, largest + tl.log(total), numbers < tokens * group)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _find_tile(
+    tile: tl.tensor,
+    query_starts: tl.tensor,
+    sequences: tl.tensor,
+    group: tl.constexpr,
+    query_count: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Bisect for the sequence that a tile is of. Return that, and the tile's first query in it."""
+    low, high, first_tile = 0, sequences, 0
+    while high - low > 1:
+        middle = (low + high) // 2
+        begins = tl.load(query_starts + middle).to(tl.int32) * group // query_count + middle
+        if begins <= tile:
+            low, first_tile = middle, begins
+        else:
+            high = middle
+    return low, (tile - first_tile) * query_count
 
 
 @triton.jit  # type: ignore[untyped-decorator]

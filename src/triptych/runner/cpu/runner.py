@@ -7,9 +7,10 @@ from torch import Tensor
 
 from triptych.runner.batch import Batch
 from triptych.runner.cpu import structures
+from triptych.runner.cpu.decoder_weights import DecoderWeights, Embedder, LayerWeights
 from triptych.runner.cpu.weights import pack_linear
-from triptych.runner.decoder_weights import DecoderWeights, Embedder, LayerWeights, LinearWeights
 from triptych.runner.interface import RunnerInputs
+from triptych.runner.projections import LinearWeights
 
 
 class NativeRunner:

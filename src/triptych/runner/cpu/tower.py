@@ -48,7 +48,7 @@ class NativeGelu(nn.Module):
         return outputs
 
 
-def speed_up_tower(model: nn.Module, paths: FastPaths) -> None:
+def use_native_layers(model: nn.Module, paths: FastPaths) -> None:
     weight = next(model.parameters())
     if weight.is_cpu and weight.dtype == torch.float32:
         paths.attempt("native vision layers", lambda: _replace_layers(model, load_library("tower")))

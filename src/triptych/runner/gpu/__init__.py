@@ -1,1 +1,1 @@
-"""The fused forward step, and the CUDA graphs that replay it."""
+"""What makes transformers' layers fast on a GPU: kernels, compilation and graphs."""

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from triptych.protocol.sampling_params import SamplingParams
+from triptych.runner.compiling import Compiled
 from triptych.runner.tensors import indices_on, values_on
 
 # Probabilities are added up as integers, whose sum is the same in any order.
@@ -53,18 +55,54 @@ def _keep_top_k(scores: Tensor, options: list[SamplingParams]) -> None:
         return
     probabilities = scores.softmax(dim=1)
     likeliest = probabilities.gather(1, largest.indices)
-    masses = _masses(probabilities)
-    wanted = _wanted_mass(masses, options)
-    too_few = (_masses(likeliest).cumsum(dim=1) < wanted).sum(dim=1, keepdim=True)
-    least = likeliest.gather(1, too_few.minimum(last_ranks))
-    _cut_at(least, scores, probabilities, masses, wanted)
+    is_cut = _cut_among(probabilities, _top_p(scores, options), likeliest, last_ranks)
+    scores.masked_fill_(is_cut, -torch.inf)
 
 
 def _keep_top_p(scores: Tensor, options: list[SamplingParams]) -> None:
-    probabilities = scores.softmax(dim=1)
+    scores.masked_fill_(_cut(scores.softmax(dim=1), _top_p(scores, options)), -torch.inf)
+
+
+def _top_p(like: Tensor, options: list[SamplingParams]) -> Tensor:
+    return _column(like, [each.top_p for each in options])
+
+
+# These two are exact, so compiling changes no draw. The softmax before them would not be.
+
+
+@Compiled
+def _cut_among(
+    probabilities: Tensor, top_p: Tensor, likeliest: Tensor, last_ranks: Tensor
+) -> Tensor:
     masses = _masses(probabilities)
-    wanted = _wanted_mass(masses, options)
-    _cut_at(_least_kept(probabilities, masses, wanted), scores, probabilities, masses, wanted)
+    wanted = _wanted_mass(masses, top_p)
+    too_few = (_masses(likeliest).cumsum(dim=1) < wanted).sum(dim=1, keepdim=True)
+    return _cut_at(likeliest.gather(1, too_few.minimum(last_ranks)), probabilities, masses, wanted)
+
+
+@Compiled
+def _cut(probabilities: Tensor, top_p: Tensor) -> Tensor:
+    masses = _masses(probabilities)
+    wanted = _wanted_mass(masses, top_p)
+    return _cut_at(_least_kept(probabilities, masses, wanted), probabilities, masses, wanted)
+
+
+def compile_top_p(vocabulary: int, device: torch.device) -> None:
+    """Raises `ArithmeticError` unless the compiled cuts are the very same as the plain ones."""
+    generator = torch.Generator().manual_seed(0)
+    with _cut.warming_up(), _cut_among.warming_up():
+        for sequences in (8, 1):
+            # Rounded, so that many are equal.
+            scores = (3 * torch.randn(sequences, vocabulary, generator=generator)).round()
+            probabilities = scores.to(device).softmax(dim=1)
+            top_p = _column(probabilities, [0.9 - 0.1 * at for at in range(sequences)])
+            likeliest = probabilities.topk(20).values, indices_on(device, [[19]] * sequences)
+            cuts: list[tuple[Compiled[..., Tensor], Any]] = [(_cut, ()), (_cut_among, likeliest)]
+            for cut, more in cuts:
+                if not cut(probabilities, top_p, *more).equal(
+                    cut.plain(probabilities, top_p, *more)
+                ):
+                    raise ArithmeticError("it keeps other tokens than the plain path does")
 
 
 def _least_kept(probabilities: Tensor, masses: Tensor, wanted: Tensor) -> Tensor:
@@ -88,26 +126,23 @@ def _least_kept(probabilities: Tensor, masses: Tensor, wanted: Tensor) -> Tensor
     return found.int().view(torch.float32)
 
 
-def _cut_at(
-    least: Tensor, scores: Tensor, probabilities: Tensor, masses: Tensor, wanted: Tensor
-) -> None:
-    """Keep what is likelier than `least`, and as many of its equals as `wanted` needs, by id."""
+def _cut_at(least: Tensor, probabilities: Tensor, masses: Tensor, wanted: Tensor) -> Tensor:
+    """Cut all but what is likelier than `least`, and the first of its equals that are `wanted`."""
     missing = wanted - (masses * (probabilities > least)).sum(dim=1, keepdim=True)
     each = _masses(least).clamp(min=1)
     equals_needed = (missing + each - 1) // each
     is_equal = probabilities == least
     is_spare = is_equal & (is_equal.cumsum(dim=1, dtype=torch.int32) > equals_needed)
-    scores.masked_fill_((probabilities < least) | is_spare, -torch.inf)
+    return (probabilities < least) | is_spare
 
 
 def _masses(probabilities: Tensor) -> Tensor:
     return (probabilities * MASS_OF_ONE).ceil().long()
 
 
-def _wanted_mass(masses: Tensor, options: list[SamplingParams]) -> Tensor:
+def _wanted_mass(masses: Tensor, top_p: Tensor) -> Tensor:
     """At least one unit, so that the likeliest token always stays."""
     total = masses.sum(dim=1, keepdim=True)
-    top_p = _column(masses, [each.top_p for each in options])
     return (total * top_p.double()).long().clamp(min=1)
 
 

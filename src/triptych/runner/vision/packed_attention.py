@@ -85,6 +85,17 @@ def _check(like: Tensor, heads: int, head_size: int, lengths: list[int]) -> None
     check_close("outputs", found, _attend_apart(query, key, value, lengths, scale))
 
 
+@torch.library.custom_op("triptych::packed_attention", mutates_args=())
+def _operator(
+    query: Tensor, key: Tensor, value: Tensor, boundaries: Tensor, longest: int, scale: float
+) -> Tensor:
+    """The compiler does not look inside, so its code suits any segments."""
+    return packed_attention(query, key, value, boundaries, longest, scale).contiguous()
+
+
+_operator.register_fake(lambda query, *others: query.new_empty(query.shape))
+
+
 def _for_transformers(
     module: Any,
     query: Tensor,
@@ -98,8 +109,7 @@ def _for_transformers(
     **unused: Any,
 ) -> tuple[Tensor, None]:
     query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
-    output = packed_attention(query, key, value, cu_seq_lens_q, int(max_length_q), scaling)
-    return output[None], None
+    return _operator(query, key, value, cu_seq_lens_q, max_length_q, scaling)[None], None
 
 
 AttentionInterface.register(ATTENTION, _for_transformers)

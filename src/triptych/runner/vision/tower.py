@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from cachetools import LRUCache
@@ -11,7 +11,10 @@ from torch import Tensor
 from triptych.errors import InvalidRequest, TriptychError
 from triptych.memory.pool import Pool
 from triptych.models.encoders.encoder import Encoder, Tile, Tiling
+from triptych.models.encoders.image import ImageEncoder
+from triptych.models.encoders.pixels import PIXELS, upload
 from triptych.multimodal.item import Pixels, TowerInput
+from triptych.runner.tensors import indices_on
 
 # Is called with the cache key of newly encoded embeddings, and a copy of them in host memory.
 SaveEmbeddings = Callable[[bytes, Tensor], None]
@@ -27,7 +30,7 @@ class VisionTower:
         self.seconds = 0.0
         self._save = save
         self.tiles_encoded = 0
-        self._model = model
+        self.model = model
         self._pool = pool
         # Interleaved tiles never travel, so they are kept in host memory and not in the pool.
         self._tiles: LRUCache[bytes, Tensor] = LRUCache(pool.rows.nbytes, lambda rows: rows.nbytes)
@@ -53,7 +56,7 @@ class VisionTower:
                     f"the vision tower gave {len(embeddings)} rows where the processor counts "
                     f"{len(destination)}"
                 )
-            pool[destination] = embeddings
+            pool.index_copy_(0, indices_on(pool.device, destination), embeddings.to(pool.dtype))
         self._pool.synchronize()
         self.seconds += time.perf_counter() - started
         for unit, destination in zip(inputs, destinations, strict=True):
@@ -72,20 +75,23 @@ class VisionTower:
         encoder = inputs[0].encoder
         if encoder.tiling is Tiling.INTERLEAVED:
             return self._embed_interleaved(encoder, inputs)
-        embed = self._embed_tiles if encoder.tiling is Tiling.SEPARATE else self._embed_whole
-        return embed(encoder, [unit.tiles[0] for unit in inputs])
+        return self.run_tiles(inputs)
+
+    def run_tiles(self, inputs: list[Pixels]) -> Sequence[Tensor]:
+        """Queue the tower's work on each input's first tile, and wait for none of it."""
+        encoder = inputs[0].encoder
+        embed = self._embed_whole if encoder.tiling is Tiling.NONE else self._embed_tiles
+        return embed(encoder, [self._on_device(unit.tiles[0], unit) for unit in inputs])
 
     def _embed_whole(self, encoder: Encoder, tiles: list[Tile]) -> Sequence[Tensor]:
-        batch = {name: torch.cat([self._move(each[name]) for each in tiles]) for name in tiles[0]}
-        outputs = encoder.embed(self._model, batch)
+        batch = {name: torch.cat([each[name] for each in tiles]) for name in tiles[0]}
+        outputs = encoder.embed(self.model, batch)
         self.tiles_encoded += len(tiles)
         return [torch.cat(features, dim=1) for features in outputs]
 
     def _embed_tiles(self, encoder: Encoder, tiles: list[Tile]) -> Sequence[Tensor]:
-        stacked = {
-            name: self._move(torch.stack([each[name] for each in tiles])) for name in tiles[0]
-        }
-        outputs = encoder.embed_tiles(self._model, stacked)
+        stacked = {PIXELS: torch.stack([each[PIXELS] for each in tiles])}
+        outputs = encoder.embed_tiles(self.model, stacked)
         self.tiles_encoded += len(tiles)
         return outputs
 
@@ -98,17 +104,28 @@ class VisionTower:
                 if key in self._tiles:
                     found[key] = self._move(self._tiles[key])
                 else:
-                    missing[key] = tile
+                    missing[key] = self._on_device(tile, image)
         if missing:
             encoded = self._embed_tiles(encoder, list(missing.values()))
-            for key, embeddings in zip(missing, encoded, strict=True):
-                found[key] = embeddings
-                self._tiles[key] = embeddings.to("cpu", copy=True)
+            found |= zip(missing, encoded, strict=True)
         outputs = []
         for image in images:
             stacked = torch.stack([found[key] for key in image.tile_keys])
-            outputs.append(encoder.interleave(self._model, stacked, image.size))
+            outputs.append(encoder.interleave(self.model, stacked, image.size))
+        for key in missing:  # last, since each copy waits for the device
+            self._tiles[key] = found[key].to("cpu", copy=True)
         return outputs
+
+    def _on_device(self, tile: Tile, unit: Pixels) -> Tile:
+        """As `Encoder.embed` wants it."""
+        if not unit.normalisation:
+            return {
+                name: self._move(each) if each.is_floating_point() else each
+                for name, each in tile.items()
+            }
+        pool, encoder = self._pool.rows, cast(ImageEncoder, unit.encoder)
+        floats = encoder.normalised(upload(tile[PIXELS], pool.device), unit.normalisation)
+        return tile | {PIXELS: floats.to(pool.dtype)}
 
     def _move_and_check(self, values: Tensor) -> Tensor:
         values = self._move(values)
@@ -118,4 +135,4 @@ class VisionTower:
 
     def _move(self, tensor: Tensor) -> Tensor:
         pool = self._pool.rows
-        return tensor.to(pool.device, pool.dtype if tensor.is_floating_point() else None)
+        return upload(tensor, pool.device).to(pool.dtype)

@@ -20,7 +20,7 @@ from triptych.runner.self_test import trial_sequence
 from triptych.settings import LanguageSettings
 from triptych.workers.worker import Worker
 
-TRIAL_POOL_TOKENS = 256  # enough for the self-test
+TRIAL_POOL_TOKENS = 1400  # enough for the self-test's long prompt, and a few others
 # The options that take the most memory.
 TRIAL_SAMPLING = SamplingParams(max_tokens=1, seed=0, top_p=0.9, min_p=0.01, logprobs=1)
 
@@ -68,11 +68,12 @@ class KvPoolBuilder:
         return pool, await device.run(choose, pool.rows.view(-1, *layout.block_shape))
 
     def _choose_runner(self, cache: Tensor) -> Runner:
-        most_sequences = self._settings.max_batch_size
-        return choose_runner(self._inputs_for(cache), self._worker.fast_paths, most_sequences)
+        limits = self._settings.max_batch_size, self._step_tokens
+        return choose_runner(self._inputs_for(cache), self._worker.fast_paths, *limits)
 
     def _try_without_a_pool(self) -> None:
-        shape = self._layout.unslid_rows(TRIAL_POOL_TOKENS), *self._layout.block_shape
+        layout = self._layout
+        shape = layout.unslid_rows(TRIAL_POOL_TOKENS) + 2 * layout.state_rows, *layout.block_shape
         self._choose_and_try(
             torch.zeros(shape, dtype=self._device.dtype, device=self._device.torch)
         )

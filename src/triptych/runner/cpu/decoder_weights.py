@@ -1,25 +1,18 @@
-"""The weights of a language model, read out of the HF modules for the fast paths.
+"""The weights of a language model, read out of the HF modules for the native step.
 
-Every served model has one shape: layers of RMSNorm, grouped-query attention with RoPE, and a gated
+It runs one shape of model: layers of RMSNorm, grouped-query attention with RoPE, and a gated
 SiLU MLP.
 """
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from triptych.models.families.registry import sliding_window
 from triptych.runner.batch import Batch
 from triptych.runner.interface import RunnerInputs
-
-
-class LinearWeights(NamedTuple):
-    """A linear layer's parameters, in the order that torch's `linear` takes them."""
-
-    weight: Tensor
-    bias: Tensor | None
+from triptych.runner.projections import LinearWeights, stacked_weights
 
 
 @dataclass(frozen=True)
@@ -47,7 +40,7 @@ class LayerInputs(NamedTuple):
 
 
 class Embedder:
-    """The first stage of a fast step, which turns a batch into `LayerInputs`.
+    """The first stage of the native step, which turns a batch into `LayerInputs`.
 
     It uses the HF modules, which know each family's RoPE.
     """
@@ -87,7 +80,7 @@ class DecoderWeights:
         self.scale: float = decoder.layers[0].self_attn.scaling
         self.layers = [_read_layer(layer) for layer in decoder.layers]
         self.norm: Tensor = decoder.norm.weight
-        self.head = _fuse(model.lm_head)
+        self.head = stacked_weights(model.lm_head)
 
 
 def _read_layer(layer: Any) -> LayerWeights:
@@ -95,25 +88,12 @@ def _read_layer(layer: Any) -> LayerWeights:
     has_norms = hasattr(attention, "q_norm")
     return LayerWeights(
         attention_norm=layer.input_layernorm.weight,
-        qkv=_fuse(attention.q_proj, attention.k_proj, attention.v_proj),
+        qkv=stacked_weights(attention.q_proj, attention.k_proj, attention.v_proj),
         query_norm=attention.q_norm.weight if has_norms else None,
         key_norm=attention.k_norm.weight if has_norms else None,
         window=sliding_window(attention),
-        output=_fuse(attention.o_proj),
+        output=stacked_weights(attention.o_proj),
         mlp_norm=layer.post_attention_layernorm.weight,
-        gate_up=_fuse(mlp.gate_proj, mlp.up_proj),
-        down=_fuse(mlp.down_proj),
+        gate_up=stacked_weights(mlp.gate_proj, mlp.up_proj),
+        down=stacked_weights(mlp.down_proj),
     )
-
-
-def _fuse(*linears: nn.Linear) -> LinearWeights:
-    """Stack layers that read the same input. They become views, so no weight is held twice."""
-    if len(linears) == 1:
-        return LinearWeights(linears[0].weight, linears[0].bias)
-    weight = torch.cat([each.weight for each in linears])
-    views = weight.split([each.out_features for each in linears])
-    for linear, view in zip(linears, views, strict=True):
-        linear.weight.data = view
-    has_bias = linears[0].bias is not None
-    bias = torch.cat([each.bias for each in linears]) if has_bias else None
-    return LinearWeights(weight, bias)

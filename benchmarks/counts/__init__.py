@@ -1,0 +1,1 @@
+"""`make counts`: what a GPU would be asked to do, counted without one."""
