@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
@@ -25,24 +27,24 @@ class Normalisation:
     """What an HF processor would have done to the bytes. Tiles' keys need it to the last bit."""
 
     scale: float
-    mean_and_std: Tensor | None  # [2, channels, 1]
+    mean_and_std: tuple[list[float], list[float]] | None  # by channel
 
     @classmethod
     def of(cls, processor: Any) -> Self:
-        import torch
-
         scale = processor.rescale_factor if processor.do_rescale else 1.0
         if not processor.do_normalize:
             return cls(scale, None)
-        values = (
-            torch.tensor(each).expand(3) for each in (processor.image_mean, processor.image_std)
+        mean, std = (
+            np.broadcast_to(each, 3).tolist()
+            for each in (processor.image_mean, processor.image_std)
         )
-        return cls(1.0, torch.stack([each * (1.0 / scale) for each in values])[..., None])
+        return cls(scale, (mean, std))
 
     def __call__(self, by_channel: Tensor) -> Tensor:
         """Turn `[any, channels, any]` into float32."""
-        values = by_channel * self.scale
         if self.mean_and_std is None:
-            return values
-        mean, std = upload(self.mean_and_std, values.device)
-        return values.sub_(mean).div_(std)
+            return by_channel * self.scale
+        values = by_channel.float()
+        unscaled = values.new_tensor(self.mean_and_std, device="cpu") * (1.0 / self.scale)
+        mean, std = upload(unscaled, values.device)[..., None]
+        return (values - mean).div_(std)
