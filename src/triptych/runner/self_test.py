@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Iterator
+from copy import copy
 from itertools import chain, cycle, islice, pairwise
 
 import torch
@@ -74,8 +75,8 @@ class SelfTest:
         """A step of just so many tokens. Its prompts are all the first, so they share its rows."""
         first = self._prompts[0]
         whole, rest = divmod(tokens, len(first))
-        chunks = [Chunk(first, 0, len(first))] * whole + [Chunk(first, 0, rest)] * bool(rest)
-        return self._pack(chunks)
+        ends = filter(None, [*[len(first)] * whole, rest])
+        return self._pack([Chunk(copy(first), 0, end) for end in ends])
 
     def _pack(self, chunks: list[Chunk[SequenceData]]) -> Batch:
         return pack(chunks, BlockTables(self._layout, self._cache.device))
