@@ -1,6 +1,7 @@
-# `make images` builds both targets:
+# `make images` builds each target:
 #   gateway   has no torch
 #   worker    runs the encoder, prefill and decode; CUDA comes in torch's wheels
+#   sglang    is the worker, with a second environment for SGLang; nvcc comes in its wheels
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 FROM ${BASE_IMAGE} AS base
 ENV PATH=/opt/triptych/bin:$PATH PYTHONUNBUFFERED=1
@@ -28,6 +29,20 @@ RUN --mount=type=cache,target=/root/.cache/pip \
 RUN built_for=$(python -c "import torch; print(torch.version.cuda)") \
     && if [ "${built_for%.*}" != "$CUDA_MAJOR" ]; then \
         echo "torch is built for CUDA $built_for, not $CUDA_MAJOR: check TORCH_INDEX" >&2; exit 1; \
+    fi
+
+FROM build AS build-sglang
+# SGLang has no build for CUDA 12, so there this environment stays empty, and workers take HF.
+ARG CUDA_MAJOR=13
+# Packages to leave out, for an image that is only to be tested on a CPU.
+ARG SGLANG_EXCLUDES=
+COPY constraints-sglang.txt ./
+RUN --mount=type=cache,target=/root/.cache/uv mkdir /opt/sglang \
+    && if [ "$CUDA_MAJOR" = 13 ]; then \
+        pip install uv && python3 -m venv /opt/sglang \
+        && printf '%s\n' $SGLANG_EXCLUDES > excludes.txt \
+        && uv pip install --python /opt/sglang --compile-bytecode --link-mode copy \
+            -c constraints-sglang.txt --excludes excludes.txt ".[sglang,cuda13]"; \
     fi
 
 FROM base AS runtime
@@ -61,3 +76,13 @@ ENV PATH=$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 # Beside the CPU kernels, so that one volume keeps all that is compiled.
 ENV TRITON_CACHE_DIR=/home/triptych/.cache/triton \
     TORCHINDUCTOR_CACHE_DIR=/home/triptych/.cache/inductor
+
+FROM worker AS sglang
+# SGLang compiles C++ and CUDA as it starts, into ~/.cache.
+USER root
+RUN apt-get update && apt-get install -y --no-install-recommends g++ libnuma1 \
+    && rm -rf /var/lib/apt/lists/*
+USER 10001
+COPY --from=build-sglang /opt/sglang /opt/sglang
+# Last on the path, for its ninja.
+ENV TRIPTYCH_SGLANG_PYTHON=/opt/sglang/bin/python PATH=$PATH:/opt/sglang/bin

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
-# On a GPU host: make up EXTRAS=cuda13
-EXTRAS ?=
+# A host whose driver is too old for CUDA 13 needs EXTRAS=cuda12.
+EXTRAS ?= $(if $(shell command -v nvidia-smi),cuda13)
 # Outside the checkout: it takes 11 GB.
 SGLANG_VENV ?= $(HOME)/.cache/triptych/sglang-env
 JOBS ?= 2
@@ -28,8 +28,8 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: install
 	$(BIN)/python examples/demo.py
 
-up: install
-	$(BIN)/triptych up $(ARGS)
+up: install $(if $(filter cuda13,$(EXTRAS)),install-sglang)
+	TRIPTYCH_SGLANG_PYTHON=$(SGLANG_VENV)/bin/python $(BIN)/triptych up $(ARGS)
 
 test: install
 	$(PYTEST) -m "not system and not exhaustive" $(ARGS)
@@ -40,7 +40,6 @@ test-system: install
 test-exhaustive: install
 	$(PYTEST) -m exhaustive $(ARGS)
 
-# On a GPU host: make test-gpu EXTRAS=cuda13
 test-gpu: test-gpu-engine
 	TEST_DEVICE=$(DEVICE) $(BIN)/pytest tests/models/test_parity.py \
 		tests/gpu/test_bfloat16.py tests/gpu/test_restarts.py tests/gpu/test_contexts.py $(ARGS)
@@ -60,7 +59,6 @@ counts: install
 	OMP_NUM_THREADS=1 TRANSFORMERS_VERBOSITY=error TORCH_CPP_LOG_LEVEL=ERROR \
 		$(BIN)/python -m benchmarks.counts --jobs $(JOBS) $(ARGS)
 
-# On a GPU host: make bench-gpu EXTRAS=cuda13
 bench-gpu: install $(if $(findstring sglang,$(ARGS)),install-sglang)
 	TRIPTYCH_SGLANG_PYTHON=$(SGLANG_VENV)/bin/python $(BIN)/python -m benchmarks.gpu $(ARGS)
 
@@ -105,7 +103,7 @@ sdk-typescript: install
 sdk-go: install
 	$(BIN)/buf generate --template sdk/go/buf.gen.yaml
 
-images: image-gateway image-worker
+images: image-gateway image-worker image-sglang
 
 image-gateway:
 	$(BUILDER) build --target gateway --tag $(call image,gateway) \
@@ -116,8 +114,8 @@ image-worker:
 		$(call build_args,BASE_IMAGE CUDA_MAJOR TORCH_INDEX) $(ARGS) .
 
 image-sglang:
-	$(BUILDER) build --file Dockerfile.sglang --tag $(call image,sglang) \
-		$(call build_args,SGLANG_BASE_IMAGE) $(ARGS) .
+	$(BUILDER) build --target sglang --tag $(call image,sglang) \
+		$(call build_args,BASE_IMAGE CUDA_MAJOR TORCH_INDEX SGLANG_EXCLUDES) $(ARGS) .
 
 # It needs only Python's standard library, so a build host installs nothing.
 smoke:
@@ -137,6 +135,7 @@ install: $(VENV)/.installed$(EXTRAS)
 install-sglang: install
 	test -x $(SGLANG_VENV)/bin/python || $(BIN)/uv venv --clear --python $(PYTHON) $(SGLANG_VENV)
 	$(BIN)/uv pip install --quiet --python $(SGLANG_VENV) -c constraints-sglang.txt \
+		$(if $(EXTRAS),,--excludes tests/workers/backends/gpu-only.txt) \
 		-e ".[sglang$(if $(EXTRAS),$(comma)$(EXTRAS))]"
 
 $(VENV)/.installed$(EXTRAS): pyproject.toml constraints.txt

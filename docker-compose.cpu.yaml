@@ -8,6 +8,7 @@ services:
   gateway:
     environment: *model
   encoder:
+    build: !reset null
     deploy: !reset null
     cpu_shares: 128
     environment:
@@ -15,6 +16,7 @@ services:
       TRIPTYCH_DEVICE: cpu
       GOMP_SPINCOUNT: "1000"
   prefill:
+    image: triptych-worker
     deploy: !reset null
     cpu_shares: 384
     environment:
@@ -22,6 +24,9 @@ services:
       TRIPTYCH_DEVICE: cpu
       GOMP_SPINCOUNT: "1000"
   decode:
+    image: triptych-worker # a CPU has no use for SGLang
+    build:
+      target: worker
     deploy: !reset null
     environment:
       <<: *model

@@ -22,6 +22,10 @@ x-worker-environment: &worker-environment
   # The ranges that Docker makes its networks from.
   TRIPTYCH_ALLOWED_PEERS: ${TRIPTYCH_ALLOWED_PEERS:-172.16.0.0/12,192.168.0.0/16,10.0.0.0/8}
 
+x-language-environment: &language-environment
+  <<: *worker-environment
+  TRIPTYCH_BACKEND: ${TRIPTYCH_BACKEND:-auto}
+
 x-healthcheck: &healthcheck
   interval: 10s
   timeout: 10s
@@ -36,6 +40,12 @@ x-service: &service
     - claims:/claims
     - secrets:/secrets
     - kernels:/home/triptych/.cache # what the workers compile as they start
+
+x-worker-build: &worker-build
+  context: .
+  args:
+    CUDA_MAJOR: ${CUDA_MAJOR:-13}
+    TORCH_INDEX: ${TORCH_INDEX:-}
 
 x-worker: &worker
   <<: *service
@@ -89,6 +99,9 @@ services:
 
   encoder:
     <<: *worker
+    build:
+      <<: *worker-build
+      target: worker
     command: [encoder]
     environment:
       <<: *worker-environment
@@ -100,9 +113,11 @@ services:
 
   prefill:
     <<: *worker
+    image: triptych-sglang
     command: [prefill]
     environment:
-      <<: *worker-environment
+      <<: *language-environment
+      TRIPTYCH_SGLANG_ARG: ${PREFILL_SGLANG_ARGS:-}
       TRIPTYCH_DEVICE: ${PREFILL_DEVICE:-cuda:1}
       TRIPTYCH_KV_MEMORY_FRACTION: ${PREFILL_KV_FRACTION:-}
     ports: ["127.0.0.1:50110-50119:50062"]
@@ -112,16 +127,15 @@ services:
 
   decode:
     <<: *worker
-    # For every worker: builds of one tag at once can collide, and each topology has this service.
+    image: triptych-sglang
+    # For prefill too: builds of one tag at once can collide, and each topology has this service.
     build:
-      context: .
-      target: worker
-      args:
-        CUDA_MAJOR: ${CUDA_MAJOR:-13}
-        TORCH_INDEX: ${TORCH_INDEX:-}
+      <<: *worker-build
+      target: sglang
     command: [decode]
     environment:
-      <<: *worker-environment
+      <<: *language-environment
+      TRIPTYCH_SGLANG_ARG: ${DECODE_SGLANG_ARGS:-}
       TRIPTYCH_DEVICE: ${DECODE_DEVICE:-cuda:2}
       TRIPTYCH_KV_MEMORY_FRACTION: ${DECODE_KV_FRACTION:-}
     ports: ["127.0.0.1:50120-50129:50063"]

@@ -17,17 +17,17 @@ SERVICE = [
     "llguidance",
     "num2words",
     "PIL",
-    "pillow_heif",
     "referencing",
     "transformers",
 ]
-GATEWAY = [*SERVICE, "fastapi", "uvicorn"]
-HF = [*SERVICE, "nixl", "psutil", "torch", "torchvision"]
+WORKER = [*SERVICE, "nixl", "psutil", "torch", "torchvision"]
+GATEWAY = [*SERVICE, "pillow_heif", "fastapi", "uvicorn"]
+HF = [*WORKER, "pillow_heif"]
 MODULES = {
     "service": SERVICE,
     "gateway": GATEWAY,
     "hf": HF,
-    "sglang": ["sglang", *HF],
+    "sglang": ["sglang", *WORKER],
     "serve": [*GATEWAY, *HF],
 }
 

@@ -8,7 +8,6 @@ import sys
 import time
 from contextlib import ExitStack, suppress
 from itertools import cycle
-from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal, Self
 
@@ -25,7 +24,6 @@ from triptych.settings import (
     FrontSettings,
     StoreSettings,
 )
-from triptych.workers.backends.registry import backend_spec
 from triptych_cli.flags import as_text, variable_name
 from triptych_cli.launch.child import SUPERVISOR_PID, Child
 from triptych_cli.launch.signals import DRAIN_SIGNAL, HOLD_SIGNAL, StopAtOnce
@@ -51,8 +49,6 @@ class UpSettings(
     """How many decode workers."""
     topology: Literal["e+p+d", "e+pd", "ep+d", "epd"] = "e+p+d"
     """Which stages run apart. Stages that share a worker get the largest of their counts."""
-    sglang_python: Path | None = None
-    """With --backend sglang, the Python of the environment that has the sglang extra."""
     log_level: Literal["debug", "info", "warning", "error"] = "warning"
     """The least severe messages to log."""
     drain_seconds: float = Field(30, ge=0)
@@ -187,16 +183,9 @@ class Supervisor:
             "HF_HUB_OFFLINE": "1",  # everything has been downloaded
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         }
-        command = [self._python(role), "-P", "-m", "triptych_cli", role]
+        command = [sys.executable, "-P", "-m", "triptych_cli", role]
         self.children.append(Child(role, address, command, environment))
         return self.children[-1]
-
-    def _python(self, role: str) -> str:
-        runs_backend = role in ("prefill", "decode", "worker")
-        python = self._settings.sglang_python
-        if runs_backend and python and backend_spec(self._settings).needs_own_python:
-            return str(python.expanduser())
-        return sys.executable
 
     def _reserve_port(self) -> int:
         """Hold a free port for a child.

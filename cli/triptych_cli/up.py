@@ -1,7 +1,7 @@
 """Downloads a model, starts a stack for it, and waits until it can answer."""
 
 import gc
-import shutil
+import os
 import signal
 import time
 from collections.abc import Iterator
@@ -12,8 +12,10 @@ from rich.console import Console
 
 from triptych import v1 as pb
 from triptych.errors import StartupError, TriptychError
+from triptych.settings import BACKEND_REASON
 from triptych.workers.backends.registry import backend_spec
 from triptych_cli.extras import require
+from triptych_cli.launch.backend import choose_backend, sglang_python
 from triptych_cli.launch.process import hide_torch, quieten_libraries
 from triptych_cli.launch.signals import STOP_SIGNALS, StopAtOnce, StopRequests
 from triptych_cli.supervisor import Supervisor, UpSettings
@@ -35,7 +37,13 @@ def running_stack(settings: UpSettings) -> Iterator[Supervisor]:
     _check_backend(settings)
     # Every service gets this commit, so a branch that moves cannot change one that restarts.
     commit = _download(settings)
-    with Supervisor(settings.model_copy(update={"revision": commit})) as stack:
+    settings = settings.model_copy(update={"revision": commit})
+    if settings.backend == "auto":  # once for all, since prefill and decode must agree
+        settings = choose_backend(settings, not settings.topology.startswith("e+"))
+        console.print(
+            f"The back end is {backend_spec(settings).title}: {os.environ[BACKEND_REASON]}"
+        )
+    with Supervisor(settings) as stack:
         stack.start()
         _wait_until_ready(stack)
         yield stack
@@ -56,8 +64,7 @@ def _check_backend(settings: UpSettings) -> None:
     encoder_is_apart = settings.topology.startswith("e+")
     if not encoder_is_apart and not spec.shares_worker_with_encoder:
         raise StartupError(f"an encoder cannot share a worker with {spec.title}; use e+p+d or e+pd")
-    python = settings.sglang_python
-    if spec.needs_own_python and not (python and shutil.which(python.expanduser())):
+    if spec.needs_own_python and not sglang_python(settings):
         raise StartupError(
             f"--backend {settings.backend} needs --sglang-python: the Python of a second "
             f'environment, with pip install ".[{spec.extra}]"'

@@ -4,6 +4,9 @@ services:
   encoder: !reset null
   prefill:
     command: [worker, --stages=ep, --port=50062]
+  decode:
+    environment:
+      TRIPTYCH_BACKEND: hf # as prefill's is, beside the encoder
   gateway:
     depends_on: !override [prefill, decode]
     environment:

@@ -109,8 +109,7 @@ class Gateway:
         """The embeddings of an image, a video or audio, as a file that can stand in for it."""
         with self._under_way(), self.queues.memory.reserve() as memory:
             item = only_item(await self._preparer.load_images([source], options, memory))
-            modalities = frozenset(filter(None, [item.message.modality]))
-            needs = WorkerNeeds(encoder=True, modalities=modalities)
+            needs = WorkerNeeds(encoder=True)
             encoder = await self._router.least_busy_encoder(needs, item.placeholders.rows)
             return await encoder.export(item)
 

@@ -269,19 +269,22 @@ class StoreSettings(Settings):
     """The most that the folder holds."""
 
 
+BACKEND_REASON = "TRIPTYCH_BACKEND_REASON"  # a variable: why `--backend auto` chose as it did
+
+
 class EngineSettings(Settings):
     """The settings of the back end that runs the language model."""
 
-    backend: Literal["hf", "sglang"] = "hf"
-    """What runs the language model."""
+    backend: Literal["auto", "hf", "sglang"] = "auto"
+    """What runs the language model. auto is SGLang on a GPU, if it is installed and serves it."""
+    sglang_python: Path | None = None
+    """The Python of the environment that has the sglang extra."""
     sglang_arg: Repeated = ()
     """An option of SGLang's engine, such as tp_size=2. May be repeated."""
-    sglang_sampler: Literal["triptych", "native"] = "triptych"
-    """native leaves sampling to SGLang, which can then overlap steps, but promises less."""
     block_size: int = Field(16, gt=0)
     """Tokens in a KV block. Prefill and decode must agree."""
     kv_memory_fraction: float | None = Field(None, gt=0, lt=1)
-    """The KV pool's share of a GPU's memory. By default what is free, or 0.2 on SGLang."""
+    """The KV pool's share of a GPU's memory. By default what is free, or 0.2 if SGLang shares."""
     kv_pool_tokens: int | None = Field(None, gt=0)
     """The KV pool's size, in place of the share. On a CPU, at most 20480 by default."""
     max_batch_size: int = Field(256, gt=0)

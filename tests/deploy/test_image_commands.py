@@ -60,17 +60,17 @@ def test_images_are_built_under_the_names_that_compose_uses(make, installed, arg
     assert calls == {
         used: [
             ["build", "--target", target, "--tag", f"triptych-{target}:latest", "."]
-            for target in ("gateway", "worker")
+            for target in ("gateway", "worker", "sglang")
         ]
     }
 
 
 def test_the_variables_reach_the_dockerfiles(make):
     worker = ["BASE_IMAGE=mine", "CUDA_MAJOR=12", "TORCH_INDEX=https://wheels.example/a?b&c"]
-    sglang = ["SGLANG_BASE_IMAGE=other"]
+    sglang = ["SGLANG_EXCLUDES=one two"]
     names = ["REGISTRY=registry.example/team", "TAG=7"]
     _, calls = make(["docker"], "image-worker", "image-sglang", *worker, *sglang, *names)
-    expected = [("worker", "Dockerfile", worker), ("sglang", "Dockerfile.sglang", sglang)]
+    expected = [("worker", "Dockerfile", worker), ("sglang", "Dockerfile", worker + sglang)]
     for call, (image, file, variables) in zip(calls["docker"], expected, strict=True):
         assert f"registry.example/team/triptych-{image}:7" in call
         assert [word for word in call if "=" in word] == variables

@@ -10,6 +10,8 @@ import yaml
 
 from tests.support.stack import SERVICES
 from tests.support.tools import compose, output, tool
+from triptych.workers.backends.sglang.arguments import parse_arguments
+from triptych.workers.device import SGLANG_KV_FRACTION
 
 WORKERS = ("encoder", "prefill", "decode")
 WEIGHTS_GB = {"encoder": 1.4, "prefill": 15.3, "decode": 15.3}  # Qwen2.5-VL-7B in bfloat16
@@ -79,16 +81,33 @@ def test_each_topology_has_an_override(topology):
         assert getattr(gateway, f"{role}_addresses") == [address]
 
 
-def test_the_sglang_override_switches_prefill_and_decode():
-    services = compose("sglang", DECODE_SGLANG_ARGS="tp_size=2 quantization=fp8")
+@pytest.mark.parametrize(
+    ("overrides", "variables", "backend"),
+    [((), {}, "auto"), ((), {"TRIPTYCH_BACKEND": "hf"}, "hf"), (("sglang",), {}, "sglang")],
+)
+def test_prefill_and_decode_have_the_image_with_both_back_ends(overrides, variables, backend):
+    services = compose(*overrides, DECODE_SGLANG_ARGS="tp_size=2 quantization=fp8", **variables)
     assert services["encoder"]["image"] == "triptych-worker"
-    assert services["decode"]["build"].keys() == {"context", "dockerfile"}
-    assert services["decode"]["build"]["dockerfile"] == "Dockerfile.sglang"
     for role in ("prefill", "decode"):
         assert services[role]["image"] == "triptych-sglang"
         settings = settings_of(role, services[role]["environment"])
-        assert (settings.backend, settings.sglang_sampler) == ("sglang", "triptych")
+        assert settings.backend == backend
     assert settings.sglang_arg == ("tp_size=2", "quantization=fp8")
+
+
+def test_tensor_parallel_stages_take_gpus_of_their_own():
+    services = compose(arguments=["--env-file=deploy/compose/tensor-parallel.env"])
+    gpus = []
+    for role in WORKERS:
+        settings = settings_of(role, services[role]["environment"])
+        count = parse_arguments(getattr(settings, "sglang_arg", ())).get("tp_size", 1)
+        gpus += [int(settings.device.removeprefix("cuda:")) + rank for rank in range(count)]
+    assert gpus == [0, 1, 2, 3, 4]
+
+
+def test_beside_an_encoder_both_stages_take_hf():
+    decode = compose(arguments=["--file=deploy/compose/ep+d.yaml"])["decode"]
+    assert settings_of("decode", decode["environment"]).backend == "hf"
 
 
 @pytest.mark.parametrize(
@@ -96,16 +115,17 @@ def test_the_sglang_override_switches_prefill_and_decode():
 )
 def test_pools_size_themselves_and_sglangs_fractions_add_up(file, gpus, gigabytes):
     arguments = [f"--env-file=deploy/compose/{file}.env"] if file else []
-    decode = compose(arguments=arguments)["decode"]
-    assert settings_of("decode", decode["environment"]).kv_memory_fraction is None
-    services = compose("sglang", arguments=arguments)
-    used = Counter()
-    for role in WORKERS:
-        settings = settings_of(role, services[role]["environment"]).model_dump()
-        pools = sum(value for name, value in settings.items() if name.endswith("_fraction"))
-        used[settings["device"]] += pools + WEIGHTS_GB[role] / gigabytes
+    services = compose(arguments=arguments)
+    stages = {role: settings_of(role, services[role]["environment"]) for role in WORKERS}
+    sharing, used = Counter(each.device for each in stages.values()), Counter()
+    for role, settings in stages.items():
+        assert getattr(settings, "kv_memory_fraction", None) is None
+        used[settings.device] += WEIGHTS_GB[role] / gigabytes
+        used[settings.device] += getattr(settings, "embedding_memory_fraction", 0)
+        if role != "encoder" and sharing[settings.device] > 1:
+            used[settings.device] += SGLANG_KV_FRACTION
     assert len(used) == gpus
-    assert max(used.values()) < 0.85
+    assert max(used.values()) < 0.9
 
 
 def test_replicas_claim_distinct_devices_and_a_dead_ones_comes_back(tmp_path):

@@ -48,7 +48,7 @@ def test_each_tag_in_use_is_built_once(overrides, topology):
     builders = [each for each in ours if "build" in each]
     assert Counter(each["image"] for each in builders) == {each["image"]: 1 for each in ours}
     for each in builders:
-        recipe = each["build"].get("target") or each["build"]["dockerfile"].split(".")[1]
+        recipe = each["build"]["target"]
         assert each["image"] == f"triptych-{recipe}"
     assert {each["pull_policy"] for each in ours} == {"never"}  # no stranger's image of that name
 
@@ -80,10 +80,9 @@ def test_compose_keeps_the_compiled_kernels(overrides):
     assert CACHE.is_relative_to("~/.cache")
 
 
-@pytest.mark.parametrize("file", ["Dockerfile", "Dockerfile.sglang"])
-def test_an_image_finds_gkes_driver_and_owns_its_kernel_folder(file):
-    text = (ROOT / file).read_text()
-    last_stage = text.rpartition("\nFROM ")[2]
+def test_the_workers_image_finds_gkes_driver_and_owns_its_kernel_folder():
+    text = (ROOT / "Dockerfile").read_text()
+    last_stage = text.partition(" AS worker\n")[2]
     [folders] = re.findall(r"^ENV .*LD_LIBRARY_PATH=(\S+)", last_stage, re.MULTILINE)
     assert "/usr/local/nvidia/lib64" in folders.split(":")
     # Docker gives a new volume to root unless the image has the folder.

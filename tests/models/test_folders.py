@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -22,8 +21,7 @@ from tests.support.stack import running_stack
 from triptych import message
 from triptych.errors import StartupError
 from triptych.models.checkpoint import Checkpoint
-from triptych.models.loading import load_skeleton
-from triptych.workers.backends.sglang.weights import check_weights_are_whole
+from triptych.workers.backends.sglang.patches.language_model import language_weights
 from triptych_gateway.inputs.template import ChatTemplate
 
 HELLO = [message("user", "Hello")]
@@ -75,9 +73,8 @@ def test_the_weight_files_are_those_that_transformers_loads(tiny, copy_of, tmp_p
     stored = {name: each for file in expected for name, each in load_file(file).items()}
     [head] = [stored[name] for name in stored if "lm_head" in name]
     assert torch.equal(AutoModelForImageTextToText.from_pretrained(folder).lm_head.weight, head)
-    refused = pytest.raises(StartupError, match="which transformers would ignore")
-    with nullcontext() if layout == "shards and a stray" else refused:  # SGLang follows an index
-        check_weights_are_whole(checkpoint, load_skeleton(checkpoint))
+    [given_to_sglang] = [each for name, each in language_weights(checkpoint) if "lm_head" in name]
+    assert given_to_sglang.equal(head)
 
 
 def test_a_file_that_macos_leaves_changes_nothing(tiny, copy_of):

@@ -213,24 +213,6 @@ async def test_an_embedding_file_that_misdescribes_its_video_is_refused(stack, c
         await stack.client.generate("Hi", videos=[save(tensors, metadata)])
 
 
-async def test_a_stage_that_takes_no_video_refuses_it_at_once(stack, monkeypatch):
-    """Such are SGLang's workers."""
-    describe = stack.decode.describe
-
-    def as_before():
-        info = describe()
-        info.capabilities.ClearField("modalities")
-        return info
-
-    with monkeypatch.context() as patch:
-        patch.setattr(stack.decode, "describe", as_before)
-        await stack.client.status()
-        with pytest.raises(InvalidRequest, match="no decode worker takes video"):
-            await stack.client.generate(after_text("a"), **GREEDY)
-        assert (await stack.client.generate("Hi", **GREEDY)).token_ids
-    await stack.client.status()
-
-
 async def test_one_worker_may_run_every_stage(stack):
     async with running_stack(stack.model, topology="epd", mm_processor_kwargs='{"fps": 1}') as ours:
         by_default = await ours.client.generate(after_text("a"), **GREEDY)

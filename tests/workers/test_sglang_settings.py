@@ -3,25 +3,29 @@
 import json
 import shutil
 import sys
+from contextlib import closing
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from tests.models.loading.quantised import as_published
-from tests.support.checkpoints import edit_json
+from tests.support.checkpoints import FAMILIES, edit_json
 from tests.support.processes import run
 from triptych import v1 as pb
 from triptych.errors import StartupError
 from triptych.models.checkpoint import Checkpoint
-from triptych.models.loading import load_skeleton
+from triptych.models.loading import load_language_model, load_skeleton
 from triptych.models.weights import memory
 from triptych.settings import DecodeSettings
 from triptych.workers.backends.sglang.arguments import parse_arguments
+from triptych.workers.backends.sglang.patches import require, wrap
+from triptych.workers.backends.sglang.patches.language_model import language_weights
 from triptych.workers.backends.sglang.sizes import check_engine_fits, divide_share, pool_arguments
 from triptych.workers.backends.sglang.support import check_runs_on_sglang
 from triptych.workers.backends.sglang.weights import check_weights_are_whole
 from triptych.workers.device import Device
+from triptych.workers.gpu_share import GpuShare, MemoryClaim
 from triptych_cli.flags import as_text
 
 
@@ -41,7 +45,7 @@ def test_arguments_survive_their_variable(monkeypatch):
     [
         ("tp_size", "name=value"),
         ("dtype=half", "--dtype"),
-        ("speculative_algorithm=EAGLE", "needs"),
+        ("enable_custom_logit_processor=false", "needs"),
     ],
 )
 def test_bad_arguments(text, cause):
@@ -49,14 +53,34 @@ def test_bad_arguments(text, cause):
         parse_arguments([text])
 
 
-def test_the_native_sampler_allows_speculation():
-    assert parse_arguments(["speculative_algorithm=EAGLE"], "native")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_it_is_given_all_of_the_language_model_and_none_of_the_tower(tiny, family):
+    checkpoint = Checkpoint(tiny(family))
+    given = sum(tensor.numel() for name, tensor in language_weights(checkpoint))
+    model = load_language_model(checkpoint, torch.float32, torch.device("cpu"), "sdpa")
+    drafts = family == "glm_ocr"
+    assert drafts or given == sum(
+        each.numel()
+        for each in {each.data_ptr(): each for each in model.state_dict().values()}.values()
+    )
+    assert not any("vis" in name or "audio" in name for name, _ in language_weights(checkpoint))
 
 
-@pytest.mark.parametrize("family", ["smolvlm", "llava", "llava_next", "gemma4"])
-def test_other_families_are_refused(tiny, family):
-    with pytest.raises(StartupError, match="Use --backend hf"):
-        check_runs_on_sglang(Checkpoint(tiny(family)))
+def test_a_patch_whose_target_has_gone_fails_at_once():
+    class Manager:
+        def __init__(self):
+            self.peers = {}
+
+        def reload(self):
+            return "reloaded"
+
+    require(Manager, "peers", "reload")
+    with pytest.raises(AttributeError, match="Manager has no agent"):
+        require(Manager, "agent")
+    with pytest.raises(AttributeError, match="redial"):
+        wrap(Manager, "redial", print)
+    wrap(Manager, "reload", lambda original, manager: original(manager).upper())
+    assert Manager().reload() == "RELOADED"
 
 
 @pytest.mark.parametrize(
@@ -79,10 +103,11 @@ def test_a_missing_weight_is_found(tiny, tmp_path, family, lost, cause):
         check_weights_are_whole(whole, load_skeleton(whole))
 
 
-def test_experts_that_sglang_would_transpose_wrongly_are_refused(tiny):
-    checkpoint = Checkpoint(tiny("qwen3_vl_moe"))
-    with pytest.raises(StartupError, match="it would transpose"):
-        check_weights_are_whole(checkpoint, load_skeleton(checkpoint))
+def test_experts_reach_it_as_published_however_they_were_saved(tiny, tmp_path):
+    saved, published = tiny("qwen3_vl_moe"), as_published(tiny("qwen3_vl_moe"), tmp_path / "model")
+    torch.testing.assert_close(
+        *(dict(language_weights(Checkpoint(each))) for each in (saved, published))
+    )
 
 
 @pytest.mark.parametrize(
@@ -90,6 +115,8 @@ def test_experts_that_sglang_would_transpose_wrongly_are_refused(tiny):
     [
         ("qwen3_5", {}, "even intervals"),  # the tiny one attends in its third and fifth layers
         ("qwen3_vl_moe", {}, "three deepstack features"),  # the tiny one has two
+        ("gemma4_moe", {}, "stop seeing each other"),
+        ("llava_next", {}, "sliding window"),
         ("qwen3_vl_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
     ],
 )
@@ -127,6 +154,18 @@ def test_the_states_take_what_the_kv_does_within_the_batchs_needs(tiny, tokens, 
     assert (arguments["max_total_tokens"], arguments["max_mamba_cache_size"]) == (tokens, states)
 
 
+def test_it_sizes_its_own_pools_only_on_a_gpu_that_it_has_to_itself(tiny, tmp_path):
+    checkpoint, settings = Checkpoint(tiny("qwen3_vl")), DecodeSettings(device="cpu")
+    device = Device(settings, 1024, [pb.STAGE_DECODE])
+    device.share = GpuShare(tmp_path, MemoryClaim())
+    assert pool_arguments(checkpoint, device, settings, {}) == {}
+    sized = DecodeSettings(device="cpu", kv_memory_fraction=0.3)
+    assert "max_total_tokens" in pool_arguments(checkpoint, device, sized, {})
+    with closing(GpuShare(tmp_path, MemoryClaim())):
+        assert "max_total_tokens" in pool_arguments(checkpoint, device, settings, {})
+    device.share.close()
+
+
 def test_weights_that_are_too_large_fit_when_they_are_spread(tiny, tmp_path, monkeypatch):
     checkpoint = Checkpoint(tiny("qwen3_vl"))
     skeleton = load_skeleton(checkpoint)
@@ -144,5 +183,9 @@ def test_the_commands_say_what_is_missing(tiny):
     assert 'pip install ".[sglang]"' in run("decode", "--backend=sglang").stderr
     assert "--sglang-python" in run("up", "--backend=sglang").stderr
     assert "e+pd" in run("up", "--backend=sglang", "--topology=epd").stderr
-    flags = ["--backend=sglang", f"--sglang-python={sys.executable}", f"--model={tiny('llava')}"]
+    flags = [
+        "--backend=sglang",
+        f"--sglang-python={sys.executable}",
+        f"--model={tiny('llava_next')}",
+    ]
     assert "Use --backend hf" in run("up", *flags).stderr

@@ -42,6 +42,10 @@ def judge_worker(worker: pb.WorkerStatus) -> Iterator[Finding]:
         yield Verdict.FAIL, f"{_name(worker)}: {worker.problem}"
         return
     yield Verdict.OK, f"{_name(worker)} runs on {worker.info.device}"
+    if worker.role != pb.STAGE_ENCODER:
+        title = "SGLang" if worker.info.backend == pb.BACKEND_SGLANG else "HF"
+        reason = worker.info.backend_reason or "--backend names it"
+        yield Verdict.OK, f"{_name(worker)} has the {title} back end: {reason}"
     for path in worker.info.fast_paths:
         if path.in_use:
             yield Verdict.OK, f"{_name(worker)} uses the {path.name}"

@@ -10,7 +10,6 @@ from triptych.workers.backends.loading import load_backend
 from triptych.workers.backends.registry import backend_spec
 from triptych.workers.worker import Worker
 from triptych_decode.service import DecodeService
-from triptych_encoder.service import add_encoder
 from triptych_prefill.service import PrefillService
 
 ROLES = {"e": pb.STAGE_ENCODER, "p": pb.STAGE_PREFILL, "d": pb.STAGE_DECODE}
@@ -25,6 +24,8 @@ async def serve(settings: CombinedSettings) -> AsyncIterator[Worker]:
             raise StartupError(
                 f"an encoder cannot share a worker with {spec.title}; use --stages pd"
             )
+        from triptych_encoder.service import add_encoder  # SGLang's environment reads no images
+
         await add_encoder(worker, settings)
     backend = await load_backend(worker, settings)
     worker.server.add(PrefillService(worker, backend))

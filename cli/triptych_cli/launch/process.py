@@ -12,10 +12,11 @@ from typing import Any, NoReturn
 from triptych.errors import StartupError
 from triptych.heap import trim_heap
 from triptych.rpc.tasks import first_of
-from triptych.settings import MIB, ServiceSettings, WorkerSettings
+from triptych.settings import MIB, LanguageSettings, ServiceSettings, WorkerSettings
 from triptych.workers.backends.registry import backend_spec
 from triptych.workers.lifetime import die_with_parent, exit_now
 from triptych_cli.extras import require
+from triptych_cli.launch.backend import choose_backend, enter_sglangs_environment
 from triptych_cli.launch.child import SUPERVISOR_PID
 from triptych_cli.launch.signals import STOP_SIGNALS, until_told_to_drain
 
@@ -38,12 +39,14 @@ def run_service(name: str, settings: ServiceSettings) -> None:
     for each in STOP_SIGNALS:
         signal.signal(each, lambda number, _: exit_now(128 + number))
     gc.disable()  # until it has loaded, which is then a fifth faster
+    quieten_libraries()
+    if isinstance(settings, LanguageSettings):
+        settings = _with_its_backend(settings)
     if isinstance(settings, WorkerSettings):
         _prepare_worker(settings)
     else:
         require("gateway")
         hide_torch()
-    quieten_libraries()
     import uvloop
 
     from triptych.telemetry.logs import configure_logging
@@ -51,6 +54,15 @@ def run_service(name: str, settings: ServiceSettings) -> None:
     configure_logging(name, settings.log_level)
     service = importlib.import_module(SERVICE_MODULES[name])
     uvloop.run(_serve(name, service.serve(settings), has_supervisor=bool(supervisor)))
+
+
+def _with_its_backend(settings: LanguageSettings) -> LanguageSettings:
+    if settings.backend == "auto":
+        has_encoder = "e" in getattr(settings, "stages", "")
+        settings = choose_backend(settings, has_encoder)
+    if backend_spec(settings).needs_own_python:
+        enter_sglangs_environment(settings)
+    return settings
 
 
 def _prepare_worker(settings: WorkerSettings) -> None:

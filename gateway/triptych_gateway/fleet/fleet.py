@@ -17,7 +17,7 @@ from triptych.rpc.tasks import BackgroundTasks
 from triptych.settings import GatewaySettings
 from triptych_gateway.fleet.capacity import CapacityCheck
 from triptych_gateway.fleet.discovery import Discovery, ReplicaKey
-from triptych_gateway.fleet.groups import WorkerGroup, check_servable, find_groups
+from triptych_gateway.fleet.groups import WorkerGroup, find_groups
 from triptych_gateway.fleet.model_check import ModelCheck
 from triptych_gateway.fleet.needs import WorkerNeeds
 from triptych_gateway.fleet.replica import REFRESH_SECONDS, Replica
@@ -92,7 +92,6 @@ class Fleet:
             try:
                 return self._find_group(needs)
             except Unavailable:
-                check_servable(self.replicas(), needs)
                 # The fleet may be whole, and only lack a worker that is large enough.
                 outage_start = min(started, self._last_whole[needs.encoder])
                 if time.monotonic() - outage_start > self._recovery_seconds:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from triptych import v1 as pb
-from triptych.errors import InvalidRequest, Unavailable
+from triptych.errors import Unavailable
 from triptych.models.digests import whole_fingerprint
 from triptych.protocol.names import stage_name
 from triptych_gateway.fleet.needs import WorkerNeeds
-from triptych_gateway.fleet.replica import STAGES, Replica
+from triptych_gateway.fleet.replica import Replica
 
 ListReplicas = Callable[[], list[Replica]]
 LANGUAGE_STAGES = [pb.STAGE_PREFILL, pb.STAGE_DECODE]
@@ -33,11 +33,7 @@ class WorkerGroup:
 
     def members(self, stage: "pb.Stage.ValueType") -> list[Replica]:
         """Raises `Unavailable`, with the reason, where it would be empty."""
-        agreeing = self._agreeing(stage)
-        able = [each for each in agreeing if not self.needs.lacking_in(each)]
-        if not able:
-            lacking = self.needs.lacking_in(agreeing[0])
-            raise Unavailable(f"no {stage_name(stage)} worker that is ready takes {lacking}")
+        able = self._agreeing(stage)
         if stage not in LANGUAGE_STAGES:
             return able
         tokens = self.needs.context_tokens
@@ -98,15 +94,6 @@ def find_groups(list_replicas: ListReplicas, needs: WorkerNeeds) -> Iterator[Wor
             yield group
     if not found:
         raise Unavailable(problems[0] if problems else "no decode worker has the answer's model")
-
-
-def check_servable(replicas: list[Replica], needs: WorkerNeeds) -> None:
-    """Refuse a request if a whole stage is up and cannot take it, since no wait would help."""
-    for stage in STAGES:
-        known = [replica for replica in replicas if replica.stage == stage]
-        if known and all(not each.problem and needs.lacking_in(each) for each in known):
-            lacking = needs.lacking_in(known[0])
-            raise InvalidRequest(f"no {stage_name(stage)} worker takes {lacking}")
 
 
 def _context_of(replica: Replica) -> int:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from triptych import v1 as pb
 from triptych.multimodal.item import MediaItem
-from triptych.protocol.prompts import extra_modalities
 from triptych_gateway.fleet.needs import WorkerNeeds
 from triptych_gateway.outputs.answer_parser import ParsingPlan
 
@@ -49,5 +48,4 @@ class PreparedRequest:
 
     @property
     def needs(self) -> WorkerNeeds:
-        modalities = extra_modalities(self.prompt)
-        return WorkerNeeds(bool(self.images), self.context_tokens, modalities=modalities)
+        return WorkerNeeds(bool(self.images), self.context_tokens)

@@ -34,7 +34,6 @@ class Family:
     # Options of `text_config` that are refused at start if they are set.
     refused_options: ClassVar[tuple[str, ...]] = ()
     # Whether it takes dynamic RoPE scaling, which in transformers begins only past the context.
-    # Other engines may begin sooner, so leave it off in a family that runs on SGLang.
     serves_dynamic_rope: ClassVar[bool] = False
     # Attributes of the HF model's `.model`.
     encoder_modules: ClassVar[tuple[str, ...]]
@@ -42,8 +41,10 @@ class Family:
     position_axes: ClassVar[int] = 1
     # Whether its decoder layers are built like Llama's, the one shape that the native step runs.
     fits_native_step: bool = True
-    # Whether SGLang takes this family's embeddings and then matches transformers.
+    # Whether SGLang's own model of it matches transformers. One with a plain decoder needs none.
     runs_on_sglang: ClassVar[bool] = False
+    # What that model reads from the config, where its default is not what transformers does.
+    sglang_config: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, folder: Path, config: Any) -> None:
         self._folder = folder
@@ -70,6 +71,9 @@ class Family:
     @property
     def images(self) -> ImageEncoder:
         return self.encoder_of(ImageEncoder)
+
+    def is_of_an_encoder(self, parameter: str) -> bool:
+        return parameter.startswith(tuple(f"model.{each}" for each in self.encoder_modules))
 
     @property
     def embedding_shapes(self) -> dict[str, tuple[int, ...]]:

@@ -24,22 +24,19 @@ def prompt_digest(prompt: pb.Prompt, generated_token_ids: Sequence[int]) -> str:
 
 def block_keys(prompt: pb.Prompt, block_size: int) -> BlockKeys:
     """Make the prefix-cache keys for a checked prompt, and for whatever answer follows it."""
-    images: dict[int, bytes | None] = {}
-    for image in prompt.images:
-        identity = repr(_describe(image)).encode() if image.key else None
-        images[image.spans[0].start] = identity
+    images = {image.spans[0].start: image_identity(image) for image in prompt.images}
     return BlockKeys(block_size, prompt.cache_salt, images)
+
+
+def image_identity(image: pb.ImageLayout) -> bytes | None:
+    """What a prefix cache knows an image by, or None if it is not to be cached."""
+    return repr(_describe(image)).encode() if image.key else None
 
 
 def _describe(image: pb.ImageLayout) -> object:
     grid = image.grid.temporal_patches, image.grid.height_patches, image.grid.width_patches
     spans = [(span.start, span.count) for span in image.spans]
     return image.key, image.modality, grid, image.grid.seconds_per_temporal_patch, spans
-
-
-def extra_modalities(prompt: pb.Prompt) -> frozenset["pb.Modality.ValueType"]:
-    """What a prompt holds besides text and still images."""
-    return frozenset(image.modality for image in prompt.images if image.modality)
 
 
 def check_image_tokens(count: int, capacity: int) -> None:

@@ -184,7 +184,7 @@ class Capabilities(_message.Message):
 
     @_builtins.property
     def modalities(self) -> _containers.RepeatedScalarFieldContainer[_prompt_pb2.Modality.ValueType]:
-        """What it takes besides text and images. None on SGLang."""
+        """What it takes besides text and images."""
 
     def __init__(
         self,
@@ -428,6 +428,7 @@ class WorkerInfo(_message.Message):
     DEVICE_ID_FIELD_NUMBER: _builtins.int
     BACKEND_VERSION_FIELD_NUMBER: _builtins.int
     PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
+    BACKEND_REASON_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     """Its process id."""
     backend: Global___Backend.ValueType
@@ -446,6 +447,8 @@ class WorkerInfo(_message.Message):
     """On SGLang, its version. Prefill and decode must agree."""
     protocol_version: _builtins.int
     """A gateway uses only workers that have its own."""
+    backend_reason: _builtins.str
+    """Why `--backend auto` chose that back end. Empty if the back end was named."""
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[Global___Stage.ValueType]:
         """The stages that it serves."""
@@ -488,10 +491,11 @@ class WorkerInfo(_message.Message):
         device_id: _builtins.str = ...,
         backend_version: _builtins.str = ...,
         protocol_version: _builtins.int = ...,
+        backend_reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capabilities", b"capabilities", "load", b"load", "model", b"model", "owner", b"owner"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "backend_version", b"backend_version", "capabilities", b"capabilities", "device", b"device", "device_id", b"device_id", "draining", b"draining", "fast_paths", b"fast_paths", "load", b"load", "metrics_address", b"metrics_address", "model", b"model", "owner", b"owner", "pid", b"pid", "protocol_version", b"protocol_version", "roles", b"roles", "stall", b"stall"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "backend_reason", b"backend_reason", "backend_version", b"backend_version", "capabilities", b"capabilities", "device", b"device", "device_id", b"device_id", "draining", b"draining", "fast_paths", b"fast_paths", "load", b"load", "metrics_address", b"metrics_address", "model", b"model", "owner", b"owner", "pid", b"pid", "protocol_version", b"protocol_version", "roles", b"roles", "stall", b"stall"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,8 +1,6 @@
-"""Whether this host's NVIDIA driver can run the CUDA version that torch was built for."""
+"""What this host's NVIDIA driver offers, and whether that is enough for torch."""
 
 from ctypes import CDLL, byref, c_int
-
-import torch
 
 # The first driver release for each major version of CUDA. It runs that version's later minors too.
 FIRST_DRIVER = {12: 525, 13: 580}
@@ -20,11 +18,23 @@ def driver_cuda_version() -> tuple[int, int] | None:
     return version.value // 1000, version.value % 1000 // 10
 
 
+def count_gpus() -> int:
+    """Those that this process may use. It opens no context."""
+    try:
+        library = CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    count = c_int()
+    return 0 if library.cuInit(0) or library.cuDeviceGetCount(byref(count)) else count.value
+
+
 def old_driver_problem() -> str | None:
     """What is wrong and what to do about it, if the driver is too old for this torch.
 
     torch itself is of little help then: it counts the GPUs, and fails at the first use of one.
     """
+    import torch  # not at the top, since `up` asks about the driver and has no torch
+
     supported = driver_cuda_version()
     if not supported or not torch.version.cuda:
         return None

@@ -133,7 +133,7 @@ class Device:
 
 def _sizes_kv_pool(settings: WorkerSettings) -> bool:
     """Whether the worker would have a KV pool that takes a GPU's free memory."""
-    if not isinstance(settings, EngineSettings) or settings.backend != "hf":
+    if not isinstance(settings, EngineSettings) or settings.backend == "sglang":
         return False
     return not (settings.kv_pool_tokens or settings.kv_memory_fraction)
 

@@ -65,6 +65,9 @@ class GpuShare:
         finally:
             os.close(lock)
 
+    def is_alone(self) -> bool:
+        return len(self._live_claims()) == 1
+
     def close(self) -> None:
         os.close(self._file)
 

@@ -21,7 +21,7 @@ from triptych.rpc.credentials import with_worker_token
 from triptych.rpc.interceptor import Context
 from triptych.rpc.server import Server
 from triptych.runner.fast_paths import FastPaths
-from triptych.settings import EmbeddingPoolSettings, WorkerSettings
+from triptych.settings import BACKEND_REASON, EmbeddingPoolSettings, WorkerSettings
 from triptych.telemetry.logs import logged_request
 from triptych.transfer.agent import NixlAgent
 from triptych.transfer.leases import Leases
@@ -218,6 +218,7 @@ class Worker(pb.WorkerServiceServicer):
                 pools=pools,
                 rows_received=self.redeemer.rows_received,
             ),
+            backend_reason=os.environ.get(BACKEND_REASON),
             draining=self.server.draining,
             stall=self.watchdog.stall,
             metrics_address=self._metrics_address,
@@ -232,8 +233,7 @@ class Worker(pb.WorkerServiceServicer):
             stage_info.load.waiting_requests += info.load.waiting_requests
             stage_info.load.batches += info.load.batches
             info.MergeFrom(stage_info)
-        if info.backend == pb.BACKEND_HF:
-            info.capabilities.modalities.extend(filter(None, self.checkpoint.family.encoders))
+        info.capabilities.modalities.extend(filter(None, self.checkpoint.family.encoders))
         return info
 
     def _queue_tokens(self) -> int:

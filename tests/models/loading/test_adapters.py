@@ -19,7 +19,6 @@ from triptych import TriptychError, message
 from triptych.errors import StartupError
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.loading import load_encoder, load_language_model
-from triptych.workers.backends.sglang.support import check_runs_on_sglang
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, about tied weights
 
@@ -270,8 +269,3 @@ def test_an_adapter_of_an_adapter_is_refused(lora, tmp_path):
     edit_json(second / "adapter_config.json", base_model_name_or_path=str(lora.folder))
     with pytest.raises(StartupError, match="has an adapter of its own"):
         Checkpoint(str(second))
-
-
-def test_sglang_refuses_an_adapter(lora):
-    with pytest.raises(StartupError, match=r"is an adapter\. Merge it .*--backend hf"):
-        check_runs_on_sglang(Checkpoint(str(lora.folder)))

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 FLAGS = ["--backend=sglang", "--sglang-arg=attention_backend=torch_native"]
-NEEDED_MODELS = ("qwen2", "qwen2_5_vl", "qwen3", "qwen3_vl", "qwen3_vl_moe", "qwen3_5")
+NEEDED_MODELS = ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "glm_ocr", "paddleocr_vl")
 
 
 def python():
@@ -12,7 +12,7 @@ def python():
     return Path(os.environ["SGLANG_PYTHON"])
 
 
-def environment(overlaps=False):
+def environment():
     models = python().parents[1].glob("lib/*/site-packages/sglang/srt/models/*.py")
     unused = [path.stem for path in models if path.stem not in NEEDED_MODELS]
     paths = [str(Path(__file__).with_name("cpu_shims")), os.environ.get("PYTHONPATH")]
@@ -20,7 +20,7 @@ def environment(overlaps=False):
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "SGLANG_USE_CPU_ENGINE": "1",
         "SGLANG_DISABLED_MODEL_ARCHS": ",".join(unused),  # importing them all takes a minute
-        "SGLANG_DISAGG_PREFILL_EARLY_SEND_CACHED_PREFIX": "0" if overlaps else "1",  # a CUDA event
+        "SGLANG_DISAGG_PREFILL_EARLY_SEND_CACHED_PREFIX": "0",  # a CUDA event
         "TRITON_INTERPRET": "0",
         "UCX_TLS": "tcp,self",
         "HOST_IP": "127.0.0.1",

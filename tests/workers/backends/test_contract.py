@@ -8,6 +8,7 @@ import pytest
 
 from tests.scaling.loads import assert_backlog_names
 from tests.support import clips
+from tests.support.builders.parts import CONTEXT_TOKENS
 from tests.support.by_hand import ByHand
 from tests.support.pictures import photo
 from tests.support.processes import is_gone
@@ -22,7 +23,7 @@ pytestmark = pytest.mark.timeout(900)
 WIDE, TALL = photo("chelsea", (200, 90)), photo("rocket", (70, 180))
 HELLO = [message("user", "Hello")]
 TWO_IMAGES = [message("user", "What differs?", [WIDE, TALL])]
-LONG = {"max_tokens": 900, "ignore_eos": True}
+LONG = {"max_tokens": 700, "ignore_eos": True}
 
 
 async def check(stack, messages, tokens=32):
@@ -36,16 +37,16 @@ async def test_parity(stack, images):
     await check(stack, [message("user", "What is this?", images)], tokens=64)
 
 
-async def test_a_video_is_answered_rightly_or_refused(stack, backend):
-    messages = [message("user", "What happens?", videos=[clips.video(frames=4)])]
-    if backend == "hf":
-        await check(stack, messages, tokens=8)
-        return
-    with pytest.raises(TriptychError, match="takes video: that needs --backend hf"):
-        await stack.client.generate(messages)
-    async with ByHand(stack, messages) as walk:
-        with refused("INVALID_ARGUMENT", "takes no video or audio"):
-            await walk.prefill_and_decode(await walk.prefill_request())
+async def test_video_and_audio(stack, shared_stack):
+    encoders = shared_stack.prefill.checkpoint.family.encoders
+    media = {"images": [TALL], "videos": [clips.video(frames=4)], "audios": [clips.audio(0.5)]}
+    for name, modality in (("videos", pb.MODALITY_VIDEO), ("audios", pb.MODALITY_AUDIO)):
+        if modality not in encoders:
+            del media[name]
+    messages = [message("user", "What happens?", **media)]
+    answer = await stack.client.generate(messages, temperature=0, max_tokens=8, logprobs=2)
+    reference_for(stack.model).assert_parity(answer, messages, 8)
+    reference_for(stack.model).assert_logprobs(answer, messages, 2)
 
 
 async def test_two_images_of_one_size_under_the_same_text(stack):
@@ -56,6 +57,14 @@ async def test_two_images_of_one_size_under_the_same_text(stack):
     assert cat.token_ids == cat_again.token_ids != cup.token_ids
 
 
+async def test_a_prefix_is_cached_though_a_later_image_differs(stack):
+    def conversation(last):
+        return [message("user", "A long question. " * 4, [WIDE]), message("user", "And?", [last])]
+
+    await check(stack, conversation(TALL), tokens=4)
+    assert (await check(stack, conversation(photo("coffee")), tokens=4)).usage.cached_tokens >= 64
+
+
 async def test_the_prefix_cache_its_salt_and_clearing_it(stack):
     async def cached(salt=None):
         answer = await stack.client.generate(
@@ -64,7 +73,9 @@ async def test_the_prefix_cache_its_salt_and_clearing_it(stack):
         reference_for(stack.model).assert_parity(answer, TWO_IMAGES, 8)
         return answer.usage.cached_tokens
 
-    assert [await cached(), await cached(), await cached("a")] == [0, 64, 0]
+    first, again, salted = await cached(), await cached(), await cached("a")
+    assert first == salted == 0 < again
+    assert again == 64 or "qwen2_5_vl" not in stack.model
     await stack.client.clear_caches()
     assert await cached() == 0
 
@@ -87,11 +98,11 @@ async def test_six_requests_at_once(stack):
         {"temperature": 1.2, "top_k": 40, "top_p": 0.9, "seed": -3, "max_tokens": 40},
         {"temperature": 0, "repetition_penalty": 1.8, "max_tokens": 40},
         {"seed": 1, "min_p": 0.1, "presence_penalty": 1, "frequency_penalty": 1, "max_tokens": 40},
-        {"seed": 2, "logit_bias": {70: 6}, "stop_token_ids": [70], "n": 3, "max_tokens": 900},
-        {"seed": 3, "regex": "[a-c]{80}", "stop": "ab", "max_tokens": 900},
-        {"seed": 4, "json_schema": {"enum": ["yes", "no"]}, "max_tokens": 900},
+        {"seed": 2, "logit_bias": {70: 6}, "stop_token_ids": [70], "n": 3, "max_tokens": 700},
+        {"seed": 3, "regex": "[a-c]{80}", "stop": "ab", "max_tokens": 700},
+        {"seed": 4, "json_schema": {"enum": ["yes", "no"]}, "max_tokens": 700},
         {"temperature": 0, "max_tokens": 1},
-        {"temperature": 100, "seed": 1, "max_tokens": 900},
+        {"temperature": 100, "seed": 1, "max_tokens": 700},
         {"temperature": 100, "seed": 1, "max_tokens": 300, "min_tokens": 300},
         {"temperature": 100, "seed": 1, "max_tokens": 300, "ignore_eos": True},
     ],
@@ -103,7 +114,9 @@ async def test_sampling_and_stopping_mean_the_same(stack, shared_stack, options)
         await each.client.generate(TWO_IMAGES, **options) for each in (stack, shared_stack)
     ]
     assert (ours.token_ids, ours.text, ours.usage) == (plain.token_ids, plain.text, plain.usage)
-    assert ours.finish_reason == ("stop" if options["max_tokens"] == 900 else "length")
+    assert ours.finish_reason == plain.finish_reason
+    if "qwen2_5_vl" in stack.model:  # these were chosen for it
+        assert ours.finish_reason == ("stop" if options["max_tokens"] == 700 else "length")
 
 
 async def test_logprobs(stack):
@@ -119,14 +132,13 @@ async def test_an_embedding_file(stack):
 
 
 async def test_an_answer_may_fill_the_context(stack):
-    context = stack.decode.describe().capabilities.max_context_tokens
     answer = await stack.client.generate("x" * 930, ignore_eos=True)
-    assert answer.usage.prompt_tokens + answer.usage.completion_tokens == context
+    assert answer.usage.prompt_tokens + answer.usage.completion_tokens == CONTEXT_TOKENS
 
 
 async def test_the_stages_carry_on_an_answer_that_holds_the_image_token(stack, shared_stack):
     family = shared_stack.prefill.checkpoint.family
-    so_far = [7, family.config.vision_start_token_id, family.images.token_id, 9]
+    so_far = [7, getattr(family.config, "vision_start_token_id", 8), family.images.token_id, 9]
 
     async def carry_on(each):
         async with ByHand(each, TWO_IMAGES, max_tokens=20) as walk:
@@ -146,9 +158,12 @@ async def test_a_prompt_that_nearly_fills_the_decode_pool(stack):
 async def test_answers_that_outgrow_the_decode_pool_together(stack):
     options = {"max_tokens": 600, "min_tokens": 600, "seed": 1}
     alone = await stack.client.generate(TWO_IMAGES, **options)
+    before = [each.describe().load for each in (stack.prefill, stack.decode)]
     together = await asyncio.gather(
-        *(stack.client.generate(TWO_IMAGES, **options) for _ in range(3))
+        *(stack.client.generate(TWO_IMAGES, cache_salt=salt, **options) for salt in "abc")
     )
+    assert stack.prefill.describe().load.batches > before[0].batches
+    assert stack.decode.describe().load.preemptions > before[1].preemptions
     assert [each.token_ids for each in together] == [alone.token_ids] * 3
 
 

@@ -26,7 +26,7 @@ with zmq.Context() as context, context.socket(zmq.PUSH) as socket:
 
 
 def worker(role, model, folder, *flags):
-    environment = sglang_on_cpu.environment(overlaps="--sglang-sampler=native" in flags)
+    environment = sglang_on_cpu.environment()
     options = {"python": sglang_on_cpu.python(), **environment}
     return WorkerProcess(role, model, folder, *sglang_on_cpu.FLAGS, *flags, **options)
 
@@ -112,7 +112,7 @@ def test_a_dead_engine_ends_its_worker(tiny, tmp_path, harm):
 @pytest.mark.parametrize(
     ("family", "flag", "cause"),
     [
-        ("llava", "--nice=0", "Use --backend hf"),
+        ("llava_next", "--nice=0", "Use --backend hf"),
         ("qwen2_5_vl", "--sglang-arg=no_such_option=1", "no_such_option"),
     ],
 )

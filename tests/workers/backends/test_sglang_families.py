@@ -1,4 +1,4 @@
-"""The families with experts or recurrent layers, and tensor parallelism, on the real engine."""
+"""Every family that SGLang serves passes the contract's tests of answers, beside an HF stack."""
 
 import asyncio
 from contextlib import asynccontextmanager
@@ -6,86 +6,142 @@ from contextlib import asynccontextmanager
 import pytest
 
 from tests.models.loading.quantised import as_published, quantise
+from tests.models.loading.test_adapters import save_adapter
 from tests.support.builders.qwen import QWEN_HYBRID_LAYERS
-from tests.support.checkpoints import BUILDERS, build
+from tests.support.checkpoints import BUILDERS, VARIANTS, build
 from tests.support.pictures import photo
 from tests.support.reference import reference_for
 from tests.support.stack import running_stack
+from tests.workers.backends import test_contract as contract
 from tests.workers.backends.test_sglang import worker
-from triptych import message
+from triptych import Answer, message
 
 pytestmark = [pytest.mark.exhaustive, pytest.mark.timeout(900)]
 
 PICTURES = [photo("chelsea", (200, 90)), photo("rocket", (70, 180))]
 CHUNKS = "--max-batch-tokens=32"  # so that their edges fall inside images
-# On a CPU, SGLang saves recurrent states for its prefix cache only with blocks of one token.
-ONE_TOKEN_BLOCKS = "--block-size=1"
+# On a CPU, SGLang saves recurrent states for its prefix cache only with these.
+SAVING_STATES = ["--block-size=1", "--sglang-arg=disable_overlap_schedule=true"]
 NO_PREFIX_CACHE = "--sglang-arg=disable_radix_cache=true"
+FAMILIES = [
+    *(
+        each for each in BUILDERS if each not in ("qwen2_5_vl", "gemma4_moe")
+    ),  # in test_contract; refused
+    "internvl_qwen2",
+    "mistral3_mistral",
+]
+DRAFTS = [
+    "--block-size=1",
+    "--sglang-arg=speculative_algorithm=NGRAM",
+    "--sglang-arg=speculative_num_draft_tokens=6",
+]
 
 
-@pytest.fixture
-def published(tmp_path, monkeypatch):
-    """Builds a tiny checkpoint with the habits of the published ones, which SGLang relies on."""
-    layer_types = ["linear_attention", "linear_attention", "full_attention"] * 2
-    monkeypatch.setitem(QWEN_HYBRID_LAYERS, "layer_types", layer_types)
-    monkeypatch.setitem(QWEN_HYBRID_LAYERS, "num_hidden_layers", len(layer_types))
+def published(family, folder):
+    """A tiny checkpoint with the habits of the published ones, which SGLang relies on."""
 
-    def with_three_deepstack_features(family, usual=BUILDERS["qwen3_vl_moe"]):
+    def with_habits(family, usual=(BUILDERS | VARIANTS)[family]):
         processor, config = usual(family)
-        config.vision_config.deepstack_visual_indexes = [0, 1, 2]
+        if family == "qwen3_vl_moe":
+            config.vision_config.deepstack_visual_indexes = [0, 1, 2]
+        if config.text_config.model_type == "mistral":
+            config.text_config.sliding_window = None
         return processor, config
 
-    monkeypatch.setitem(BUILDERS, "qwen3_vl_moe", with_three_deepstack_features)
-    return lambda family: as_published(build(family, tmp_path / "saved"), tmp_path / "model")
+    with pytest.MonkeyPatch.context() as patch:
+        layer_types = ["linear_attention", "linear_attention", "full_attention"] * 2
+        patch.setitem(QWEN_HYBRID_LAYERS, "layer_types", layer_types)
+        patch.setitem(QWEN_HYBRID_LAYERS, "num_hidden_layers", len(layer_types))
+        patch.setitem(VARIANTS, family, with_habits)
+        return as_published(build(family, folder / "saved"), folder / "model")
 
 
 @asynccontextmanager
-async def split_stack(model, folder, *flags, on_decode=()):
+async def split_stack(model, folder, *flags):
     with (
         worker("prefill", model, folder, CHUNKS, *flags) as prefill,
-        worker("decode", model, folder, *flags, *on_decode) as decode,
+        worker("decode", model, folder, *flags) as decode,
     ):
         running = {"prefill": prefill.wait_until_ready(), "decode": decode.wait_until_ready()}
         async with running_stack(model, running=running, recovery_seconds=5) as stack:
             yield stack
 
 
-async def check_parity(stack, model, tokens=24):
+class Contract:
+    @pytest.fixture(scope="class")
+    async def shared_stack(self, backend_stack):
+        async with running_stack(backend_stack.model) as stack:
+            yield stack
+
+    test_parity = staticmethod(contract.test_parity)
+    test_video_and_audio = staticmethod(contract.test_video_and_audio)
+    test_two_images = staticmethod(contract.test_two_images_of_one_size_under_the_same_text)
+    test_the_prefix_cache = staticmethod(contract.test_the_prefix_cache_its_salt_and_clearing_it)
+    test_six_requests_at_once = staticmethod(contract.test_six_requests_at_once)
+    test_sampling = staticmethod(contract.test_sampling_and_stopping_mean_the_same)
+    test_logprobs = staticmethod(contract.test_logprobs)
+    test_an_embedding_file = staticmethod(contract.test_an_embedding_file)
+    test_resuming = staticmethod(
+        contract.test_the_stages_carry_on_an_answer_that_holds_the_image_token
+    )
+    test_a_cancel = staticmethod(contract.test_a_cancel_stops_decode)
+
+
+@pytest.mark.parametrize("family", FAMILIES, scope="class")
+class TestContract(Contract):
+    @pytest.fixture(scope="class")
+    async def backend_stack(self, family, tmp_path_factory):
+        folder = tmp_path_factory.mktemp(family)
+        flags = SAVING_STATES if family.startswith("qwen3_5") else []
+        async with split_stack(published(family, folder), folder, *flags) as stack:
+            yield stack
+
+
+class TestUnderSpeculation(Contract):
+    @pytest.fixture(scope="class")
+    async def backend_stack(self, tiny, tmp_path_factory):
+        async with split_stack(
+            tiny("qwen2_5_vl"), tmp_path_factory.mktemp("drafts"), *DRAFTS
+        ) as stack:
+            yield stack
+
+    async def test_drafts_are_accepted_and_change_no_token(self, stack, shared_stack):
+        options = {"seed": 5, "frequency_penalty": 0.1, "logprobs": 1, "max_tokens": 120}
+        options |= {"regex": "(abcdefgh[xy])+", "min_tokens": 120}
+        ours = [each async for each in stack.client.stream("Hi", **options)]
+        expected = await shared_stack.client.generate("Hi", **options)
+        assert Answer.join(ours).token_ids == expected.token_ids
+        reference_for(stack.model).assert_logprobs(Answer.join(ours), [message("user", "Hi")], 1)
+        steps = stack.decode.describe().load.batches
+        await stack.client.generate("Hi", **options)
+        await stack.assert_nothing_held()
+        assert 0 < stack.decode.describe().load.batches - steps < 80
+
+
+async def check_parity(stack, reference, tokens=24):
     async def check(count):
         messages = [message("user", "What is this?", PICTURES[:count])]
         answer = await stack.client.generate(messages, temperature=0, max_tokens=tokens, logprobs=2)
-        reference_for(model).assert_parity(answer, messages, tokens)
-        reference_for(model).assert_logprobs(answer, messages, 2)
-        return answer
+        reference.assert_parity(answer, messages, tokens)
+        reference.assert_logprobs(answer, messages, 2)
 
-    return await asyncio.gather(*map(check, range(3)))
-
-
-@pytest.mark.parametrize(
-    ("family", "flags"),
-    [
-        ("qwen3_5", [ONE_TOKEN_BLOCKS]),
-        ("qwen3_vl_moe", []),
-        ("qwen3_5_moe", [NO_PREFIX_CACHE]),
-    ],
-)
-async def test_parity_across_a_handoff(published, tmp_path, family, flags):
-    model = published(family)
-    async with split_stack(model, tmp_path, *flags, on_decode=["--max-model-len=200"]) as stack:
-        await check_parity(stack, model)
-        again = await check_parity(stack, model)
-        assert any(each.usage.cached_tokens for each in again) == (NO_PREFIX_CACHE not in flags)
-        longest = await stack.client.generate("Hi", ignore_eos=True)
-        assert longest.usage.prompt_tokens + len(longest.token_ids) == 200
-        await stack.assert_nothing_held()
+    await asyncio.gather(*map(check, range(3)))
 
 
-async def test_two_ranks_hand_off_to_two(published, tmp_path, monkeypatch):
+@asynccontextmanager
+async def one_worker(model, folder, *flags):
+    with worker("worker", model, folder, "--stages=pd", *flags) as both:
+        running = {"worker": both.wait_until_ready()}
+        async with running_stack(model, running=running, topology="e+pd") as stack:
+            yield stack
+
+
+async def test_two_ranks_hand_off_to_two(tmp_path, monkeypatch):
     """SGLang reslices the KV between unequal numbers of ranks only on GPUs."""
     monkeypatch.setenv("SGLANG_CPU_OMP_THREADS_BIND", "0|0")  # a core for each rank
-    model = published("qwen3_5_moe")
+    model = published("qwen3_5_moe", tmp_path)
     async with split_stack(model, tmp_path, NO_PREFIX_CACHE, "--sglang-arg=tp_size=2") as stack:
-        await check_parity(stack, model)
+        await check_parity(stack, reference_for(model))
         # Each rank samples for itself, and one that drew another token would spoil the logits.
         messages = [message("user", "What is this?", PICTURES[:1])]
         drawn = await stack.client.generate(messages, temperature=1, max_tokens=16, logprobs=2)
@@ -95,7 +151,12 @@ async def test_two_ranks_hand_off_to_two(published, tmp_path, monkeypatch):
 
 async def test_an_fp8_checkpoint(tiny, tmp_path):
     model = str(quantise(tiny("qwen3_vl"), tmp_path, "fp8").folder)
-    with worker("worker", model, tmp_path, "--stages=pd") as both:
-        running = {"worker": both.wait_until_ready()}
-        async with running_stack(model, running=running, topology="e+pd") as stack:
-            await check_parity(stack, model)
+    async with one_worker(model, tmp_path) as stack:
+        await check_parity(stack, reference_for(model))
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "smolvlm"])
+async def test_an_adapter(tiny, tmp_path, family):
+    adapter = save_adapter(tiny(family), tmp_path / "adapter", use_dora=family == "smolvlm")
+    async with one_worker(str(adapter.folder), tmp_path) as stack:
+        await check_parity(stack, adapter.reference)

@@ -205,6 +205,7 @@ class Gemma4(Family):
     language_models = ("gemma4_text",)
     encoder_modules = ("vision_tower", "embed_vision", "audio_tower", "embed_audio")
     fits_native_step = False
+    runs_on_sglang = True
 
     @property
     def layer_caches(self) -> list[LayerCache]:
@@ -215,7 +216,7 @@ class Gemma4(Family):
         caches: list[LayerCache] = []
         last_to_store: dict[str, int] = {}  # by type of layer
         for index, layer_type in enumerate(text.layer_types):
-            if text.kv_sharing_modes[index] == "reuse":
+            if index >= text.num_hidden_layers - text.num_kv_shared_layers:
                 caches.append(SharedKv(last_to_store[layer_type]))
                 continue
             last_to_store[layer_type] = index

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any, ClassVar
+
 from triptych.models.families.grid import GridFamily, GridImages
 
 
@@ -39,3 +41,5 @@ class GlmOcr(GridFamily):
     encoder_modules = ("visual",)
     # Each layer has four norms, and RoPE turns neighbouring pairs of a head's values.
     fits_native_step = False
+    runs_on_sglang = True
+    sglang_config: ClassVar[dict[str, Any]] = {"attention_bias": False}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 from triptych.models.families.grid import GridFamily, GridImages
 
@@ -37,3 +37,5 @@ class PaddleOcrVl(GridFamily):
     # Given a window, the HF model's mask ignores it while its cache keeps to it.
     refused_options = ("sliding_window",)
     encoder_modules = ("visual", "projector")
+    runs_on_sglang = True
+    sglang_config: ClassVar[dict[str, Any]] = {"rope_is_neox_style": True}

@@ -36,12 +36,17 @@ class WeightNames:
         module, _, last = stored.rpartition(".")
         return stored if stored in self.parameters else f"{self.of_module(module)}.{last}"
 
-    def is_published_transposed(self, name: str) -> bool:
-        """Whether the model's makers store a parameter with two of its axes swapped."""
-        return any(
-            converter.rename_source_key(name)[1]
-            for converter in self._converters
-            if any(isinstance(operation, Transpose) for operation in converter.operations)
+    def was_saved_untransposed(self, stored: str, shape: tuple[int, ...]) -> bool:
+        """Whether a tensor has its parameter's shape, though its makers swap two of its axes."""
+        parameter = self.parameters.get(stored)
+        return (
+            parameter is not None
+            and parameter.shape == shape
+            and any(
+                converter.rename_source_key(stored)[1]
+                for converter in self._converters
+                if any(isinstance(operation, Transpose) for operation in converter.operations)
+            )
         )
 
     def has_module_for(self, name: str) -> bool:

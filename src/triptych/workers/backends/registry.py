@@ -62,7 +62,7 @@ class SglangSpec(BackendSpec):
     needs_scipy_and_triton = True
 
     def check_settings(self, settings: EngineSettings) -> None:
-        parse_arguments(settings.sglang_arg, settings.sglang_sampler)
+        parse_arguments(settings.sglang_arg)
 
     def check_checkpoint(self, checkpoint: "Checkpoint") -> None:
         from triptych.workers.backends.sglang.support import check_runs_on_sglang
@@ -83,5 +83,5 @@ BACKENDS: dict[str, BackendSpec] = {"hf": HfSpec(), "sglang": SglangSpec()}
 
 
 def backend_spec(settings: EngineSettings | WorkerSettings) -> BackendSpec:
-    """The back end that --backend names. An encoder has no such flag, and runs on transformers."""
-    return BACKENDS[settings.backend if isinstance(settings, EngineSettings) else "hf"]
+    """The back end that --backend names. The launcher has settled `auto` wherever it is not HF."""
+    return BACKENDS.get(getattr(settings, "backend", ""), BACKENDS["hf"])

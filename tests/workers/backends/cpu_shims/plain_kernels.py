@@ -1,4 +1,4 @@
-"""The kernels that SGLang's recurrent models call on a CPU, in plain torch.
+"""The kernels that SGLang's recurrent models, Gemma and drafts call on a CPU, in plain torch.
 
 Its own are in a package that needs AMX. These keep their signatures, and update states in place.
 """
@@ -100,3 +100,71 @@ def fused_sigmoid_gating_delta_rule_update_cpu(
     g, beta = fused_gdn_gating_cpu(A_log, a, b, dt_bias)
     states = initial_state_source, cu_seqlens, initial_state_indices
     return chunk_gated_delta_rule_cpu(q, k, v, g, beta, *states)[0]
+
+
+@kernel
+def assign_extend_cache_locs_cpu(rows, table, starts, ends, output, width):
+    slots = torch.cat([table[row, a:b] for row, a, b in zip(rows, starts, ends, strict=True)])
+    output[: len(slots)] = slots
+
+
+@kernel
+def fill_accept_out_cache_loc_cpu(accepted, slots, output):
+    kept = slots[accepted[accepted >= 0].long()]
+    output[: len(kept)] = kept
+
+
+@kernel
+def reconstruct_indices_from_tree_mask(mask, lengths, positions, indices, *links_and_sizes):
+    from sglang.srt.speculative.ngram_worker import _derive_tree_links
+
+    first_child, next_sibling, count, size = links_and_sizes
+    positions.copy_((lengths[:, None] + mask.view(count, size, size).sum(2) - 1).flatten())
+    indices.copy_(torch.arange(count * size).view(count, size))
+    first_child[:], next_sibling[:] = _derive_tree_links(mask.numpy(), count, size)
+
+
+@kernel
+def verify_tree_greedy_cpu(predicts, accept_index, accept_token_num, candidates, **tree):
+    """Follows each tree from its root, for as long as a child is the model's own token."""
+    for row, indices in enumerate(tree["retrive_index"]):
+        node, depth = 0, 0
+        while True:
+            accept_index[row, depth] = indices[node]
+            predicts[indices[node]] = token = tree["target_predict"][row, node]
+            node = tree["retrive_next_token"][row, node]
+            while node != -1 and candidates[row, node] != token:
+                node = tree["retrive_next_sibling"][row, node]
+            if node == -1 or depth + 1 == accept_index.shape[1]:
+                break
+            depth += 1
+        accept_token_num[row] = depth
+
+
+@kernel
+def assign_req_to_token_pool_cpu(rows, table, starts, ends, slots, width):
+    pieces = slots[: (ends - starts).sum()].split((ends - starts).tolist())
+    for row, start, piece in zip(rows, starts, pieces, strict=True):
+        table[row, start : start + len(piece)] = piece
+
+
+@kernel
+def gemma_qkv_rmsnorm_cpu(q, k, v, q_weight, k_weight, head_dim, eps, **unused):
+    for values, weight in ((q, q_weight), (k, k_weight), (v, None)):
+        if values is not None:
+            heads = values.unflatten(1, (-1, head_dim))
+            heads.copy_(F.rms_norm(heads, [head_dim], weight, eps))
+
+
+@kernel
+def gemma_rmsnorm_residual_scalar_cpu(hidden, weight, residual, scalar, epsilon):
+    return (F.rms_norm(hidden, weight.shape, weight, epsilon) + residual) * scalar
+
+
+# Gemma's module looks these up as it is imported, though only experts call them.
+for name in (
+    "gemma_dual_rmsnorm_residual_scalar",
+    "gemma4_fused_routing",
+    "gemma_routing_post_topk",
+):
+    KERNELS[f"{name}_cpu"] = None

@@ -8,21 +8,14 @@ from typing import Any
 
 from triptych.errors import StartupError
 
+PLAIN_DECODER = "TriptychPlainDecoder"  # the architecture in `models/plain_decoder.py`
 FIXED = {
     "disaggregation_transfer_backend": "nixl",
     "disaggregation_decode_enable_radix_cache": False,  # decode's placeholders hold no pixels
     "allow_auto_truncate": False,
     "incremental_streaming_output": False,
     "tokenizer_worker_num": 1,
-}
-FIXED_BY_SAMPLER: dict[str, dict[str, Any]] = {
-    # It reads each token before it chooses the next, so steps can neither overlap nor guess.
-    "triptych": {
-        "enable_custom_logit_processor": True,
-        "disable_overlap_schedule": True,
-        "speculative_algorithm": None,
-    },
-    "native": {"grammar_backend": "llguidance"},  # which reads our formats
+    "enable_custom_logit_processor": True,
 }
 # The fingerprint and the gateway's routing depend on these, so they come from our own flags.
 FLAGS = {
@@ -38,11 +31,14 @@ FLAGS = {
     "disaggregation_mode": "the command",
 }
 VARIABLES = {
+    "UCX_CUDA_IPC_CACHE": "n",  # as for our own agent
+    "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # see `context_margin`
     # Decode gives up a hand-off after two missed beats.
     "SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL": "2",
     # Prefill's sending threads. A frozen decode blocks one, and each decode that is hashed to it.
     "SGLANG_DISAGGREGATION_QUEUE_SIZE": "61",
-    "SGLANG_RETURN_ORIGINAL_LOGPROB": "1",  # its own sampler's, before the temperature
+    # For our sampler's report of the first token: its log probabilities, or an error.
+    "SGLANG_DISAGG_CUSTOMIZED_INFO_MAX_BYTES": "4096",
 }
 
 
@@ -50,6 +46,8 @@ def set_variables(own_host: str, loopback_only: bool, dtype: str) -> None:
     """Set the options that SGLang takes only from the environment."""
     os.environ["SGLANG_HOST_IP"] = own_host  # else it takes the default route's
     os.environ["SGLANG_MAMBA_CONV_DTYPE"] = dtype  # else it is bfloat16, whatever the model's
+    os.environ["SGLANG_EXTERNAL_MODEL_PACKAGE"] = f"{__package__}.models"
+    os.environ["SGLANG_EXTERNAL_MM_MODEL_ARCH"] = PLAIN_DECODER
     defaults = dict(VARIABLES)
     if loopback_only:
         defaults["GLOO_SOCKET_IFNAME"] = defaults["NCCL_SOCKET_IFNAME"] = "lo"
@@ -59,13 +57,8 @@ def set_variables(own_host: str, loopback_only: bool, dtype: str) -> None:
     os.environ.update(defaults | os.environ)
 
 
-def fixed_arguments(sampler: str) -> dict[str, Any]:
-    return FIXED | FIXED_BY_SAMPLER[sampler]
-
-
-def parse_arguments(texts: Iterable[str], sampler: str = "triptych") -> dict[str, Any]:
+def parse_arguments(texts: Iterable[str]) -> dict[str, Any]:
     """Read each `name=value` of --sglang-arg. A value is JSON where it can be, or else text."""
-    fixed = fixed_arguments(sampler)
     arguments = {}
     for text in texts:
         name, equals, value = text.partition("=")
@@ -75,9 +68,8 @@ def parse_arguments(texts: Iterable[str], sampler: str = "triptych") -> dict[str
         arguments[name] = _value(value)
         if name in FLAGS:
             raise StartupError(f"--sglang-arg cannot set {name}; {FLAGS[name]} does")
-        if name in fixed and arguments[name] != fixed[name]:
-            needer = "Triptych" if name in FIXED else f"--sglang-sampler {sampler}"
-            raise StartupError(f"--sglang-arg cannot set {name}; {needer} needs {fixed[name]}")
+        if name in FIXED and arguments[name] != FIXED[name]:
+            raise StartupError(f"--sglang-arg cannot set {name}; Triptych needs {FIXED[name]}")
     return arguments
 
 

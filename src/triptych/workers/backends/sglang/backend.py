@@ -8,7 +8,6 @@ from contextlib import aclosing
 from typing import Any
 
 import sglang
-import torch
 from torch import Tensor
 
 from triptych import v1 as pb
@@ -17,7 +16,6 @@ from triptych.models.digests import whole_fingerprint
 from triptych.models.loading import load_skeleton
 from triptych.protocol.names import stage_name
 from triptych.protocol.prompts import prompt_digest
-from triptych.protocol.ranges import total_count
 from triptych.rpc.addresses import check_allowed, free_port, is_loopback, join_address
 from triptych.settings import LanguageSettings, PrefillSettings
 from triptych.telemetry.tracing import span
@@ -25,15 +23,15 @@ from triptych.workers.backends.backlog import EngineBacklog
 from triptych.workers.backends.embeddings import EmbeddingInbox, needed_after
 from triptych.workers.backends.interface import Divert, GenerationJob, token_message
 from triptych.workers.backends.sglang.arguments import (
-    fixed_arguments,
+    FIXED,
     parse_arguments,
     set_variables,
 )
 from triptych.workers.backends.sglang.engine import SglangEngine
-from triptych.workers.backends.sglang.images import check_only_images, image_data
 from triptych.workers.backends.sglang.load import engine_load, load_message
 from triptych.workers.backends.sglang.local_rendezvous import LocalRendezvous, Stream
-from triptych.workers.backends.sglang.sizes import check_engine_fits, pool_arguments
+from triptych.workers.backends.sglang.media import image_data
+from triptych.workers.backends.sglang.sizes import check_engine_fits, context_margin, pool_arguments
 from triptych.workers.backends.sglang.support import check_runs_on_sglang, config_overrides
 from triptych.workers.backends.sglang.warm_up import EngineWarmUp
 from triptych.workers.backends.sglang.weights import check_weights_are_whole
@@ -54,7 +52,7 @@ class SglangBackend:
         check_runs_on_sglang(worker.checkpoint)
         self._skeleton = load_skeleton(worker.checkpoint)
         check_weights_are_whole(worker.checkpoint, self._skeleton)
-        options = parse_arguments(settings.sglang_arg, settings.sglang_sampler)
+        options = parse_arguments(settings.sglang_arg)
         check_engine_fits(worker.checkpoint, self._skeleton, worker.device, options)
         self._worker = worker
         self._allowed_peers = settings.allowed_peers
@@ -70,7 +68,7 @@ class SglangBackend:
             arguments["disaggregation_bootstrap_port"] = port
         set_variables(worker.host, is_loopback(settings.host), arguments["dtype"])
         arguments |= options
-        self._engine = SglangEngine(arguments, samples_natively=settings.sglang_sampler == "native")
+        self._engine = SglangEngine(worker.checkpoint, arguments)
         self.context_tokens = min(worker.checkpoint.context_tokens, self._engine.context_tokens)
         worker.server.tasks.spawn(self._engine.watch())
         worker.server.tasks.spawn(worker.watchdog.watch("SGLang engine", self._engine.activity))
@@ -92,7 +90,9 @@ class SglangBackend:
                 handoff_kind=pb.HANDOFF_KIND_RENDEZVOUS,
                 rendezvous=self._rendezvous,
             ),
-            load=load_message(self._engine.loads(), self._engine.page_size),
+            load=load_message(
+                self._engine.loads(), self._engine.page_size, self._engine.preemptions
+            ),
         )
 
     def backlogs(self) -> list[pb.Backlog]:
@@ -113,7 +113,6 @@ class SglangBackend:
     ) -> pb.PrefillResponse:
         if self._inbox is None or self._rendezvous is None:
             raise Mismatch("this worker cannot prefill")
-        check_only_images(job.prompt)
         own = self._rendezvous.host, self._rendezvous.port
         if rendezvous is None or (rendezvous.host, rendezvous.port) != own:
             raise InvalidRequest(
@@ -127,10 +126,9 @@ class SglangBackend:
         pool = self._inbox.pool
         async with self._inbox.reserve_rows(segments) as rows:
             await self._inbox.fill(rows, segments)
-            embeddings, digest = await self._worker.device.run(_copy_with_digest, pool.rows, rows)
-        salt = _cache_salt(job.prompt, digest)
+            embeddings = await self._worker.device.run(lambda: pool.rows[rows].cpu())
         with span("run prefill", {"triptych.tokens": len(job.prompt.token_ids)}):
-            stream = self._generate(job, rendezvous, embeddings, salt)
+            stream = self._generate(job, rendezvous, embeddings)
             if self._local_rendezvous:
                 rendezvous_id = self._rendezvous_id(job, rendezvous)
                 first = await self._local_rendezvous.give(rendezvous_id, stream)
@@ -151,7 +149,6 @@ class SglangBackend:
             raise InvalidRequest(
                 "the SGLang back end needs handoff.rendezvous, and takes no ticket"
             )
-        check_only_images(job.prompt)
         rendezvous = handoff.rendezvous
         with span("run decode"), self._backlog.answering(job.transcript):
             stream = await self._decode_stream(job, rendezvous)
@@ -174,16 +171,13 @@ class SglangBackend:
             return self._local_rendezvous.take(self._rendezvous_id(job, rendezvous))
         check_allowed(address, self._allowed_peers)
         await _check_reachable(rendezvous)
-        # Decode reads no embeddings. But given only ids, it misplaces every token after the first.
-        rows = total_count(span for image in job.prompt.images for span in image.spans)
-        return self._generate(job, rendezvous, torch.zeros(rows, 1), prefill_address=address)
+        return self._generate(job, rendezvous, None, prefill_address=address)
 
     def _generate(
         self,
         job: GenerationJob,
         rendezvous: pb.Rendezvous,
-        embeddings: Tensor,
-        salt: str | None = None,
+        embeddings: Tensor | None,
         prefill_address: str = "",
     ) -> Stream:
         bootstrap = {
@@ -195,7 +189,7 @@ class SglangBackend:
             job,
             prefill_address,
             image_data=image_data(job, embeddings, self._worker.checkpoint.family, self._skeleton),
-            cache_salt=salt,
+            cache_salt=job.prompt.cache_salt or None,
             **({} if self._local_rendezvous else bootstrap),
         )
 
@@ -208,12 +202,6 @@ class SglangBackend:
         digest = prompt_digest(job.prompt, job.generated)
         key = f"{rendezvous.room} {digest} {whole_fingerprint(self._worker.model)}"
         return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest()) >> 1
-
-
-def _cache_salt(prompt: pb.Prompt, embeddings_digest: str) -> str:
-    """SGLang's prefix cache tells images apart by 30 bits of a hash, so this gives it the rest."""
-    widths = [image.grid.width_patches for image in prompt.images]
-    return hashlib.sha256(repr((prompt.cache_salt, embeddings_digest, widths)).encode()).hexdigest()
 
 
 async def _check_reachable(rendezvous: pb.Rendezvous) -> None:
@@ -233,7 +221,7 @@ async def _check_reachable(rendezvous: pb.Rendezvous) -> None:
 
 def _engine_arguments(worker: Worker, settings: LanguageSettings) -> dict[str, Any]:
     device, checkpoint = worker.device, worker.checkpoint
-    return fixed_arguments(settings.sglang_sampler) | {
+    return FIXED | {
         "model_path": str(checkpoint.weights_folder),
         "json_model_override_args": json.dumps(config_overrides(checkpoint)),
         "dtype": str(device.dtype).removeprefix("torch."),
@@ -242,14 +230,10 @@ def _engine_arguments(worker: Worker, settings: LanguageSettings) -> dict[str, A
         "host": settings.host,
         "disaggregation_mode": stage_name(worker.roles[0]) if len(worker.roles) == 1 else "null",
         "disaggregation_decode_retraction_backup": "cpu_tensor",
+        "context_length": checkpoint.context_tokens + context_margin(settings.block_size),
         "max_running_requests": settings.max_batch_size,
         "chunked_prefill_size": settings.max_batch_tokens,
         "page_size": settings.block_size,
         "sleep_on_idle": True,
         "watchdog_timeout": settings.step_timeout_seconds,
     }
-
-
-def _copy_with_digest(pool: Tensor, rows: list[int]) -> tuple[Tensor, str]:
-    embeddings = pool[rows].cpu()
-    return embeddings, hashlib.sha256(embeddings.view(torch.uint8).numpy().data).hexdigest()

@@ -10,13 +10,22 @@ from triptych.workers.backends.sglang.patches.redial import redial_after_failed_
 from triptych.workers.lifetime import die_with_parent, exit_now
 
 
-def run_scheduler(server_args: Any, *arguments: Any, **options: Any) -> None:
+def run_scheduler(
+    model: str, commit: str | None, server_args: Any, *arguments: Any, **options: Any
+) -> None:
     _follow_the_worker()
     from sglang.srt.managers.scheduler import run_scheduler_process
 
-    from triptych.workers.backends.sglang.sampler import prepare_sampler
+    from triptych.models.checkpoint import Checkpoint
 
-    prepare_sampler(server_args.model_path)
+    # SGLang would pass over a model of ours that fails to import, and take another in its place.
+    from triptych.workers.backends.sglang.models import gemma4, plain_decoder  # noqa: F401
+    from triptych.workers.backends.sglang.patches.language_model import load_only_the_language_model
+    from triptych.workers.backends.sglang.sampler import Answer
+
+    Answer.checkpoint = checkpoint = Checkpoint(model, commit)
+    checkpoint.vocabulary  # noqa: B018 (built now, or the first request would wait seconds)
+    load_only_the_language_model(checkpoint, server_args.model_path)
     guard_against_late_writes()
     redial_after_failed_writes()
     threading.excepthook = _die_with_thread

@@ -7,18 +7,23 @@ import secrets
 import signal
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager, suppress
+from functools import partial
 from http import HTTPStatus
 from typing import Any
 
 import psutil
 import sglang
 from sglang.srt.entrypoints.engine import Engine
+from sglang.srt.managers import tokenizer_manager
 
 from triptych.errors import InvalidRequest, StartupError, TriptychError, Unavailable
-from triptych.runner.sampling.transcript import Logprobs, Token, Transcript
+from triptych.models.checkpoint import Checkpoint
+from triptych.runner.sampling.transcript import Token, Transcript
 from triptych.workers.backends.interface import GenerationJob
-from triptych.workers.backends.sglang import native_sampling, sampler
+from triptych.workers.backends.sglang import sampler
 from triptych.workers.backends.sglang.children import run_detokenizer, run_scheduler
+from triptych.workers.backends.sglang.media import ReadyProcessor
+from triptych.workers.backends.sglang.patches import wrap
 from triptych.workers.watchdog import Activity
 
 CLEAR_SECONDS = 5
@@ -27,7 +32,6 @@ CLEAR_SECONDS = 5
 class _PatchedEngine(Engine):  # type: ignore[misc]
     """SGLang's engine, with child processes that start from our own entry points."""
 
-    run_scheduler_process_func = staticmethod(run_scheduler)
     run_detokenizer_process_func = staticmethod(run_detokenizer)
 
     def longest_sequence(self) -> int:
@@ -48,10 +52,12 @@ class SglangEngine:
     Create it on the main thread, because its processes end with the thread that started them.
     """
 
-    def __init__(self, arguments: dict[str, Any], samples_natively: bool) -> None:
-        self._samples_natively = samples_natively
+    def __init__(self, checkpoint: Checkpoint, arguments: dict[str, Any]) -> None:
         self._died = asyncio.Event()
+        scheduler = partial(run_scheduler, checkpoint.name, checkpoint.commit)
+        _PatchedEngine.run_scheduler_process_func = staticmethod(scheduler)
         try:
+            wrap(tokenizer_manager, "get_mm_processor", lambda *_, **__: ReadyProcessor())
             with _keeping_our_logging():
                 self._engine = _PatchedEngine(**arguments)
         except Exception as error:  # SGLang raises many kinds for an option that it dislikes
@@ -63,6 +69,7 @@ class SglangEngine:
         self.page_size: int = self._engine.server_args.page_size
         self.context_tokens = self._engine.longest_sequence()
         self.hands_off: bool = self._engine.server_args.disaggregation_mode != "null"
+        self.preemptions = 0
         self._zero_points: dict[int, Any] = {}  # snapshots, by data-parallel rank
 
     def loads(self) -> list[Any]:
@@ -108,12 +115,7 @@ class SglangEngine:
         rendezvous that a failed hand-off names as its peer. Elsewhere it is empty.
         """
         transcript = job.transcript
-        if self._samples_natively:
-            options = native_sampling.generation_options(job)
-            read_logprobs = native_sampling.read_logprobs
-        else:
-            options = sampler.generation_options(job, self._engine.server_args.model_path)
-            read_logprobs = sampler.read_logprobs
+        options = sampler.generation_options(job)
         outputs = await self._engine.async_generate(
             rid=secrets.token_hex(16),  # of one length, because aborts match by prefix
             input_ids=list(transcript.token_ids),
@@ -121,23 +123,23 @@ class SglangEngine:
             **options,
             **inputs,
         )
-        input_length = len(transcript)
+        input_length, preemptions = len(transcript), 0
         async with aclosing(outputs):
             async for output in outputs:
                 meta_info = output["meta_info"]
+                counted, preemptions = preemptions, meta_info.get("num_retractions", preemptions)
+                self.preemptions += preemptions - counted
                 received = len(transcript) - input_length
                 finish_reason = meta_info["finish_reason"]
                 if finish_reason and finish_reason["type"] == "abort":
                     # On either side, the first token comes only once the KV has been handed off.
                     in_handoff = self.hands_off and not received
                     raise _abort_error(finish_reason, in_handoff, prefill_address)
-                logprobs = read_logprobs(meta_info, received)
-                tokens = _append_new_tokens(transcript, output["output_ids"], logprobs, received)
-                if self._samples_natively and transcript.grammar and transcript.finish:
-                    # SGLang may end an answer that it cannot continue as if it were complete.
-                    await asyncio.to_thread(transcript.grammar.allowed)
+                tokens, error = _append_new_tokens(transcript, output, received)
                 if tokens:
                     yield tokens, meta_info.get("cached_tokens", 0)
+                if error:
+                    raise error
                 if transcript.finish:
                     return
         raise TriptychError(f"SGLang ended the answer after {transcript.generated} tokens")
@@ -150,6 +152,7 @@ def _since(earlier: Any, snapshot: Any) -> Any:
     since = copy.copy(snapshot)
     since.total_prefill_busy_us -= earlier.total_prefill_busy_us
     since.total_prefill_uncached_tokens -= earlier.total_prefill_uncached_tokens
+    since.total_prefill_steps -= earlier.total_prefill_steps
     if earlier.decode_moments:
         moments = zip(snapshot.decode_moments, earlier.decode_moments, strict=True)
         since.decode_moments = [now - then for now, then in moments]
@@ -157,28 +160,31 @@ def _since(earlier: Any, snapshot: Any) -> Any:
 
 
 def _append_new_tokens(
-    transcript: Transcript, token_ids: list[int], logprobs: dict[int, Logprobs], received: int
-) -> list[Token]:
+    transcript: Transcript, output: dict[str, Any], received: int
+) -> tuple[list[Token], TriptychError | None]:
     """Each output repeats the whole answer. Add what follows its first `received` tokens."""
     tokens = []
-    for index in range(received, len(token_ids)):
-        if transcript.finish:
-            break
-        tokens.append(transcript.append(token_ids[index], logprobs.get(index)))
-    return tokens
+    try:
+        for index in range(received, len(output["output_ids"])):
+            if transcript.finish:
+                break
+            logprobs = sampler.checked_logprobs(output, index)
+            tokens.append(transcript.append(output["output_ids"][index], logprobs))
+    except TriptychError as error:
+        return tokens, error
+    return tokens, None
 
 
 def _abort_error(abort: dict[str, Any], in_handoff: bool, prefill_address: str) -> TriptychError:
     """The error that an abort stands for.
 
-    SGLang reports a failed hand-off as status 500 with no `err_type`. Our sampler's aborts have an
-    `err_type`, and running out of memory in mid-answer comes after the hand-off.
+    SGLang reports a failed hand-off as status 500, as it does running out of memory in mid-answer.
     """
     message = f"SGLang aborted the request: {abort.get('message')}"
     status = abort.get("status_code")
     if status == HTTPStatus.BAD_REQUEST:
         return InvalidRequest(message)
-    if in_handoff and status == HTTPStatus.INTERNAL_SERVER_ERROR and not abort.get("err_type"):
+    if in_handoff and status == HTTPStatus.INTERNAL_SERVER_ERROR:
         error = Unavailable(message)
         return error.with_peers(prefill_address) if prefill_address else error
     return TriptychError(message)

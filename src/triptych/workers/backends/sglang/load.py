@@ -14,7 +14,7 @@ class DecodeTotals(NamedTuple):
     seconds: float
 
 
-def load_message(snapshots: list[Any], page_size: int) -> pb.Load:
+def load_message(snapshots: list[Any], page_size: int, preemptions: int) -> pb.Load:
     decode = _decode_totals(snapshots)
     kv = pb.PoolUsage(
         name="kv",
@@ -23,7 +23,8 @@ def load_message(snapshots: list[Any], page_size: int) -> pb.Load:
     )
     return pb.Load(
         waiting_requests=sum(each.num_waiting_reqs for each in snapshots),
-        batches=decode.steps,
+        batches=decode.steps + sum(each.total_prefill_steps for each in snapshots),
+        preemptions=preemptions,
         work=pb.Work(prefill_seconds=_prompt_seconds(snapshots), decode_seconds=decode.seconds),
         pools=[kv] if kv.total_rows else [],
     )

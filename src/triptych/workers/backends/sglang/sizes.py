@@ -19,6 +19,11 @@ STATES_PER_REQUEST = 5
 RESIZING_OPTIONS = ("quantization", "cpu_offload_gb", "pp_size", "nnodes")
 
 
+def context_margin(block_size: int) -> int:
+    """SGLang keeps this much of a context for itself, so it is told of one that much longer."""
+    return 6 + 2 * block_size
+
+
 def tensor_parallel_size(options: dict[str, Any]) -> int:
     """`options` are those of --sglang-arg, here and below."""
     size = options.get("tp_size", 1)
@@ -30,7 +35,7 @@ def tensor_parallel_size(options: dict[str, Any]) -> int:
 def check_engine_fits(
     checkpoint: Checkpoint, skeleton: Any, device: Device, options: dict[str, Any]
 ) -> None:
-    """Refuse weights that are too large for the engine's first GPU. It loads the tower too."""
+    """Refuse weights that are too large for the engine's first GPU."""
     if options.keys() & RESIZING_OPTIONS:
         return
     if checkpoint.quantisation:
@@ -51,6 +56,9 @@ def check_engine_fits(
 def pool_arguments(
     checkpoint: Checkpoint, device: Device, settings: LanguageSettings, options: dict[str, Any]
 ) -> dict[str, Any]:
+    is_sized = settings.kv_pool_tokens or settings.kv_memory_fraction
+    if device.share and device.share.is_alone() and not is_sized:
+        return {}  # SGLang then gives its pools all that the weights and a step leave
     layout = checkpoint.family.cache_layout(settings.block_size, device.dtype.itemsize)
     kv_blocks = state_blocks = layout.blocks(device.kv_tokens(settings, layout))
     if device.is_gpu and not settings.kv_pool_tokens:

@@ -1,50 +1,94 @@
 """Which checkpoints SGLang may serve. It would load some others and answer wrongly."""
 
+import math
 from typing import Any
 
 from triptych.errors import StartupError
 from triptych.memory.layout import RecurrentState
 from triptych.models.checkpoint import Checkpoint
-from triptych.models.families.registry import FAMILIES
-from triptych.models.weight_files import HOW_TO_MERGE
+from triptych.models.weight_files import read_headers
+from triptych.workers.backends.sglang.arguments import PLAIN_DECODER
+
+# The language models that `PLAIN_DECODER` runs, in any family.
+PLAIN_DECODERS = ("llama", "mistral", "ministral3", "qwen2", "qwen3")
 
 
 def check_runs_on_sglang(checkpoint: Checkpoint) -> None:
-    text = checkpoint.config.text_config
-    if checkpoint.adapter:
-        raise StartupError(
-            f"cannot use the SGLang back end: {checkpoint.name} is an adapter. {HOW_TO_MERGE}, or "
-            "use --backend hf"
+    if problem := sglang_problem(checkpoint):
+        raise StartupError(f"cannot use the SGLang back end: {problem}. Use --backend hf")
+
+
+def sglang_problem(checkpoint: Checkpoint) -> str:
+    """Why SGLang may not serve a checkpoint, by its config; empty if it may."""
+    family, text = checkpoint.family, checkpoint.config.text_config
+    layout = family.cache_layout(1, 2)
+    has_experts = bool(getattr(text, "num_experts", None))
+    if not (family.runs_on_sglang or _is_plain(checkpoint)):
+        return f"it has not been compared with transformers on {family.title}"
+    if checkpoint.adapter and has_experts:
+        return "an adapter is not merged into experts for it"
+    if checkpoint.quantisation and _is_plain(checkpoint):
+        return f"it cannot tell which of {family.title}'s layers are quantised"
+    if layout.bidirectional_tokens:
+        return (
+            "an image's tokens would stop seeing each other at a chunk's or a cached prefix's end"
         )
-    if not checkpoint.family.runs_on_sglang:
-        titles = ", ".join(family.title for family in FAMILIES if family.runs_on_sglang)
-        problem = f"it serves {titles}, but not {checkpoint.family.title}"
-    elif "sliding_attention" in (getattr(text, "layer_types", None) or ()):
-        problem = "it would ignore this model's sliding window"
-    elif (rope := text.rope_parameters.get("rope_type")) != "default":
-        problem = f"RoPE scaling {rope!r} has not been compared with transformers"
-    elif getattr(text, "norm_topk_prob", None) is False:
-        problem = "it would obey norm_topk_prob=false, which transformers ignores"
-    elif hasattr(text, "num_experts") and _deepstack_depth(checkpoint) not in (0, 3):
-        problem = "with experts it assumes three deepstack features, as the published models have"
-    elif _attention_interval(checkpoint) is None:
-        problem = "it needs the layers with full attention to lie at even intervals"
-    else:
-        return
-    raise StartupError(f"cannot use the SGLang back end: {problem}. Use --backend hf")
+    if has_experts and layout.window:
+        return f"it has not been compared with transformers on {family.title} with experts"
+    if _has_window(text) and not layout.window:
+        return "it would ignore this model's sliding window"
+    if rope := _uncompared_rope(checkpoint):
+        return f"RoPE scaling {rope!r} has not been compared with transformers"
+    if getattr(text, "norm_topk_prob", None) is False:
+        return "it would obey norm_topk_prob=false, which transformers ignores"
+    if has_experts and _deepstack_depth(checkpoint) not in (0, 3):
+        return "with experts it assumes three deepstack features, as the published models have"
+    if _attention_interval(checkpoint) is None:
+        return "it needs the layers with full attention to lie at even intervals"
+    return ""
 
 
 def config_overrides(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Tell SGLang of a recurrent model what it would not read from where transformers saves it."""
-    if (interval := _attention_interval(checkpoint)) == 1:
-        return {}
+    """Tell SGLang what it would not read, or read otherwise than transformers does."""
     rope = checkpoint.config.text_config.rope_parameters
-    text = {
-        "full_attention_interval": interval,  # it ignores layer_types
-        "partial_rotary_factor": rope.get("partial_rotary_factor", 1.0),
-    }
+    tying = {"tie_word_embeddings": not stores_its_head(checkpoint)}
+    text: dict[str, Any] = tying | checkpoint.family.sglang_config
+    text["partial_rotary_factor"] = rope.get("partial_rotary_factor", 1.0)
+    if _is_plain(checkpoint):
+        if rope["rope_type"] == "dynamic":  # in transformers it begins only past the context
+            text["rope_parameters"] = {"rope_type": "default", "rope_theta": rope["rope_theta"]}
+        if original := rope.get("original_max_position_embeddings"):  # for Ministral 3's queries
+            text["original_max_position_embeddings"] = original
+        return {"architectures": [PLAIN_DECODER], "text_config": text}
+    if (interval := _attention_interval(checkpoint)) == 1:
+        return text | {"text_config": text}  # some of its models read the top level
+    text["full_attention_interval"] = interval  # it ignores layer_types
     # Where the config lists no deepstack features, SGLang assumes three.
-    return {"text_config": text, "vision_config": {"deepstack_visual_indexes": []}}
+    return tying | {"text_config": text, "vision_config": {"deepstack_visual_indexes": []}}
+
+
+def stores_its_head(checkpoint: Checkpoint) -> bool:
+    return any("lm_head." in name for name in read_headers(checkpoint.weight_files))
+
+
+def _is_plain(checkpoint: Checkpoint) -> bool:
+    return checkpoint.config.text_config.model_type in PLAIN_DECODERS
+
+
+def _has_window(text: Any) -> bool:
+    if layer_types := getattr(text, "layer_types", None):
+        return "sliding_attention" in layer_types
+    return (getattr(text, "sliding_window", None) or math.inf) < text.max_position_embeddings
+
+
+def _uncompared_rope(checkpoint: Checkpoint) -> str:
+    text = checkpoint.config.text_config
+    rope: str = text.rope_parameters.get("rope_type", "default")  # Gemma's are by type of layer
+    is_compared = rope in ("default", "dynamic") or (rope, text.model_type) == (
+        "yarn",
+        "ministral3",
+    )
+    return "" if is_compared else rope
 
 
 def _deepstack_depth(checkpoint: Checkpoint) -> int:

@@ -10,18 +10,19 @@ from sglang.srt.disaggregation.utils import FAKE_BOOTSTRAP_HOST
 
 from triptych import v1 as pb
 from triptych.errors import StartupError, TriptychError
-from triptych.media.image.decoding import SAMPLE_SIDE
 from triptych.memory.pool import Pool
 from triptych.models.checkpoint import Checkpoint
+from triptych.protocol.ranges import ranges_of, total_count
 from triptych.protocol.sampling_params import SamplingParams
 from triptych.rpc.tasks import first_of
 from triptych.workers.backends.interface import GenerationJob
 from triptych.workers.backends.sglang.engine import SglangEngine
-from triptych.workers.backends.sglang.images import image_data
+from triptych.workers.backends.sglang.media import image_data
 
 logger = logging.getLogger(__name__)
 
 ANSWER_TOKENS = 3
+IMAGE_SIDE = 128
 GREEDY = SamplingParams(ANSWER_TOKENS, seed=0, temperature=0, ignore_eos=True)
 DRAWN = SamplingParams(ANSWER_TOKENS, seed=0, temperature=0.7, top_p=0.9, top_k=20, ignore_eos=True)
 
@@ -60,11 +61,14 @@ class EngineWarmUp:
         await self._engine.clear_cache()
 
     def _with_image(self, text: list[int]) -> pb.Prompt:
-        image = self._checkpoint.family.images.expand(SAMPLE_SIDE, SAMPLE_SIDE, low_detail=True)
-        span = pb.Range(start=len(text), count=image.rows)
+        images = self._checkpoint.family.images
+        image = images.expand(IMAGE_SIDE, IMAGE_SIDE, low_detail=True)
+        at = [at for at, each in enumerate(image.token_ids) if each == images.token_id]
         return pb.Prompt(
             token_ids=[*text, *image.token_ids, *text],
-            images=[pb.ImageLayout(spans=[span], grid=image.grid)],
+            images=[
+                pb.ImageLayout(spans=ranges_of([len(text) + each for each in at]), grid=image.grid)
+            ],
         )
 
     async def _answer(
@@ -75,8 +79,8 @@ class EngineWarmUp:
         job = GenerationJob.from_checked(
             prompt, [], pb.Sampling(**asdict(sampling)), None, self._checkpoint
         )
-        rows = sum(image.spans[0].count for image in prompt.images)
-        embeddings = torch.zeros(rows, 1)  # decode reads none
+        rows = sum(total_count(image.spans) for image in prompt.images)
+        embeddings = None
         if self._pool:
             embeddings = torch.zeros(rows, self._pool.rows.shape[1], dtype=self._pool.rows.dtype)
         images = image_data(job, embeddings, self._checkpoint.family, self._skeleton)

@@ -7,7 +7,7 @@ from typing import Any
 
 from triptych.errors import StartupError
 from triptych.models.checkpoint import Checkpoint
-from triptych.models.weight_files import INDEX_FILE, StoredTensor, read_headers, shards_in
+from triptych.models.weight_files import StoredTensor, read_headers
 from triptych.models.weights.names import WeightNames
 from triptych.models.weights.quantisation import PLAIN_TYPES, check_has_scales
 
@@ -17,17 +17,16 @@ STACKED_EXPERTS = {"gate": "gate_up_proj", "up": "gate_up_proj", "down": "down_p
 
 
 def check_weights_are_whole(checkpoint: Checkpoint, skeleton: Any) -> None:
-    """Refuse weights that SGLang would leave uninitialised, or read otherwise than transformers."""
-    _check_loads_same_files(checkpoint)
+    """Refuse weights that SGLang would leave uninitialised, or take for plain."""
     stored = read_headers(checkpoint.weight_files)
     names = WeightNames(skeleton)
     by_parameter = defaultdict(list)
     for name, tensor in stored.items():
-        if "scale" not in name.rpartition(".")[2]:
+        if "scale" not in name.rpartition(".")[2] or names.of_weight(name) in names.parameters:
             by_parameter[_parameter_of(name, names)].append(tensor)
-        if name in names.parameters and names.is_published_transposed(name):
-            _check_is_transposed(checkpoint, name, tensor, names.parameters[name])
     for name, parameter in skeleton.named_parameters():
+        if checkpoint.family.is_of_an_encoder(name):
+            continue
         if problem := _shortfall(by_parameter[name], parameter.numel()):
             raise StartupError(f"{checkpoint.name} lacks {problem} {name}")
         if any(tensor.dtype not in PLAIN_TYPES for tensor in by_parameter[name]):
@@ -53,18 +52,6 @@ def _shortfall(tensors: list[StoredTensor], needed: int) -> str:
     return "part of" if 8 * sum(tensor.size_bytes for tensor in tensors) % needed else ""
 
 
-def _check_is_transposed(
-    checkpoint: Checkpoint, name: str, tensor: StoredTensor, parameter: Any
-) -> None:
-    """transformers transposes such a tensor only if it does not fit, and SGLang always does."""
-    if tensor.shape == list(parameter.shape):
-        raise StartupError(
-            f"cannot use the SGLang back end: it would transpose {name} of {checkpoint.name}, "
-            "which was saved the other way round from the published checkpoints. Swap the last "
-            "two axes of every stacked expert tensor, or use --backend hf"
-        )
-
-
 def _check_is_declared_quantised(checkpoint: Checkpoint, name: str) -> None:
     """SGLang looks in these two places, and otherwise casts quantised values as if plain."""
     in_config = getattr(checkpoint.config, "quantization_config", None)
@@ -72,16 +59,4 @@ def _check_is_declared_quantised(checkpoint: Checkpoint, name: str) -> None:
         raise StartupError(
             f"{name} of {checkpoint.name} is quantised, but the top level of its config.json has "
             "no quantization_config"
-        )
-
-
-def _check_loads_same_files(checkpoint: Checkpoint) -> None:
-    """SGLang loads the files in the index, or every file if there is no index."""
-    folder = checkpoint.weight_files[0].parent
-    index = folder / INDEX_FILE
-    loaded = shards_in(folder, index) if index.exists() else checkpoint.unused_weight_files
-    if strays := sorted(set(loaded) - set(checkpoint.weight_files)):
-        raise StartupError(
-            f"cannot use the SGLang back end: it would load {strays[0]}, which transformers would "
-            "ignore. Remove what is left of other saves from the folder, or use --backend hf"
         )

@@ -7,9 +7,12 @@ and then reuses the blocks anyway. A prefill that was only frozen would wake and
 import math
 import socket
 import time
+from collections.abc import Callable
 from enum import Enum, auto
 from threading import Thread
 from typing import Any
+
+from triptych.workers.backends.sglang.patches import require, wrap
 
 POLL_SECONDS = 1
 # A prefill whose write has failed never says so. Counted, so that time spent frozen is left out.
@@ -27,15 +30,18 @@ class PrefillState(Enum):
 def guard_against_late_writes() -> None:
     """Patch SGLang to hold such blocks until it is safe. Call this in the scheduler's process."""
     from sglang.srt.disaggregation.decode import DecodeTransferQueue
+    from sglang.srt.disaggregation.nixl.conn import NixlKVManager, NixlKVReceiver
 
-    hold_blocks = DecodeTransferQueue._defer_release
+    require(NixlKVManager, "register_deferred_abort_room", "note_abort_ack")
+    require(NixlKVReceiver, "_send_abort_notification", "bootstrap_room", "kv_mgr")
+    require(DecodeTransferQueue, "deferred_kv_release_timeout")
+    wrap(DecodeTransferQueue, "_defer_release", _hold_blocks_until_safe)
 
-    def hold_blocks_until_safe(queue: Any, request: Any) -> None:
-        queue.deferred_kv_release_timeout = math.inf
-        hold_blocks(queue, request)
-        Thread(target=_release_when_safe, args=[request, request.kv_receiver], daemon=True).start()
 
-    DecodeTransferQueue._defer_release = hold_blocks_until_safe
+def _hold_blocks_until_safe(hold_blocks: Callable[..., None], queue: Any, request: Any) -> None:
+    queue.deferred_kv_release_timeout = math.inf
+    hold_blocks(queue, request)
+    Thread(target=_release_when_safe, args=[request, request.kv_receiver], daemon=True).start()
 
 
 def _release_when_safe(request: Any, receiver: Any) -> None:
