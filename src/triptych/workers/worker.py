@@ -218,7 +218,7 @@ class Worker(pb.WorkerServiceServicer):
                 pools=pools,
                 rows_received=self.redeemer.rows_received,
             ),
-            backend_reason=os.environ.get(BACKEND_REASON),
+            backend_reason=os.environ.get(BACKEND_REASON, ""),
             draining=self.server.draining,
             stall=self.watchdog.stall,
             metrics_address=self._metrics_address,

@@ -47,4 +47,4 @@ class Normalisation:
         values = by_channel.float()
         unscaled = values.new_tensor(self.mean_and_std, device="cpu") * (1.0 / self.scale)
         mean, std = upload(unscaled, values.device)[..., None]
-        return (values - mean).div_(std)
+        return values.sub(mean).div_(std)

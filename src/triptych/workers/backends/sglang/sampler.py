@@ -145,7 +145,8 @@ class Answer:
             request.prompt, generated, request.sampling, spec, self.checkpoint
         )
         self.transcript: Transcript = job.transcript
-        self._start, self._confirmed = len(job.transcript), 0
+        self._start = len(job.transcript)
+        self._confirmed: int = 0  # how many tokens of SGLang's output the transcript has followed
 
 
 class Sampler(CustomLogitProcessor):  # type: ignore[misc]

@@ -78,7 +78,8 @@ def _is_plain(checkpoint: Checkpoint) -> bool:
 def _has_window(text: Any) -> bool:
     if layer_types := getattr(text, "layer_types", None):
         return "sliding_attention" in layer_types
-    return (getattr(text, "sliding_window", None) or math.inf) < text.max_position_embeddings
+    window = getattr(text, "sliding_window", None) or math.inf
+    return bool(window < text.max_position_embeddings)
 
 
 def _uncompared_rope(checkpoint: Checkpoint) -> str:
