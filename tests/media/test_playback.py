@@ -92,7 +92,11 @@ def test_samples_are_those_that_ffmpeg_plays(ffmpeg, made, name):
 
 @pytest.mark.parametrize(
     ("name", "options", "most_unnoticed"),
-    [("a.mp4", "", 4), ("a.webm", "-deadline realtime", 2), ("a.mkv", "-c:v libvpx", 0)],
+    [
+        ("a.mp4", "-x264-params cpu-independent=1", 5),
+        ("a.webm", "-deadline realtime", 2),
+        ("a.mkv", "-c:v libvpx", 0),
+    ],
 )
 def test_changed_bytes_are_refused_wherever_they_can_be_told(
     ffmpeg, made, tmp_path, name, options, most_unnoticed

@@ -192,7 +192,7 @@ async def test_large_pictures_wait_as_files_and_are_decoded_in_turn(stack, monke
         return load_image(*arguments)
 
     pictures = [Image.new("RGB", (280, 280), (red, 0, 0)) for red in range(6)]
-    limit, workers = 30 * 10**6, {role: getattr(stack, role) for role in WORKERS[1:]}
+    limit, workers = 17 * 10**6, {role: getattr(stack, role) for role in WORKERS[1:]}
     async with running_stack(stack.model, running=workers, max_queued_bytes=limit) as small:
         monkeypatch.setattr("triptych.multimodal.image.load_image", counting)
         with paused(small.encoder.device.thread):

@@ -1,6 +1,7 @@
 """How decode gives way: to other workers on its cores, and to a gateway that is behind."""
 
 import asyncio
+from contextlib import ExitStack
 
 import pytest
 
@@ -23,10 +24,12 @@ async def test_decode_rests_only_while_another_worker_computes(tiny, tmp_path, m
         def steps():
             return stack.decode.describe().load.batches
 
-        with paused(stack.decode.device.thread):
-            asking = asyncio.create_task(stack.client.generate("Hi", **LONG))
-            await eventually(lambda: stack.decode.describe().load.rows_received)
-        with paused(getattr(stack, role).device.thread):
+        with ExitStack() as busy:
+            with paused(stack.decode.device.thread):
+                asking = asyncio.create_task(stack.client.generate("Hi", **LONG))
+                await eventually(lambda: stack.decode.describe().load.rows_received)
+                busy.enter_context(paused(getattr(stack, role).device.thread))
+                await asyncio.sleep(0.1)  # for it to say that it computes
             await asyncio.sleep(0.5)
             before = steps()
             await asyncio.sleep(0.3)

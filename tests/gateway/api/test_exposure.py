@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 import pytest
 from typer.testing import CliRunner
 
-from tests.support.stack import WORKERS, refused, running_stack, serve
+from tests.support.stack import WORKERS, eventually, refused, running_stack, serve
 from triptych import AsyncClient, TriptychError
 from triptych import v1 as pb
 from triptych.errors import StartupError
@@ -94,6 +94,7 @@ async def test_a_published_gateway_makes_up_a_key_and_keeps_it(stack, tmp_path, 
             async with AsyncClient(gateway.server.address) as client:
                 with pytest.raises(TriptychError, match="--api-key"):
                     await client.status()
+            await eventually(lambda: not gateway.fleet.problem())
             async with AsyncClient(gateway.server.address, api_key=key) as client:
                 assert (await client.generate("Hi", max_tokens=1)).token_ids
     assert len(keys) == 1

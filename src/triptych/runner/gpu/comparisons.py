@@ -40,6 +40,8 @@ def comparing_attention(fast: HfRunner) -> Runner:
 
 def comparing_states(fast: HfRunner) -> Runner:
     class ComparedStates(PagedStates):
+        """The reference's states, with the fast kernels run beside them."""
+
         def __init__(self, inputs: RunnerInputs, batch: Batch) -> None:
             super().__init__(inputs, batch)
             self._fast = fast.states(inputs, batch)

@@ -46,7 +46,7 @@ def set_variables(own_host: str, loopback_only: bool, dtype: str) -> None:
     """Set the options that SGLang takes only from the environment."""
     os.environ["SGLANG_HOST_IP"] = own_host  # else it takes the default route's
     os.environ["SGLANG_MAMBA_CONV_DTYPE"] = dtype  # else it is bfloat16, whatever the model's
-    os.environ["SGLANG_EXTERNAL_MODEL_PACKAGE"] = f"{__package__}.models"
+    os.environ["SGLANG_EXTERNAL_MODEL_PACKAGE"] = f"{__package__}.families"
     os.environ["SGLANG_EXTERNAL_MM_MODEL_ARCH"] = PLAIN_DECODER
     defaults = dict(VARIABLES)
     if loopback_only:

@@ -17,13 +17,12 @@ def run_scheduler(
     from sglang.srt.managers.scheduler import run_scheduler_process
 
     from triptych.models.checkpoint import Checkpoint
-
-    # SGLang would pass over a model of ours that fails to import, and take another in its place.
-    from triptych.workers.backends.sglang.models import gemma4, plain_decoder  # noqa: F401
+    from triptych.workers.backends.sglang import families
     from triptych.workers.backends.sglang.patches.language_model import load_only_the_language_model
-    from triptych.workers.backends.sglang.sampler import Answer
+    from triptych.workers.backends.sglang.sampler import SampledAnswer
 
-    Answer.checkpoint = checkpoint = Checkpoint(model, commit)
+    families.import_all()
+    SampledAnswer.checkpoint = checkpoint = Checkpoint(model, commit)
     checkpoint.vocabulary  # noqa: B018 (built now, or the first request would wait seconds)
     load_only_the_language_model(checkpoint, server_args.model_path)
     guard_against_late_writes()

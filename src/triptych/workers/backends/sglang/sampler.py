@@ -80,7 +80,7 @@ def checked_logprobs(output: dict[str, Any], index: int) -> Logprobs | None:
     return report.logprobs and [(token_id, value) for token_id, value in report.logprobs]
 
 
-class Answer:
+class SampledAnswer:
     """One request's transcript and reports, inside the scheduler.
 
     SGLang slices it as it sends tokens out. Only then is a draw read, so no step waits for one.
@@ -95,11 +95,11 @@ class Answer:
         self._begin()
 
     @classmethod
-    def of(cls, request: Any) -> "Answer":
+    def of(cls, request: Any) -> "SampledAnswer":
         own = request.sampling_params.custom_params  # each row is given only a copy
         if "answer" not in own:
             own["answer"] = cls(request)
-        answer: Answer = own["answer"]
+        answer: SampledAnswer = own["answer"]
         return answer
 
     def catch_up(self, uncommitted: TokenPath) -> None:
@@ -160,7 +160,7 @@ class Sampler(CustomLogitProcessor):  # type: ignore[misc]
 
     def __call__(self, logits: Tensor, custom_param_list: list[dict[str, Any]]) -> Tensor:
         places = [
-            (Answer.of(each["__req__"]), tuple(each.get(UNCOMMITTED_OUTPUT_IDS_KEY, ())))
+            (SampledAnswer.of(each["__req__"]), tuple(each.get(UNCOMMITTED_OUTPUT_IDS_KEY, ())))
             for each in custom_param_list
         ]
         row_of = {place: row for row, place in enumerate(places)}  # a draft may repeat a path
@@ -180,7 +180,7 @@ class Sampler(CustomLogitProcessor):  # type: ignore[misc]
         return logits.zero_().scatter_(1, chosen[:, None], 1)
 
 
-Place = tuple[Answer, TokenPath]
+Place = tuple[SampledAnswer, TokenPath]
 
 
 def _draw(logits: Tensor, places: list[Place], chosen: Tensor, rows: Tensor) -> Results:

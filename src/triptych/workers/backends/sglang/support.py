@@ -6,11 +6,9 @@ from typing import Any
 from triptych.errors import StartupError
 from triptych.memory.layout import RecurrentState
 from triptych.models.checkpoint import Checkpoint
+from triptych.models.families.registry import PLAIN_DECODERS, SCALED_ROPE_ON_SGLANG
 from triptych.models.weight_files import read_headers
 from triptych.workers.backends.sglang.arguments import PLAIN_DECODER
-
-# The language models that `PLAIN_DECODER` runs, in any family.
-PLAIN_DECODERS = ("llama", "mistral", "ministral3", "qwen2", "qwen3")
 
 
 def check_runs_on_sglang(checkpoint: Checkpoint) -> None:
@@ -85,10 +83,7 @@ def _has_window(text: Any) -> bool:
 def _uncompared_rope(checkpoint: Checkpoint) -> str:
     text = checkpoint.config.text_config
     rope: str = text.rope_parameters.get("rope_type", "default")  # Gemma's are by type of layer
-    is_compared = rope in ("default", "dynamic") or (rope, text.model_type) == (
-        "yarn",
-        "ministral3",
-    )
+    is_compared = rope in ("default", "dynamic", SCALED_ROPE_ON_SGLANG.get(text.model_type))
     return "" if is_compared else rope
 
 

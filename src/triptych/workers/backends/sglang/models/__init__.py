@@ -1,1 +1,0 @@
-"""The models that we add to SGLang, which finds them by their `EntryClass`."""
