@@ -92,6 +92,7 @@ class SampledAnswer:
         self._request = request
         self._draws: dict[int, tuple[Results, int]] = {}  # by the token's index in the output
         self._first: tuple[Any, ...] | None = None  # the first token's report, which prefill made
+        self._confirmed = 0  # how many tokens of SGLang's output the transcript has followed
         self._begin()
 
     @classmethod
@@ -146,7 +147,7 @@ class SampledAnswer:
         )
         self.transcript: Transcript = job.transcript
         self._start = len(job.transcript)
-        self._confirmed: int = 0  # how many tokens of SGLang's output the transcript has followed
+        self._confirmed = 0
 
 
 class Sampler(CustomLogitProcessor):  # type: ignore[misc]
