@@ -52,7 +52,7 @@ def test_ucx_keeps_no_mapping_of_a_peers_gpu_memory():
     """With its cache, a dead worker's pool would stay in the GPU that its successor needs."""
     with patch.dict(os.environ), ThreadPoolExecutor(1) as thread:
         os.environ.pop("UCX_CUDA_IPC_CACHE", None)
-        NixlAgent(secrets.token_hex(8), thread, loopback_only=True)
+        NixlAgent(secrets.token_hex(8), thread, loopback_only=True, on_gpu=True)
         assert os.environ["UCX_CUDA_IPC_CACHE"] == "n"
     # UCX loads its CUDA module only on a GPU host, so this is what shows that it has the option.
     module = next(each for each in files("nixl-cu13") if each.name.startswith("libuct_cuda.so"))

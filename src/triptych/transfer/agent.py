@@ -36,12 +36,15 @@ class NixlAgent:
     `name` must be new at each start, because peers refuse a known name with new addresses.
     """
 
-    def __init__(self, name: str, thread: Executor, loopback_only: bool) -> None:
+    def __init__(
+        self, name: str, thread: Executor, loopback_only: bool, on_gpu: bool = False
+    ) -> None:
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")  # read on import
         os.environ.setdefault("UCX_TCP_USER_TIMEOUT", "3s")  # else a cut link hangs for good
-        # UCX never drops a dead peer's mapping from this cache, so its GPU pool would stay in use
-        # and the worker that replaces it would find no room (openucx/ucx issue 11753).
-        os.environ.setdefault("UCX_CUDA_IPC_CACHE", "n")
+        if on_gpu:  # elsewhere UCX would warn of an unused variable
+            # UCX never drops a dead peer's mapping from this cache, so its pool would stay in use
+            # and the worker that replaces it would find no room (openucx/ucx issue 11753).
+            os.environ.setdefault("UCX_CUDA_IPC_CACHE", "n")
         if loopback_only:
             os.environ.setdefault("UCX_NET_DEVICES", "lo")  # else UCX listens everywhere
         self._name = name

@@ -83,7 +83,10 @@ class Worker(pb.WorkerServiceServicer):
         self._queue = QueueLimit("tokens", "--max-queued-tokens", self._queue_tokens)
         self._nixl_thread = self.device.new_thread("nixl")
         self._agent = NixlAgent(
-            self._owner.instance_id, self._nixl_thread, is_loopback(settings.host)
+            self._owner.instance_id,
+            self._nixl_thread,
+            is_loopback(settings.host),
+            self.device.is_gpu,
         )
         self.leases = Leases(
             self._owner,

@@ -1,10 +1,8 @@
 """What only the SGLang back end has to get right."""
 
 import asyncio
-import subprocess
 
 import grpc
-import httpx
 import pytest
 
 from tests.support.pictures import photo
@@ -17,16 +15,9 @@ from triptych import Client, message
 
 pytestmark = pytest.mark.timeout(900)
 
-SEND_NONSENSE = """
-import sys, zmq
-with zmq.Context() as context, context.socket(zmq.PUSH) as socket:
-    socket.connect(f"tcp://127.0.0.1:{sys.argv[1]}")
-    socket.send(b"nonsense")
-"""
-
 
 def worker(role, model, folder, *flags):
-    environment = sglang_on_cpu.environment()
+    environment = sglang_on_cpu.environment() | {"FAIL_A_THREAD_ON": str(folder / "fail")}
     options = {"python": sglang_on_cpu.python(), **environment}
     return WorkerProcess(role, model, folder, *sglang_on_cpu.FLAGS, *flags, **options)
 
@@ -87,12 +78,7 @@ def kill_the_scheduler(prefill):
 
 
 def end_one_of_its_threads(prefill):
-    """The one that listens to decode workers raises on a message that it does not know."""
-    place = prefill.describe().capabilities.rendezvous
-    ranks = ["prefill_dp_rank", "prefill_cp_rank", "target_tp_rank", "target_pp_rank"]
-    url = f"http://{place.host}:{place.port}/route"
-    port = httpx.get(url, params=dict.fromkeys(ranks, 0), trust_env=False).json()["rank_port"]
-    subprocess.run([sglang_on_cpu.python(), "-c", SEND_NONSENSE, str(port)], check=True, timeout=60)
+    prefill.log.with_name("fail").touch()
 
 
 @pytest.mark.exhaustive

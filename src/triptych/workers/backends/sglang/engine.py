@@ -107,12 +107,13 @@ class SglangEngine:
         raise RuntimeError("a process of the SGLang engine has died")
 
     async def generate(
-        self, job: GenerationJob, prefill_address: str, **inputs: Any
+        self, job: GenerationJob, prefill_address: str, made_up_tokens: int = 0, **inputs: Any
     ) -> AsyncGenerator[tuple[list[Token], int]]:
         """Yield the new tokens of each step, with the count of cached prompt tokens.
 
         Closing the stream aborts the request. On a decode worker, `prefill_address` is the
-        rendezvous that a failed hand-off names as its peer. Elsewhere it is empty.
+        rendezvous that a failed hand-off names as its peer. Elsewhere it is empty. The first
+        `made_up_tokens` are not checked, since a pretended hand-off samples none.
         """
         transcript = job.transcript
         options = sampler.generation_options(job)
@@ -135,7 +136,7 @@ class SglangEngine:
                     # On either side, the first token comes only once the KV has been handed off.
                     in_handoff = self.hands_off and not received
                     raise _abort_error(finish_reason, in_handoff, prefill_address)
-                tokens, error = _append_new_tokens(transcript, output, received)
+                tokens, error = _append_new_tokens(transcript, output, received, made_up_tokens)
                 if tokens:
                     yield tokens, meta_info.get("cached_tokens", 0)
                 if error:
@@ -160,7 +161,7 @@ def _since(earlier: Any, snapshot: Any) -> Any:
 
 
 def _append_new_tokens(
-    transcript: Transcript, output: dict[str, Any], received: int
+    transcript: Transcript, output: dict[str, Any], received: int, made_up_tokens: int
 ) -> tuple[list[Token], TriptychError | None]:
     """Each output repeats the whole answer. Add what follows its first `received` tokens."""
     tokens = []
@@ -168,7 +169,7 @@ def _append_new_tokens(
         for index in range(received, len(output["output_ids"])):
             if transcript.finish:
                 break
-            logprobs = sampler.checked_logprobs(output, index)
+            logprobs = sampler.checked_logprobs(output, index) if index >= made_up_tokens else None
             tokens.append(transcript.append(output["output_ids"][index], logprobs))
     except TriptychError as error:
         return tokens, error

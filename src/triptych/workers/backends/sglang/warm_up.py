@@ -87,7 +87,8 @@ class EngineWarmUp:
         # That host is only a marker, which SGLang never dials.
         pretence = {"bootstrap_host": FAKE_BOOTSTRAP_HOST, "bootstrap_room": rendezvous_id}
         inputs = {"image_data": images, **(pretence if self._engine.hands_off else {})}
-        async with aclosing(self._engine.generate(job, "", **inputs)) as stream:
+        made_up_tokens = 0 if self._pool else 1
+        async with aclosing(self._engine.generate(job, "", made_up_tokens, **inputs)) as stream:
             async for _ in stream:
                 if self._pool and self._engine.hands_off:  # prefill makes only the first token
                     return
