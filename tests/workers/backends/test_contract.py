@@ -66,18 +66,20 @@ async def test_a_prefix_is_cached_though_a_later_image_differs(stack):
 
 
 async def test_the_prefix_cache_its_salt_and_clearing_it(stack):
-    async def cached(salt=None):
-        answer = await stack.client.generate(
-            TWO_IMAGES, temperature=0, max_tokens=8, cache_salt=salt
-        )
-        reference_for(stack.model).assert_parity(answer, TWO_IMAGES, 8)
-        return answer.usage.cached_tokens
+    """By a next turn, since a recurrent state is saved only at the end of SGLang's prompt."""
+    next_turn = [*TWO_IMAGES, message("assistant", "Cats."), message("user", "Sure?")]
 
-    first, again, salted = await cached(), await cached(), await cached("a")
-    assert first == salted == 0 < again
-    assert again == 64 or "qwen2_5_vl" not in stack.model
+    async def usage(messages, salt=None):
+        answer = await stack.client.generate(messages, temperature=0, max_tokens=8, cache_salt=salt)
+        reference_for(stack.model).assert_parity(answer, messages, 8)
+        return answer.usage
+
+    first, second = await usage(TWO_IMAGES), await usage(next_turn)
+    assert first.cached_tokens == 0
+    assert second.cached_tokens >= first.prompt_tokens // 16 * 16 > 0
+    assert (await usage(next_turn, "a")).cached_tokens == 0
     await stack.client.clear_caches()
-    assert await cached() == 0
+    assert (await usage(next_turn)).cached_tokens == 0
 
 
 @pytest.mark.parametrize("stage", ["prefill", "decode"])
