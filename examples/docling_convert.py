@@ -18,7 +18,7 @@ from docling.pipeline.vlm_pipeline import VlmPipeline
 def convert(pdf: str, gateway: str = "http://127.0.0.1:8000") -> str:
     engine = ApiVlmEngineOptions(
         url=f"{gateway}/v1/chat/completions",
-        params={"skip_special_tokens": False, "max_tokens": 4096},  # DocTags are special tokens
+        params={"max_tokens": 4096},
         concurrency=8,
         timeout=1800,  # a page takes minutes on a CPU
     )

@@ -26,7 +26,13 @@ from triptych.settings import (
 )
 from triptych_cli.flags import as_text, variable_name
 from triptych_cli.launch.child import SUPERVISOR_PID, Child
-from triptych_cli.launch.signals import DRAIN_SIGNAL, HOLD_SIGNAL, StopAtOnce
+from triptych_cli.launch.signals import (
+    DRAIN_SIGNAL,
+    END_SIGNAL,
+    HOLD_SIGNAL,
+    LAST_WORDS_SECONDS,
+    StopAtOnce,
+)
 
 LOOPBACK = "127.0.0.1"
 KILL_AFTER_SECONDS = 5
@@ -127,11 +133,15 @@ class Supervisor:
             if kind is not StopAtOnce:
                 self._drain()
         finally:  # also when a second signal cuts the drain short
-            for child in self.children:
-                child.process.kill()
-            for child in self.children:
-                child.process.wait()
-            self._reservations.close()
+            gateways = [child for child in self.children if child.role == "gateway"]
+            try:
+                _stop(gateways, 3 * LAST_WORDS_SECONDS, END_SIGNAL)
+            finally:
+                for child in self.children:
+                    child.process.kill()
+                for child in self.children:
+                    child.process.wait()
+                self._reservations.close()
 
     def _drain(self) -> None:
         """The gateway goes first, so that the requests it drains still have their workers."""
@@ -198,10 +208,10 @@ class Supervisor:
         return int(reservation.getsockname()[1])
 
 
-def _stop(children: list[Child], seconds: float) -> None:
-    """Tell the children to drain, and kill any that outlasts the time."""
+def _stop(children: list[Child], seconds: float, word: int = DRAIN_SIGNAL) -> None:
+    """Tell the children to drain or to end, and kill any that outlasts the time."""
     for child in children:
-        child.process.send_signal(DRAIN_SIGNAL)
+        child.process.send_signal(word)
     deadline = time.monotonic() + seconds
     for child in children:
         with suppress(subprocess.TimeoutExpired):

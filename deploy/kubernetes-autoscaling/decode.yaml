@@ -13,7 +13,7 @@ spec:
       metricType: AverageValue
       metadata:
         query: >-
-          max(avg_over_time(triptych_backlog_seconds{stage="decode"}[1m])
+          max(avg_over_time(triptych_backlog_seconds{stage="decode"}[2m])
           * triptych_healthy_workers{stage="decode"})
         threshold: "2"
         ignoreNullValues: "false" # with no gateway to ask, the count stays as it is

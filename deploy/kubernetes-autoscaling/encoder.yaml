@@ -12,7 +12,7 @@ spec:
       metricType: AverageValue
       metadata:
         query: >-
-          max(avg_over_time(triptych_backlog_seconds{stage="encoder"}[1m])
+          max(avg_over_time(triptych_backlog_seconds{stage="encoder"}[2m])
           * triptych_healthy_workers{stage="encoder"})
         threshold: "2"
         ignoreNullValues: "false" # with no gateway to ask, the count stays as it is
@@ -21,5 +21,6 @@ spec:
       type: prometheus
       metricType: AverageValue
       metadata:
-        query: sum(rate(triptych_work_seconds_total{work="encoder"}[1m]))
+        # A rate needs two samples, and Prometheus scrapes once a minute by default.
+        query: sum(rate(triptych_work_seconds_total{work="encoder"}[3m]))
         threshold: "0.7"

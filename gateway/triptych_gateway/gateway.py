@@ -66,6 +66,7 @@ class Gateway:
         self.raw_tokenizer = RawTokenizer(checkpoint)
         self._router = Router(fleet, settings.recovery_seconds)
         self.model_names = self._preparer.model_names
+        self.check_model = self._preparer.check_model
         self._pipeline = Pipeline(
             model_name=self.model_names[0],
             system_fingerprint=self._preparer.system_fingerprint,
@@ -88,6 +89,10 @@ class Gateway:
             async with aclosing(self._pipeline.generate(request)) as responses:
                 async for response in responses:
                     yield response
+
+    def cut_answers(self) -> None:
+        for outbox in self._pipeline.outboxes:
+            outbox.cut()
 
     async def prepare(self, request: GenerationRequest) -> PreparedRequest:
         """Checks a request in full, without calling a worker."""

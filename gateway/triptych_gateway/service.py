@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -28,6 +28,7 @@ class RunningGateway:
     server: Server
     url: str
     fleet: Fleet
+    cut_answers: Callable[[], None]  # ends each with an error
 
 
 @asynccontextmanager
@@ -55,11 +56,12 @@ async def serve(
         server.tasks.spawn(fleet.watch(server.set_healthy))
         logger.info("serving on %s and, for gRPC, %s", url, server.address)
         try:
-            yield RunningGateway(server, url, fleet)
+            yield RunningGateway(server, url, fleet, gateway.cut_answers)
         finally:
             gateway.is_draining = True
             gateway.refuses_requests = settings.refuse_while_draining
             await server.drain(lambda: gateway.active_requests > 0)
+            gateway.cut_answers()
             await server.stop()
             await fleet.close()
 

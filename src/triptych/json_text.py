@@ -10,6 +10,7 @@ from triptych.errors import InvalidRequest
 from triptych.settings import Limits
 
 STRUCTURE = re.compile(r'["\[\]{},]')
+SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class LongFloat(float):
@@ -31,9 +32,20 @@ def load_json(document: bytes | str, what: str, limits: Limits) -> Any:
         if isinstance(document, bytes):
             document = document.decode(json.detect_encoding(document))
         _check_structure(document, what, limits)
-        return json.loads(document, parse_float=_read_float)
+        value = json.loads(document, parse_float=_read_float)
+        return _without_surrogates(value) if "\\u" in document else value
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"{what} is not JSON: {error}") from None
+
+
+def _without_surrogates(value: Any) -> Any:
+    """A client that cuts an emoji sends half of a surrogate pair, in every later turn too."""
+    if isinstance(value, dict):
+        return {_without_surrogates(key): _without_surrogates(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_surrogates, value))
+    may_have_some = isinstance(value, str) and not value.isascii()
+    return SURROGATE.sub("\ufffd", value) if may_have_some else value
 
 
 def _check_structure(text: str, what: str, limits: Limits) -> None:

@@ -177,8 +177,8 @@ class FrontSettings(MediaSettings, ServiceSettings):
     """What clients call the model, in place of --model. May be repeated."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the model's chat template."""
-    separate_reasoning: bool = False
-    """Give a model's reasoning apart from its answer, even to requests that do not ask for that."""
+    separate_reasoning: bool | None = None
+    """Reasoning comes apart unless this is off. On, it also comes before structured output."""
     image_detail: Literal["auto", "low"] = "auto"
     """low reads an image as one tile, unless its request asks for high detail."""
     mm_processor_kwargs: str = ""

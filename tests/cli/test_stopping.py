@@ -120,8 +120,9 @@ async def test_an_answer_that_outlasts_the_drain_never_looks_complete(stack):
                 over_grpc, whole, streamed = await asking
     assert isinstance(over_grpc, TriptychError)
     assert whole.status_code >= 500
-    assert isinstance(streamed, httpx.RemoteProtocolError)
-    chunks = [json.loads(line.removeprefix("data: ")) for line in lines if line]
+    assert streamed is None
+    *chunks, error = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+    assert "has stopped" in error["error"]["message"]
     assert {chunk["choices"][0]["finish_reason"] for chunk in chunks} == {None}
 
 

@@ -37,6 +37,7 @@ def test_replicas_status_restarts_and_a_second_ctrl_c(tiny, tmp_path, certificat
     flags = ["--decoders=2", f"--tls-cert={certificates.cert}", f"--tls-key={certificates.key}"]
     with triptych_up(tmp_path, *flags, TRIPTYCH_MODEL=tiny("qwen3_vl")) as up:
         children = up.wait_until_ready().children()
+        assert not re.search("warn|triton", up.log.read_text(), re.IGNORECASE)
         assert "--api-key" in run("status", "--gateway", up.address, "--api-key=wrong").stderr
         status = json.loads(run("status", "--json", TRIPTYCH_GATEWAY=up.address).stdout)
         assert [each["role"] for each in status["workers"]] == [
@@ -72,7 +73,7 @@ def test_replicas_status_restarts_and_a_second_ctrl_c(tiny, tmp_path, certificat
             up.process.send_signal(signal.SIGINT)
             assert up.process.wait(20) == 128 + signal.SIGINT  # a drain would last 30 s
             assert all(map(is_gone, children))
-            with pytest.raises(TriptychError):
+            with pytest.raises(TriptychError, match="has stopped"):
                 list(stream)
 
 

@@ -114,8 +114,7 @@ async def test_a_second_signal_ends_every_process_at_once(stack):
             assert process.poll() is None
             process.terminate()
             assert await asyncio.to_thread(process.wait, 30) == 128 + signal.SIGTERM
-            with pytest.raises(httpx.TransportError):
-                await asking
+            assert "has stopped" in (await asking).json()["error"]["message"]
         await eventually(lambda: is_gone(child))
 
 

@@ -47,7 +47,8 @@ ProcessorKwargs = Annotated[
     str, typer.Option(help='Options of the model\'s processor, as JSON: {"max_pixels": 1000000}.')
 ]
 SkipSpecialTokens = Annotated[
-    bool, typer.Option(help="Leave control tokens, such as DocTags, out of the answer.")
+    bool,
+    typer.Option(help="Leave control tokens out of the answer. Markup, such as DocTags, stays."),
 ]
 DetailOption = Annotated[
     Detail,

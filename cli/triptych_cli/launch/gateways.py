@@ -6,13 +6,14 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from triptych.settings import GatewaySettings
 from triptych_cli.flags import as_text, variable_name
 from triptych_cli.launch.child import SUPERVISOR_PID
-from triptych_cli.launch.signals import DRAIN_SIGNAL
+from triptych_cli.launch.signals import DRAIN_SIGNAL, END_SIGNAL
 from triptych_gateway import service
 from triptych_gateway.service import RunningGateway
 from triptych_gateway.siblings import Siblings
@@ -37,8 +38,14 @@ async def _serve_as_first(settings: GatewaySettings) -> AsyncIterator[RunningGat
         siblings = Siblings(Path(folder), 0, settings.gateway_workers)
         async with service.serve(settings, siblings) as running:
             keeping = running.server.tasks.spawn(_keep_others(others, settings, running, folder))
+
+            def cut_answers() -> None:
+                running.cut_answers()
+                for process in others:
+                    process.send_signal(END_SIGNAL)
+
             try:
-                yield running
+                yield replace(running, cut_answers=cut_answers)
             finally:
                 keeping.cancel()
                 for process in others:  # all drain at once

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import importlib
+import logging
 import os
 import signal
 import sys
@@ -85,6 +86,7 @@ def _hide_unused_libraries() -> None:
     _hide("scipy")
     if not torch.cuda.is_available():
         _hide("triton")
+        logging.getLogger("torch.utils.flop_counter").setLevel(logging.ERROR)  # it would say so
 
 
 def _hide(*modules: str) -> None:
@@ -110,7 +112,8 @@ async def _serve(
             async with service as running:
                 settle_memory(runs_a_tower=name in ("encoder", "worker"))
                 crashed = running.server.tasks.crashed
-                await first_of([crashed.wait(), until_told_to_drain(has_supervisor)])
+                cut_answers = running.cut_answers if name == "gateway" else None
+                await first_of([crashed.wait(), until_told_to_drain(has_supervisor, cut_answers)])
         status = int(crashed.is_set())
     except StartupError as error:
         print(f"{name}: error: {error}", file=sys.stderr, flush=True)

@@ -12,7 +12,9 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # from the parent would count as the second.
 DRAIN_SIGNAL = signal.SIGUSR2  # drain now; it simply ends a service that is still loading
 HOLD_SIGNAL = signal.SIGURG  # keep serving until DRAIN_SIGNAL; one that is loading ignores it
+END_SIGNAL = signal.SIGUSR1  # as a second stop signal
 
+LAST_WORDS_SECONDS = 0.2  # for a gateway to send each client its error
 ECHO_SECONDS = 0.2
 HOLD_WAIT_SECONDS = 0.5  # how long a child gives its parent to react to a signal that both got
 
@@ -42,7 +44,7 @@ class StopAtOnce(SystemExit):
     """An exit for which a supervisor kills its children, and does not let them drain."""
 
 
-async def until_told_to_drain(has_supervisor: bool) -> None:
+async def until_told_to_drain(has_supervisor: bool, cut_answers: Callable[[], None] | None) -> None:
     """Wait for a service's first stop signal. From then on, another ends the process."""
     loop = asyncio.get_running_loop()
     must_drain, is_held = asyncio.Event(), asyncio.Event()
@@ -51,11 +53,18 @@ async def until_told_to_drain(has_supervisor: bool) -> None:
         if not is_held.is_set():
             must_drain.set()
 
+    def end(status: int) -> None:
+        if not cut_answers:
+            exit_now(status)
+        cut_answers()
+        loop.call_later(LAST_WORDS_SECONDS, exit_now, status)
+
     pause = HOLD_WAIT_SECONDS if has_supervisor else 0
-    requests = StopRequests(lambda: loop.call_later(pause, drain_unless_held), exit_now)
+    requests = StopRequests(lambda: loop.call_later(pause, drain_unless_held), end)
     for number in STOP_SIGNALS:
         loop.add_signal_handler(number, requests, number)
     if has_supervisor:
         loop.add_signal_handler(HOLD_SIGNAL, is_held.set)
         loop.add_signal_handler(DRAIN_SIGNAL, must_drain.set)
+        loop.add_signal_handler(END_SIGNAL, end, 128 + signal.SIGTERM)
     await must_drain.wait()

@@ -99,16 +99,25 @@ class BlockResponse(AnswerResponse):
 
     def _add(self, response: pb.GenerateResponse) -> Iterator[Event]:
         """Adds to the blocks, and yields the events that tell of it."""
+        pieces = list(response.tool_call_deltas if self._is_streamed else response.tool_calls)
+        whole = {call.index for call in response.tool_calls}
+        if pieces and not pieces[0].name:  # the open call comes before any new text
+            yield from self._extend_call(pieces.pop(0), whole)
         if response.reasoning:
             yield from self._extend("reasoning", response.reasoning)
         if response.text:
             yield from self._extend("text", response.text)
-        for call in response.tool_calls:
-            yield from self._extend("call", call.arguments, call)
-            yield from self._close()
+        for piece in pieces:
+            yield from self._extend_call(piece, whole)
         if response.finish_reason:
             if self._open:
                 self._open.is_cut_off = response.finish_reason == pb.FINISH_REASON_LENGTH
+            yield from self._close()
+
+    def _extend_call(self, piece: pb.ToolCall, whole: set[int]) -> Iterator[Event]:
+        yield from self._extend("call", piece.arguments, piece)
+        self._blocks[-1].is_cut_off = piece.index not in whole
+        if piece.index in whole:
             yield from self._close()
 
     def _extend(

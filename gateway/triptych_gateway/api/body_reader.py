@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 from triptych.errors import InvalidRequest, TriptychError
 from triptych.rpc.admission import QueueLimit, Reservation
 from triptych.settings import MIB, FrontSettings, Limits
-from triptych_gateway.api.json_body import SURROGATE
+from triptych_gateway.api.json_body import RefusedBody
 from triptych_gateway.metrics import GatewayMetrics
 
 Parsed = TypeVar("Parsed")
@@ -25,8 +25,13 @@ class BodyReader:
     """A reader that counts each body against the gateway's memory, and parses it off the loop."""
 
     def __init__(
-        self, settings: FrontSettings, memory: QueueLimit, metrics: GatewayMetrics
+        self,
+        settings: FrontSettings,
+        memory: QueueLimit,
+        metrics: GatewayMetrics,
+        check_model: Callable[[str | None], None],
     ) -> None:
+        self._check_model = check_model
         self._metrics = metrics
         self._settings = settings
         self._memory = memory
@@ -39,8 +44,9 @@ class BodyReader:
             async with self._parsing_large if len(body) > SMALL_BODY_BYTES else nullcontext():
                 try:
                     return await asyncio.to_thread(parse, body, self._settings)
-                except UnicodeError:  # JSON can hold such text, but protobuf cannot
-                    raise InvalidRequest(SURROGATE) from None
+                except RefusedBody as error:
+                    self._check_model(error.model)
+                    raise
 
     async def read_generation(
         self, request: Request, parse: Callable[[bytes, Limits], Parsed]
@@ -54,6 +60,12 @@ class BodyReader:
 
     async def _receive(self, request: Request, memory: Reservation) -> bytes:
         """The deadline is for each MiB, so a slow link succeeds and a trickle does not."""
+        if (encoding := request.headers.get("content-encoding", "").lower()) not in (
+            "",
+            "identity",
+        ):
+            reason = f"Content-Encoding {encoding[:50]!r} is not supported; send the body as it is"
+            raise HTTPException(415, reason, {"accept-encoding": "identity"})
         self._check_size(int(request.headers.get("content-length", 0)))
         seconds = self._settings.upload_timeout_seconds
         body = io.BytesIO()  # which, unlike a bytearray, becomes bytes without a copy

@@ -70,7 +70,13 @@ def _translate(request: pb.GenerateRequest | pb.PrepareRequest) -> GenerationReq
         tool_choice=request.tool_choice,
         parallel_tool_calls=request.parallel_tool_calls
         or not request.HasField("parallel_tool_calls"),
-        separate_reasoning=request.separate_reasoning,
+        separate_reasoning=False
+        if request.reasoning_in_text
+        else request.separate_reasoning or None,
+        reasoning_effort=request.reasoning_effort,
+        thinking_token_budget=(
+            request.thinking_token_budget if request.HasField("thinking_token_budget") else None
+        ),
         chat_template_kwargs=request.chat_template_kwargs,
         continue_final_message=request.continue_final_message,
         add_generation_prompt=(

@@ -1,10 +1,9 @@
 """How a JSON body becomes a checked model."""
 
 from difflib import get_close_matches
-from typing import Annotated, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import (
-    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -18,7 +17,16 @@ from triptych.json_text import load_json
 from triptych.settings import Limits
 
 NAMES_TO_COMPARE = 100  # bounds the work that a body of nonsense can cause
-SURROGATE = "the text holds half of a surrogate pair"
+
+
+class RefusedBody(InvalidRequest):
+    """A body with a wrong field. If its `model` is wrong too, that is what matters more."""
+
+    def __init__(self, message: str, body: Any) -> None:
+        super().__init__(message)
+        given = body if isinstance(body, dict) else {}
+        self.model = given["model"] if isinstance(given.get("model"), str) else None
+        self.field_names = {name for name, value in given.items() if value is not None}
 
 
 class JsonObject(BaseModel):
@@ -55,13 +63,14 @@ class JsonObject(BaseModel):
 
     @classmethod
     def read(cls, body: bytes, limits: Limits) -> Self:
+        given = load_json(body, "the body", limits)
         try:
-            return cls.model_validate(load_json(body, "the body", limits))
+            return cls.model_validate(given)
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             place = ".".join(map(str, first["loc"]))[:200]
             reason = first["msg"][:300]
-            raise InvalidRequest(f"{place}: {reason}" if place else reason) from None
+            raise RefusedBody(f"{place}: {reason}" if place else reason, given) from None
 
 
 def only_types(*supported: str, default: str | None = None) -> BeforeValidator:
@@ -86,18 +95,6 @@ def text_as_list(kind: str) -> BeforeValidator:
     return BeforeValidator(
         lambda given: [{"type": kind, "text": given}] if isinstance(given, str) else given
     )
-
-
-def _check_text(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeError:
-        raise _refusal(SURROGATE) from None
-    return text
-
-
-# For text that is not put into a protobuf message at once, which would make the same check.
-CheckedText = Annotated[str, AfterValidator(_check_text)]
 
 
 def _refusal(reason: str) -> PydanticCustomError:

@@ -8,10 +8,10 @@ from fastapi import APIRouter, Request
 from fastapi.responses import Response
 from pydantic import Field
 
-from triptych.errors import InvalidRequest, NotFound
+from triptych.errors import InvalidRequest
 from triptych.settings import Limits
 from triptych_gateway.api.body_reader import BodyReader
-from triptych_gateway.api.json_body import CheckedText, JsonObject
+from triptych_gateway.api.json_body import JsonObject
 from triptych_gateway.api.openai.chat_request import read_chat_request
 from triptych_gateway.api.openai.errors import error_response
 from triptych_gateway.api.openai.sampling_fields import TokenId
@@ -27,7 +27,7 @@ class TokenizeBody(JsonObject):
     """A text to tokenise. With `messages` in its place, the body is a chat request too."""
 
     model: str | None = None
-    prompt: CheckedText | None = None
+    prompt: str | None = None
     messages: list[object] | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
@@ -57,10 +57,6 @@ def vllm_routes(gateway: Gateway, bodies: BodyReader) -> APIRouter:
     routes = APIRouter()
     tokenizer = gateway.raw_tokenizer
 
-    def check_model(name: str | None) -> None:
-        if name and name not in gateway.model_names:
-            raise NotFound(f"model {name[:200]!r} is not served")
-
     async def tokens_of(options: TokenizeBody, source: str | GenerationRequest) -> dict[str, Any]:
         token_ids: Sequence[int]
         if isinstance(source, str):
@@ -79,13 +75,13 @@ def vllm_routes(gateway: Gateway, bodies: BodyReader) -> APIRouter:
     @routes.post(TOKENIZE)
     async def tokenize(request: Request) -> Response:
         options, source = await bodies.read(request, read_tokenize_request)
-        check_model(options.model)
+        gateway.check_model(options.model)
         return ComputedResponse(partial(tokens_of, options, source), error_response)
 
     @routes.post(DETOKENIZE)
     async def detokenize(request: Request) -> dict[str, str]:
         options = await bodies.read(request, DetokenizeBody.read)
-        check_model(options.model)
+        gateway.check_model(options.model)
         return {"prompt": await tokenizer.decode(options.tokens)}
 
     return routes

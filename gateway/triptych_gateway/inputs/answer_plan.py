@@ -1,16 +1,18 @@
 """Works out the shape of a request's answers: what to enforce, and what to parse them for."""
 
 from triptych import v1 as pb
+from triptych_gateway.inputs.reasoning import budget_of
+from triptych_gateway.inputs.template import ChatTemplate
 from triptych_gateway.inputs.tools import Toolbox
 from triptych_gateway.outputs.answer_parser import ParsingPlan, Section
-from triptych_gateway.outputs.markup import ResponseMarkup
 from triptych_gateway.request.generation import GenerationRequest
 
 
 def plan_answers(
-    request: GenerationRequest, toolbox: Toolbox, markup: ResponseMarkup, first_section: Section
+    request: GenerationRequest, toolbox: Toolbox, template: ChatTemplate, first_section: Section
 ) -> tuple[pb.Sampling, ParsingPlan]:
     """Returns the request's sampling with the format for the workers, and how to read an answer."""
+    markup = template.markup
     has_format = request.sampling.HasField("format")
     structure = pb.AnswerStructure()
     if has_format and not toolbox.requires_call:
@@ -21,6 +23,9 @@ def plan_answers(
         structure.tools.extend(toolbox.for_grammar())
         structure.call_start.CopyFrom(markup.call_start.to_message())
         structure.call_end.CopyFrom(markup.call_end.to_message())
+        if template.takes_tools:  # or the model has been told to write JSON
+            structure.call_syntax = markup.syntax
+            structure.inner_marker.CopyFrom(markup.inner.to_message())
         structure.requires_call = toolbox.requires_call
         # A model that has not learnt to call tools has not learnt when to stop either.
         may_repeat = markup.has_own_calls and not toolbox.forced_name
@@ -44,5 +49,7 @@ def plan_answers(
         parallel_calls=request.parallel_tool_calls,
         has_text_format=has_format,
         strict_schemas=strict_schemas,
+        may_retract_calls=request.may_retract_calls,
+        unenforced_budget=None if sampling.HasField("reasoning_budget") else budget_of(request),
     )
     return sampling, plan

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, NotFound, TriptychError
@@ -20,6 +21,12 @@ from triptych.settings import FrontSettings
 from triptych.telemetry.tracing import span
 from triptych_gateway.inputs.answer_plan import plan_answers
 from triptych_gateway.inputs.prompt import PromptBuilder
+from triptych_gateway.inputs.reasoning import (
+    budget_of,
+    check_reasoning,
+    effort_variables,
+    with_budget,
+)
 from triptych_gateway.inputs.sampling import samplings_for
 from triptych_gateway.inputs.template import TemplateOptions
 from triptych_gateway.inputs.tools import Toolbox, load_object
@@ -58,7 +65,7 @@ class Preparer:
         self._settings = settings
         self._prompts = PromptBuilder(checkpoint, settings.chat_template, settings)
         defaults = settings.model_dump_json(include=ANSWER_DEFAULTS)
-        self._defaults_digest = digest_text(f"{defaults} {self._prompts.template_source}")
+        self._defaults_digest = digest_text(f"{defaults} {self._prompts.template.source}")
 
     def system_fingerprint(self, model: pb.ModelIdentity) -> str:
         """One name for all that shapes an answer, and is not in its request."""
@@ -72,16 +79,21 @@ class Preparer:
             sources = await asyncio.to_thread(self._find_images, request)
             images = await self.load_images(sources, request.mm_processor_kwargs, memory)
         with span("expand prompt"):
-            prompt, toolbox = await asyncio.to_thread(self._build_prompt, request, images)
-        parsing = None
-        if self._is_parsed(request):
-            first_section = self._first_section(request, toolbox, prompt)
-            sampling, parsing = plan_answers(request, toolbox, self._prompts.markup, first_section)
+            prompt, toolbox, first_section = await asyncio.to_thread(
+                self._build_prompt, request, images
+            )
+        template, parsing = self._prompts.template, None
+        markup = template.markup
+        request = replace(request, sampling=with_budget(request, markup.reasoning, first_section))
+        separates = self._separate_reasoning(request) is not False
+        if request.tools or (separates and first_section is not Section.TEXT):
+            sampling, parsing = plan_answers(request, toolbox, template, first_section)
             request = replace(request, sampling=sampling)
         samplings = await asyncio.to_thread(
             samplings_for, request, prompt, context_tokens, self._checkpoint, self._settings
         )
-        return PreparedRequest(prompt, images, samplings, parsing)
+        skipped = markup.control_token_ids if request.skip_special_tokens else frozenset()
+        return PreparedRequest(prompt, images, samplings, parsing, skipped)
 
     async def warm_up(self, memory: Reservation) -> None:
         """Builds one prompt, so that no request is the first to use the template and processor."""
@@ -111,13 +123,16 @@ class Preparer:
 
     def _build_prompt(
         self, request: GenerationRequest, images: list[MediaItem]
-    ) -> tuple[pb.Prompt, Toolbox]:
-        toolbox = Toolbox.read(request, self._settings)
-        variables = load_object(
+    ) -> tuple[pb.Prompt, Toolbox, Section]:
+        """Also returns the part of its answer that the model begins in."""
+        toolbox, template = Toolbox.read(request, self._settings), self._prompts.template
+        variables = effort_variables(request.reasoning_effort, template.effort_levels)
+        variables |= load_object(
             request.chat_template_kwargs, "chat_template_kwargs", self._settings
         )
-        if request.sampling.HasField("format") and not self._is_parsed(request):
-            # The format then holds from the first token, which must not lie inside the reasoning.
+        has_format = request.sampling.HasField("format")
+        is_format_first = has_format and not self._reasons_before_format(request, variables)
+        if (is_format_first or not request.thinks_by_default) and self._prompts.opens_reasoning:
             variables.setdefault("enable_thinking", False)
         add_generation_prompt = request.add_generation_prompt
         if add_generation_prompt is None:
@@ -130,27 +145,32 @@ class Preparer:
         )
         prompt = self._prompts.build(request.messages, images, options)
         prompt.cache_salt = request.cache_salt
-        return prompt, toolbox
 
-    def _is_parsed(self, request: GenerationRequest) -> bool:
-        separates = request.separate_reasoning or self._settings.separate_reasoning
-        return bool(request.tools) or (separates and self._prompts.markup.reasoning is not None)
-
-    def _first_section(
-        self, request: GenerationRequest, toolbox: Toolbox, prompt: pb.Prompt
-    ) -> Section:
         section = self._prompts.first_section(prompt)
         # A grammar offers reasoning only to a model that reasons, or others would escape by it.
-        is_enforced = request.sampling.HasField("format") or toolbox.constrains_calls
-        may_reason = self._prompts.knows_reasoning or not is_enforced
-        if section is Section.OPENING and (request.continue_final_message or not may_reason):
-            return Section.TEXT
-        return section
+        may_reason = template.knows_reasoning or not (has_format or toolbox.constrains_calls)
+        begins_with_text = request.continue_final_message or is_format_first or not may_reason
+        if section is Section.OPENING and begins_with_text:
+            section = Section.TEXT
+        return prompt, toolbox, section
+
+    def _separate_reasoning(self, request: GenerationRequest) -> bool | None:
+        choices = request.separate_reasoning, self._settings.separate_reasoning
+        return next((each for each in choices if each is not None), None)
+
+    def _reasons_before_format(self, request: GenerationRequest, variables: dict[str, Any]) -> bool:
+        """Unless a request asks for reasoning, its `max_tokens` is meant for the format alone."""
+        asks = variables.get("enable_thinking") or budget_of(request) is not None
+        chosen = self._separate_reasoning(request)
+        return bool(request.tools or (asks if chosen is None else chosen))
+
+    def check_model(self, name: str | None) -> None:
+        if name and name not in self.model_names:
+            served = ", ".join(map(repr, self.model_names))
+            raise NotFound(f"model {name[:200]!r} is not served, only {served}")
 
     def _check(self, request: GenerationRequest) -> None:
-        if request.model and request.model not in self.model_names:
-            served = ", ".join(map(repr, self.model_names))
-            raise NotFound(f"model {request.model[:200]!r} is not served, only {served}")
+        self.check_model(request.model)
         if not 1 <= request.n <= self._settings.max_choices:
             raise InvalidRequest(
                 f"n must be from 1 to {self._settings.max_choices} (--max-choices), not {request.n}"
@@ -161,4 +181,5 @@ class Preparer:
             raise InvalidRequest("continue_final_message cannot go with add_generation_prompt")
         if request.sampling.format.HasField("structure"):
             raise InvalidRequest("format.structure is for the workers; give the gateway tools")
+        check_reasoning(request)
         check_stop_strings(request.stop_strings, self._settings)

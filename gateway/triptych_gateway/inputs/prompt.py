@@ -30,13 +30,14 @@ class PromptBuilder:
             for modality, encoder in checkpoint.family.encoders.items()
             if encoder.chat_template
         }
-        self._template = ChatTemplate(checkpoint, template, limits)
-        self.markup = self._template.markup
-        self.template_source = self._template.source
+        self.template = ChatTemplate(checkpoint, template, limits)
         self._context_tokens = checkpoint.context_tokens
         self._longest_token = max(map(len, tokenizer.get_vocab()))
         bos = tokenizer.bos_token_id
         self._opening = [bos] if tokenizer.encode("")[:1] == [bos] else []
+        hello = self.build([pb.Message(role=pb.ROLE_USER, parts=[pb.Part(text="Hi")])], [])
+        # Only then is thinking ever turned off unasked. Other templates would add words for that.
+        self.opens_reasoning = self.first_section(hello) is Section.REASONING
 
     def attachments(
         self, messages: Sequence[pb.Message], other_texts: Sequence[str] = ()
@@ -66,7 +67,7 @@ class PromptBuilder:
         options: TemplateOptions | None = None,
     ) -> pb.Prompt:
         own = (self._own_templates.get(image.placeholders.modality) for image in images)
-        template = next(filter(None, own), self._template)
+        template = next(filter(None, own), self.template)
         template_ids = template.token_ids(messages, options, images)
         # The processor adds a BOS that the template did not write; the tokenizer alone does not.
         if template_ids[:1] != self._opening:
@@ -75,7 +76,7 @@ class PromptBuilder:
 
     def first_section(self, prompt: pb.Prompt) -> Section:
         """The part of its answer that the model begins in. A template may open its reasoning."""
-        if not (reasoning := self.markup.reasoning):
+        if not (reasoning := self.template.markup.reasoning):
             return Section.TEXT
         last_tokens = list(prompt.token_ids[-ENDING_TOKENS:])
         ending = self._tokenizer.decode(last_tokens).rstrip()
@@ -83,10 +84,6 @@ class PromptBuilder:
         if ending.endswith((reasoning.start.text + reasoning.label).rstrip()) and not is_spelt_out:
             return Section.REASONING
         return Section.TEXT if ending.endswith(reasoning.end.text) else Section.OPENING
-
-    @property
-    def knows_reasoning(self) -> bool:
-        return self._template.knows_reasoning
 
     def _check_length(self, texts: list[str]) -> None:
         characters = sum(map(len, texts))

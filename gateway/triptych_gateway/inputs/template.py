@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from jinja2 import TemplateSyntaxError
 
@@ -21,13 +21,23 @@ from triptych.settings import Limits
 from triptych_gateway.inputs.control_tokens import ESCAPED_MARKS, ControlTokens
 from triptych_gateway.inputs.described_tools import describe_tools, stand_ins
 from triptych_gateway.inputs.placeholders import PlaceholderWriter
-from triptych_gateway.inputs.template_probe import IN_STRINGS, TemplateProbe, as_parts
+from triptych_gateway.inputs.template_probe import (
+    IN_STRINGS,
+    TemplateProbe,
+    as_parts,
+    as_string,
+    carrier_call,
+    thinking_part,
+)
 from triptych_gateway.inputs.turns import (
+    ContentParts,
     Turn,
     read_turns,
+    shorten_call_ids,
     split_reasoning,
     text_part,
     with_one_system_turn,
+    without_users_after_results,
 )
 from triptych_gateway.outputs.markup import ResponseMarkup
 
@@ -54,13 +64,13 @@ class ChatTemplate:
     ) -> None:
         """`default` takes the place of the checkpoint's template, but not of the `file`."""
         processor = checkpoint.family.processor
-        self.markup = ResponseMarkup(checkpoint)
         self._limits = limits or Limits()
         self._tokenizer = processor.tokenizer
         source = _read(file) if file else default or default_chat_template(processor)
         if not isinstance(source, str):
             raise StartupError(f"{checkpoint.name} has no chat template; give --chat-template")
         self.source = source
+        self.markup = ResponseMarkup(checkpoint, source)
         reasoning = self.markup.reasoning
         self.knows_reasoning = reasoning is not None and reasoning.end.text in source
         written = stand_ins(self.markup)
@@ -72,8 +82,11 @@ class ChatTemplate:
         self._source = _with_replacements(source, written)
         self._probe = TemplateProbe(self._render, self.markup, str(processor.image_token))
         self._forms = self._probe.forms
-        if self._probe.escapes_marks:
-            self._source = _with_replacements(source, written | ESCAPED_MARKS)
+        self.takes_tools = "tool" in self._forms
+        self.effort_levels = self._probe.effort_levels(self.source)
+        written |= dict.fromkeys(self._probe.around_carried_text, "")
+        written |= ESCAPED_MARKS if self._probe.escapes_marks else {}
+        self._source = _with_replacements(source, written)
         self._reserved_names = {
             *inspect.signature(self._tokenizer.apply_chat_template).parameters,
             *self._tokenizer.special_tokens_map,
@@ -98,8 +111,12 @@ class ChatTemplate:
                 split_reasoning(turn, self.markup.reasoning)
         if "system" in self._forms and not self._probe.takes_late_system:
             turns = with_one_system_turn(turns)
-        if "tool" not in self._forms:
+        if not self.takes_tools:
             turns, tools = describe_tools(turns, tools, has_system="system" in self._forms), []
+        elif not self._probe.takes_user_after_result:
+            turns = without_users_after_results(turns)
+        if self.markup.syntax == pb.CALL_SYNTAX_NAME_FIRST:
+            shorten_call_ids(turns)
         conversation = [self._as_template_message(turn) for turn in turns]
         guard_keys = self._control_tokens.guard_keys
         variables = {
@@ -135,14 +152,15 @@ class ChatTemplate:
         parts = (
             self._control_tokens.join_split_tokens(turn.parts) if form is as_parts else turn.parts
         )
-        content = form(parts)
-        if "tool_calls" in turn.fields and turn.parts == [text_part("")]:
+        content, fields = form(parts), dict(turn.fields)
+        if "tool_calls" in fields and turn.parts == [text_part("")]:
             content = content[:0]  # or a template would put a line between it and the calls
-        return {
-            "role": turn.role,
-            "content": content,
-            **self._control_tokens.guard_keys(turn.fields),
-        }
+        elif "tool_calls" in fields and self._probe.around_carried_text:
+            content = content[:0]
+            fields["tool_calls"] = [carrier_call(as_string(turn.parts)), *fields["tool_calls"]]
+        if self._probe.takes_thinking_parts and (thought := fields.pop("reasoning_content", "")):
+            content = [thinking_part(thought), *cast(ContentParts, content)]
+        return {"role": turn.role, "content": content, **self._control_tokens.guard_keys(fields)}
 
     def _render(self, conversation: list[Any], **options: Any) -> str:
         try:

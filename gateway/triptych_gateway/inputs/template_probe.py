@@ -10,6 +10,7 @@ from typing import Any
 
 from triptych.errors import InvalidRequest, StartupError
 from triptych_gateway.inputs.control_tokens import ESCAPED_MARKS, MARKS
+from triptych_gateway.inputs.reasoning import EFFORTS
 from triptych_gateway.inputs.turns import ContentParts, Turn, split_reasoning, text_part
 from triptych_gateway.outputs.markup import ResponseMarkup
 
@@ -32,18 +33,29 @@ PROBE_CALL = {
     "type": "function",
     "function": {"name": "probe", "arguments": {"x": "CALLPROBE", "y": [MARKS], "z": {"x": MARKS}}},
 }
+# A call that only carries its message's text, which lies between these two in place of a name.
+CARRIED_START, CARRIED_END = secrets.token_hex(16), secrets.token_hex(16)
+
+
+def carrier_call(text: str) -> dict[str, Any]:
+    function = {"name": CARRIED_START + text + CARRIED_END, "arguments": {}}
+    return {"id": "carrier00", "type": "function", "function": function}
+
+
+def thinking_part(text: str) -> dict[str, str]:
+    return {"type": "thinking", "thinking": text}
 
 
 def as_parts(parts: ContentParts) -> ContentParts:
     return parts
 
 
-def _as_string(parts: ContentParts) -> str:
+def as_string(parts: ContentParts) -> str:
     return "\n".join(IN_STRINGS.get(part["type"]) or part["text"] for part in parts)
 
 
 def _as_one_part(parts: ContentParts) -> ContentParts:
-    return [text_part(_as_string(parts))]
+    return [text_part(as_string(parts))]
 
 
 class TemplateProbe:
@@ -64,6 +76,12 @@ class TemplateProbe:
         self.splits_reasoning = False
         # Whether it escapes the marks around guarded text, which would leave that unguarded.
         self.escapes_marks = False
+        # Whether it takes earlier reasoning as a part of the content, and not as a field.
+        self.takes_thinking_parts = False
+        # Whether a user may speak right after a tool's result.
+        self.takes_user_after_result = True
+        # If it would write a message's text after its calls: what it writes around a carried text.
+        self.around_carried_text: list[str] = []
 
         if not (form := self._find_form([], {"role": "user"}, [])):
             raise StartupError("the chat template does not write out a user's message")
@@ -79,12 +97,38 @@ class TemplateProbe:
                 self._probe_reasoning(form)
             with suppress(InvalidRequest):
                 self._probe_tools(form)
+            answer = {"role": "assistant", "content": [thinking_part("THINKPROBE"), *PROBE]}
+            text = self._rendered_or_none([self._question, answer, self._question])
+            self.takes_thinking_parts = form is as_parts and "THINKPROBE" in (text or "")
+
+    def effort_levels(self, source: str) -> list[str]:
+        """The values of `reasoning_effort` that it tells apart. It may take others as a default."""
+
+        def rendered(effort: str) -> str | None:
+            return self._rendered_or_none(
+                [self._question], reasoning_effort=effort, enable_thinking=effort != "none"
+            )
+
+        if "reasoning_effort" not in source:
+            return []
+        unknown = rendered("EFFORTPROBE")
+        return [
+            each
+            for each in EFFORTS
+            if (text := rendered(each))
+            and (text != unknown or f"'{each}'" in source or f'"{each}"' in source)
+        ]
+
+    def _rendered_or_none(self, conversation: list[Any], **options: Any) -> str | None:
+        with suppress(InvalidRequest):
+            return self._render(conversation, **options)
+        return None
 
     def _find_form(
         self, before: list[Any], message: dict[str, Any], after: list[Any]
     ) -> ContentForm | None:
         """The first form in which the template writes out all of a test message's content."""
-        forms: list[ContentForm] = [as_parts, _as_string, _as_one_part]
+        forms: list[ContentForm] = [as_parts, as_string, _as_one_part]
         for form in forms:
             with suppress(InvalidRequest):
                 text = self._render([*before, message | {"content": form(PROBE)}, *after])
@@ -120,3 +164,24 @@ class TemplateProbe:
         if all(each in text for each in ("TOOLPROBE", "CALLPROBE", self._markup.call_start.text)):
             self.forms["tool"] = form if self._image_token in text else _as_one_part
             self.escapes_marks = any(each in text for each in ESCAPED_MARKS)
+            answered = [self._question, call, result | {"content": form(PROBE)}]
+            self.takes_user_after_result = bool(self._rendered_or_none([*answered, self._question]))
+            self._probe_text_beside_calls(answered, assistant_form)
+
+    def _probe_text_beside_calls(self, answered: list[Any], assistant_form: ContentForm) -> None:
+        """Gemma 4's writes that text after the results, and then ends the turn."""
+        question, call, result = answered
+        with_text = call | {"content": assistant_form([text_part("TEXTPROBE")])}
+        text = self._render([question, with_text, result])
+        if 0 <= text.find("TEXTPROBE") < text.find("CALLPROBE"):
+            return
+        text = self._render(
+            [question, call | {"tool_calls": [carrier_call(""), PROBE_CALL]}, result]
+        )
+        before, _, after = text.partition(CARRIED_START + CARRIED_END)
+        start, end = self._markup.call_start.text, self._markup.call_end.text
+        if end and start in before and end in after:
+            self.around_carried_text = [
+                start + before.rpartition(start)[2] + CARRIED_START,
+                CARRIED_END + after.partition(end)[0] + end,
+            ]

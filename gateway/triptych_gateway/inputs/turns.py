@@ -1,5 +1,6 @@
 """Turns a conversation's messages into the data that chat templates read."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -67,6 +68,26 @@ def with_one_system_turn(turns: list[Turn]) -> list[Turn]:
         for turn in turns[len(opening) :]
     ]
     return [Turn("system", parts), *rest] if opening else rest
+
+
+def without_users_after_results(turns: list[Turn]) -> list[Turn]:
+    """Add what a user says right after a tool's result to that result."""
+    kept: list[Turn] = []
+    for turn in turns:
+        if turn.role == "user" and kept and kept[-1].role == "tool":
+            kept[-1].parts += turn.parts
+        else:
+            kept.append(turn)
+    return kept
+
+
+def shorten_call_ids(turns: list[Turn]) -> None:
+    """Mistral's templates refuse any id but one of nine letters and digits."""
+    for turn in turns:
+        places = [(call, "id") for call in turn.fields.get("tool_calls", ())]
+        for holder, key in [(turn.fields, "tool_call_id")] if turn.role == "tool" else places:
+            if not (len(holder[key]) == 9 and holder[key].isalnum()):
+                holder[key] = hashlib.sha256(holder[key].encode()).hexdigest()[:9]
 
 
 def split_reasoning(turn: Turn, markup: ReasoningMarkup) -> None:

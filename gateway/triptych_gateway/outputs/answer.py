@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from triptych import v1 as pb
-from triptych.errors import TriptychError
+from triptych.errors import InvalidRequest, TriptychError
 from triptych_gateway.outputs.answer_parser import AnswerParser
-from triptych_gateway.outputs.detokenizer import Detokenizer, TextDecoder, TextStream
+from triptych_gateway.outputs.call_stream import CallStream
+from triptych_gateway.outputs.detokenizer import Detokenizer, TextDecoder
 from triptych_gateway.outputs.outbox import Send
 from triptych_gateway.outputs.schema_check import AnswerChecks
 from triptych_gateway.outputs.stop_strings import StopFilter
@@ -39,7 +40,7 @@ class AnswerStream:
         self._has_ended = False
         self._text = text
         self._parser = text if isinstance(text, AnswerParser) else None
-        self._calls_sent = 0
+        self._calls = CallStream(self._parser, checks.calls) if self._parser else None
         self._checks = checks
         self._sent_pieces: list[str] = []  # kept only for the schema's check
         self._stops = StopFilter(stop_strings)
@@ -86,40 +87,43 @@ class AnswerStream:
             raise TriptychError("decode's stream ended before the answer did")
         if self._has_ended:
             return
-        calls = self._parser.calls if self._parser else []
-        await self._check(calls)
+        has_calls = bool(self._parser and self._parser.calls)
+        await self._check(has_calls)
         self._has_ended = True
-        has_called = calls and self.finish_reason == pb.FINISH_REASON_STOP
+        has_called = has_calls and self.finish_reason == pb.FINISH_REASON_STOP
         last = pb.GenerateResponse(
             choice_index=self._choice_index,
             text=self._stops.held,
-            tool_calls=calls[self._calls_sent :],
             finish_reason=pb.FINISH_REASON_TOOL_CALLS if has_called else self.finish_reason,
             stop_string=self._stops.found,
         )
+        if self._calls:
+            self._calls.add_to(last)
         self._send(last)
 
     def _emit(self, response: pb.GenerateResponse) -> None:
         if self._checks.text:
             self._sent_pieces.append(response.text)
-        if parser := self._parser:
-            response.reasoning = parser.reasoning.take()
-            if not self._checks.calls:  # or they wait for the end, where they are checked
-                response.tool_calls.extend(parser.calls[self._calls_sent :])
-                self._calls_sent = len(parser.calls)
+        if self._parser and self._calls:
+            response.reasoning = self._parser.reasoning.take()
+            self._calls.add_to(response)
         self._send(response)
 
-    async def _check(self, calls: list[pb.ToolCall]) -> None:
-        for call in calls:
-            if check := self._checks.calls.get(call.name):
-                await check.check(call.arguments)
-        if self._checks.text and not calls and self.finish_reason == pb.FINISH_REASON_STOP:
+    async def _check(self, has_calls: bool) -> None:
+        if self._parser and self._parser.fault:
+            raise InvalidRequest(self._parser.fault)
+        if self._calls:
+            await self._calls.verify()
+        if self._checks.text and not has_calls and self.finish_reason == pb.FINISH_REASON_STOP:
             await self._checks.text.check("".join(self._sent_pieces) + self._stops.held)
 
     def _add(self, token: pb.Token) -> str:
         """Completes the token for the client, and returns the text that is now safe to send."""
         self.token_ids.append(token.id)
-        piece = "" if self._is_stop_token(token) else self._text.push(token.id)
+        is_stop_token = token.finish_reason == pb.FINISH_REASON_STOP
+        piece = "" if is_stop_token else self._text.push(token.id)
+        if is_stop_token and self._parser:
+            self._parser.end_turn()
         if token.finish_reason:
             piece += self._text.flush()
         text = self._stops.push(piece, may_stop=len(self.token_ids) > self._min_tokens)
@@ -132,10 +136,3 @@ class AnswerStream:
             for logprob in (token.logprob, *token.top_logprobs):
                 logprob.utf8 = self._detokenizer.bytes_of(logprob.id)
         return text
-
-    def _is_stop_token(self, token: pb.Token) -> bool:
-        if token.finish_reason != pb.FINISH_REASON_STOP:
-            return False
-        # The usual decoder skips end-of-text by itself, unless that is not a special token.
-        skips_special = isinstance(self._text, TextStream) and self._text.skips_special
-        return not skips_special or token.id in self.sampling.stop_token_ids

@@ -12,30 +12,42 @@ TYPE_NAMES = {
     dict: "object",
     type(None): "null",
 }
+# What schemas that were written by hand, or from a function's signature, call those types.
+OTHER_NAMES = {
+    **{kind.__name__: name for kind, name in TYPE_NAMES.items()},
+    **{name: name for name in TYPE_NAMES.values()},
+    "double": "number",
+    "long": "integer",
+    "tuple": "array",
+}
 # A template that prints earlier calls with Python's `str` teaches its model these.
 PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
 
 
-def typed_arguments(texts: dict[str, str], schema: dict[str, Any]) -> dict[str, Any]:
-    """A value that fits none of its parameter's types stays text, for the tool to refuse."""
-    objects = _alternatives(schema, schema)
-    typed = {}
-    for name, text in texts.items():
+class ArgumentTypes:
+    """The types that a tool's schema gives its parameters."""
+
+    def __init__(self, schema: dict[str, Any]) -> None:
+        self._schema = schema
+        self._objects = _alternatives(schema, schema)
+
+    def names(self) -> set[str]:
+        return {name for each in self._objects for name in _properties(each)}
+
+    def of(self, name: str) -> set[str]:
         declared = [
-            each.get("properties", {}).get(name, each.get("additionalProperties"))
-            for each in objects
+            _properties(each).get(name, each.get("additionalProperties")) for each in self._objects
         ]
-        types = {
-            kind for each in _alternatives({"anyOf": declared}, schema) for kind in _types(each)
-        }
-        typed[name] = _as_one_of(text, types)
-    return typed
+        options = _alternatives({"anyOf": declared}, self._schema)
+        return {kind for each in options for kind in _types(each)}
 
 
-def _as_one_of(text: str, types: set[str]) -> Any:
+def as_one_of(text: str, types: set[str]) -> Any:
+    """A value that fits none of its parameter's types stays text, for the tool to refuse."""
     try:
         value = json.loads(PYTHON_SPELLINGS.get(text.strip(), text))
-    except ValueError:
+        json.dumps(value, allow_nan=False)
+    except (ValueError, RecursionError):
         return text
     kind = TYPE_NAMES[type(value)]
     if kind in ("integer", "number"):
@@ -58,24 +70,35 @@ def _alternatives(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
         each = waiting.pop()
         if isinstance(each, dict) and id(each) not in found:
             found[id(each)] = each
-            waiting += [*each.get("anyOf", ()), *each.get("oneOf", ()), *each.get("allOf", ())]
+            for keyword in ("anyOf", "oneOf", "allOf"):
+                waiting += _as_list(each.get(keyword))
             if "$ref" in each:
-                waiting.append(_follow(each["$ref"], root))
+                waiting.append(_follow(str(each["$ref"]), root))
     return list(found.values())
 
 
 def _follow(reference: str, root: dict[str, Any]) -> Any:
     target: Any = root
     for step in reference.split("/")[1:]:
-        target = target.get(step, {})
+        target = target.get(step) if isinstance(target, dict) else None
     return target
 
 
 def _types(schema: dict[str, Any]) -> list[str]:
-    declared = schema.get("type", [])
-    values = [*schema.get("enum", ()), *([schema["const"]] if "const" in schema else [])]
+    declared = (OTHER_NAMES.get(str(each).lower()) for each in _as_list(schema.get("type")))
+    values = [*_as_list(schema.get("enum")), *([schema["const"]] if "const" in schema else [])]
     return [
-        *([declared] if isinstance(declared, str) else declared),
+        *filter(None, declared),
         *(TYPE_NAMES.get(type(value), "number") for value in values),
         *(["null"] if schema.get("nullable") else []),
     ]
+
+
+def _properties(schema: dict[str, Any]) -> dict[str, Any]:
+    """Only a strict tool's schema has been checked, so any keyword may hold anything."""
+    properties = schema.get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] * (value is not None)

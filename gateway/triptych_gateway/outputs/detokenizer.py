@@ -26,8 +26,8 @@ class Detokenizer:
         self._tokenizer = checkpoint.family.processor.tokenizer.backend_tokenizer
         self._vocabulary = checkpoint.vocabulary
 
-    def stream(self, skip_special_tokens: bool = True) -> "TextStream":
-        return TextStream(self._tokenizer, skip_special_tokens)
+    def stream(self, skipped: frozenset[int] = frozenset()) -> "TextStream":
+        return TextStream(self._tokenizer, skipped)
 
     def exact_stream(self) -> "ExactTextStream":
         return ExactTextStream(self)
@@ -45,18 +45,20 @@ class TextStream:
     A character that is split over several tokens is held back until it is whole.
     """
 
-    def __init__(self, tokenizer: Any, skip_special_tokens: bool = True) -> None:
+    def __init__(self, tokenizer: Any, skipped: frozenset[int] = frozenset()) -> None:
         self._tokenizer = tokenizer
-        self.skips_special = skip_special_tokens
+        self._skipped = skipped
         self._restart()
 
     def _restart(self) -> None:
-        self._stream = DecodeStream(skip_special_tokens=self.skips_special)
+        self._stream = DecodeStream(skip_special_tokens=False)
         self._token_ids: list[int] = []
         self._held = 0  # tokens since the last piece
         self._sent = 0  # characters
 
     def push(self, token_id: int) -> str:
+        if token_id in self._skipped:
+            return ""
         try:
             piece: str = self._stream.step(self._tokenizer, token_id) or ""
         except Exception:  # tokenizers raises nothing narrower
@@ -77,7 +79,7 @@ class TextStream:
         return self._decode(self._token_ids)[self._sent :]
 
     def _decode(self, token_ids: list[int]) -> str:
-        return str(self._tokenizer.decode(token_ids, skip_special_tokens=self.skips_special))
+        return str(self._tokenizer.decode(token_ids, skip_special_tokens=False))
 
 
 class ExactTextStream:

@@ -1,4 +1,4 @@
-"""How a model writes its reasoning and its tool calls, as transformers' response templates say."""
+"""How a model writes its reasoning and its tool calls, by its response template or its tokens."""
 
 import json
 import re
@@ -13,17 +13,18 @@ from transformers.utils.chat_parsing.response_templates import load_response_tem
 from triptych import v1 as pb
 from triptych.errors import StartupError
 from triptych.models.checkpoint import Checkpoint
-from triptych_gateway.outputs.argument_types import typed_arguments
+from triptych.models.processor import default_chat_template
+from triptych_gateway.outputs.argument_types import ArgumentTypes, as_one_of
 
 TOOL_NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 # For a model with no format of its own. Many others have learnt these.
 USUAL_CALL_TAGS = "<tool_call>", "</tool_call>"
 TAG = re.compile(r"<[^<>\s]+>")
-# transformers' patterns refuse a hyphen in a name, and strip a value's own indentation.
-PATTERN_CORRECTIONS = {
-    r"(?P<name>\w+)": r"(?P<name>[\w.:-]+)",
-    r"\s*(?P<value>.*?)\s*": r"\n?(?P<value>.*?)\n?",
-}
+# A model with no response template has these if it has tokens for them.
+REASONING_TAGS = [("[THINK]", "[/THINK]"), ("<think>", "</think>")]
+NAME_FIRST_TAGS = "[TOOL_CALLS]", "[ARGS]"
+# Special tokens that frame or pad a prompt's media, though no template writes them.
+OF_MEDIA = re.compile(r"image|img|video|audio|vision|row_\d|pad\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -48,46 +49,90 @@ class ReasoningMarkup:
 
     start: Delimiter
     label: str  # what follows `start`, and is not reasoning yet
+    label_tokens: int
     end: Delimiter
 
 
 class ResponseMarkup:
     """A model's delimiters, and the reader of what lies between those of a call."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        tokenizer = checkpoint.family.processor.tokenizer
-        self._added_tokens: dict[str, int] = tokenizer.get_added_vocab()
+    def __init__(self, checkpoint: Checkpoint, chat_template: str | None = None) -> None:
+        processor = checkpoint.family.processor
+        chat_template = chat_template or default_chat_template(processor) or ""
+        self._added_tokens: dict[str, int] = processor.tokenizer.get_added_vocab()
         fields = _response_fields(checkpoint)
+        self.reasoning = self._find_reasoning(
+            fields.get("reasoning_content") or fields.get("thinking"), processor.tokenizer
+        )
 
-        self.reasoning = None
-        thinking = fields.get("reasoning_content") or fields.get("thinking")
-        if thinking and (tags := _outer_tags(thinking)):
-            label = next(iter(thinking.open_literals or ()), "").partition(tags[0])[2]
-            self.reasoning = ReasoningMarkup(
-                self.delimiter(tags[0]), label, self.delimiter(tags[1])
-            )
-
+        self.syntax = pb.CALL_SYNTAX_UNSPECIFIED
+        self.inner = Delimiter("")  # the control token inside a call, if the syntax has one
         calls = fields.get("tool_calls")
         call_tags = _outer_tags(calls) if calls else None
         self._call_field = calls if call_tags else None
+        if call_tags:
+            self._find_syntax(calls)
+        elif all(each in chat_template and each in self._added_tokens for each in NAME_FIRST_TAGS):
+            self.syntax, self.inner = pb.CALL_SYNTAX_NAME_FIRST, self.delimiter(NAME_FIRST_TAGS[1])
+            call_tags = NAME_FIRST_TAGS[0], ""  # the call ends with its arguments
+        self.has_own_calls = call_tags is not None
         self.call_start, self.call_end = map(self.delimiter, call_tags or USUAL_CALL_TAGS)
+        self.control_token_ids = self._find_control_tokens(checkpoint, chat_template)
 
-    @property
-    def has_own_calls(self) -> bool:
-        return self._call_field is not None
+    def _find_reasoning(self, field: Any, tokenizer: Any) -> ReasoningMarkup | None:
+        label = ""
+        if tags := _outer_tags(field) if field else None:
+            label = next(iter(field.open_literals or ()), "").partition(tags[0])[2]
+        else:
+            with_tokens = (
+                each for each in REASONING_TAGS if set(each) <= self._added_tokens.keys()
+            )
+            tags = next(with_tokens, None)
+        if not tags:
+            return None
+        start, end = map(self.delimiter, tags)
+        label_tokens = len(tokenizer.encode(label, add_special_tokens=False))
+        return ReasoningMarkup(start, label, label_tokens, end)
+
+    def _find_syntax(self, field: Any) -> None:
+        quotes = field.content_args.get("string_delims") or [[""]]
+        if "<parameter=" in field.content_args.get("tag_pattern", ""):
+            self.syntax = pb.CALL_SYNTAX_XML
+        elif "call:" in field.open_re.pattern and quotes[0][0] in self._added_tokens:
+            self.syntax, self.inner = pb.CALL_SYNTAX_BARE_KEYS, self.delimiter(quotes[0][0])
+
+    def _find_control_tokens(self, checkpoint: Checkpoint, chat_template: str) -> frozenset[int]:
+        """The special tokens that are no part of an answer. Others, such as DocTags, are."""
+        tokenizer = checkpoint.family.processor.tokenizer
+        named = list(tokenizer.special_tokens_map.values())
+        kept = {each.token_id for each in self.delimiters}
+        return frozenset(
+            token_id
+            for token_id, token in tokenizer.added_tokens_decoder.items()
+            if token.special
+            and token_id not in kept
+            and (
+                token_id in checkpoint.eos_token_ids
+                or token.content in named
+                or token.content in chat_template
+                or OF_MEDIA.search(token.content)
+            )
+        )
 
     @property
     def delimiters(self) -> list[Delimiter]:
         of_reasoning = [self.reasoning.start, self.reasoning.end] if self.reasoning else []
-        return [self.call_start, self.call_end, *of_reasoning]
+        every = [self.call_start, self.call_end, self.inner, *of_reasoning]
+        return [each for each in every if each.text]
 
     def delimiter(self, text: str) -> Delimiter:
         return Delimiter(text, self._added_tokens.get(text))
 
     def read_calls(self, body: str, schemas: Mapping[str, Any]) -> list[pb.ToolCall]:
-        """Read what lies between a call's delimiters. Returns nothing if that does not parse.
+        """Read all that lies between a call's delimiters, in a form that `CallReader` cannot.
 
-        `schemas` has each tool's parameters, for a format whose values have no types.
+        That is JSON in another order, or the syntax of a tokenizer's own response template.
+        Returns nothing if it does not parse. `schemas` has each tool's parameters.
         """
         for read in (self._read_own_format, _read_json):
             try:
@@ -113,8 +158,8 @@ class ResponseMarkup:
             each["function"] for each in (parsed if isinstance(parsed, list) else [parsed])
         ]
         for function in functions if has_bare_values else ():
-            schema = schemas.get(function["name"], {})
-            function["arguments"] = typed_arguments(function["arguments"], schema)
+            types, texts = ArgumentTypes(schemas.get(function["name"], {})), function["arguments"]
+            function["arguments"] = {key: as_one_of(texts[key], types.of(key)) for key in texts}
         return functions
 
 
@@ -151,11 +196,8 @@ def _response_fields(checkpoint: Checkpoint) -> dict[str, Any]:
     template = get_response_template(checkpoint.family.processor, checkpoint.config)
     if template is None:
         return {}
-    text = json.dumps(template)
-    for wrong, right in PATTERN_CORRECTIONS.items():
-        text = text.replace(json.dumps(wrong)[1:-1], json.dumps(right)[1:-1])
     try:
-        return dict(load_response_template(json.loads(text)).fields)
+        return dict(load_response_template(template).fields)
     except ValueError as error:
         raise StartupError(f"the tokenizer's response_template is wrong: {error}") from None
 

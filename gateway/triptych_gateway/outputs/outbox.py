@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Coroutine
 from typing import Any
 
 from triptych import v1 as pb
-from triptych.errors import DeadlineExceeded
+from triptych.errors import DeadlineExceeded, Unavailable
 
 Send = Callable[[pb.GenerateResponse], None]
 
@@ -25,6 +25,7 @@ class Outbox:
         self._changed = asyncio.Event()
         self._expiry: asyncio.TimerHandle | None = None
         self._expired = False
+        self._is_cut = False
 
     async def relay(
         self, produce: Callable[[Send], Coroutine[Any, Any, None]]
@@ -33,6 +34,8 @@ class Outbox:
         producing = asyncio.create_task(self._run(produce))
         try:
             while self._unread or not producing.done():
+                if self._is_cut:
+                    raise Unavailable("the server has stopped before the answer's end")
                 if self._unread:
                     yield self._unread.popleft()
                     if len(self._unread) % MESSAGES_AT_A_STRETCH == MESSAGES_AT_A_STRETCH - 1:
@@ -49,6 +52,11 @@ class Outbox:
             del producing  # its error refers to this frame, and the cycle would keep the request
             if self._expiry:
                 self._expiry.cancel()
+
+    def cut(self) -> None:
+        """End the relay with an error, which its client can tell from a broken connection."""
+        self._is_cut = True
+        self._changed.set()
 
     async def _run(self, produce: Callable[[Send], Coroutine[Any, Any, None]]) -> None:
         try:

@@ -20,11 +20,15 @@ class GenerationRequest:
     n: int = 1
     cache_salt: str = ""
     progress_id: str = ""  # under which its client may ask for its stage
+    may_retract_calls: bool = True  # or its client takes a call that has begun as the answer's
+    thinks_by_default: bool = True  # or only if the request asks for that
+    separate_reasoning: bool | None = None
     # The rest are as in the `GenerateRequest` message.
     tools: Sequence[pb.Tool] = ()
     tool_choice: pb.ToolChoice = field(default_factory=pb.ToolChoice)
     parallel_tool_calls: bool = True
-    separate_reasoning: bool = False
+    reasoning_effort: str = ""
+    thinking_token_budget: int | None = None
     chat_template_kwargs: str = ""  # a JSON object
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
@@ -40,6 +44,7 @@ class PreparedRequest:
     images: list[MediaItem]
     samplings: list[pb.Sampling]  # one for each answer, with every default filled in
     parsing: ParsingPlan | None = None  # if its answers may hold reasoning or calls
+    skipped_token_ids: frozenset[int] = frozenset()  # which add nothing to the text
 
     @property
     def context_tokens(self) -> int:

@@ -4,8 +4,9 @@ Nothing here knows of failures. `Recovery` runs the stages again when a worker i
 """
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from weakref import WeakSet
 
 from triptych import v1 as pb
 from triptych.rpc.admission import Reservation
@@ -49,10 +50,12 @@ class Pipeline:
     progress: ProgressBoard
     tasks: BackgroundTasks
     limits: Limits
+    outboxes: WeakSet[Outbox] = field(default_factory=WeakSet)
 
     def generate(self, request: GenerationRequest) -> AsyncGenerator[pb.GenerateResponse]:
         """Streams the answers. Closing the stream stops the work."""
-        return Outbox().relay(partial(self._serve, request))
+        self.outboxes.add(outbox := Outbox())
+        return outbox.relay(partial(self._serve, request))
 
     async def _serve(self, request: GenerationRequest, send: Send) -> None:
         stats = RequestStats(self.metrics, send, self.system_fingerprint)
@@ -82,7 +85,7 @@ class Pipeline:
         def plain_text() -> TextDecoder:
             if prepared.samplings[0].HasField("format"):
                 return detokenizer.exact_stream()
-            return detokenizer.stream(request.skip_special_tokens)
+            return detokenizer.stream(prepared.skipped_token_ids)
 
         def text() -> TextDecoder:
             if plan:

@@ -36,6 +36,8 @@ REQUEST_FIELDS = (
     "tools",
     "parallel_tool_calls",
     "separate_reasoning",
+    "reasoning_effort",
+    "thinking_token_budget",
     "continue_final_message",
     "add_generation_prompt",
     "skip_special_tokens",
@@ -80,6 +82,8 @@ class Options(TypedDict, total=False):
     tool_choice: Literal["auto", "none", "required"] | pb.Tool | None
     parallel_tool_calls: bool | None
     separate_reasoning: bool | None
+    reasoning_effort: str | None
+    thinking_token_budget: int | None
     chat_template_kwargs: Mapping[str, Any] | None
     continue_final_message: bool | None
     add_generation_prompt: bool | None
@@ -249,6 +253,7 @@ def generate_request(prompt: Conversation, options: Options) -> pb.GenerateReque
             "in a conversation, give files, images, videos, audio and detail to message()"
         )
     fields = {name: rest.pop(name) for name in REQUEST_FIELDS if name in rest}
+    fields["reasoning_in_text"] = fields.get("separate_reasoning") is False
     if choice := rest.pop("tool_choice", None):
         fields["tool_choice"] = _tool_choice(choice)
     if variables := rest.pop("chat_template_kwargs", None):

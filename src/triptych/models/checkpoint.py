@@ -20,7 +20,7 @@ from triptych.models.digests import (
 from triptych.models.families.registry import check_servable, family_for
 from triptych.models.generation import end_token_ids, read_generation_config, sampling_defaults
 from triptych.models.hub import Snapshot
-from triptych.models.weight_files import find_unused_files, find_weight_files
+from triptych.models.weight_files import find_unused_files, find_weight_files, weight_file_names
 from triptych.protocol.version import PROTOCOL_VERSION
 from triptych.settings import ServiceSettings
 
@@ -88,7 +88,7 @@ class Checkpoint:
     @cached_property
     def weight_files(self) -> list[Path]:
         """The files that transformers loads the weights from. An adapter's is not among them."""
-        self._base.fetch("*.safetensors")
+        self._base.fetch(*weight_file_names(self._base.folder, self.config))
         return find_weight_files(self._base.folder, self.config)
 
     @cached_property

@@ -37,10 +37,10 @@ class Snapshot:
             origins += [digest_text(repr(sorted(blobs)))] if blobs else []
         return origins
 
-    def fetch(self, pattern: str) -> None:
+    def fetch(self, *patterns: str) -> None:
         """Bring the matching files into `folder`, from the commit that the small ones came from."""
         if self.commit:
-            _download(self.name, self.commit, [*SMALL_FILES, pattern])
+            _download(self.name, self.commit, [*SMALL_FILES, *patterns])
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:

@@ -33,6 +33,19 @@ class StoredTensor(NamedTuple):
         return math.prod(self.shape) * int(bits[0] if bits else 8) // 8
 
 
+def weight_file_names(folder: Path, config: Any) -> list[str]:
+    """What to download, once any index is in `folder`. Some models have a second copy beside it."""
+    entries = _entry_names(config)
+    indexes = [folder / name for name in entries if name.endswith(".index.json")]
+    shards = (shards_in(folder, index) for index in indexes if index.is_file())
+    return [*entries, *(file.name for files in shards for file in files)]
+
+
+def _entry_names(config: Any) -> list[str]:
+    named = getattr(config, "transformers_weights", None)
+    return [named] if named else [SINGLE_FILE, INDEX_FILE]
+
+
 def find_weight_files(folder: Path, config: Any) -> list[Path]:
     """The files that `from_pretrained` loads. A folder may hold others, from an earlier save."""
     if any(folder.glob(RANK_FILES)):
@@ -40,8 +53,7 @@ def find_weight_files(folder: Path, config: Any) -> list[Path]:
             f"{folder} has the shards of a distributed run, which are not supported. "
             "Load it with transformers, save it to a new folder, and serve that"
         )
-    named = getattr(config, "transformers_weights", None)
-    candidates = [named] if named else [SINGLE_FILE, INDEX_FILE]
+    candidates = _entry_names(config)
     entry = next((folder / name for name in candidates if (folder / name).is_file()), None)
     if entry is None:
         raise StartupError(f"{folder} has no .safetensors weights in {' or '.join(candidates)}")

@@ -11,6 +11,9 @@ from triptych.settings import Limits
 from triptych.structured_output.compiling import check_format
 from triptych.structured_output.grammar import ServedModel
 
+# The fields of `Sampling` that are messages, and not among `SamplingParams`.
+NESTED_FIELDS = ("format", "reasoning_budget")
+
 
 def complete_sampling(
     message: pb.Sampling,
@@ -33,13 +36,14 @@ def complete_sampling(
             f"{message.logprobs} logprobs for each token are over the limit of "
             f"{limits.max_logprobs} (--max-logprobs)"
         )
+    check_token_ids([message.reasoning_budget.end_token_id], model.vocabulary_size)
     check_format(message, limits)
     chosen = model.sampling_defaults | _set_fields(message)
     params = SamplingParams.resolve(chosen, prompt_tokens, context_tokens)
-    complete = pb.Sampling(**asdict(params))
-    if message.HasField("format"):
-        complete.format.CopyFrom(message.format)
-    return complete
+    nested = {
+        each.name: value for each, value in message.ListFields() if each.name in NESTED_FIELDS
+    }
+    return pb.Sampling(**asdict(params), **nested)
 
 
 def read_sampling(complete: pb.Sampling) -> SamplingParams:
@@ -48,7 +52,9 @@ def read_sampling(complete: pb.Sampling) -> SamplingParams:
 
 def _set_fields(message: pb.Sampling) -> dict[str, Any]:
     """Return the options that the message sets, as keywords of `SamplingParams`."""
-    chosen = {field.name: value for field, value in message.ListFields() if field.name != "format"}
+    chosen = {
+        each.name: value for each, value in message.ListFields() if each.name not in NESTED_FIELDS
+    }
     return chosen | {
         "logit_bias": dict(message.logit_bias),
         "stop_token_ids": frozenset(message.stop_token_ids),

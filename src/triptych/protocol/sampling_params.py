@@ -12,7 +12,7 @@ from triptych.errors import ContextLengthExceeded, InvalidRequest
 class SamplingParams:
     """One request's sampling options, complete and checked.
 
-    Its fields are those of the `Sampling` message, less `format`, which becomes a `Grammar`.
+    Its fields are those of the `Sampling` message, less `format` and `reasoning_budget`.
     """
 
     max_tokens: int

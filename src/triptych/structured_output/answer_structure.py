@@ -1,74 +1,52 @@
 """Writes an `AnswerStructure` message as rules of llguidance's Lark."""
 
-import json
-from collections.abc import Callable
-
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
+from triptych.structured_output.call_grammar import call_expression
+from triptych.structured_output.format_writer import ANY_TEXT, FormatWriter, marker, one_of
 
-ANY_TEXT = "ANY_TEXT: /(.|\\n)*/"
-BLANK = "BLANK: /\\n{1,2}/"
+BLANK = "/\\n{1,2}/"
+ON_OWN_LINES = (pb.CALL_SYNTAX_UNSPECIFIED, pb.CALL_SYNTAX_XML)
 
 
-def structure_rules(
-    structure: pb.AnswerStructure, expression_for: Callable[[pb.OutputFormat], str]
-) -> list[str]:
-    """`expression_for` writes the format of the text, and that of each tool's arguments."""
-    rules = [ANY_TEXT, BLANK]
+def structure_expression(structure: pb.AnswerStructure, writer: FormatWriter) -> str:
     opening = ""
     if structure.HasField("reasoning_end"):
-        rules.append(_text_up_to("thought", structure.reasoning_end))
-        opening = "thought "
+        opening = _text_up_to(structure.reasoning_end, writer)
         if structure.HasField("reasoning_start"):
-            opening = f"({_marker(structure.reasoning_start)} thought)? "
+            opening = f"({marker(structure.reasoning_start)} {opening})?"
 
     answers = []
     if structure.HasField("text_format"):
-        answers.append(expression_for(structure.text_format))
+        answers.append(writer.expression(structure.text_format))
     elif not structure.requires_call:
-        answers.append("ANY_TEXT")
+        answers.append(ANY_TEXT)
     if structure.tools:
-        rules += _call_rules(structure, expression_for)
         if structure.requires_call or structure.HasField("text_format"):
-            gap = "BLANK? " if opening else ""
-            answers.append(f"{gap}{_marker(structure.call_start)} calls")
+            before = f"{BLANK + '?' if opening else ''} {marker(structure.call_start)}"
         else:
-            rules.append(_text_up_to("preamble", structure.call_start))
-            answers.append("preamble calls")
+            before = _text_up_to(structure.call_start, writer)
+        answers.append(f"{before} {_calls(structure, writer)}")
     if not answers:
         raise InvalidRequest("the format requires a call, but has no tools")
-    return [f"start: {opening}({' | '.join(answers)})", *rules]
+    return f"{opening} {one_of(answers)}"
 
 
-def _call_rules(
-    structure: pb.AnswerStructure, expression_for: Callable[[pb.OutputFormat], str]
-) -> list[str]:
-    """The rule `calls`, which follows the first call's opening marker."""
-    any_object = expression_for(pb.OutputFormat(json_object=True))
+def _calls(structure: pb.AnswerStructure, writer: FormatWriter) -> str:
+    """What follows the first call's opening marker."""
     options = []
     for tool in structure.tools:
-        arguments = any_object
-        if tool.strict:
-            try:
-                arguments = expression_for(pb.OutputFormat(json_schema=tool.parameters))
-            except InvalidRequest as error:
-                raise InvalidRequest(f"the parameters of {tool.name[:128]}: {error}") from None
-        head = f'\n{{"name": {json.dumps(tool.name)}, "arguments": '
-        options.append(f"{json.dumps(head)} {arguments}")
-    more = f' ("\\n" {_marker(structure.call_start)} call)*' if structure.parallel_calls else ""
-    return [
-        f'call: ({" | ".join(options)}) "}}\\n" {_marker(structure.call_end)}',
-        f"calls: call{more}",
-    ]
+        try:
+            options.append(call_expression(tool, structure, writer))
+        except InvalidRequest as error:
+            raise InvalidRequest(f"the parameters of {tool.name[:128]}: {error}") from None
+    call = writer.rule(f"{one_of(options)} {marker(structure.call_end)}")
+    gap = '"\\n"' if structure.call_syntax in ON_OWN_LINES else ""
+    more = f"({gap} {marker(structure.call_start)} {call})*" if structure.parallel_calls else ""
+    return f"{call} {more}"
 
 
-def _text_up_to(name: str, marker: pb.Marker) -> str:
-    """A rule for any text, with the marker that ends it. No text includes a control token."""
-    laziness = "" if marker.HasField("token_id") else "[lazy]"
-    return f"{name}{laziness}: ANY_TEXT {_marker(marker)}"
-
-
-def _marker(marker: pb.Marker) -> str:
-    if marker.HasField("token_id"):
-        return f"<[{marker.token_id}]>"
-    return json.dumps(marker.text, ensure_ascii=False)
+def _text_up_to(end: pb.Marker, writer: FormatWriter) -> str:
+    """Any text, with the marker that ends it. No text includes a control token."""
+    body = f"{ANY_TEXT} {marker(end)}"
+    return body if end.HasField("token_id") else writer.shortest(body)

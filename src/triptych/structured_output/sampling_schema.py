@@ -14,6 +14,7 @@ from triptych.structured_output.schema import COUNTS, Schema, definition, with_s
 from triptych.structured_output.string_formats import longest, sampling_pattern
 
 MOST_SET_MEMBERS = 5  # whose 326 arrangements can be listed
+DECIMAL_BOUNDS = {"minimum": -(10**18), "maximum": 10**18}  # pydantic reads 1e999 as infinity
 LEFT_OUT = ("$defs", "discriminator", "format", "propertyNames", "uniqueItems", "x-guidance")
 
 
@@ -47,6 +48,8 @@ class SamplingSchemaWriter:
         own |= {key: _count(schema, key) for key in COUNTS if key in schema}
         if "format" in schema and _may_be_any_string(schema):
             own = _with_format(own, schema)
+        if "anyOf" in own:
+            own["anyOf"] = _without_decimal_string(own["anyOf"])
         own = self._with_named_keys(own, schema.get("propertyNames", True))
         own = _without_unenforceable_counts(own)
         if schema.get("uniqueItems"):
@@ -121,6 +124,14 @@ class SamplingSchemaWriter:
 
 def _options(schema: dict[str, Any]) -> list[Schema]:
     return [*schema.get("oneOf", []), *schema.get("anyOf", [])]
+
+
+def _without_decimal_string(options: list[Schema]) -> list[Schema]:
+    """pydantic writes a `Decimal` as a number or any string, and then rejects most strings."""
+    match options:
+        case [{"type": "number"} as number, string, *rest] if string == {"type": "string"}:
+            return [DECIMAL_BOUNDS | number, *rest] if rest in ([], [{"type": "null"}]) else options
+    return options
 
 
 def _count(schema: dict[str, Any], keyword: str) -> int:

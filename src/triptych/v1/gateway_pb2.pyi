@@ -170,6 +170,9 @@ class GenerateRequest(_message.Message):
     ADD_GENERATION_PROMPT_FIELD_NUMBER: _builtins.int
     SKIP_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     MM_PROCESSOR_KWARGS_FIELD_NUMBER: _builtins.int
+    REASONING_EFFORT_FIELD_NUMBER: _builtins.int
+    THINKING_TOKEN_BUDGET_FIELD_NUMBER: _builtins.int
+    REASONING_IN_TEXT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """Optional. A name other than the served model's is NOT_FOUND."""
     n: _builtins.int
@@ -179,7 +182,7 @@ class GenerateRequest(_message.Message):
     parallel_tool_calls: _builtins.bool
     """Whether one answer may make several calls. Default: true."""
     separate_reasoning: _builtins.bool
-    """Gives the model's reasoning apart from its text, as a request with tools always does."""
+    """Gives reasoning apart whatever the gateway's default, and lets it come before a format."""
     chat_template_kwargs: _builtins.str
     """A JSON object of variables for the chat template, such as {"enable_thinking": false}."""
     continue_final_message: _builtins.bool
@@ -187,7 +190,13 @@ class GenerateRequest(_message.Message):
     add_generation_prompt: _builtins.bool
     """Whether the prompt ends by opening the assistant's turn. Default: unless continue_final_message."""
     skip_special_tokens: _builtins.bool
-    """Whether control tokens are left out of the text. Default: true."""
+    """Whether control tokens are left out of the text. Markup such as DocTags stays. Default: true."""
+    reasoning_effort: _builtins.str
+    """none, minimal, low, medium, high, xhigh or max. The chat template gets its nearest level."""
+    thinking_token_budget: _builtins.int
+    """The most tokens of reasoning, after which the answer follows. Default, or -1: no limit."""
+    reasoning_in_text: _builtins.bool
+    """Leaves reasoning in the text, between its delimiters, unless the request has tools."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
         """The turns so far."""
@@ -230,10 +239,13 @@ class GenerateRequest(_message.Message):
         add_generation_prompt: _builtins.bool | None = ...,
         skip_special_tokens: _builtins.bool | None = ...,
         mm_processor_kwargs: _prompt_pb2.ProcessorOptions | None = ...,
+        reasoning_effort: _builtins.str = ...,
+        thinking_token_budget: _builtins.int | None = ...,
+        reasoning_in_text: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_skip_special_tokens", b"_skip_special_tokens", "add_generation_prompt", b"add_generation_prompt", "mm_processor_kwargs", b"mm_processor_kwargs", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "tool_choice", b"tool_choice"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "add_generation_prompt", b"add_generation_prompt", "mm_processor_kwargs", b"mm_processor_kwargs", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "thinking_token_budget", b"thinking_token_budget", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_skip_special_tokens", b"_skip_special_tokens", "add_generation_prompt", b"add_generation_prompt", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "messages", b"messages", "mm_processor_kwargs", b"mm_processor_kwargs", "model", b"model", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "sampling", b"sampling", "separate_reasoning", b"separate_reasoning", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "add_generation_prompt", b"add_generation_prompt", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "messages", b"messages", "mm_processor_kwargs", b"mm_processor_kwargs", "model", b"model", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "reasoning_effort", b"reasoning_effort", "reasoning_in_text", b"reasoning_in_text", "sampling", b"sampling", "separate_reasoning", b"separate_reasoning", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "thinking_token_budget", b"thinking_token_budget", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_generation_prompt: _TypeAlias = _typing.Literal["add_generation_prompt"]  # noqa: Y015
     _WhichOneofArgType__add_generation_prompt: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]  # noqa: Y015
@@ -243,6 +255,8 @@ class GenerateRequest(_message.Message):
     _WhichOneofArgType__parallel_tool_calls: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]  # noqa: Y015
     _WhichOneofReturnType__skip_special_tokens: _TypeAlias = _typing.Literal["skip_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__skip_special_tokens: _TypeAlias = _typing.Literal["_skip_special_tokens", b"_skip_special_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__thinking_token_budget: _TypeAlias = _typing.Literal["thinking_token_budget"]  # noqa: Y015
+    _WhichOneofArgType__thinking_token_budget: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__add_generation_prompt) -> _WhichOneofReturnType__add_generation_prompt | None: ...
     @_typing.overload
@@ -251,6 +265,8 @@ class GenerateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__parallel_tool_calls) -> _WhichOneofReturnType__parallel_tool_calls | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__skip_special_tokens) -> _WhichOneofReturnType__skip_special_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__thinking_token_budget) -> _WhichOneofReturnType__thinking_token_budget | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
 
@@ -339,6 +355,7 @@ class GenerateResponse(_message.Message):
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     STOP_STRING_FIELD_NUMBER: _builtins.int
     SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    TOOL_CALL_DELTAS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """New text. Empty while a character is incomplete, or a stop string may be beginning."""
     choice_index: _builtins.int
@@ -369,6 +386,12 @@ class GenerateResponse(_message.Message):
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[_tools_pb2.ToolCall]:
         """New calls, each whole. They come after this message's text."""
 
+    @_builtins.property
+    def tool_call_deltas(self) -> _containers.RepeatedCompositeFieldContainer[_tools_pb2.ToolCall]:
+        """More of the calls' arguments, as they are written. A call's first piece has its id and name.
+        Act only on tool_calls: a call that is cut off or invalid never comes there, but as text.
+        """
+
     def __init__(
         self,
         *,
@@ -383,10 +406,11 @@ class GenerateResponse(_message.Message):
         tool_calls: _abc.Iterable[_tools_pb2.ToolCall] | None = ...,
         stop_string: _builtins.str = ...,
         system_fingerprint: _builtins.str = ...,
+        tool_call_deltas: _abc.Iterable[_tools_pb2.ToolCall] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["timings", b"timings", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice_index", b"choice_index", "finish_reason", b"finish_reason", "reasoning", b"reasoning", "request_id", b"request_id", "stop_string", b"stop_string", "system_fingerprint", b"system_fingerprint", "text", b"text", "timings", b"timings", "tokens", b"tokens", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice_index", b"choice_index", "finish_reason", b"finish_reason", "reasoning", b"reasoning", "request_id", b"request_id", "stop_string", b"stop_string", "system_fingerprint", b"system_fingerprint", "text", b"text", "timings", b"timings", "tokens", b"tokens", "tool_call_deltas", b"tool_call_deltas", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -413,6 +437,9 @@ class PrepareRequest(_message.Message):
     ADD_GENERATION_PROMPT_FIELD_NUMBER: _builtins.int
     SKIP_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     MM_PROCESSOR_KWARGS_FIELD_NUMBER: _builtins.int
+    REASONING_EFFORT_FIELD_NUMBER: _builtins.int
+    THINKING_TOKEN_BUDGET_FIELD_NUMBER: _builtins.int
+    REASONING_IN_TEXT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """Optional. A name other than the served model's is NOT_FOUND."""
     n: _builtins.int
@@ -422,7 +449,7 @@ class PrepareRequest(_message.Message):
     parallel_tool_calls: _builtins.bool
     """Whether one answer may make several calls. Default: true."""
     separate_reasoning: _builtins.bool
-    """Gives the model's reasoning apart from its text, as a request with tools always does."""
+    """Gives reasoning apart whatever the gateway's default, and lets it come before a format."""
     chat_template_kwargs: _builtins.str
     """A JSON object of variables for the chat template, such as {"enable_thinking": false}."""
     continue_final_message: _builtins.bool
@@ -430,7 +457,13 @@ class PrepareRequest(_message.Message):
     add_generation_prompt: _builtins.bool
     """Whether the prompt ends by opening the assistant's turn. Default: unless continue_final_message."""
     skip_special_tokens: _builtins.bool
-    """Whether control tokens are left out of the text. Default: true."""
+    """Whether control tokens are left out of the text. Markup such as DocTags stays. Default: true."""
+    reasoning_effort: _builtins.str
+    """none, minimal, low, medium, high, xhigh or max. The chat template gets its nearest level."""
+    thinking_token_budget: _builtins.int
+    """The most tokens of reasoning, after which the answer follows. Default, or -1: no limit."""
+    reasoning_in_text: _builtins.bool
+    """Leaves reasoning in the text, between its delimiters, unless the request has tools."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
         """The turns so far."""
@@ -473,10 +506,13 @@ class PrepareRequest(_message.Message):
         add_generation_prompt: _builtins.bool | None = ...,
         skip_special_tokens: _builtins.bool | None = ...,
         mm_processor_kwargs: _prompt_pb2.ProcessorOptions | None = ...,
+        reasoning_effort: _builtins.str = ...,
+        thinking_token_budget: _builtins.int | None = ...,
+        reasoning_in_text: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_skip_special_tokens", b"_skip_special_tokens", "add_generation_prompt", b"add_generation_prompt", "mm_processor_kwargs", b"mm_processor_kwargs", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "tool_choice", b"tool_choice"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "add_generation_prompt", b"add_generation_prompt", "mm_processor_kwargs", b"mm_processor_kwargs", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "thinking_token_budget", b"thinking_token_budget", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_skip_special_tokens", b"_skip_special_tokens", "add_generation_prompt", b"add_generation_prompt", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "messages", b"messages", "mm_processor_kwargs", b"mm_processor_kwargs", "model", b"model", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "sampling", b"sampling", "separate_reasoning", b"separate_reasoning", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "add_generation_prompt", b"add_generation_prompt", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "messages", b"messages", "mm_processor_kwargs", b"mm_processor_kwargs", "model", b"model", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "reasoning_effort", b"reasoning_effort", "reasoning_in_text", b"reasoning_in_text", "sampling", b"sampling", "separate_reasoning", b"separate_reasoning", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "thinking_token_budget", b"thinking_token_budget", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_generation_prompt: _TypeAlias = _typing.Literal["add_generation_prompt"]  # noqa: Y015
     _WhichOneofArgType__add_generation_prompt: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]  # noqa: Y015
@@ -486,6 +522,8 @@ class PrepareRequest(_message.Message):
     _WhichOneofArgType__parallel_tool_calls: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]  # noqa: Y015
     _WhichOneofReturnType__skip_special_tokens: _TypeAlias = _typing.Literal["skip_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__skip_special_tokens: _TypeAlias = _typing.Literal["_skip_special_tokens", b"_skip_special_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__thinking_token_budget: _TypeAlias = _typing.Literal["thinking_token_budget"]  # noqa: Y015
+    _WhichOneofArgType__thinking_token_budget: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__add_generation_prompt) -> _WhichOneofReturnType__add_generation_prompt | None: ...
     @_typing.overload
@@ -494,6 +532,8 @@ class PrepareRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__parallel_tool_calls) -> _WhichOneofReturnType__parallel_tool_calls | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__skip_special_tokens) -> _WhichOneofReturnType__skip_special_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__thinking_token_budget) -> _WhichOneofReturnType__thinking_token_budget | None: ...
 
 Global___PrepareRequest: _TypeAlias = PrepareRequest  # noqa: Y015
 

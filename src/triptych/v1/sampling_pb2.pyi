@@ -20,6 +20,34 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _CallSyntax:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _CallSyntaxEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CallSyntax.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    CALL_SYNTAX_UNSPECIFIED: _CallSyntax.ValueType  # 0
+    """{"name": "f", "arguments": {"a": "b"}}, on a line of its own."""
+    CALL_SYNTAX_XML: _CallSyntax.ValueType  # 1
+    """<function=f>, and each argument as bare text after <parameter=a>, as Qwen3.5 does."""
+    CALL_SYNTAX_BARE_KEYS: _CallSyntax.ValueType  # 2
+    """call:f{a:"b"}, with inner_marker for each quotation mark, as Gemma 4 does."""
+    CALL_SYNTAX_NAME_FIRST: _CallSyntax.ValueType  # 3
+    """f, inner_marker and {"a": "b"}, as Mistral does."""
+
+class CallSyntax(_CallSyntax, metaclass=_CallSyntaxEnumTypeWrapper):
+    """How a model writes a call's name and arguments."""
+
+CALL_SYNTAX_UNSPECIFIED: CallSyntax.ValueType  # 0
+"""{"name": "f", "arguments": {"a": "b"}}, on a line of its own."""
+CALL_SYNTAX_XML: CallSyntax.ValueType  # 1
+"""<function=f>, and each argument as bare text after <parameter=a>, as Qwen3.5 does."""
+CALL_SYNTAX_BARE_KEYS: CallSyntax.ValueType  # 2
+"""call:f{a:"b"}, with inner_marker for each quotation mark, as Gemma 4 does."""
+CALL_SYNTAX_NAME_FIRST: CallSyntax.ValueType  # 3
+"""f, inner_marker and {"a": "b"}, as Mistral does."""
+Global___CallSyntax: _TypeAlias = CallSyntax  # noqa: Y015
+
 class _FinishReason:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -91,6 +119,7 @@ class Sampling(_message.Message):
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     FORMAT_FIELD_NUMBER: _builtins.int
+    REASONING_BUDGET_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The most tokens in the whole answer. Default: the rest of the context."""
     temperature: _builtins.float
@@ -127,6 +156,10 @@ class Sampling(_message.Message):
     def format(self) -> Global___OutputFormat:
         """The form that the answer must have. An answer that ends at max_tokens is only its beginning."""
 
+    @_builtins.property
+    def reasoning_budget(self) -> Global___ReasoningBudget:
+        """Ends the model's reasoning at a count. Prepare writes this from thinking_token_budget."""
+
     def __init__(
         self,
         *,
@@ -145,10 +178,11 @@ class Sampling(_message.Message):
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         logprobs: _builtins.int | None = ...,
         format: Global___OutputFormat | None = ...,
+        reasoning_budget: Global___ReasoningBudget | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "format", b"format", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "format", b"format", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "reasoning_budget", b"reasoning_budget", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "format", b"format", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "format", b"format", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "reasoning_budget", b"reasoning_budget", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__frequency_penalty: _TypeAlias = _typing.Literal["frequency_penalty"]  # noqa: Y015
     _WhichOneofArgType__frequency_penalty: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty"]  # noqa: Y015
@@ -200,6 +234,38 @@ class Sampling(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top_p) -> _WhichOneofReturnType__top_p | None: ...
 
 Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
+
+@_typing.final
+class ReasoningBudget(_message.Message):
+    """A limit on the reasoning at the beginning of an answer."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    START_TOKEN_ID_FIELD_NUMBER: _builtins.int
+    END_TOKEN_ID_FIELD_NUMBER: _builtins.int
+    tokens: _builtins.int
+    """The most tokens between the two delimiters."""
+    start_token_id: _builtins.int
+    """The token that opens the reasoning. Unset if the prompt has opened it."""
+    end_token_id: _builtins.int
+    """The token that ends it, which is then chosen for the model."""
+    def __init__(
+        self,
+        *,
+        tokens: _builtins.int = ...,
+        start_token_id: _builtins.int | None = ...,
+        end_token_id: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_start_token_id", b"_start_token_id", "start_token_id", b"start_token_id"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_start_token_id", b"_start_token_id", "end_token_id", b"end_token_id", "start_token_id", b"start_token_id", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__start_token_id: _TypeAlias = _typing.Literal["start_token_id"]  # noqa: Y015
+    _WhichOneofArgType__start_token_id: _TypeAlias = _typing.Literal["_start_token_id", b"_start_token_id"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__start_token_id) -> _WhichOneofReturnType__start_token_id | None: ...
+
+Global___ReasoningBudget: _TypeAlias = ReasoningBudget  # noqa: Y015
 
 @_typing.final
 class Choices(_message.Message):
@@ -313,10 +379,14 @@ class AnswerStructure(_message.Message):
     CALL_END_FIELD_NUMBER: _builtins.int
     REQUIRES_CALL_FIELD_NUMBER: _builtins.int
     PARALLEL_CALLS_FIELD_NUMBER: _builtins.int
+    CALL_SYNTAX_FIELD_NUMBER: _builtins.int
+    INNER_MARKER_FIELD_NUMBER: _builtins.int
     requires_call: _builtins.bool
     """Whether there must be a call, and no text."""
     parallel_calls: _builtins.bool
     """Whether there may be several."""
+    call_syntax: Global___CallSyntax.ValueType
+    """How a call is written."""
     @_builtins.property
     def reasoning_start(self) -> Global___Marker:
         """If set, the answer may begin with this, and then reasons."""
@@ -335,11 +405,15 @@ class AnswerStructure(_message.Message):
 
     @_builtins.property
     def call_start(self) -> Global___Marker:
-        """What comes before a call, which is a JSON object of a name and arguments on a line of its own."""
+        """What comes before a call."""
 
     @_builtins.property
     def call_end(self) -> Global___Marker:
-        """What comes after it."""
+        """What comes after it, if anything does."""
+
+    @_builtins.property
+    def inner_marker(self) -> Global___Marker:
+        """The control token inside a call, for a syntax that has one."""
 
     def __init__(
         self,
@@ -352,10 +426,12 @@ class AnswerStructure(_message.Message):
         call_end: Global___Marker | None = ...,
         requires_call: _builtins.bool = ...,
         parallel_calls: _builtins.bool = ...,
+        call_syntax: Global___CallSyntax.ValueType = ...,
+        inner_marker: Global___Marker | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["call_end", b"call_end", "call_start", b"call_start", "reasoning_end", b"reasoning_end", "reasoning_start", b"reasoning_start", "text_format", b"text_format"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["call_end", b"call_end", "call_start", b"call_start", "inner_marker", b"inner_marker", "reasoning_end", b"reasoning_end", "reasoning_start", b"reasoning_start", "text_format", b"text_format"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_end", b"call_end", "call_start", b"call_start", "parallel_calls", b"parallel_calls", "reasoning_end", b"reasoning_end", "reasoning_start", b"reasoning_start", "requires_call", b"requires_call", "text_format", b"text_format", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_end", b"call_end", "call_start", b"call_start", "call_syntax", b"call_syntax", "inner_marker", b"inner_marker", "parallel_calls", b"parallel_calls", "reasoning_end", b"reasoning_end", "reasoning_start", b"reasoning_start", "requires_call", b"requires_call", "text_format", b"text_format", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -109,7 +109,7 @@ Global___ToolChoice: _TypeAlias = ToolChoice  # noqa: Y015
 
 @_typing.final
 class ToolCall(_message.Message):
-    """One whole call of a tool."""
+    """One call of a tool."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -6,7 +6,7 @@ import anthropic
 import pydantic
 import pytest
 
-from tests.support.builders.scripted import scripted_stack
+from tests.support.builders.scripted import call_text, scripted_stack
 from tests.support.pictures import data_url, photo
 from triptych import v1 as pb
 from triptych.errors import Overloaded
@@ -245,8 +245,6 @@ def saying(*content, role="user"):
         (saying({"type": "image", "source": {"type": "base64", "data": "AAAA"}}), "image"),
         (saying({"type": "tool_result", "tool_use_id": "a"}), "tool_call_id"),
         (saying({"type": "redacted_thinking"}, role="assistant"), "'redacted_thinking'"),
-        (saying({"type": "text", "text": "\ud800"}), "surrogate"),
-        ({"stop_sequences": ["\ud800"]}, "surrogate"),
         ({"tools": [{"type": "web_search_20250305", "name": "a"}]}, "'web_search_20250305'"),
         ({"tools": [PAINT | {"defer_loading": True}]}, "`defer_loading`"),
         ({"tools": [PAINT], "tool_choice": {"type": "tool"}}, "needs a name"),
@@ -271,3 +269,21 @@ async def test_other_errors_have_anthropics_statuses_and_types(model):
     busy = error_response(Overloaded("full"))
     assert (busy.status_code, busy.headers["retry-after"]) == (529, "2")
     assert json.loads(busy.body)["error"]["type"] == "overloaded_error"
+
+
+async def test_the_sdks_tool_runner_goes_on_without_a_thread(model):
+    cities = []
+
+    @anthropic.beta_async_tool
+    async def weather(city: str) -> str:
+        """The weather."""
+        cities.append(city)
+        model.say("Cold.")
+        return "snow"
+
+    model.say(call_text("xml", "weather", {"city": "Oslo"}))
+    messages = [{"role": "user", "content": "Hi"}]
+    runner = model.sdk.beta.messages.tool_runner(
+        model=model.model, max_tokens=200, tools=[weather], messages=messages
+    )
+    assert ((await runner.until_done()).content[0].text, cities) == ("Cold.", ["Oslo"])

@@ -114,7 +114,6 @@ async def test_what_clients_send_for_nothing_is_taken(stack, change, same_as):
         ({"use_beam_search": True}, 400, "`use_beam_search`"),
         (saying({"type": "input_audio"}), 400, "input_audio"),
         (saying({"type": "image_url", "image_url": "cat.png"}), 400, "must begin with"),
-        (saying({"type": "text", "text": "\ud83d"}), 400, "surrogate"),
         ({"messages": [{"role": "tool", "content": "4"}]}, 400, "tool_call_id"),
         ({"messages": []}, 400, "messages is empty"),
         ({"temperature": "hot"}, 400, "temperature"),

@@ -9,6 +9,7 @@ import pytest
 from tests.support.builders.scripted import scripted_stack
 from tests.support.pictures import data_url, photo
 from triptych.settings import Limits
+from triptych_gateway.api.openai.responses.recent_items import RecentItems
 from triptych_gateway.api.openai.responses.request import read_responses_request
 
 SCHEMA = {"type": "object", "properties": {"colour": {"enum": ["red"]}}, "required": ["colour"]}
@@ -109,7 +110,12 @@ async def test_a_loop_with_a_screenshot_has_the_prompt_of_the_same_chat(model):
         messages=[
             {"role": "system", "content": "Be brief.\n\nPaint."},
             {"role": "user", "content": "Hi"},
-            {"role": "assistant", "content": "On it.", "tool_calls": calls},
+            {
+                "role": "assistant",
+                "content": "On it.",
+                "tool_calls": calls,
+                "reasoning": text_of(first.output[0]),
+            },
             {"role": "tool", "tool_call_id": call.call_id, "content": shown},
         ],
     )
@@ -143,7 +149,9 @@ async def test_a_function_in_a_namespace_is_called_by_both_names(model):
     tools = [PAINT, {"type": "namespace", "name": "art", "description": "Art.", "tools": [PAINT]}]
     [call] = (await ask(model, tools=tools)).output
     assert (call.namespace, call.name) == ("art", "paint")
-    _, request = read_responses_request(json.dumps({"input": [call.to_dict()]}).encode(), Limits())
+    _, request = read_responses_request(
+        RecentItems(), json.dumps({"input": [call.to_dict()]}).encode(), Limits()
+    )
     assert request.messages[0].tool_calls[0].name == "art.paint"
 
 
@@ -192,14 +200,10 @@ def saying(*content):
         ({"conversation": "conv_1"}, "`conversation`"),
         ({"background": True}, "`background`"),
         ({"truncation": "auto"}, "`truncation`"),
-        ({"input": [{"type": "item_reference", "id": "a"}]}, "'item_reference'"),
-        ({"input": [{"id": "a"}]}, "'item_reference'"),
         ({"input": [{"type": "reasoning", "encrypted_content": "a"}]}, "`encrypted_content`"),
         ({"input": [{"type": "function_call_output", "call_id": "a", "output": ""}]}, "call_id"),
         (saying({"type": "input_file", "file_id": "a"}), "`file_id`"),
         (saying({"type": "input_image", "file_id": "a"}), "`file_id`"),
-        (saying({"type": "input_text", "text": "\ud800"}), "surrogate"),
-        ({"cache_salt": "\ud800"}, "surrogate"),
         ({"tools": [{"type": "web_search"}]}, "'web_search'"),
         ({"tools": [PAINT], "tool_choice": {"type": "mcp"}}, "'mcp'"),
         ({"tool_choice": "required"}, "no tools"),
@@ -231,3 +235,22 @@ async def test_what_agents_send_for_nothing_is_taken(model):
         extra_body={"client_metadata": {"a": "b"}},
     )
     assert response.output_text == "Hello"
+
+
+async def test_a_recent_item_may_be_sent_back_by_its_id(model):
+    model.say(f"{THOUGHT}On it.\n{CALL}")
+    first = await model.sdk.responses.create(input="Hi", tools=[PAINT])
+    result = {"type": "function_call_output", "call_id": first.output[-1].call_id, "output": "Ok"}
+
+    async def prompt_tokens(items):
+        history = [{"role": "user", "content": "Hi"}, *items, result]
+        return (await model.sdk.responses.create(input=history, tools=[PAINT])).usage.input_tokens
+
+    references = [{"type": "item_reference", "id": item.id} for item in first.output]
+    whole = [item.model_dump(exclude_none=True) for item in first.output]
+    assert await prompt_tokens(references) == await prompt_tokens(whole)
+    with pytest.raises(openai.BadRequestError, match="twice"):
+        await prompt_tokens(references * 2)
+    unstored = await model.sdk.responses.create(input="Hi", store=False)
+    with pytest.raises(openai.NotFoundError, match="Set `store` to false"):
+        await prompt_tokens([{"id": unstored.output[0].id}])

@@ -1,12 +1,15 @@
 """Tool calls and reasoning through OpenAI's SDK and our own client, in each model's format."""
 
 import json
+import re
+from collections import defaultdict
 
 import jsonschema
 import openai
 import pytest
 
-from tests.support.builders.scripted import scripted_stack
+from tests.support.builders.scripted import call_text, scripted_stack, thought_text, with_context
+from tests.support.pictures import data_url, photo
 from triptych import TriptychError, message, tool
 from triptych import v1 as pb
 
@@ -23,22 +26,8 @@ PARAMETERS = {
 }
 ARGUMENTS = {"agent": "007", "code": CODE, "at": [1, 2], "times": 3}
 AS_JSON = json.dumps({"name": "run-it", "arguments": ARGUMENTS})
-CALL = {
-    "json": f"<tool_call>\n{AS_JSON}\n</tool_call>",
-    "none": f"<tool_call>\n{AS_JSON}\n</tool_call>",
-    "xml": "<tool_call>\n<function=run-it>\n<parameter=agent>\n007\n</parameter>\n"
-    f"<parameter=code>\n{CODE}\n</parameter>\n<parameter=at>\n[1, 2]\n</parameter>\n"
-    "<parameter=times>\n3\n</parameter>\n</function>\n</tool_call>",
-    "gemma": '<|tool_call>call:run-it{agent:<|"|>007<|"|>,code:<|"|>'
-    + CODE
-    + '<|"|>,at:[1,2],times:3}<tool_call|>',
-}
-THOUGHT = {
-    "json": "<think>\nHm, 猫.\n</think>\n\n",
-    "xml": "Hm, 猫.\n</think>\n\n",  # the template opens it
-    "gemma": "<|channel>thought\nHm, 猫.\n<channel|>",
-    "none": "",
-}
+FORMATS = ["json", "xml", "gemma", "mistral", "none"]
+TAGS = {"gemma": ("<|tool_call>", "<tool_call|>"), "mistral": ("[TOOL_CALLS]", "")}
 COLOUR = {
     "type": "object",
     "properties": {"colour": {"enum": ["red", "blue"]}},
@@ -50,13 +39,13 @@ PAINT = {"type": "function", "function": {"name": "paint", "parameters": COLOUR}
 HI = [{"role": "user", "content": "Hi"}]
 
 
-@pytest.fixture(scope="module", params=list(CALL))
+@pytest.fixture(scope="module", params=FORMATS)
 async def model(request, tiny, tmp_path_factory):
-    async with scripted_stack(tiny, tmp_path_factory.mktemp("scripted"), request.param) as stack:
-        stack.format, stack.call = request.param, CALL[request.param]
-        stack.thought = THOUGHT[request.param]
-        stack.tags = ("<|tool_call>", "<tool_call|>") if request.param == "gemma" else None
-        stack.tags = stack.tags or ("<tool_call>", "</tool_call>")
+    folder, name = tmp_path_factory.mktemp("scripted"), request.param
+    async with scripted_stack(with_context(tiny, folder), folder, name) as stack:
+        stack.format, stack.call = name, call_text(name, "run-it", ARGUMENTS)
+        stack.thought = thought_text(name, "Hm, 猫.")
+        stack.tags = TAGS.get(name, ("<tool_call>", "</tool_call>"))
         url = f"{stack.gateway.url}/v1"
         async with openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0) as stack.sdk:
             yield stack
@@ -72,7 +61,11 @@ async def ask(model, messages=HI, **options):
         [choice] = chunk.choices
         text += choice.delta.content or ""
         reasoning += getattr(choice.delta, "reasoning_content", "")
-        calls += choice.delta.tool_calls or []
+        for piece in choice.delta.tool_calls or []:
+            if piece.id:
+                calls.append(piece)
+            else:
+                calls[piece.index].function.arguments += piece.function.arguments
     assert (text, reasoning) == (whole.message.content or "", reasoning_of(whole))
     assert [call.index for call in calls] == list(range(len(calls)))
     assert [(c.function.name, json.loads(c.function.arguments)) for c in calls] == calls_of(whole)
@@ -107,9 +100,9 @@ async def test_a_call_that_is_cut_off_or_broken_is_text(model):
     cut = await ask(model, tools=TOOLS, max_tokens=tokens - 1)
     assert (calls_of(cut), cut.finish_reason) == ([], "length")
     assert model.call.startswith(cut.message.content)
-    assert len(cut.message.content) >= len(model.call) - len(model.tags[1])
+    assert len(cut.message.content) >= len(model.call) - max(1, len(model.tags[1]))
 
-    broken = model.call.replace("}", "").replace("</parameter>\n</function>", "</function>")
+    broken = model.call.replace("}", "").replace("</function>", "")
     model.say(model.thought, "Look: ", broken, " Done.")
     choice = await ask(model, tools=TOOLS)
     assert (choice.message.content, choice.finish_reason) == (f"Look: {broken} Done.", "stop")
@@ -121,13 +114,17 @@ async def test_a_delimiter_that_is_spelt_out_is_text_if_the_model_has_a_token_fo
     assert bool(calls_of(await ask(model, tools=TOOLS))) == (model.format == "none")
 
 
-async def test_with_no_tools_or_tool_choice_none_markup_stays_in_the_text(model):
+async def test_reasoning_is_apart_by_default_and_else_keeps_its_delimiters(model):
     model.say(model.thought, "Yes.")
-    plain = await ask(model)
-    assert not reasoning_of(plain)
-    assert ("猫" in plain.message.content) == bool(model.thought)
-    apart = await ask(model, extra_body={"separate_reasoning": True})
-    assert apart.message.content == "Yes."
+    apart = await ask(model)
+    assert (reasoning_of(apart), apart.message.content) == ("Hm, 猫." * bool(model.thought), "Yes.")
+    joined = await ask(model, extra_body={"separate_reasoning": False})
+    assert (reasoning_of(joined), joined.message.content) == ("", f"{model.thought}Yes.")
+    answer = await model.client.generate("Hi", separate_reasoning=False)
+    assert answer.text == joined.message.content
+
+
+async def test_with_tool_choice_none_there_is_no_call(model):
     model.say(model.thought, model.call)
     assert not calls_of(await ask(model, tools=TOOLS, tool_choice="none"))
 
@@ -136,7 +133,7 @@ async def test_with_no_tools_or_tool_choice_none_markup_stays_in_the_text(model)
     "choice", ["required", {"type": "function", "function": {"name": "paint"}}]
 )
 async def test_a_forced_call_follows_its_schema_whatever_the_model_wants(model, choice):
-    thought = model.thought if model.format in ("xml", "gemma") else ""
+    thought = model.thought
     model.say(thought, "I would rather not.")
     tools = [PAINT] if choice == "required" else [*TOOLS, PAINT]
     answer = await ask(model, tools=tools, tool_choice=choice, parallel_tool_calls=False)
@@ -151,7 +148,7 @@ async def test_a_strict_call_follows_its_schema_once_the_model_begins_it(model):
     options = {"tools": tools, "parallel_tool_calls": False, "reasoning_effort": "none"}
     model.say("No call.")
     assert (await ask(model, **options)).message.content == "No call."
-    model.say("Well.\n", model.tags[0], '\n{"name": "paint", "arguments": {"colour": "green"}}')
+    model.say("Well.\n", call_text(model.format, "paint", {"colour": "green"}))
     answer = await ask(model, **options)
     [(_, arguments)] = calls_of(answer)
     jsonschema.validate(arguments, COLOUR)
@@ -160,7 +157,7 @@ async def test_a_strict_call_follows_its_schema_once_the_model_begins_it(model):
 
 async def test_what_sampling_cannot_enforce_of_a_forced_call_is_checked(model):
     schema = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
-    model.say(model.tags[0], '\n{"name": "f", "arguments": {"a": [1, 1]}}\n', model.tags[1])
+    model.say(call_text(model.format, "f", {"a": [1, 1]}))
     with pytest.raises(TriptychError, match=r"call to f breaks .*uniqueItems"):
         await model.client.generate(
             "Hi",
@@ -171,9 +168,14 @@ async def test_what_sampling_cannot_enforce_of_a_forced_call_is_checked(model):
 
 
 async def test_a_schema_applies_only_after_the_reasoning(model):
-    thought = model.thought if model.format in ("xml", "gemma") else ""
+    thought = model.thought
     model.say(thought, "No JSON from me.")
-    for options in ({"separate_reasoning": True}, {"tools": [tool("f")]}, {}):
+    for options in (
+        {"separate_reasoning": True},
+        {"tools": [tool("f")]},
+        {"reasoning_effort": "low"},
+        {},
+    ):
         answer = await model.client.generate("Hi", json_schema=COLOUR, seed=0, **options)
         if not answer.tool_calls:
             jsonschema.validate(json.loads(answer.text), COLOUR)
@@ -188,7 +190,7 @@ async def test_tools_arguments_and_results_never_become_control_tokens(model):
         request = pb.PrepareRequest(
             messages=[
                 message("user", text),
-                pb.Message(role=pb.ROLE_ASSISTANT, tool_calls=[call], reasoning=text),
+                pb.Message(role=pb.ROLE_ASSISTANT, parts=halves, tool_calls=[call], reasoning=text),
                 pb.Message(role=pb.ROLE_TOOL, tool_call_id="1", parts=halves),
             ],
             tools=[tool("f", text, {"properties": {key: {"type": "string", "description": text}}})],
@@ -198,7 +200,7 @@ async def test_tools_arguments_and_results_never_become_control_tokens(model):
         return [each for each in token_ids if each in model.tokenizer.added_tokens_decoder]
 
     expected = await control_tokens("plain", "plain")
-    for tag in ["</s>", *model.tags, "</think>", "<channel|>"]:
+    for tag in ["</s>", *filter(None, model.tags), "</think>", "<channel|>"]:
         assert await control_tokens(tag, key=tag) == expected
         assert await control_tokens(tag, key=tag[:-1]) == expected  # a template may add the ">"
 
@@ -227,8 +229,168 @@ async def test_template_options(model):
     thinks_less = await prompt(chat_template_kwargs='{"enable_thinking": false}')
     assert (thinks_less != await prompt()) == (model.format in ("xml", "gemma"))
     model.say("a<pad>b")
-    kept = await model.client.generate("Hi", skip_special_tokens=False)
-    assert (kept.text, (await model.client.generate("Hi")).text) == ("a<pad>b", "ab")
+    kept = await model.client.generate("Hi", skip_special_tokens=False, reasoning_effort="none")
+    plain = await model.client.generate("Hi", reasoning_effort="none")
+    assert (kept.text, plain.text) == ("a<pad>b", "ab")
+
+
+async def test_markup_that_is_the_answer_is_kept(model):
+    model.say(model.thought, "a<box>b")
+    assert (await model.client.generate("Hi")).text == "a<box>b"
+
+
+async def prompt_of(model, path="/tokenize", **body):
+    counted = (await model.http.post(path, json=body)).json()
+    return model.tokenizer.decode(counted["tokens"])
+
+
+async def test_a_whole_loop_gives_the_model_back_what_it_said(model):
+    look = call_text(model.format, "look", {"at": "sky"})
+    model.say(model.thought, "Let me see.", look, look)
+    tools = [{"type": "function", "function": {"name": "look"}}]
+    said = (await ask(model, tools=tools)).message
+    image = {"type": "image_url", "image_url": {"url": data_url(photo()), "detail": "low"}}
+    messages = [*HI, said.model_dump(exclude_none=True)]
+    for call, content in zip(said.tool_calls, ["BLUE", [image]], strict=True):
+        messages.append({"role": "tool", "tool_call_id": call.id, "content": content})
+    prompt = await prompt_of(model, messages=messages, tools=tools)
+    pieces = ["Hm, 猫."] * bool(model.thought) + ["Let me see.", look, look, "BLUE"]
+    assert re.search(".*".join(map(re.escape, pieces)), prompt, re.DOTALL), prompt
+    if model.format == "gemma":  # its turn is still open
+        assert f"<channel|>Let me see.{look}{look}(look: BLUE)" in prompt
+        assert not prompt.endswith("</s>")
+
+    model.say(model.thought, "Blue.")
+    for later in ([], [{"role": "user", "content": "Be brief."}]):
+        body = {"messages": messages + later, "tools": tools, "reasoning_effort": "low"}
+        answer = await model.sdk.chat.completions.create(model=model.model, **body)
+        assert answer.choices[0].message.content == "Blue."
+        counted = await model.http.post("/tokenize", json=body)
+        assert counted.json()["count"] == answer.usage.prompt_tokens
+
+
+@pytest.mark.parametrize("model", ["xml"], indirect=True)
+async def test_the_template_gets_its_nearest_effort(model):
+    nearest = {"minimal": "low", "low": "low", "medium": "medium", "high": "xhigh", "max": "xhigh"}
+    for effort, level in nearest.items():
+        assert f"effort {level}" in await prompt_of(model, messages=HI, reasoning_effort=effort)
+    off = await prompt_of(model, messages=HI, reasoning_effort="none")
+    assert "effort" not in off
+    assert off.endswith("</think>\n\n")
+
+
+async def test_thinking_is_turned_off_unasked_only_where_the_prompt_would_open_it(model):
+    plain = await prompt_of(model, messages=HI)
+    formatted = await prompt_of(model, messages=HI, response_format={"type": "json_object"})
+    assert (formatted != plain) == (model.format == "xml")
+    counted = await model.http.post("/v1/messages/count_tokens", json={"messages": HI})
+    tokens = model.tokenizer.encode(formatted, add_special_tokens=False)
+    assert counted.json()["input_tokens"] == len(tokens)
+
+
+@pytest.mark.parametrize("model", FORMATS[:-1], indirect=True)
+@pytest.mark.parametrize("budget", [0, 5])
+async def test_a_budget_ends_the_reasoning_and_the_answer_follows(model, budget):
+    whole = thought_text(model.format, "@" * 20)
+    opening = whole.partition("@")[0].replace("<think>\n", "<think>")
+    model.say(opening, "@" * budget, "@", "Yes.")  # the delimiter takes the place of the last @
+    answer = await model.client.generate("Hi", thinking_token_budget=budget)
+    assert (answer.reasoning, answer.text) == ("@" * budget, "Yes.")
+    body = {"messages": HI, "thinking": {"type": "enabled", "budget_tokens": budget}}
+    content = (await model.http.post("/v1/messages", json=body)).json()["content"]
+    assert [each.get("thinking") or each["text"] for each in content] == [
+        *filter(None, ["@" * budget, "Yes."])
+    ]
+    formatted = await model.client.generate("Hi", thinking_token_budget=budget, choices=["No."])
+    assert (formatted.reasoning, formatted.text) == ("@" * budget, "No.")
+
+    model.say(model.thought, "Yes. " * 20)
+    within = await model.client.generate("Hi", thinking_token_budget=30)
+    assert (within.reasoning, within.text) == ("Hm, 猫.", "Yes. " * 20)
+
+
+FILE = {"code": 'print("猫")\n' * 16}
+WRITE = {"type": "object", "properties": {"code": {"type": "string"}}, "required": ["code"]}
+
+
+async def streamed_arguments(model, api, strict=False, **fields):
+    """Each call's pieces, the arguments of those that are presented as whole, and the events."""
+    function = {"name": "write", "parameters": WRITE, "strict": strict}
+    body = {"stream": True, "temperature": 0} | fields
+    body |= {
+        "chat/completions": {"messages": HI, "tools": [{"function": function}]},
+        "responses": {"input": HI, "tools": [function | {"type": "function"}]},
+        "messages": {
+            "messages": HI,
+            "thinking": {"type": "adaptive"},
+            "tools": [{"name": "write", "input_schema": WRITE, "strict": strict}],
+        },
+    }[api]
+    lines = (await model.http.post(f"/v1/{api}", json=body)).text.splitlines()
+    events = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+    pieces, whole = defaultdict(list), []
+    for event in events:
+        kind = event.get("type")
+        if kind == "response.function_call_arguments.delta":
+            pieces[event["output_index"]].append(event["delta"])
+        elif kind == "response.function_call_arguments.done":
+            whole.append(event["arguments"])
+        elif kind == "content_block_delta" and "partial_json" in event["delta"]:
+            pieces[event["index"]].append(event["delta"]["partial_json"])
+        elif kind == "content_block_stop" and event["index"] in pieces:
+            whole.append("".join(pieces[event["index"]]))
+        for choice in event.get("choices", ()):
+            for piece in choice["delta"].get("tool_calls", ()):
+                pieces[piece["index"]].append(piece["function"]["arguments"])
+            if choice["finish_reason"] == "tool_calls":
+                whole += map("".join, pieces.values())
+    return list(pieces.values()), whole, json.dumps(events)
+
+
+APIS = ["chat/completions", "responses", "messages"]
+
+
+@pytest.mark.parametrize(("api", "strict"), zip(APIS, [False, True, False], strict=True))
+async def test_long_arguments_stream_as_they_are_written(model, api, strict):
+    call, count = call_text(model.format, "write", FILE), 1 if model.format == "none" else 2
+    model.say(model.thought, ("" if model.format in TAGS else "\n").join([call] * count))
+    pieces, whole, _ = await streamed_arguments(model, api, strict)
+    assert [json.loads(each) for each in whole] == [FILE] * count
+    assert ["".join(each) for each in pieces] == whole
+    assert min(map(len, pieces)) > 2
+
+
+@pytest.mark.parametrize(("model", "api"), zip(FORMATS, APIS * 2, strict=False), indirect=["model"])
+async def test_a_streamed_call_that_is_cut_off_or_broken_is_never_whole(model, api):
+    call = call_text(model.format, "write", FILE)
+    model.say(model.thought, call)
+    limit = {
+        "max_output_tokens" if api == "responses" else "max_tokens": len(model.script.token_ids)
+        - 2
+        - 11 * (model.format == "none")
+    }
+    cut = await streamed_arguments(model, api, **limit)
+    assert re.search('"(length|max_tokens|max_output_tokens)"', cut[2])
+    model.say(model.thought, call[:-40])
+    broken = await streamed_arguments(model, api)
+    assert "call to write is not valid" in broken[2]
+    for [pieces], whole, _ in (cut, broken):
+        assert whole == []
+        with pytest.raises(json.JSONDecodeError):
+            json.loads("".join(pieces))
+
+
+async def test_grpc_streams_the_pieces_and_then_the_whole_call_or_its_text(model):
+    call, tools = call_text(model.format, "write", FILE), [tool("write", parameters=WRITE)]
+    model.say(model.thought, call)
+    responses = [each async for each in model.client.stream("Hi", tools=tools)]
+    first, *rest = [piece for each in responses for piece in each.tool_call_deltas]
+    [whole] = [made for each in responses for made in each.tool_calls]
+    assert (first.id, first.name, len(rest) > 1) == (whole.id, "write", True)
+    assert "".join(each.arguments for each in [first, *rest]) == whole.arguments
+    model.say(model.thought, call[:-40])
+    broken = await model.client.generate("Hi", tools=tools)
+    assert (broken.text, broken.tool_calls) == (call[:-40], [])
 
 
 @pytest.mark.parametrize(

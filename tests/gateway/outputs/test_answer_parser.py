@@ -18,7 +18,7 @@ SCHEMAS = {"run": {"type": "object", "properties": {"code": {"type": "string"}}}
 CALLS = {
     "none": lambda code: f"\n{json.dumps({'name': 'run', 'arguments': {'code': code}})}\n",
     "xml": lambda code: f"\n<function=run>\n<parameter=code>\n{code}\n</parameter>\n</function>\n",
-    "gemma": lambda code: f'call:run{{code:<|"|>{code}<|"|>}}',
+    "gemma": lambda code: f"call:run{{code:{json.dumps(code)}}}",
 }
 CALLS["json"] = CALLS["none"]
 # Words that nearly begin a tag are the ones that a parser must hold back and then let go.
@@ -34,7 +34,7 @@ def model(request, tiny, tmp_path_factory):
     return SimpleNamespace(markup=ResponseMarkup(Checkpoint(folder)), call=CALLS[request.param])
 
 
-def parse(markup, parts, draw=None):
+def parse(markup, parts, draw=None, ends_turn=False):
     """Each part is text or a delimiter. `draw` splits the text between tokens anywhere."""
     spelling, token_ids, runs = {}, [], []
     for is_token, group in itertools.groupby(parts, lambda each: getattr(each, "token_id", None)):
@@ -57,7 +57,10 @@ def parse(markup, parts, draw=None):
         lambda: decoder,
         lambda: None,
     )
-    text = "".join(map(parser.push, token_ids)) + parser.flush()
+    text = "".join(map(parser.push, token_ids))
+    if ends_turn:
+        parser.end_turn()
+    text += parser.flush()
     calls = [(call.name, json.loads(call.arguments)) for call in parser.calls]
     return parser.reasoning.take(), text, calls
 
@@ -84,7 +87,8 @@ def test_any_split_of_any_stream_gives_the_same_result(model, data):
     markup = model.markup
     pieces = [*markup.delimiters, model.call("x"), "thought\n"]
     parts = data.draw(st.lists(st.sampled_from(pieces) | WORDS, max_size=12))
-    assert parse(markup, parts, data.draw) == parse(markup, parts)
+    ends_turn = data.draw(st.booleans())
+    assert parse(markup, parts, data.draw, ends_turn) == parse(markup, parts, None, ends_turn)
 
 
 @seeded

@@ -12,7 +12,7 @@ BYTES = byte_tokenizer([]).backend_tokenizer
 
 
 def pieces(tokenizer, token_ids):
-    stream = TextStream(tokenizer)
+    stream = TextStream(tokenizer, frozenset(tokenizer.get_added_tokens_decoder()))
     return [*map(stream.push, token_ids), stream.flush()]
 
 

@@ -1,17 +1,14 @@
 """What an agent's long conversation costs, and what a lost worker does to its calls."""
 
 import asyncio
-import json
 import re
-import shutil
 import subprocess
 import sys
 from functools import partial
 
 import pytest
 
-from tests.support.builders.scripted import scripted_stack
-from tests.support.checkpoints import edit_json
+from tests.support.builders.scripted import scripted_stack, with_context
 from tests.support.pictures import photo
 from tests.support.processes import ROOT
 from tests.support.stack import busy_one, crash, fleet, running_stack
@@ -37,18 +34,6 @@ async def test_each_step_of_a_screenshot_loop_does_only_its_own_work(tiny, tmp_p
             screenshot = photo(size=(60 + step, 60))
             result = tool_result(answer.tool_calls[0], "", [screenshot], detail="low")
             conversation += [answer.to_message(), result]
-
-
-def with_context(tiny, folder):
-    """Like `tiny`, with a context that holds twenty steps."""
-
-    def longer(family):
-        config = shutil.copytree(tiny(family), folder / "longer") / "config.json"
-        text_config = json.loads(config.read_text())["text_config"]
-        edit_json(config, text_config=text_config | {"max_position_embeddings": 4096})
-        return str(config.parent)
-
-    return longer
 
 
 async def test_a_failover_in_the_middle_of_a_forced_call_gives_the_same_call(tiny, tmp_path):

@@ -198,3 +198,14 @@ def test_a_context_past_the_models_own_is_refused(tiny):
     assert Checkpoint(tiny("llava"), None, CONTEXT_TOKENS).context_tokens == CONTEXT_TOKENS
     with pytest.raises(StartupError, match=f"--max-model-len is 1025, .* only {CONTEXT_TOKENS}"):
         Checkpoint(tiny("llava"), max_model_len=CONTEXT_TOKENS + 1)
+
+
+def test_only_the_weights_that_are_loaded_are_downloaded(hub, tiny, tmp_path):
+    folder = shutil.copytree(tiny("llava"), tmp_path / "doubled")
+    shutil.copy(folder / "model.safetensors", folder / "consolidated.safetensors")
+    (folder / "model.safetensors").rename(folder / "part-1.safetensors")
+    index = {"weight_map": {"any": "part-1.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    hub.publish("acme/doubled", folder)
+    assert [file.name for file in Checkpoint("acme/doubled").weight_files] == ["part-1.safetensors"]
+    assert "acme/doubled/consolidated.safetensors" not in hub.downloads

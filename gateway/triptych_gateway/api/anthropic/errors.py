@@ -6,6 +6,7 @@ from fastapi.responses import JSONResponse
 
 from triptych.errors import ContextLengthExceeded, Overloaded
 from triptych_gateway.api.failures import headers_for, reportable, status_for
+from triptych_gateway.api.json_body import RefusedBody
 
 OVERLOADED = 529  # in this API a 429 means that the caller is over its own quota
 ERROR_TYPES = {
@@ -24,7 +25,11 @@ def error_body(error: Exception, status: int | None = None) -> tuple[int, dict[s
     status = status or (OVERLOADED if isinstance(error, Overloaded) else status_for(error))
     kind = ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
     message = _too_long(error) if isinstance(error, ContextLengthExceeded) else str(error)
-    return status, {"type": "error", "error": {"type": kind, "message": message}}
+    fields: dict[str, Any] = {"type": kind, "message": message}
+    if isinstance(error, RefusedBody) and "thread" in error.field_names:
+        # On this, the SDK's tool runner sends its whole conversation instead.
+        fields["details"] = {"error_code": "thread_unsupported_request", "unsupported": []}
+    return status, {"type": "error", "error": fields}
 
 
 def error_response(error: Exception, status: int | None = None) -> JSONResponse:

@@ -51,7 +51,8 @@ class MessagesReply(BlockResponse):
     def _block_closed(self, block: AnswerBlock) -> Iterator[Event]:
         if block.kind == "reasoning":
             yield _delta(block, type="signature_delta", signature=self._signature(block))
-        yield {"type": "content_block_stop", "index": block.index}
+        if not (block.kind == "call" and block.is_cut_off):  # an agent runs a call on this event
+            yield {"type": "content_block_stop", "index": block.index}
 
     def _finished(self, last: pb.GenerateResponse) -> Iterator[Event]:
         yield {"type": "message_delta", "delta": _ending(last), "usage": _usage(last.usage)}

@@ -1,5 +1,6 @@
 """Reads a Messages request. An option that we cannot honour is refused, never ignored."""
 
+import re
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
@@ -12,15 +13,20 @@ from triptych_gateway.api.anthropic.content import (
     AnthropicTurn,
     SystemBlocks,
     SystemTurn,
+    TextBlock,
     to_messages,
 )
-from triptych_gateway.api.json_body import CheckedText, JsonObject, only_types
+from triptych_gateway.api.json_body import JsonObject, only_types
+from triptych_gateway.api.openai import unsupported
 from triptych_gateway.api.openai.common_options import CHAT_OPTIONS, CommonOptions
 from triptych_gateway.api.openai.output_format import as_written
-from triptych_gateway.api.openai.sampling_fields import Int32
+from triptych_gateway.api.openai.sampling_fields import Effort, Int32
 from triptych_gateway.request.generation import GenerationRequest
 
 MODES = {"auto": pb.TOOL_MODE_AUTO, "any": pb.TOOL_MODE_REQUIRED, "none": pb.TOOL_MODE_NONE}
+# Claude Code begins with this line for Anthropic's servers. It changes with every turn, and would
+# leave no prefix to reuse.
+BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 KEEP_ALL_THINKING = [
     {"edits": [{"type": "clear_thinking_20251015", "keep": keep}]}
     for keep in ("all", {"type": "all"})
@@ -30,11 +36,7 @@ KEEP_ALL_THINKING = [
 class AnthropicTool(JsonObject):
     """A tool that the client describes and runs."""
 
-    unsupported: ClassVar[dict[str, list[Any]]] = {
-        "allowed_callers": [["direct"]],
-        "defer_loading": [False],
-        "input_examples": [[]],
-    }
+    unsupported = unsupported.IN_TOOL | {"input_examples": [[]]}
 
     name: str
     description: str | None = None
@@ -70,9 +72,10 @@ class AnthropicToolChoice(JsonObject):
 
 
 class ThinkingOptions(JsonObject):
-    """Whether the model reasons first. `budget_tokens` is a target that no template takes."""
+    """Whether the model reasons first, and for how long."""
 
     type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Int32 | None = Field(None, ge=0)
     display: Literal["summarized", "omitted"] | None = None
 
 
@@ -84,11 +87,12 @@ class SchemaFormat(JsonObject):
 
 
 class OutputConfig(JsonObject):
-    """A request's `output_config`. Its `effort` is a hint that no template takes."""
+    """A request's `output_config`."""
 
     unsupported: ClassVar[dict[str, list[Any]]] = {"task_budget": []}
 
     format: SchemaFormat | None = None
+    effort: Effort | None = None
 
 
 class MessagesRequest(CommonOptions):
@@ -108,12 +112,13 @@ class MessagesRequest(CommonOptions):
     messages: list[AnthropicTurn] = Field(min_length=1, fail_fast=True)
     system: SystemBlocks | None = None
     max_tokens: Int32 | None = None
-    stop_sequences: list[CheckedText] | None = Field(None, fail_fast=True)
+    stop_sequences: list[str] | None = Field(None, fail_fast=True)
     tools: Annotated[list[CustomTool], Field(fail_fast=True)] | None = None
     tool_choice: AnthropicToolChoice | None = None
     thinking: Annotated[ThinkingOptions, only_types("enabled", "adaptive", "disabled")] | None = (
         None
     )
+    speed: str | None = None  # changes nothing, but would be taken for a misspelt `seed`
     output_config: OutputConfig | None = None
     output_format: SchemaFormat | None = None  # the earlier place of output_config.format
 
@@ -125,6 +130,8 @@ class MessagesRequest(CommonOptions):
         messages = self._conversation()
         choice = self.tool_choice or AnthropicToolChoice(type="auto")
         thinks = bool(self.thinking and self.thinking.type != "disabled")
+        effort = self.output_config.effort if self.output_config and thinks else None
+        budget = self.thinking.budget_tokens if self.thinking else None
         return GenerationRequest(
             messages=messages,
             sampling=self.sampling(self.max_tokens, self._format()),
@@ -134,14 +141,19 @@ class MessagesRequest(CommonOptions):
             tools=[tool.to_tool() for tool in self.tools or ()],
             tool_choice=choice.to_choice(),
             parallel_tool_calls=not choice.disable_parallel_tool_use,
+            may_retract_calls=not self.stream,
+            thinks_by_default=False,
             separate_reasoning=True,
+            reasoning_effort="none" if self.thinking and not thinks else effort or "",
+            thinking_token_budget=self.thinking_token_budget if budget is None else budget,
             mm_processor_kwargs=read_processor_options(self.mm_processor_kwargs),
             chat_template_kwargs=self.template_options(thinks),
             continue_final_message=bool(messages) and messages[-1].role == pb.ROLE_ASSISTANT,
         )
 
     def _conversation(self) -> list[pb.Message]:
-        system = [block for block in self.system or () if block.text]
+        texts = (BILLING_HEADER.sub("", block.text) for block in self.system or ())
+        system = [TextBlock(type="text", text=text) for text in texts if text]
         messages = to_messages([SystemTurn(role="system", content=system), *self.messages])
         empty_prefill = pb.Message(role=pb.ROLE_ASSISTANT, parts=[pb.Part(text="")])
         return messages[:-1] if messages[-1:] == [empty_prefill] else messages

@@ -37,7 +37,7 @@ TRACED_PATHS = {CHAT_COMPLETIONS, RESPONSES, MESSAGES, COUNT_TOKENS, TOKENIZE, D
 def create_app(gateway: Gateway, settings: FrontSettings) -> FastAPI:
     access = HttpAccess(settings)
     guarded = [Depends(access.check_caller)]
-    bodies = BodyReader(settings, gateway.queues.memory, gateway.metrics)
+    bodies = BodyReader(settings, gateway.queues.memory, gateway.metrics, gateway.check_model)
 
     app = FastAPI(openapi_url=None, dependencies=[Depends(access.check_host)])
     app.add_middleware(TracingMiddleware, paths=TRACED_PATHS)

@@ -1,6 +1,7 @@
 """Runs an ASGI application beside the gRPC server, on the same event loop."""
 
 import asyncio
+import logging
 import socket
 import ssl
 from collections.abc import AsyncIterator
@@ -12,6 +13,12 @@ import uvicorn
 from triptych.errors import StartupError
 from triptych.rpc.addresses import join_address
 from triptych.settings import FrontSettings
+
+# Java's client offers HTTP/2 with every request, and is rightly answered in HTTP/1.1.
+UPGRADE_WARNINGS = ("Unsupported upgrade request", "No supported WebSocket library")
+logging.getLogger("uvicorn.error").addFilter(
+    lambda record: not str(record.msg).startswith(UPGRADE_WARNINGS)
+)
 
 
 class _Uvicorn(uvicorn.Server):

@@ -20,11 +20,14 @@ def _delta(response: pb.GenerateResponse) -> dict[str, Any]:
     delta: dict[str, Any] = reasoning_fields(response.reasoning)
     if response.text:
         delta["content"] = response.text
-    if response.tool_calls:
-        delta["tool_calls"] = [
-            {"index": each.index} | tool_call(each) for each in response.tool_calls
-        ]
+    if response.tool_call_deltas:
+        delta["tool_calls"] = list(map(_call_delta, response.tool_call_deltas))
     return delta
+
+
+def _call_delta(piece: pb.ToolCall) -> dict[str, Any]:
+    fields = tool_call(piece) if piece.name else {"function": {"arguments": piece.arguments}}
+    return {"index": piece.index} | fields
 
 
 def reasoning_fields(text: str) -> dict[str, str]:

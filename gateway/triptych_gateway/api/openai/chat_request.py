@@ -1,23 +1,24 @@
 """Reads an OpenAI chat request. An option that we cannot honour is refused, never ignored."""
 
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import Field, field_validator
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.protocol.processor_options import read_processor_options
+from triptych.protocol.sampling import NESTED_FIELDS
 from triptych.settings import Limits
-from triptych_gateway.api.json_body import CheckedText, JsonObject
+from triptych_gateway.api.json_body import JsonObject
 from triptych_gateway.api.openai import unsupported
 from triptych_gateway.api.openai.messages import ChatMessage
 from triptych_gateway.api.openai.output_format import FormatFields, as_written
-from triptych_gateway.api.openai.sampling_fields import Int32, SamplingFields
-from triptych_gateway.api.openai.tools import ChatTool, tool_choice_message
+from triptych_gateway.api.openai.sampling_fields import Effort, Int32, SamplingFields
+from triptych_gateway.api.openai.tools import ChatTool, ChatToolChoice, choose_tools
 from triptych_gateway.request.generation import GenerationRequest
 
 # These have the same name and meaning in the `Sampling` message.
-SAMPLING = tuple(set(pb.Sampling.DESCRIPTOR.fields_by_name) - {"format", "logprobs"})
+SAMPLING = tuple(set(pb.Sampling.DESCRIPTOR.fields_by_name) - {*NESTED_FIELDS, "logprobs"})
 
 
 class StreamOptions(JsonObject):
@@ -42,22 +43,24 @@ class ChatRequest(FormatFields, SamplingFields):
         "parallel_tool_calls",
         "chat_template_kwargs",
         "mm_processor_kwargs",
+        "reasoning_effort",
+        "thinking_token_budget",
     )
 
     messages: list[ChatMessage] = Field(fail_fast=True)
     stream_options: StreamOptions | None = None
     progress_id: str | None = Field(None, pattern=r"^[A-Za-z0-9_-]{1,64}$")
     n: Int32 | None = None
-    stop: list[CheckedText] | None = Field(None, fail_fast=True)
+    stop: list[str] | None = Field(None, fail_fast=True)
     max_completion_tokens: Int32 | None = None
     max_tokens: Int32 | None = None
     logprobs: bool | None = None
     top_logprobs: Int32 | None = None
     tools: list[ChatTool] | None = Field(None, fail_fast=True)
-    tool_choice: Literal["auto", "none", "required"] | ChatTool | None = None
+    tool_choice: ChatToolChoice | None = None
     parallel_tool_calls: bool | None = None
     separate_reasoning: bool | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    reasoning_effort: Effort | None = None
     enable_thinking: bool | None = None  # some servers read it here, and not in the next field
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
@@ -81,6 +84,7 @@ class ChatRequest(FormatFields, SamplingFields):
             sampling.logprobs = self.top_logprobs or 0
         elif self.top_logprobs:
             raise InvalidRequest('top_logprobs needs "logprobs": true')
+        tools, tool_choice = choose_tools(self.tools or [], self.tool_choice)
         return GenerationRequest(
             messages=[message.to_message() for message in self.messages],
             sampling=sampling,
@@ -89,10 +93,13 @@ class ChatRequest(FormatFields, SamplingFields):
             n=1 if self.n is None else self.n,
             cache_salt=self.cache_salt or "",
             progress_id=self.progress_id or "",
-            tools=[tool.to_message() for tool in self.tools or ()],
-            tool_choice=tool_choice_message(self.tool_choice),
+            may_retract_calls=not self.stream,
+            tools=tools,
+            tool_choice=tool_choice,
             parallel_tool_calls=self.parallel_tool_calls is not False,
-            separate_reasoning=bool(self.separate_reasoning),
+            separate_reasoning=self.separate_reasoning,
+            reasoning_effort=self.reasoning_effort or "",
+            thinking_token_budget=self.thinking_token_budget,
             chat_template_kwargs=self._template_variables(),
             continue_final_message=bool(self.continue_final_message),
             add_generation_prompt=self.add_generation_prompt,
@@ -102,8 +109,6 @@ class ChatRequest(FormatFields, SamplingFields):
 
     def _template_variables(self) -> str:
         variables: dict[str, Any] = {}
-        if self.reasoning_effort:
-            variables["enable_thinking"] = self.reasoning_effort != "none"
         if self.enable_thinking is not None:
             variables["enable_thinking"] = self.enable_thinking
         variables |= self.chat_template_kwargs or {}

@@ -61,7 +61,7 @@ class ChatResponse(AnswerResponse):
         return _as_events(opening, self._chunks(response))
 
     def _has_more_than_text(self, response: pb.GenerateResponse) -> bool:
-        has_markup = response.reasoning or response.tool_calls
+        has_markup = response.reasoning or response.tool_call_deltas
         return bool(has_markup or response.finish_reason or self._chat.logprobs)
 
     def _role_chunks(self) -> Iterator[dict[str, Any]]:

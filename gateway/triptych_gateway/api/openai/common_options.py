@@ -31,8 +31,8 @@ class CommonOptions(SamplingFields):
         options = {name: getattr(self, name) for name in COMMON_SAMPLING}
         return pb.Sampling(max_tokens=max_tokens, format=form, **options)
 
-    def template_options(self, thinking: bool | None) -> str:
-        """`None` leaves thinking to the template. The request's own variables override it."""
-        options = {} if thinking is None else {"enable_thinking": thinking}
+    def template_options(self, thinks: bool = False) -> str:
+        """The request's own variables override `thinks`."""
+        options = {"enable_thinking": True} if thinks else {}
         options |= self.chat_template_kwargs or {}
         return as_written(options) if options else ""

@@ -11,7 +11,7 @@ from pydantic import Field, StrictInt, field_validator
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.media.data_urls import as_url
-from triptych_gateway.api.json_body import CheckedText, JsonObject
+from triptych_gateway.api.json_body import JsonObject
 from triptych_gateway.api.openai import unsupported
 from triptych_gateway.api.openai.media_parts import AudioPart, InlineAudioPart, VideoPart
 from triptych_gateway.api.openai.tools import ChatToolCall
@@ -41,6 +41,16 @@ class TextPart(JsonObject):
 
     def write_to(self, part: pb.Part) -> None:
         part.text = self.text
+
+
+class RefusalPart(JsonObject):
+    """What an earlier answer said in refusing, which to a template is its text."""
+
+    type: Literal["refusal"]
+    refusal: str
+
+    def write_to(self, part: pb.Part) -> None:
+        part.text = self.refusal
 
 
 class ImagePart(JsonObject):
@@ -83,7 +93,7 @@ class File(JsonObject):
 
     file_data: str | None = None
     file_url: str | None = None
-    pages: CheckedText | StrictInt | None = None
+    pages: str | StrictInt | None = None
     detail: Literal["auto", "low", "high", "original"] | None = None
 
     def write_to(self, part: pb.Part) -> None:
@@ -108,7 +118,14 @@ class FilePart(JsonObject):
 
 
 ContentPart = Annotated[
-    TextPart | ImagePart | EmbeddingsPart | FilePart | VideoPart | AudioPart | InlineAudioPart,
+    TextPart
+    | RefusalPart
+    | ImagePart
+    | EmbeddingsPart
+    | FilePart
+    | VideoPart
+    | AudioPart
+    | InlineAudioPart,
     Field(discriminator="type"),
 ]
 
@@ -122,6 +139,7 @@ class ChatMessage(JsonObject):
     content: list[ContentPart] = Field([], fail_fast=True)
     tool_calls: list[ChatToolCall] | None = Field(None, fail_fast=True)
     tool_call_id: str | None = None
+    refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: Any = None  # some servers put an object here, which their clients send back
 
@@ -144,4 +162,6 @@ class ChatMessage(JsonObject):
             message.reasoning = reasoning
         for part in self.content:
             part.write_to(message.parts.add())
+        if self.refusal:
+            message.parts.add().text = self.refusal
         return message

@@ -1,6 +1,7 @@
 """The routes of OpenAI's API."""
 
 import time
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request
@@ -10,6 +11,7 @@ from triptych.errors import NotFound
 from triptych_gateway.api.body_reader import BodyReader
 from triptych_gateway.api.openai.chat_request import read_chat_request
 from triptych_gateway.api.openai.chat_response import ChatResponse
+from triptych_gateway.api.openai.responses.recent_items import RecentItems
 from triptych_gateway.api.openai.responses.reply import ResponsesReply
 from triptych_gateway.api.openai.responses.request import read_responses_request
 from triptych_gateway.gateway import Gateway
@@ -21,6 +23,7 @@ RESPONSES = "/v1/responses"
 def openai_routes(gateway: Gateway, bodies: BodyReader) -> APIRouter:
     routes = APIRouter()
     started = int(time.time())
+    recent = RecentItems()
 
     @routes.post(CHAT_COMPLETIONS)
     async def chat_completions(request: Request) -> Response:
@@ -30,9 +33,11 @@ def openai_routes(gateway: Gateway, bodies: BodyReader) -> APIRouter:
 
     @routes.post(RESPONSES)
     async def responses(request: Request) -> Response:
-        options, generation = await bodies.read_generation(request, read_responses_request)
+        options, generation = await bodies.read_generation(
+            request, partial(read_responses_request, recent)
+        )
         model_name = options.model or gateway.model_names[0]
-        return ResponsesReply(options, model_name, gateway.generate(generation))
+        return ResponsesReply(options, model_name, gateway.generate(generation), recent)
 
     @routes.get("/v1/models")
     async def models() -> dict[str, Any]:

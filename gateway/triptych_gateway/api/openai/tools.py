@@ -2,8 +2,12 @@
 
 from typing import Any, Literal
 
+from pydantic import Field
+
 from triptych import v1 as pb
+from triptych.errors import InvalidRequest
 from triptych_gateway.api.json_body import JsonObject
+from triptych_gateway.api.openai import unsupported
 from triptych_gateway.api.openai.output_format import as_written
 
 TOOL_MODES = {
@@ -16,6 +20,8 @@ TOOL_MODES = {
 class ChatFunction(JsonObject):
     """What a tool is called, what it does and what it takes."""
 
+    unsupported = unsupported.IN_TOOL
+
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -24,6 +30,8 @@ class ChatFunction(JsonObject):
 
 class ChatTool(JsonObject):
     """An entry of `tools`. With only a name, it is also the `tool_choice` that forces that tool."""
+
+    unsupported = unsupported.IN_TOOL
 
     type: Literal["function"] = "function"
     function: ChatFunction
@@ -58,7 +66,38 @@ class ChatToolCall(JsonObject):
         return pb.ToolCall(id=self.id, name=self.function.name, arguments=text or "")
 
 
-def tool_choice_message(choice: str | ChatTool | None) -> pb.ToolChoice:
+class AllowedTools(JsonObject):
+    """A rule for some of the tools, which rules out the others."""
+
+    mode: Literal["auto", "required"]
+    tools: list[ChatTool] = Field(fail_fast=True)
+
+
+class AllowedToolsChoice(JsonObject):
+    """The `tool_choice` that holds such a rule."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+ChatToolChoice = Literal["auto", "none", "required"] | ChatTool | AllowedToolsChoice
+
+
+def choose_tools(
+    offered: list[ChatTool], choice: ChatToolChoice | None
+) -> tuple[list[pb.Tool], pb.ToolChoice]:
+    tools = [tool.to_message() for tool in offered]
     if isinstance(choice, ChatTool):
-        return pb.ToolChoice(function=choice.function.name)
-    return pb.ToolChoice(mode=TOOL_MODES[choice or "auto"])
+        return tools, pb.ToolChoice(function=choice.function.name)
+    if isinstance(choice, AllowedToolsChoice):
+        rule = choice.allowed_tools
+        return only_allowed(tools, {each.function.name for each in rule.tools}, rule.mode)
+    return tools, pb.ToolChoice(mode=TOOL_MODES[choice or "auto"])
+
+
+def only_allowed(
+    tools: list[pb.Tool], names: set[str], mode: str
+) -> tuple[list[pb.Tool], pb.ToolChoice]:
+    if unknown := names - {tool.name for tool in tools}:
+        raise InvalidRequest(f"tool_choice allows {min(unknown)[:200]!r}, which is not a tool")
+    return [tool for tool in tools if tool.name in names], pb.ToolChoice(mode=TOOL_MODES[mode])

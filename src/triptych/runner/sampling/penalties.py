@@ -29,7 +29,7 @@ def penalise(scores: Tensor, transcripts: list[Transcript], counts: TokenCounts)
 
 
 def forbid(scores: Tensor, transcripts: list[Transcript]) -> dict[int, TriptychError]:
-    """Rule out, in place, the tokens that a format or `min_tokens` does not allow.
+    """Rule out, in place, the tokens that a format, `min_tokens` or a budget does not allow.
 
     Returns, by batch index, the error of each format that cannot go on.
     """
@@ -43,6 +43,14 @@ def forbid(scores: Tensor, transcripts: list[Transcript]) -> dict[int, TriptychE
         ends = [array("q", each.eos_token_ids | each.stop_token_ids) for _, each in too_short]
         # They become the least likely, but not impossible: a format may allow nothing else.
         scores[_score_indices(scores, too_short, ends)] -= 1e30
+    forced = {
+        (index, each): array("q", [token_id])
+        for index, each in enumerate(transcripts)
+        if (token_id := each.forced_token()) is not None
+    }
+    if forced:
+        # What a format has ruled out stays so, as in the middle of a character.
+        scores[_score_indices(scores, list(forced), list(forced.values()))] += 1e9
     return errors
 
 

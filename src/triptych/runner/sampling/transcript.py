@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
+from triptych import v1 as pb
 from triptych.protocol.sampling_params import SamplingParams
 from triptych.structured_output.grammar import Grammar
+
+OPENING_TOKENS = 4  # whitespace may come before the reasoning's delimiter, but later it is text
 
 
 class FinishReason(Enum):
@@ -46,6 +49,7 @@ class Transcript:
     sampling: SamplingParams
     eos_token_ids: frozenset[int]
     grammar: Grammar | None = None
+    reasoning_budget: pb.ReasoningBudget | None = None  # until the reasoning is known to be over
 
     def __post_init__(self) -> None:
         ends = frozenset() if self.sampling.ignore_eos else self.eos_token_ids
@@ -67,6 +71,22 @@ class Transcript:
         index = len(self.token_ids) - self.prompt_length - 1
         may_end = token_id in self.stop_token_ids or index + 1 >= self.sampling.max_tokens
         return Token(token_id, index, self.finish if may_end else None, logprobs)
+
+    def forced_token(self) -> int | None:
+        """The token that ends the reasoning, once that has used up its budget."""
+        budget = self.reasoning_budget
+        if budget is None or self.generated < budget.tokens:
+            return None
+        answer = self.token_ids[self.prompt_length :]
+        if budget.HasField("start_token_id"):
+            if budget.start_token_id not in answer[:OPENING_TOKENS]:
+                self.reasoning_budget = budget if len(answer) < OPENING_TOKENS else None
+                return None
+            answer = answer[answer.index(budget.start_token_id) + 1 :]
+        if budget.end_token_id in answer:
+            self.reasoning_budget = None
+            return None
+        return budget.end_token_id if len(answer) >= budget.tokens else None
 
     @property
     def finish(self) -> FinishReason | None:

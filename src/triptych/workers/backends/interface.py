@@ -82,6 +82,9 @@ class GenerationJob:
             sampling=read_sampling(sampling),
             eos_token_ids=checkpoint.eos_token_ids,
             grammar=grammar,
+            reasoning_budget=(
+                sampling.reasoning_budget if sampling.HasField("reasoning_budget") else None
+            ),
         )
         return cls(prompt, generated, sampling, transcript)
 

@@ -1,1 +1,1 @@
-"""OpenAI's Responses API, without the state that OpenAI keeps between requests."""
+"""OpenAI's Responses API, without stored responses or conversations."""

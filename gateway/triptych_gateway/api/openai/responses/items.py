@@ -9,7 +9,7 @@ from triptych.errors import InvalidRequest
 from triptych_gateway.api.json_body import JsonObject, only_types, text_as_list
 from triptych_gateway.api.openai import unsupported
 from triptych_gateway.api.openai.media_parts import RAW_PCM, AudioData
-from triptych_gateway.api.openai.messages import DETAILS, File
+from triptych_gateway.api.openai.messages import DETAILS, File, RefusalPart
 from triptych_gateway.api.openai.responses.tools import qualified_name
 from triptych_gateway.api.turns import current_turn, end_paragraph
 
@@ -73,9 +73,9 @@ class InputAudio(JsonObject):
 
 
 InputPart = Annotated[
-    InputText | InputImage | InputFile | InputAudio,
+    InputText | RefusalPart | InputImage | InputFile | InputAudio,
     Field(discriminator="type"),
-    only_types("input_text", "output_text", "input_image", "input_file", "input_audio"),
+    only_types("input_text", "output_text", "refusal", "input_image", "input_file", "input_audio"),
 ]
 InputParts = Annotated[list[InputPart], Field(fail_fast=True), text_as_list("input_text")]
 
@@ -147,8 +147,23 @@ class FunctionOutputItem(JsonObject):
             part.write_to(message.parts.add())
 
 
+class ItemReference(JsonObject):
+    """An item of a recent answer, by its id."""
+
+    type: Literal["item_reference"]
+    id: str
+
+
+OutputItem = MessageItem | ReasoningItem | FunctionCallItem
 InputItem = Annotated[
-    MessageItem | ReasoningItem | FunctionCallItem | FunctionOutputItem,
+    OutputItem | FunctionOutputItem | ItemReference,
     Field(discriminator="type"),
-    only_types("message", "reasoning", "function_call", "function_call_output", default="message"),
+    only_types(
+        "message",
+        "reasoning",
+        "function_call",
+        "function_call_output",
+        "item_reference",
+        default="message",
+    ),
 ]

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import secrets
 import time
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from triptych import v1 as pb
 from triptych_gateway.api.blocks import AnswerBlock, BlockResponse, Event
 from triptych_gateway.api.openai.errors import error_body, error_response
+from triptych_gateway.api.openai.responses.recent_items import RecentItems
 from triptych_gateway.api.openai.responses.request import ResponsesRequest
 from triptych_gateway.api.openai.responses.tools import namespaced_names
 
@@ -25,12 +27,18 @@ class ResponsesReply(BlockResponse):
     """The HTTP response to `/v1/responses`. Each block of the answer is one output item."""
 
     def __init__(
-        self, options: ResponsesRequest, model: str, answer: AsyncGenerator[pb.GenerateResponse]
+        self,
+        options: ResponsesRequest,
+        model: str,
+        answer: AsyncGenerator[pb.GenerateResponse],
+        recent: RecentItems,
     ) -> None:
         super().__init__(answer, bool(options.stream), error_response)
         self._heading = options.echo() | {"model": model, "created_at": int(time.time())}
         self._namespaced = namespaced_names(options.tools or [])
         self._sequence_numbers = itertools.count()
+        self._recent = None if options.store is False else recent
+        self._items_key = secrets.token_hex(16)  # not the request's id, which is in the logs
 
     def _whole_json(self, last: pb.GenerateResponse) -> str:
         return json.dumps(self._finished_response(last))
@@ -55,12 +63,14 @@ class ResponsesReply(BlockResponse):
         yield self._text_event("delta", block, delta=text)
 
     def _block_closed(self, block: AnswerBlock) -> Iterator[Event]:
-        if block.kind == "call":
+        if block.kind == "call" and not block.is_cut_off:
             yield self._text_event("done", block, arguments=block.text, **self._names(block))
-        else:
+        elif block.kind != "call":
             yield self._text_event("done", block, text=block.text)
             yield self._event("response.content_part.done", block, part=_part(block))
         item = self._item(block)
+        if self._recent:
+            self._recent.keep(item)
         yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
 
     def _finished(self, last: pb.GenerateResponse) -> Iterator[Event]:
@@ -120,7 +130,7 @@ class ResponsesReply(BlockResponse):
         return self._namespaced.get(block.call.name, {"name": block.call.name})
 
     def _item_id(self, block: AnswerBlock) -> str:
-        return f"{ID_PREFIXES[block.kind]}_{self._request_id}_{block.index}"
+        return f"{ID_PREFIXES[block.kind]}_{self._items_key}_{block.index}"
 
 
 def _part(block: AnswerBlock) -> dict[str, Any]:

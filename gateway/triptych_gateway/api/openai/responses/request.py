@@ -11,14 +11,15 @@ from triptych.settings import Limits
 from triptych_gateway.api.json_body import JsonObject
 from triptych_gateway.api.openai.common_options import CHAT_OPTIONS, CommonOptions
 from triptych_gateway.api.openai.output_format import as_written
-from triptych_gateway.api.openai.responses.items import InputItem
+from triptych_gateway.api.openai.responses.items import InputItem, ItemReference
+from triptych_gateway.api.openai.responses.recent_items import RecentItems
 from triptych_gateway.api.openai.responses.tools import (
     ModeChoice,
     ResponsesChoice,
     ResponsesTool,
     choose_tools,
 )
-from triptych_gateway.api.openai.sampling_fields import Int32
+from triptych_gateway.api.openai.sampling_fields import Effort, Int32
 from triptych_gateway.request.generation import GenerationRequest
 
 LOGPROBS = "message.output_text.logprobs"
@@ -50,7 +51,7 @@ class TextOptions(JsonObject):
 
 
 class ReasoningOptions(JsonObject):
-    """A request's `reasoning`. Chat templates know only on and off, so all efforts are alike."""
+    """A request's `reasoning`."""
 
     unsupported: ClassVar[dict[str, list[Any]]] = {
         "context": ["auto"],
@@ -58,7 +59,7 @@ class ReasoningOptions(JsonObject):
         "mode": ["standard"],
     }
 
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Effort | None = None
 
 
 class ResponsesRequest(CommonOptions):
@@ -68,7 +69,7 @@ class ResponsesRequest(CommonOptions):
         "background": [False],
         "context_management": [[]],
         "conversation": [],
-        "moderation": [],
+        "image": [{}],
         "previous_response_id": [],
         "prompt": [],
         "truncation": ["disabled"],
@@ -84,6 +85,7 @@ class ResponsesRequest(CommonOptions):
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
     include: list[str] | None = Field(None, fail_fast=True)
+    store: bool | None = None
     metadata: dict[str, str] | None = None
 
     @field_validator("input", mode="before")
@@ -93,15 +95,19 @@ class ResponsesRequest(CommonOptions):
             return [{"role": "user", "content": value}]
         return list(map(_name_reference, value)) if isinstance(value, list) else value
 
-    def to_request(self) -> GenerationRequest:
+    def to_request(self, recent: RecentItems) -> GenerationRequest:
         if LOGPROBS in (self.include or ()):
             raise InvalidRequest(f"include: `{LOGPROBS}` is not supported; use chat completions")
         messages = []
         if self.instructions:
             parts = [pb.Part(text=self.instructions)]
             messages.append(pb.Message(role=pb.ROLE_SYSTEM, parts=parts))
+        references = [item.id for item in self.input if isinstance(item, ItemReference)]
+        if len(set(references)) < len(references):  # or a small body could stand for gigabytes
+            raise InvalidRequest("input refers to one item twice")
         for item in self.input:
-            item.write_to(messages)
+            found = recent.find(item.id) if isinstance(item, ItemReference) else item
+            found.write_to(messages)
         tools, tool_choice = choose_tools(self.tools or [], self.tool_choice)
         form = self.text.format.to_format() if self.text and self.text.format else None
         effort = self.reasoning.effort if self.reasoning else None
@@ -113,9 +119,12 @@ class ResponsesRequest(CommonOptions):
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=self.parallel_tool_calls is not False,
+            may_retract_calls=not self.stream,
             separate_reasoning=True,
+            reasoning_effort=effort or "",
+            thinking_token_budget=self.thinking_token_budget,
             mm_processor_kwargs=read_processor_options(self.mm_processor_kwargs),
-            chat_template_kwargs=self.template_options(effort != "none" if effort else None),
+            chat_template_kwargs=self.template_options(),
         )
 
     def echo(self) -> dict[str, Any]:
@@ -136,13 +145,14 @@ class ResponsesRequest(CommonOptions):
 
 def _name_reference(item: object) -> object:
     """A reference may leave out its `type`, and would then be refused as a faulty message."""
-    is_reference = isinstance(item, dict) and "id" in item and not item.keys() & {"type", "role"}
-    return {"type": "item_reference"} if is_reference else item
+    if isinstance(item, dict) and "id" in item and not (item.get("type") or item.get("role")):
+        return item | {"type": "item_reference"}
+    return item
 
 
 def read_responses_request(
-    body: bytes, limits: Limits
+    recent: RecentItems, body: bytes, limits: Limits
 ) -> tuple[ResponsesRequest, GenerationRequest]:
     options = ResponsesRequest.read(body, limits)
     # The response needs only the options, and the images would stay in memory with it.
-    return options.model_copy(update={"input": []}), options.to_request()
+    return options.model_copy(update={"input": []}), options.to_request(recent)

@@ -1,26 +1,21 @@
 """The tools of a Responses request, and the choice among them."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from triptych import v1 as pb
-from triptych.errors import InvalidRequest
 from triptych_gateway.api.json_body import JsonObject, only_types
+from triptych_gateway.api.openai import unsupported
 from triptych_gateway.api.openai.output_format import as_written
-
-MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
+from triptych_gateway.api.openai.tools import TOOL_MODES, only_allowed
 
 
 class ResponsesFunction(JsonObject):
     """A function that the model may call."""
 
-    unsupported: ClassVar[dict[str, list[Any]]] = {
-        "allowed_callers": [["direct"]],
-        "async": [False],
-        "defer_loading": [False],
-    }
+    unsupported = unsupported.IN_TOOL
     wrappers = ("function",)  # where a chat request has these fields
 
     type: Literal["function"]
@@ -79,7 +74,7 @@ class AllowedToolsChoice(JsonObject):
 ResponsesChoice = Annotated[
     ModeChoice | FunctionChoice | AllowedToolsChoice,
     Field(discriminator="type"),
-    only_types(*MODES, "function", "allowed_tools"),
+    only_types(*TOOL_MODES, "function", "allowed_tools"),
     BeforeValidator(lambda given: {"type": given} if isinstance(given, str) else given),
 ]
 
@@ -116,8 +111,5 @@ def choose_tools(
         return tools, pb.ToolChoice(function=qualified_name(choice.namespace, choice.name))
     if isinstance(choice, AllowedToolsChoice):
         allowed = {qualified_name(each.namespace, each.name) for each in choice.tools}
-        if unknown := allowed - {tool.name for tool in tools}:
-            raise InvalidRequest(f"tool_choice allows {min(unknown)[:200]!r}, which is not a tool")
-        tools = [tool for tool in tools if tool.name in allowed]
-        return tools, pb.ToolChoice(mode=MODES[choice.mode])
-    return tools, pb.ToolChoice(mode=MODES[choice.type]) if choice else pb.ToolChoice()
+        return only_allowed(tools, allowed, choice.mode)
+    return tools, pb.ToolChoice(mode=TOOL_MODES[choice.type]) if choice else pb.ToolChoice()

@@ -17,6 +17,7 @@ export class Turn extends EventTarget {
   timings = null;
   usage = null;
   failure = "";
+  #unfinishedCall = null;
 
   constructor(prompt) {
     super();
@@ -52,10 +53,23 @@ export class Turn extends EventTarget {
     if (choice && this.isRunning) {
       this.text += choice.delta.content ?? "";
       this.reasoning += choice.delta.reasoning_content ?? "";
-      this.calls.push(...(choice.delta.tool_calls ?? [])); // the gateway sends each call whole
+      for (const piece of choice.delta.tool_calls ?? []) this.#addToCall(piece);
       if (choice.finish_reason) this.state = choice.finish_reason === "length" ? "cut" : "complete";
     }
     this.#changed();
+  }
+
+  /** A long call comes in pieces, and its arguments are JSON only once it is whole. */
+  #addToCall(piece) {
+    if (piece.id) this.#unfinishedCall = piece;
+    else this.#unfinishedCall.function.arguments += piece.function.arguments;
+    if (!piece.function.arguments.endsWith("}")) return;
+    try {
+      JSON.parse(this.#unfinishedCall.function.arguments);
+      this.calls.push(this.#unfinishedCall);
+    } catch {
+      // That brace was an inner one.
+    }
   }
 
   /** Ends a turn that the model has not ended. */
