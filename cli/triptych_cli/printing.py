@@ -8,13 +8,17 @@ from triptych.client import Answer
 
 
 def print_answer(responses: Iterable[pb.GenerateResponse]) -> Answer:
-    """Print an answer as it streams in, and return the whole of it."""
+    """Print an answer as it streams in, with any reasoning on standard error, and return it."""
     seen = []
-    begun = False
+    begun = is_reasoning = False
     try:
         for response in responses:
             seen.append(response)
             text = response.text if begun else response.text.lstrip()
+            is_reasoning = is_reasoning or bool(response.reasoning)
+            ends_reasoning = is_reasoning and bool(text or response.finish_reason)
+            print(response.reasoning, end="\n" * ends_reasoning, file=sys.stderr, flush=True)
+            is_reasoning &= not ends_reasoning
             begun = begun or bool(text)
             print(text, end="", flush=True)
     finally:

@@ -1,6 +1,7 @@
 """Builds the prompt: the chat template, with each image expanded to its placeholders."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from triptych import v1 as pb
@@ -35,9 +36,11 @@ class PromptBuilder:
         self._longest_token = max(map(len, tokenizer.get_vocab()))
         bos = tokenizer.bos_token_id
         self._opening = [bos] if tokenizer.encode("")[:1] == [bos] else []
-        hello = self.build([pb.Message(role=pb.ROLE_USER, parts=[pb.Part(text="Hi")])], [])
         # Only then is thinking ever turned off unasked. Other templates would add words for that.
-        self.opens_reasoning = self.first_section(hello) is Section.REASONING
+        self.opens_reasoning = False
+        with suppress(InvalidRequest):  # a template may insist on an image
+            hello = self.build([pb.Message(role=pb.ROLE_USER, parts=[pb.Part(text="Hi")])], [])
+            self.opens_reasoning = self.first_section(hello) is Section.REASONING
 
     def attachments(
         self, messages: Sequence[pb.Message], other_texts: Sequence[str] = ()

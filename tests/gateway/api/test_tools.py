@@ -12,6 +12,7 @@ from tests.support.builders.scripted import call_text, scripted_stack, thought_t
 from tests.support.pictures import data_url, photo
 from triptych import TriptychError, message, tool
 from triptych import v1 as pb
+from triptych_cli.printing import print_answer
 
 CODE = "  x = 1\n"
 PARAMETERS = {
@@ -411,3 +412,9 @@ async def test_a_bad_request_names_its_cause(stack, body, cause):
     response = await stack.http.post("/v1/chat/completions", json={"messages": HI} | body)
     assert response.status_code == 400
     assert cause in response.json()["error"]["message"]
+
+
+def test_ask_prints_reasoning_apart_from_the_answer(capsys):
+    pieces = [{"reasoning": "Hm"}, {"reasoning": "."}, {"text": "Yes"}, {"text": "."}]
+    print_answer(pb.GenerateResponse(**each) for each in [*pieces, {"finish_reason": 1}])
+    assert capsys.readouterr() == ("Yes.\n", "Hm.\n")

@@ -104,6 +104,7 @@ async def test_six_requests_at_once(stack):
         {"seed": 3, "regex": "[a-c]{80}", "stop": "ab", "max_tokens": 700},
         {"seed": 4, "json_schema": {"enum": ["yes", "no"]}, "max_tokens": 700},
         {"temperature": 0, "max_tokens": 1},
+        {"seed": 5, "reasoning_budget": {"tokens": 5, "end_token_id": 70}, "max_tokens": 12},
         {"temperature": 100, "seed": 1, "max_tokens": 700},
         {"temperature": 100, "seed": 1, "max_tokens": 300, "min_tokens": 300},
         {"temperature": 100, "seed": 1, "max_tokens": 300, "ignore_eos": True},
