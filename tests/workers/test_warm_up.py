@@ -35,7 +35,7 @@ def finished(monkeypatch):
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "smolvlm", "llava_next"])
 async def test_a_new_stack_is_warm_and_shows_no_trace_of_it(tiny, tmp_path, finished, family):
     async with running_stack(tiny(family), embedding_store=tmp_path) as stack:
-        assert finished == {"_embed": 1, "draw": 4, "build": 1}
+        assert finished == {"_embed": 1, "draw": 4, "build": 2}  # a text, and an image
         for role in WORKERS:
             assert_unused(getattr(stack, role).describe().load)
         assert "triptych_requests_total{" not in (await stack.http.get("/metrics")).text
@@ -44,7 +44,7 @@ async def test_a_new_stack_is_warm_and_shows_no_trace_of_it(tiny, tmp_path, fini
 
 async def test_limits_that_refuse_the_picture_do_not_stop_a_start(tiny, finished):
     async with running_stack(tiny("qwen2_5_vl"), max_images=0) as stack:
-        assert finished == {"draw": 4}
+        assert finished == {"draw": 4, "build": 1}
         assert (
             len((await stack.client.generate("Hi", max_tokens=2, ignore_eos=True)).token_ids) == 2
         )

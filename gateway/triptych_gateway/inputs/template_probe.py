@@ -169,7 +169,7 @@ class TemplateProbe:
             self._probe_text_beside_calls(answered, assistant_form)
 
     def _probe_text_beside_calls(self, answered: list[Any], assistant_form: ContentForm) -> None:
-        """Gemma 4's writes that text after the results, and then ends the turn."""
+        """A template may write that text after the results, and then end the turn."""
         question, call, result = answered
         with_text = call | {"content": assistant_form([text_part("TEXTPROBE")])}
         text = self._render([question, with_text, result])

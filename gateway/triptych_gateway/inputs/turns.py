@@ -82,7 +82,7 @@ def without_users_after_results(turns: list[Turn]) -> list[Turn]:
 
 
 def shorten_call_ids(turns: list[Turn]) -> None:
-    """Mistral's templates refuse any id but one of nine letters and digits."""
+    """For templates that refuse any id but one of nine letters and digits."""
     for turn in turns:
         places = [(call, "id") for call in turn.fields.get("tool_calls", ())]
         for holder, key in [(turn.fields, "tool_call_id")] if turn.role == "tool" else places:

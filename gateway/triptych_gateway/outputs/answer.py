@@ -120,9 +120,9 @@ class AnswerStream:
     def _add(self, token: pb.Token) -> str:
         """Completes the token for the client, and returns the text that is now safe to send."""
         self.token_ids.append(token.id)
-        is_stop_token = token.finish_reason == pb.FINISH_REASON_STOP
-        piece = "" if is_stop_token else self._text.push(token.id)
-        if is_stop_token and self._parser:
+        ends_turn = token.finish_reason == pb.FINISH_REASON_STOP
+        piece = "" if ends_turn and not self._ends_as_text(token.id) else self._text.push(token.id)
+        if ends_turn and self._parser:
             self._parser.end_turn()
         if token.finish_reason:
             piece += self._text.flush()
@@ -136,3 +136,13 @@ class AnswerStream:
             for logprob in (token.logprob, *token.top_logprobs):
                 logprob.utf8 = self._detokenizer.bytes_of(logprob.id)
         return text
+
+    def _ends_as_text(self, token_id: int) -> bool:
+        """As in transformers, an end-of-text that is an ordinary token is part of plain text."""
+        has_tools = bool(self._parser and self._parser.plan.tool_schemas)
+        return not (
+            has_tools
+            or self.sampling.HasField("format")
+            or token_id in self.sampling.stop_token_ids
+            or token_id in self._detokenizer.special_token_ids
+        )

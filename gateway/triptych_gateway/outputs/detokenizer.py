@@ -25,6 +25,8 @@ class Detokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._tokenizer = checkpoint.family.processor.tokenizer.backend_tokenizer
         self._vocabulary = checkpoint.vocabulary
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.special_token_ids = {token_id for token_id, each in added.items() if each.special}
 
     def stream(self, skipped: frozenset[int] = frozenset()) -> "TextStream":
         return TextStream(self._tokenizer, skipped)
@@ -76,7 +78,9 @@ class TextStream:
         """What was held back for a character that never came."""
         if not self._held:
             return ""
-        return self._decode(self._token_ids)[self._sent :]
+        rest = self._decode(self._token_ids)[self._sent :]
+        self._restart()
+        return rest
 
     def _decode(self, token_ids: list[int]) -> str:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=False))

@@ -14,6 +14,7 @@ from triptych.structured_output.schema import COUNTS, Schema, definition, with_s
 from triptych.structured_output.string_formats import longest, sampling_pattern
 
 MOST_SET_MEMBERS = 5  # whose 326 arrangements can be listed
+DECIMAL_TYPES = "number", {"type": "string"}
 DECIMAL_BOUNDS = {"minimum": -(10**18), "maximum": 10**18}  # pydantic reads 1e999 as infinity
 LEFT_OUT = ("$defs", "discriminator", "format", "propertyNames", "uniqueItems", "x-guidance")
 
@@ -129,7 +130,7 @@ def _options(schema: dict[str, Any]) -> list[Schema]:
 def _without_decimal_string(options: list[Schema]) -> list[Schema]:
     """pydantic writes a `Decimal` as a number or any string, and then rejects most strings."""
     match options:
-        case [{"type": "number"} as number, string, *rest] if string == {"type": "string"}:
+        case [dict(number), string, *rest] if (number.get("type"), string) == DECIMAL_TYPES:
             return [DECIMAL_BOUNDS | number, *rest] if rest in ([], [{"type": "null"}]) else options
     return options
 

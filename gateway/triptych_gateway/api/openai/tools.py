@@ -73,14 +73,14 @@ class AllowedTools(JsonObject):
     tools: list[ChatTool] = Field(fail_fast=True)
 
 
-class AllowedToolsChoice(JsonObject):
+class ChatAllowedTools(JsonObject):
     """The `tool_choice` that holds such a rule."""
 
     type: Literal["allowed_tools"]
     allowed_tools: AllowedTools
 
 
-ChatToolChoice = Literal["auto", "none", "required"] | ChatTool | AllowedToolsChoice
+ChatToolChoice = Literal["auto", "none", "required"] | ChatTool | ChatAllowedTools
 
 
 def choose_tools(
@@ -89,7 +89,7 @@ def choose_tools(
     tools = [tool.to_message() for tool in offered]
     if isinstance(choice, ChatTool):
         return tools, pb.ToolChoice(function=choice.function.name)
-    if isinstance(choice, AllowedToolsChoice):
+    if isinstance(choice, ChatAllowedTools):
         rule = choice.allowed_tools
         return only_allowed(tools, {each.function.name for each in rule.tools}, rule.mode)
     return tools, pb.ToolChoice(mode=TOOL_MODES[choice or "auto"])

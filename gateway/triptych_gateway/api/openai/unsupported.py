@@ -1,4 +1,4 @@
-"""Options of OpenAI, vLLM, SGLang and llama.cpp that would change an answer, and that we lack."""
+"""Options of OpenAI and other servers that would change an answer, and that we do not honour."""
 
 from typing import Any
 

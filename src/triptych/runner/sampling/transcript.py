@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from triptych import v1 as pb
 from triptych.protocol.sampling_params import SamplingParams
 from triptych.structured_output.grammar import Grammar
 
@@ -40,6 +39,14 @@ class Token:
     logprobs: Logprobs | None = None
 
 
+class ReasoningBudget(NamedTuple):
+    """The message of that name, as plain data."""
+
+    tokens: int
+    start_token_id: int | None
+    end_token_id: int
+
+
 @dataclass(eq=False)
 class Transcript:
     """A prompt, its answer so far and its sampling options: all that the sampler reads."""
@@ -49,7 +56,7 @@ class Transcript:
     sampling: SamplingParams
     eos_token_ids: frozenset[int]
     grammar: Grammar | None = None
-    reasoning_budget: pb.ReasoningBudget | None = None  # until the reasoning is known to be over
+    reasoning_budget: ReasoningBudget | None = None  # until the reasoning is known to be over
 
     def __post_init__(self) -> None:
         ends = frozenset() if self.sampling.ignore_eos else self.eos_token_ids
@@ -78,7 +85,7 @@ class Transcript:
         if budget is None or self.generated < budget.tokens:
             return None
         answer = self.token_ids[self.prompt_length :]
-        if budget.HasField("start_token_id"):
+        if budget.start_token_id is not None:
             if budget.start_token_id not in answer[:OPENING_TOKENS]:
                 self.reasoning_budget = budget if len(answer) < OPENING_TOKENS else None
                 return None

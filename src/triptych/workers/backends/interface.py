@@ -11,7 +11,7 @@ from triptych.models.checkpoint import Checkpoint
 from triptych.models.prompt_check import check_prompt
 from triptych.protocol.prompts import check_token_ids
 from triptych.protocol.sampling import complete_sampling, read_sampling
-from triptych.runner.sampling.transcript import FinishReason, Token, Transcript
+from triptych.runner.sampling.transcript import FinishReason, ReasoningBudget, Token, Transcript
 from triptych.settings import Limits
 from triptych.structured_output.compiling import grammar_spec
 from triptych.structured_output.grammar import Grammar, GrammarSpec
@@ -82,9 +82,7 @@ class GenerationJob:
             sampling=read_sampling(sampling),
             eos_token_ids=checkpoint.eos_token_ids,
             grammar=grammar,
-            reasoning_budget=(
-                sampling.reasoning_budget if sampling.HasField("reasoning_budget") else None
-            ),
+            reasoning_budget=_reasoning_budget(sampling),
         )
         return cls(prompt, generated, sampling, transcript)
 
@@ -92,6 +90,14 @@ class GenerationJob:
         """Free the memory of the job's format. Call this when its call ends."""
         if self.transcript.grammar:
             self.transcript.grammar.close()
+
+
+def _reasoning_budget(sampling: pb.Sampling) -> ReasoningBudget | None:
+    if not sampling.HasField("reasoning_budget"):
+        return None
+    budget = sampling.reasoning_budget
+    start = budget.start_token_id if budget.HasField("start_token_id") else None
+    return ReasoningBudget(budget.tokens, start, budget.end_token_id)
 
 
 def token_message(token: Token) -> pb.Token:

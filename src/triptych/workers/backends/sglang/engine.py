@@ -107,7 +107,7 @@ class SglangEngine:
         raise RuntimeError("a process of the SGLang engine has died")
 
     async def generate(
-        self, job: GenerationJob, prefill_address: str, made_up_tokens: int = 0, **inputs: Any
+        self, job: GenerationJob, prefill_address: str, made_up_tokens: int = 0, /, **inputs: Any
     ) -> AsyncGenerator[tuple[list[Token], int]]:
         """Yield the new tokens of each step, with the count of cached prompt tokens.
 
