@@ -22,7 +22,24 @@ PICTURE = STORED / "picture.png"
 QUESTION = {"prompt": "What is this?", "temperature": 0, "max_tokens": 12}
 STORED_UNITS = {"smolvlm": 10, "qwen2_5_vl": 1}  # tiles, or the whole image
 # Each is in CHANGELOG.md.
-CHANGED = {"triptych batch --max-concurrency default=1024"}
+SAMPLER_FLAG = ["TRIPTYCH_SGLANG_SAMPLER", "choice=native", "choice=triptych", "default=triptych"]
+CHANGED = {
+    "triptych batch --max-concurrency default=1024",
+    "triptych_cli.supervisor.UpSettings.sglang_sampler",
+    *(
+        f"triptych {command} {flag}"
+        for command in ("up", "prefill", "decode", "worker")
+        for flag in ["--backend default=hf", *(f"--sglang-sampler {each}" for each in SAMPLER_FLAG)]
+    ),
+    *(
+        f"triptych {command} --{no}separate-reasoning default=False"
+        for command in ("up", "gateway")
+        for no in ("", "no-")
+    ),
+    "compose SGLANG_DECODE_KV_FRACTION",
+    "compose SGLANG_PREFILL_KV_FRACTION",
+    "compose TRIPTYCH_SGLANG_SAMPLER",
+}
 EMBED_AND_ASK = """
 import asyncio, json, pathlib, sys
 from tests.support.stack import running_stack

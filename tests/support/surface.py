@@ -56,7 +56,8 @@ def variables():
                 yield f"triptych {name} {each.opts[0]} {each.envvar}"
     for path in ROOT.glob("docker-compose*.yaml"):
         for variable in re.findall(r"\$\{(\w+)", path.read_text()):
-            yield f"{path.name} {variable}"
+            # SGLang's file is only ever laid over the main one, so either may read a variable.
+            yield f"{'compose.cpu' if 'cpu' in path.name else 'compose'} {variable}"
 
 
 def python_names():
