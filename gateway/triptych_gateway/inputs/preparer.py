@@ -86,7 +86,10 @@ class Preparer:
         markup = template.markup
         request = replace(request, sampling=with_budget(request, markup.reasoning, first_section))
         separates = self._separate_reasoning(request) is not False
-        if request.tools or (separates and first_section is not Section.TEXT):
+        may_reason = markup.reasoning and (
+            first_section is not Section.TEXT or markup.reasoning.may_begin_anywhere
+        )
+        if request.tools or (separates and may_reason):
             sampling, parsing = plan_answers(request, toolbox, template, first_section)
             request = replace(request, sampling=sampling)
         samplings = await asyncio.to_thread(

@@ -67,7 +67,10 @@ class AnswerParser:
         self._undecided = ""  # it may be the beginning of a delimiter that has no token
         self._ends_with_call = False
         self._reasoning_tokens = 0
-        self._is_plain = False  # nothing but text can come any more
+        self._is_plain = False  # only text can come, until reasoning begins late
+        self._late_start = Delimiter("")
+        if plan.markup.reasoning and plan.markup.reasoning.may_begin_anywhere:
+            self._late_start = plan.markup.reasoning.start
         self._call: CallReader | None = None
         self._call_pieces: list[str] = []  # as the model wrote them
         self._around_call = Section.TEXT
@@ -88,7 +91,7 @@ class AnswerParser:
         return call if call and call.is_long and counts else None
 
     def push(self, token_id: int) -> str:
-        if self._is_plain:
+        if self._is_plain and token_id != self._late_start.token_id:
             return self._decoder.push(token_id)
         was_reasoning = self._is_reasoning
         for delimiter, cross in self._exits().items():
@@ -103,8 +106,9 @@ class AnswerParser:
             self._scan(self._decoder.push(token_id))
         if was_reasoning or self._section is Section.LABEL:
             self._count_reasoning()
-        if self._text.has_begun and not self.plan.tool_schemas:
-            self._is_plain = True
+        is_in_text = self._section is Section.TEXT and self._text.has_begun
+        self._is_plain = is_in_text and not self.plan.tool_schemas
+        if self._is_plain:
             self._text.release()
         return self._text.take()
 
@@ -154,6 +158,8 @@ class AnswerParser:
             exits[markup.reasoning.end] = self._end_reasoning
         elif markup.reasoning and section is Section.OPENING:
             exits[markup.reasoning.start] = self._begin_reasoning
+        elif self._late_start.text and section is Section.TEXT:
+            exits[self._late_start] = self._begin_reasoning
         is_in_formatted_text = self.plan.has_text_format and self._text.has_begun
         is_past_the_grammar = self._is_reasoning and self.plan.strict_schemas is not None
         if self.plan.tool_schemas and not (is_in_formatted_text or is_past_the_grammar):
@@ -209,7 +215,8 @@ class AnswerParser:
             self._section, self._ends_with_call = Section.TEXT, False
 
     def _begin_reasoning(self) -> None:
-        self._text.discard()
+        if not self._text.has_begun:
+            self._text.discard()
         self._section = Section.LABEL
 
     def _end_label(self) -> None:

@@ -51,6 +51,8 @@ class ReasoningMarkup:
     label: str  # what follows `start`, and is not reasoning yet
     label_tokens: int
     end: Delimiter
+    # Whether `start` is a special token. Any other may be mere text, but at an answer's opening.
+    may_begin_anywhere: bool
 
 
 class ResponseMarkup:
@@ -92,7 +94,8 @@ class ResponseMarkup:
             return None
         start, end = map(self.delimiter, tags)
         label_tokens = len(tokenizer.encode(label, add_special_tokens=False))
-        return ReasoningMarkup(start, label, label_tokens, end)
+        token = tokenizer.added_tokens_decoder.get(start.token_id)
+        return ReasoningMarkup(start, label, label_tokens, end, bool(token and token.special))
 
     def _find_syntax(self, field: Any) -> None:
         quotes = field.content_args.get("string_delims") or [[""]]

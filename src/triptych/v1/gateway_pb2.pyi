@@ -365,7 +365,7 @@ class GenerateResponse(_message.Message):
     request_id: _builtins.str
     """Names the request in logs. Set on the first and the last message."""
     reasoning: _builtins.str
-    """New reasoning, if that is given apart. It comes before any text."""
+    """New reasoning, if that is given apart. It comes before this message's text."""
     stop_string: _builtins.str
     """On an answer's last message: the stop string that ended it, if one did."""
     system_fingerprint: _builtins.str

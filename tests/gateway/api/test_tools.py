@@ -125,6 +125,14 @@ async def test_reasoning_is_apart_by_default_and_else_keeps_its_delimiters(model
     assert answer.text == joined.message.content
 
 
+@pytest.mark.parametrize("model", ["gemma", "mistral"], indirect=True)
+async def test_reasoning_in_special_tokens_is_apart_wherever_it_comes(model):
+    model.say(model.thought, "Yes, ", model.thought, "or no.")
+    for options in ({"reasoning_effort": "none"}, {"tools": TOOLS}):
+        choice = await ask(model, **options)
+        assert (choice.message.content, reasoning_of(choice).count("猫")) == ("Yes, or no.", 2)
+
+
 async def test_with_tool_choice_none_there_is_no_call(model):
     model.say(model.thought, model.call)
     assert not calls_of(await ask(model, tools=TOOLS, tool_choice="none"))
