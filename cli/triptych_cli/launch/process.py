@@ -107,14 +107,16 @@ async def _serve(
 ) -> NoReturn:
     from triptych.telemetry.export import exporting_spans
 
+    signalled: list[int] = []
     try:
         with exporting_spans(name):
             async with service as running:
                 settle_memory(runs_a_tower=name in ("encoder", "worker"))
                 crashed = running.server.tasks.crashed
                 cut_answers = running.cut_answers if name == "gateway" else None
-                await first_of([crashed.wait(), until_told_to_drain(has_supervisor, cut_answers)])
-        status = int(crashed.is_set())
+                told = until_told_to_drain(has_supervisor, cut_answers, signalled)
+                await first_of([crashed.wait(), told])
+        status = signalled[0] if signalled else int(crashed.is_set())
     except StartupError as error:
         print(f"{name}: error: {error}", file=sys.stderr, flush=True)
         status = 1

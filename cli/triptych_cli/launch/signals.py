@@ -44,8 +44,13 @@ class StopAtOnce(SystemExit):
     """An exit for which a supervisor kills its children, and does not let them drain."""
 
 
-async def until_told_to_drain(has_supervisor: bool, cut_answers: Callable[[], None] | None) -> None:
-    """Wait for a service's first stop signal. From then on, another ends the process."""
+async def until_told_to_drain(
+    has_supervisor: bool, cut_answers: Callable[[], None] | None, statuses: list[int]
+) -> None:
+    """Wait for a service's first stop signal. From then on, another ends the process.
+
+    Its exit status joins `statuses`, since a drain whose answers are cut may end the process first.
+    """
     loop = asyncio.get_running_loop()
     must_drain, is_held = asyncio.Event(), asyncio.Event()
 
@@ -56,6 +61,7 @@ async def until_told_to_drain(has_supervisor: bool, cut_answers: Callable[[], No
     def end(status: int) -> None:
         if not cut_answers:
             exit_now(status)
+        statuses.append(status)
         cut_answers()
         loop.call_later(LAST_WORDS_SECONDS, exit_now, status)
 
