@@ -6,6 +6,7 @@
 It needs docling, which is best installed in an environment of its own.
 """
 
+import os
 import sys
 
 from docling.datamodel.base_models import InputFormat
@@ -16,8 +17,10 @@ from docling.pipeline.vlm_pipeline import VlmPipeline
 
 
 def convert(pdf: str, gateway: str = "http://127.0.0.1:8000") -> str:
+    key = os.environ.get("TRIPTYCH_API_KEY")
     engine = ApiVlmEngineOptions(
         url=f"{gateway}/v1/chat/completions",
+        headers={"Authorization": f"Bearer {key}"} if key else {},
         params={"max_tokens": 4096},
         concurrency=8,
         timeout=1800,  # a page takes minutes on a CPU

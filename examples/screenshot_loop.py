@@ -5,6 +5,7 @@ and its new tokens are computed. The default model is far too small to click wel
 """
 
 import json
+import os
 import sys
 
 from PIL import Image, ImageDraw
@@ -38,7 +39,7 @@ def screenshot(clicks: list[str]) -> Image.Image:
 def main(address: str = DEFAULT_ADDRESS) -> None:
     clicks: list[str] = []
     conversation = [message("user", "Click each button once.", [screenshot(clicks)], detail="low")]
-    with Client(address) as client:
+    with Client(address, api_key=os.environ.get("TRIPTYCH_API_KEY")) as client:
         for step in range(1, STEPS + 1):
             answer = client.generate(conversation, tools=[CLICK], tool_choice=CLICK, seed=step)
             [call] = answer.tool_calls

@@ -39,7 +39,8 @@ def pytest_collection_modifyitems(items):
         if SYSTEM_FIXTURES & set(item.fixturenames):
             item.add_marker(pytest.mark.system)
         group = "smolvlm" if "smolvlm" in item.fixturenames else item.module.__name__
-        item.add_marker(pytest.mark.xdist_group(group))
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session", autouse=True)

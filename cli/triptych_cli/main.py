@@ -15,7 +15,7 @@ from triptych.settings import (
     PrefillSettings,
 )
 from triptych_cli.commands.ask import ask
-from triptych_cli.commands.batch import BatchConnection, batch
+from triptych_cli.commands.batch import batch
 from triptych_cli.commands.cache import cache
 from triptych_cli.commands.chat import chat
 from triptych_cli.commands.encode import encode
@@ -27,6 +27,7 @@ from triptych_cli.connection import Connection
 from triptych_cli.doctor import doctor
 from triptych_cli.flags import PlainHelpCommand, with_flags
 from triptych_cli.launch.process import run_service
+from triptych_cli.printing import with_request_id
 from triptych_cli.supervisor import UpSettings
 
 app = typer.Typer(
@@ -38,9 +39,8 @@ app = typer.Typer(
 add_command = app.command(cls=PlainHelpCommand)
 add_service = app.command(cls=PlainHelpCommand, rich_help_panel="One service")
 add_command(with_flags(UpSettings)(up))
-for command in (ask, chat, encode, status, plan, doctor):
+for command in (ask, chat, encode, status, plan, doctor, batch):
     add_command(with_flags(Connection)(command))
-add_command(with_flags(BatchConnection)(batch))
 add_command(health)
 app.add_typer(cache, name="cache")
 
@@ -98,5 +98,7 @@ def worker(settings: CombinedSettings) -> None:
 def main() -> None:
     try:
         app(prog_name="triptych")
-    except (StartupError, TriptychError) as error:
+    except StartupError as error:
         sys.exit(f"error: {error}")
+    except TriptychError as error:
+        sys.exit(f"error: {with_request_id(error)}")

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from triptych import v1 as pb
 from triptych.client import Answer
+from triptych.errors import TriptychError
 
 
 def print_answer(responses: Iterable[pb.GenerateResponse]) -> Answer:
@@ -28,20 +29,33 @@ def print_answer(responses: Iterable[pb.GenerateResponse]) -> Answer:
 
 
 def print_timings(answer: Answer) -> None:
-    """Draw a bar for each stage's time, on standard error."""
+    """Draw a bar for each stage's waiting and work, on standard error."""
     timings, usage = answer.timings, answer.usage
     stages = [
-        ("prepare", timings.prepare_seconds, ""),
-        ("encode", timings.encode_seconds, ""),
+        ("prepare", timings.prepare_seconds, 0.0, ""),
+        ("workers", 0.0, timings.worker_wait_seconds, ""),
+        ("encode", timings.encode_seconds, timings.encode_wait_seconds, ""),
         (
             "prefill",
             timings.prefill_seconds,
+            timings.prefill_wait_seconds,
             f"{usage.prompt_tokens} tokens, {usage.cached_tokens} cached",
         ),
-        ("decode", timings.decode_seconds, f"{usage.completion_tokens - 1} tokens"),
+        (
+            "decode",
+            timings.decode_seconds,
+            timings.decode_wait_seconds,
+            f"{usage.completion_tokens - 1} tokens",
+        ),
     ]
-    longest = max(seconds for _, seconds, _ in stages)
-    print(file=sys.stderr)
-    for name, seconds, note in stages:
-        bar = "#" * round(30 * seconds / longest)
-        print(f"{name:8}{seconds:7.2f} s  {bar} {note}".rstrip(), file=sys.stderr)
+    scale = 30 / max(work + wait for _, work, wait, _ in stages)
+    print(f"\n{'work':>17}{'wait':>9}", file=sys.stderr)
+    for name, work, wait, note in stages:
+        bar = "." * round(scale * wait) + "#" * round(scale * work)
+        print(f"{name:8}{work:7.2f} s{wait:7.2f} s  {bar} {note}".rstrip(), file=sys.stderr)
+
+
+def with_request_id(error: Exception) -> str:
+    """The message, and what the server's operator needs to find the request."""
+    request_id = error.request_id if isinstance(error, TriptychError) else ""
+    return f"{error} (request {request_id})" if request_id else str(error)

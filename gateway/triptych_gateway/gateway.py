@@ -15,6 +15,7 @@ from triptych.protocol.prompts import check_token_ids
 from triptych.rpc.admission import Reservation
 from triptych.rpc.tasks import BackgroundTasks
 from triptych.settings import FrontSettings
+from triptych.telemetry.requests import current_request
 from triptych_gateway.fleet.fleet import Fleet
 from triptych_gateway.fleet.needs import WorkerNeeds
 from triptych_gateway.fleet.replica import STAGES
@@ -114,9 +115,15 @@ class Gateway:
         """The embeddings of an image, a video or audio, as a file that can stand in for it."""
         with self._under_way(), self.queues.memory.reserve() as memory:
             item = only_item(await self._preparer.load_images([source], options, memory))
+            current_request().is_admitted = True
             needs = WorkerNeeds(encoder=True)
             encoder = await self._router.least_busy_encoder(needs, item.placeholders.rows)
             return await encoder.export(item)
+
+    async def count_pages(self, document: bytes) -> int:
+        with self.queues.memory.reserve() as memory:
+            memory.add(len(document))
+            return await self._preparer.loader.count_pages(document)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         check_token_ids(token_ids, self._vocabulary_size)
@@ -147,7 +154,6 @@ class Gateway:
     def _under_way(self) -> Iterator[None]:
         """Admits a request that needs workers, and makes a drain wait for it."""
         if self.refuses_requests:
-            self.metrics.count_request("gateway", Unavailable.code)
             raise Unavailable("the server is stopping, and takes no new requests")
         self.active_requests += 1
         try:

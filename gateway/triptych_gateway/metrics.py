@@ -8,11 +8,13 @@ from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
 from triptych.telemetry.buckets import SECONDS_BUCKETS
+from triptych.telemetry.requests import ACCESS_CODES, RequestRecord
 
 # One process's samples by their metric's name, each as its name, its labels and its value.
 Report = dict[str, list[Any]]
 # Every process sees the same workers, so these are not added up.
 FLEET_METRICS = ("triptych_healthy_workers", "triptych_backlog_seconds")
+ANSWER_ROUTES = ("/completions", "/responses", "/messages", "/Generate")
 
 
 class GatewayMetrics:
@@ -25,6 +27,7 @@ class GatewayMetrics:
         )
         self.inter_token = self._seconds("inter_token", "Between the tokens of an answer.")
         self.stage = self._seconds("stage", "Time in each stage, queues included.", "stage")
+        self.wait = self._seconds("wait", "A request's wait for a stage, or for a worker.", "stage")
         self._requests = self._counter("requests", "Finished requests, by gRPC status.", "code")
         self._errors = self._counter("errors", "Failed requests, by where.", "stage", "code")
         self.retries = self._counter(
@@ -38,10 +41,13 @@ class GatewayMetrics:
             "backlog_seconds", "The work that waits for a stage alone, over its rate.", "stage"
         )
 
-    def count_request(self, last_stage: str, code: str) -> None:
-        self._requests.labels(code).inc()
-        if code not in ("OK", "CANCELLED"):
-            self._errors.labels(last_stage, code).inc()
+    def count_request(self, request: RequestRecord) -> None:
+        """Counts one that asked for an answer, or that was turned away whatever it asked for."""
+        code = request.code
+        if request.route.endswith(ANSWER_ROUTES) or code in ACCESS_CODES:
+            self._requests.labels(code).inc()
+            if code not in ("OK", "CANCELLED"):
+                self._errors.labels(request.failed_stage, code).inc()
 
     def report(self) -> Report:
         return {

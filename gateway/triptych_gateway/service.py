@@ -43,6 +43,7 @@ async def serve(
     await gateway.warm_up()
     app = create_app(gateway, settings)
     server.add(GatewayService(gateway))
+    server.calls.on_end = gateway.metrics.count_request
     await server.set_healthy(False)
     if siblings and siblings.index == 0:
         for port in (settings.http_port, settings.grpc_port):

@@ -3,6 +3,7 @@
 PYTHONPATH=sdk/python/gen python sdk/python/example.py 127.0.0.1:50051 cat.jpg "What is this?"
 """
 
+import os
 import sys
 from pathlib import Path
 
@@ -18,8 +19,11 @@ def main(address: str, image_file: str, question: str) -> None:
         messages=[gateway_pb2.Message(role=gateway_pb2.ROLE_USER, parts=parts)],
         sampling=sampling_pb2.Sampling(max_tokens=64, temperature=0),
     )
+    key = os.environ.get("TRIPTYCH_API_KEY")
+    metadata = (("authorization", f"Bearer {key}"),) if key else ()
     with grpc.insecure_channel(address) as channel:
-        for response in gateway_pb2_grpc.GatewayServiceStub(channel).Generate(request):
+        gateway = gateway_pb2_grpc.GatewayServiceStub(channel)
+        for response in gateway.Generate(request, metadata=metadata):
             print(response.text, end="", flush=True)
     print()
 

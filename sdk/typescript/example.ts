@@ -10,7 +10,10 @@ const [address, imageFile, question] = process.argv.slice(2);
 const gateway = createClient(GatewayService, createGrpcTransport({ baseUrl: `http://${address}` }));
 const image = { source: { case: "data", value: readFileSync(imageFile) }, detail: ImageDetail.LOW } as const;
 
-const answer = gateway.generate({
+const key = process.env.TRIPTYCH_API_KEY;
+const headers: Record<string, string> = key ? { authorization: `Bearer ${key}` } : {};
+
+const request = {
   messages: [
     {
       role: Role.USER,
@@ -18,8 +21,8 @@ const answer = gateway.generate({
     },
   ],
   sampling: { maxTokens: 64, temperature: 0 },
-});
-for await (const response of answer) {
+} satisfies Parameters<typeof gateway.generate>[0];
+for await (const response of gateway.generate(request, { headers })) {
   process.stdout.write(response.text);
 }
 process.stdout.write("\n");

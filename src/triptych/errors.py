@@ -1,5 +1,7 @@
 """The errors that cross a process boundary. Code decides by their types, never by their text."""
 
+import re
+from traceback import walk_tb
 from typing import Self
 
 RETRY_AFTER_SECONDS = 2
@@ -11,13 +13,15 @@ class TriptychError(Exception):
     code = "INTERNAL"
     # The workers that were being called when it happened, nearest first.
     peer_addresses: tuple[str, ...] = ()
+    request_id = ""  # on a caller's side: finds the request in the server's logs and traces
+    cause = ""  # what a log may say of it, where `cause_of` could not work that out
 
     @staticmethod
-    def with_code(code: str, message: str) -> "TriptychError":
+    def with_code(code: str, message: str, cause: str = "") -> "TriptychError":
         """An error of the class that stands for that gRPC status."""
         kinds = {kind.code: kind for kind in TriptychError.__subclasses__()}
         error = kinds.get(code, TriptychError)(message)
-        error.code = code
+        error.code, error.cause = code, cause
         return error
 
     def with_peers(self, *addresses: str) -> Self:
@@ -123,6 +127,33 @@ def error_code(error: BaseException) -> str:
     if isinstance(error, TriptychError):
         return error.code
     return "INTERNAL" if isinstance(error, Exception) else "CANCELLED"
+
+
+def cause_of(error: BaseException) -> str:
+    """What a log may say of an error: its message, without anything that came from the request.
+
+    A message may quote a prompt or an answer, so only the words that are written in the functions
+    that raised it are kept. Those of the errors that name a worker or a limit are all safe.
+    """
+    if not isinstance(error, TriptychError):
+        return type(error).__name__ if isinstance(error, Exception) else "the caller left"
+    message = str(error)
+    if isinstance(error, Unavailable | Mismatch | Forbidden | Overloaded | Unauthenticated):
+        return message
+    phrases: set[str] = set()
+    link: BaseException | None = error
+    while link:
+        if isinstance(link, TriptychError) and link.cause:
+            return link.cause
+        for frame, _ in walk_tb(link.__traceback__):
+            phrases.update(each for each in frame.f_code.co_consts if isinstance(each, str))
+        link = link.__context__
+    is_ours = [False] * len(message := message[:1000])
+    for phrase in phrases:
+        for found in re.finditer(re.escape(phrase), message) if len(phrase) > 3 else ():
+            is_ours[found.start() : found.end()] = [True] * len(phrase)
+    kept = "".join(each if ours else "\0" for each, ours in zip(message, is_ours, strict=True))
+    return re.sub("\0+", "...", kept)
 
 
 def drop_traceback(error: BaseException) -> None:

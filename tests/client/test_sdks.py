@@ -1,5 +1,6 @@
 """grpcurl and the generated SDKs, against a live stack."""
 
+import asyncio
 import json
 import os
 import re
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.processes import ROOT, wait_until
+from tests.support.stack import WORKERS, running_stack
 from tests.support.tools import output, tool
 from triptych import Client
 
@@ -65,6 +67,22 @@ def test_the_typescript_sdk(smolvlm, expected):
     make("sdk-typescript")
     output(*npm, "check")
     assert output(*npm, "example", "--", smolvlm.address, PHOTOGRAPH, QUESTION) == expected + "\n"
+
+
+@pytest.mark.system
+@pytest.mark.xdist_group("smolvlm")  # as are the other tests that generate the SDKs
+async def test_the_examples_send_the_key(stack):
+    shared = {role: getattr(stack, role) for role in WORKERS}
+    make("sdk-python"), make("sdk-typescript")
+    async with running_stack(stack.model, running=shared, api_key="secret") as guarded:
+        options = {"detail": "low", "temperature": 0, "max_tokens": 64}
+        answer = await guarded.client.generate(QUESTION, images=[PHOTOGRAPH], **options)
+        environment = os.environ | {"PYTHONPATH": "sdk/python/gen", "TRIPTYCH_API_KEY": "secret"}
+        npm = [tool("npm"), "--silent", "--prefix=sdk/typescript", "run", "example", "--"]
+        for example in (npm, [sys.executable, "sdk/python/example.py"]):
+            command = [*example, guarded.gateway.server.address, PHOTOGRAPH, QUESTION]
+            printed = await asyncio.to_thread(output, *command, env=environment)
+            assert printed.split() == answer.text.split()
 
 
 def test_the_go_sdk_is_generated():

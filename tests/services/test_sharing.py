@@ -98,8 +98,8 @@ async def test_a_small_image_is_in_one_of_the_next_two_batches(tiny, monkeypatch
             for images, waiting in [(large, 7), ([photo(size=(56, 56))], 8)]:
                 answer = stack.client.generate("Hi", images=images, max_tokens=1)
                 asking.append(asyncio.create_task(answer))
-                load = stack.encoder.describe
-                await eventually(lambda: load().load.waiting_requests == waiting)  # noqa: B023
+                [encoder] = stack.encoder.stages
+                await eventually(lambda: len(encoder._batcher.waiting) == waiting)  # noqa: B023
         await asyncio.gather(*asking)
     assert batches.index([4]) <= 2 < len(batches) - 5
 

@@ -2,23 +2,23 @@
 
 import json
 import socket
-import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import httpx2
 
+from triptych.client.clients import is_http
+from triptych.client.http_transport import CONNECT_SECONDS, http_options, reply_error
 from triptych.errors import InvalidRequest, Unavailable
 from triptych.rpc.addresses import join_address, split_address
-from triptych.rpc.security import Tls, bearer
+from triptych.rpc.security import bearer
 from triptych_cli.batch.items import BatchStopped
 from triptych_cli.batch.upload import Upload
 from triptych_cli.connection import Connection
 
 Status = dict[str, Any]  # the body of /status
 
-CONNECT_SECONDS = 10
 STATUS_SECONDS = 15  # the gateway itself waits for several seconds on a frozen worker
 # An answer may take any time, so only TCP's probes can tell that the other host has gone.
 KEEP_ALIVE = [
@@ -61,8 +61,15 @@ class Endpoint:
             )
 
     async def post(self, route: str, upload: Upload) -> httpx2.Response:
-        headers = {"content-length": str(upload.size)}
-        return await self._request("POST", route, content=upload.chunks(), headers=headers)
+        headers = {"content-length": str(upload.size), "x-triptych-keep-alive": "1"}
+        reply = await self._request("POST", route, content=upload.chunks(), headers=headers)
+        match reply.status_code, json_body(reply) if reply.status_code == 202 else None:
+            case 202, {"status": status, "headers": late_headers, "body": body}:
+                late_headers["x-request-id"] = reply.headers.get("x-request-id", "")
+                return httpx2.Response(status, headers=late_headers, json=body)
+            case 202, _:
+                raise Unavailable("it broke before the answer's end")
+        return reply
 
     async def _call(self, method: str, route: str, expected: str, **options: Any) -> dict[str, Any]:
         response = await self._request(method, route, timeout=STATUS_SECONDS, **options)
@@ -70,7 +77,7 @@ class Endpoint:
         if response.is_success and expected in body:
             return body
         kind = InvalidRequest if response.status_code == 400 else Unavailable
-        raise kind(error_message(response))
+        raise kind(str(reply_error(response)))
 
     async def _request(self, method: str, route: str, **options: Any) -> httpx2.Response:
         try:
@@ -80,7 +87,7 @@ class Endpoint:
         if response.status_code == 401:
             raise BatchStopped("the gateway refuses the key; give its --api-key")
         if response.status_code == 403:
-            raise BatchStopped(f"the gateway refuses every request: {error_message(response)}")
+            raise BatchStopped(f"the gateway refuses every request: {reply_error(response)}")
         return response
 
 
@@ -92,39 +99,27 @@ def json_body(response: httpx2.Response) -> dict[str, Any]:
     return {}
 
 
-def error_message(response: httpx2.Response) -> str:
-    match json_body(response):
-        case {"error": {"message": str(message)}}:
-            return message
-    return f"an unexpected reply, with HTTP status {response.status_code}: {response.text[:100]!r}"
-
-
 @asynccontextmanager
 async def connect(connection: Connection) -> AsyncIterator[Endpoint]:
-    """`--gateway` is the URL of the HTTP API or, as for `ask`, the gRPC address."""
-    if connection.gateway.startswith("http://") and _wants_tls(connection):
-        raise BatchStopped("with the flags for TLS, --gateway must begin with https://")
-    if connection.gateway.startswith(("http://", "https://")):
-        url, model = connection.gateway.rstrip("/").removesuffix("/v1"), None
+    """Given a gRPC address, it asks there for the HTTP port."""
+    if is_http(connection.gateway):
+        url, model = connection.gateway, None
         advice = "Start one with `triptych up`, or set --gateway. For TLS, see --ca"
     else:
         url, model = _ask_for_url(connection)
         advice = "If its HTTP port is published as another, give that URL as --gateway"
+    options = http_options(url, connection.tls_files)
     transport = httpx2.AsyncHTTPTransport(
-        verify=_tls_context(connection) if url.startswith("https") else False,
+        verify=options["verify"],
         limits=httpx2.Limits(max_connections=None, max_keepalive_connections=64),
         socket_options=KEEP_ALIVE,
     )
-    try:
-        http = httpx2.AsyncClient(
-            base_url=url,
-            headers={"content-type": "application/json", **dict(bearer(connection.api_key))},
-            timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),
-            transport=transport,
-            trust_env=False,  # a proxy set for model downloads must not carry these
-        )
-    except httpx2.InvalidURL as error:
-        raise BatchStopped(f"--gateway is not a valid URL: {error}") from None
+    http = httpx2.AsyncClient(
+        **options,
+        headers={"content-type": "application/json", **dict(bearer(connection.api_key))},
+        timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),
+        transport=transport,
+    )
     async with http:
         endpoint = Endpoint(url, http)
         try:
@@ -143,20 +138,5 @@ def _ask_for_url(connection: Connection) -> tuple[str, str]:
     if connection.gateway.startswith("unix:") or not status.http_port:
         raise BatchStopped("give the URL of this gateway's HTTP API as --gateway")
     host, _ = split_address(connection.gateway)
-    scheme = "https" if _wants_tls(connection) else "http"
+    scheme = "https" if connection.tls_files else "http"
     return f"{scheme}://{join_address(host, status.http_port)}", status.model
-
-
-def _wants_tls(connection: Connection) -> bool:
-    return any([connection.tls, connection.ca, connection.client_cert, connection.client_key])
-
-
-def _tls_context(connection: Connection) -> ssl.SSLContext:
-    Tls(connection.ca, connection.client_cert, connection.client_key).credentials()  # checks them
-    try:
-        context = ssl.create_default_context(cafile=connection.ca)
-        if connection.client_cert:
-            context.load_cert_chain(connection.client_cert, connection.client_key, password="")
-    except ssl.SSLError as error:
-        raise BatchStopped(f"--ca, --client-cert or --client-key is wrong: {error}") from None
-    return context

@@ -16,6 +16,7 @@ PAGE_MARK = "#page="  # between a file's path and a page's number, as in a link 
 INVALID = InvalidRequest.code.lower()
 ANSWER_CUT = "answer_cut"
 UNREADABLE = "unreadable"
+PROXY_LIMIT = "proxy_limit"
 PERMANENT_CODES = (INVALID, ANSWER_CUT, "context_length_exceeded")
 
 

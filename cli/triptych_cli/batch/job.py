@@ -127,7 +127,7 @@ class Dispatcher:
             return "", Outcome.failure(UNREADABLE, f"it cannot be read: {error.strerror}")
         except FileChanged:
             return "", Outcome.failure(UNREADABLE, "it changed while it was being read")
-        self._faults_in_a_row = self._faults_in_a_row + 1 if outcome.is_transient else 0
+        self._faults_in_a_row = self._faults_in_a_row + 1 if outcome.is_stack_fault else 0
         return upload.digest, outcome
 
 

@@ -26,6 +26,7 @@ class BatchProgress:
         self.answered = 0
         self.failed = 0
         self.cut = 0  # answers that the length limit ended
+        self.retries = 0
         self.earlier = 0  # of the answered and the failed, those that an earlier run recorded
         self.unmatched = 0  # earlier answers whose file or line is not in the input
         self._began = self._logged = time.monotonic()
@@ -79,6 +80,8 @@ class BatchProgress:
         if new := self.done - self.earlier:
             took = timedelta(seconds=round(seconds))
             sentences.append(f"This run took {took}, at {_rate_text(new / seconds)}.")
+        if self.retries:
+            sentences.append(f"Requests that were sent again: {self.retries:,}.")
         if self.cut:
             sentences.append(f"The length limit cut {self.cut:,} of the answers.")
         if self.unmatched:

@@ -10,7 +10,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from triptych_cli.batch.items import PERMANENT_CODES
+from triptych_cli.batch.items import PERMANENT_CODES, PROXY_LIMIT
 
 OTHER_MODEL = "another model, or the same in another dtype"
 ID_PREFIX = "batch_req_"
@@ -34,6 +34,11 @@ class Outcome:
     @property
     def is_transient(self) -> bool:
         return self.error is not None and self.error["code"] not in PERMANENT_CODES
+
+    @property
+    def is_stack_fault(self) -> bool:
+        """Whether this run may fare better with it, as it would not against a proxy's limit."""
+        return self.error is not None and self.error["code"] not in (*PERMANENT_CODES, PROXY_LIMIT)
 
 
 @dataclass(frozen=True)

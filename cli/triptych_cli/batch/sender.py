@@ -9,9 +9,10 @@ from typing import Any, NoReturn
 
 import httpx2
 
+from triptych.client.http_transport import reply_error
 from triptych.errors import RETRY_AFTER_SECONDS, InvalidRequest, Unavailable
-from triptych_cli.batch.endpoint import Endpoint, error_message, json_body
-from triptych_cli.batch.items import ANSWER_CUT, INVALID, BatchItem, BatchStopped
+from triptych_cli.batch.endpoint import Endpoint, json_body
+from triptych_cli.batch.items import ANSWER_CUT, PROXY_LIMIT, BatchItem, BatchStopped
 from triptych_cli.batch.progress import BatchProgress
 from triptych_cli.batch.results import Outcome, fingerprint_change, is_cut
 from triptych_cli.batch.upload import Upload
@@ -82,7 +83,7 @@ class Sender:
         while True:
             await self._is_up.wait()
             outcome, headers = await self._send_once(item, upload)
-            if not outcome.is_transient:
+            if not outcome.is_stack_fault:
                 return outcome
             is_refusal = outcome.response is not None and outcome.response["status_code"] == 429
             if not is_refusal:
@@ -93,6 +94,7 @@ class Sender:
             usual = RETRY_AFTER_SECONDS if is_refusal else FIRST_PAUSE_SECONDS * 2 ** (failures - 1)
             pause = retry_after(headers.get("retry-after", "")) or usual
             await asyncio.sleep(pause)
+            self._progress.retries += 1
             if is_refusal:  # or all that were refused together would come back together
                 async with self._resending:
                     await asyncio.sleep(RESEND_GAP_SECONDS)
@@ -123,7 +125,8 @@ def retry_after(header: str) -> float | None:
 
 def _outcome(item: BatchItem, response: httpx2.Response, body: dict[str, Any]) -> Outcome:
     status = response.status_code
-    record = {"status_code": status, "request_id": body.get("id"), "body": body}
+    request_id = response.headers.get("x-request-id")
+    record = {"status_code": status, "request_id": request_id, "body": body}
     if status == 200 and ("choices" in body or "output" in body):
         if not (is_cut(body) and item.wants_json):
             return Outcome(record, is_cut=is_cut(body))
@@ -131,11 +134,11 @@ def _outcome(item: BatchItem, response: httpx2.Response, body: dict[str, Any]) -
         message = "the answer reached the length limit before its JSON was complete"
         return Outcome(error={"code": ANSWER_CUT, "message": message, "body": body})
     code = _error_code(status, body)
-    return Outcome.failure(code, error_message(response), record if status != 200 else None)
+    return Outcome.failure(code, str(reply_error(response)), record if status != 200 else None)
 
 
 def _error_code(status: int, body: object) -> str:
     match body:
         case {"error": {"code": str(code)}}:
             return code
-    return INVALID if status in (400, 413) else UNAVAILABLE  # from a proxy
+    return PROXY_LIMIT if status == 413 else UNAVAILABLE  # from a proxy

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from triptych.client import DEFAULT_ADDRESS
 from triptych.errors import InvalidRequest
 from triptych.media.pages import select_pages
 from triptych_cli.batch.sources.question import MOST_PAGES, FileQuestion, kind_by_name
@@ -22,13 +21,6 @@ if TYPE_CHECKING:
 EXIT_STOPPED = 1
 EXIT_SOME_FAILED = 3  # 2 is a mistake in the flags
 EXIT_INTERRUPTED = 130
-
-
-class BatchConnection(Connection):
-    """The connection flags of `batch`, which speaks HTTP and so takes a URL too."""
-
-    gateway: str = DEFAULT_ADDRESS
-    """The gateway's gRPC host:port, or the URL of its HTTP API."""
 
 
 def batch(

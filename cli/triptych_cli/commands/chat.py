@@ -10,12 +10,13 @@ from triptych.client import message
 from triptych.errors import TriptychError
 from triptych_cli.commands import question as options
 from triptych_cli.connection import Connection
-from triptych_cli.printing import print_answer
+from triptych_cli.printing import print_answer, with_request_id
 
 HELP = (
     "/image, /video or /audio FILE_OR_URL adds it to your next message. "
     "/reset starts again. /quit leaves."
 )
+LEFT_OUT = "That message is left out of the conversation."
 
 
 def chat(
@@ -65,9 +66,9 @@ def chat(
                             answer = print_answer(stream)
                         history = [*asked, message("assistant", answer.text.strip())]
             except (TriptychError, typer.BadParameter) as error:
-                _tell(f"error: {error}. That message is left out of the conversation.")
+                _tell(f"error: {with_request_id(error)}. {LEFT_OUT}")
             except KeyboardInterrupt:
-                _tell("Stopped. That message is left out of the conversation.")
+                _tell(f"Stopped. {LEFT_OUT}")
 
 
 def _clear(lists: Iterable[list[bytes | str]]) -> None:

@@ -16,6 +16,8 @@ COLUMNS = {
     "pid": "pid",
     "device": "device",
     "active": "active_requests",
+    "waiting": "waiting_requests",
+    "backlog, s": "backlog_seconds",
     "leases": "leases",
     "tiles": "tiles_encoded",
 }

@@ -46,7 +46,6 @@ class BlockResponse(AnswerResponse):
         error_response: ErrorResponder,
     ) -> None:
         super().__init__(answer, is_streamed, error_response)
-        self._request_id = ""
         self._system_fingerprint = ""
         self._blocks: list[AnswerBlock] = []
         self._open: AnswerBlock | None = None
@@ -74,7 +73,7 @@ class BlockResponse(AnswerResponse):
     def _failed(self, error: Exception) -> Iterable[Event]: ...
 
     async def _gather(self, first: pb.GenerateResponse) -> ASGIApp:
-        self._request_id, self._system_fingerprint = first.request_id, first.system_fingerprint
+        self._system_fingerprint = first.system_fingerprint
         last = first
         list(self._add(first))
         async for last in self._answer:
@@ -82,7 +81,7 @@ class BlockResponse(AnswerResponse):
         return Response(self._whole_json(last), media_type="application/json")
 
     def _opening_events(self, first: pb.GenerateResponse) -> str:
-        self._request_id, self._system_fingerprint = first.request_id, first.system_fingerprint
+        self._system_fingerprint = first.system_fingerprint
         return self._write(self._started())
 
     def _answer_events(self, response: pb.GenerateResponse) -> str:

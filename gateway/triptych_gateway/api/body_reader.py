@@ -10,11 +10,10 @@ from fastapi import Request
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from triptych.errors import InvalidRequest, TriptychError
+from triptych.errors import InvalidRequest
 from triptych.rpc.admission import QueueLimit, Reservation
 from triptych.settings import MIB, FrontSettings, Limits
 from triptych_gateway.api.json_body import RefusedBody
-from triptych_gateway.metrics import GatewayMetrics
 
 Parsed = TypeVar("Parsed")
 
@@ -28,11 +27,9 @@ class BodyReader:
         self,
         settings: FrontSettings,
         memory: QueueLimit,
-        metrics: GatewayMetrics,
         check_model: Callable[[str | None], None],
     ) -> None:
         self._check_model = check_model
-        self._metrics = metrics
         self._settings = settings
         self._memory = memory
         # Parsing takes several times a body's size, and holds the GIL, so two at once gain nothing.
@@ -47,16 +44,6 @@ class BodyReader:
                 except RefusedBody as error:
                     self._check_model(error.model)
                     raise
-
-    async def read_generation(
-        self, request: Request, parse: Callable[[bytes, Limits], Parsed]
-    ) -> Parsed:
-        """As `read`, but counts a refusal in the metrics, since the pipeline never sees it."""
-        try:
-            return await self.read(request, parse)
-        except TriptychError as error:
-            self._metrics.count_request("gateway", error.code)
-            raise
 
     async def _receive(self, request: Request, memory: Reservation) -> bytes:
         """The deadline is for each MiB, so a slow link succeeds and a trickle does not."""
@@ -91,3 +78,7 @@ class BodyReader:
         limit = self._settings.max_request_bytes
         if size > limit:
             raise HTTPException(413, f"the body is over the limit of {limit} (--max-request-bytes)")
+
+
+def as_it_is(body: bytes, limits: Limits) -> bytes:
+    return body

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import model_validator
+from pydantic import GetJsonSchemaHandler, model_validator
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
@@ -38,6 +38,14 @@ class EmbedBody(JsonObject):
             raise InvalidRequest(f"the body needs exactly one of {', '.join(PARTS)}")
         options = given.get("mm_processor_kwargs")
         return {"part": kinds[0].model_validate(given), "mm_processor_kwargs": options}
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, schema: Any, handler: GetJsonSchemaHandler) -> Any:
+        """The part's fields are the body's own."""
+        described = handler.resolve_ref_schema(handler(schema))
+        if part := described["properties"].pop("part", None):
+            described |= {"anyOf": part["anyOf"], "required": []}
+        return described
 
 
 def read_embed_body(body: bytes, limits: Limits) -> tuple[Embeddable, pb.ProcessorOptions]:

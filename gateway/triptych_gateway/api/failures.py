@@ -15,6 +15,7 @@ from triptych.errors import (
     drop_traceback,
     error_code,
 )
+from triptych.telemetry.requests import current_request
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ HEADERS = {
 
 def reportable(error: Exception) -> TriptychError:
     """The error to tell the client of. One that we did not foresee is logged first."""
+    current_request().fail(error)
     if not isinstance(error, TriptychError):
         logger.error("a request failed", exc_info=error)
     drop_traceback(error)

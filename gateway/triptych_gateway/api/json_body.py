@@ -1,5 +1,6 @@
 """How a JSON body becomes a checked model."""
 
+from collections.abc import Callable
 from difflib import get_close_matches
 from typing import Any, ClassVar, Self
 
@@ -7,6 +8,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    GetJsonSchemaHandler,
     ValidationError,
     model_validator,
 )
@@ -24,6 +26,7 @@ class RefusedBody(InvalidRequest):
 
     def __init__(self, message: str, body: Any) -> None:
         super().__init__(message)
+        self.cause = message  # it names a field and what is wrong with it, and quotes no value
         given = body if isinstance(body, dict) else {}
         self.model = given["model"] if isinstance(given.get("model"), str) else None
         self.field_names = {name for name, value in given.items() if value is not None}
@@ -90,11 +93,19 @@ def only_types(*supported: str, default: str | None = None) -> BeforeValidator:
     return BeforeValidator(check)
 
 
-def text_as_list(kind: str) -> BeforeValidator:
+class Shorthand(BeforeValidator):
+    """Lets a bare string stand for what `expand` makes of it, and says so in the JSON schema."""
+
+    def __init__(self, expand: Callable[[str], object]) -> None:
+        super().__init__(lambda given: expand(given) if isinstance(given, str) else given)
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> Any:
+        return {"anyOf": [{"type": "string"}, handler(schema)]}
+
+
+def text_as_list(kind: str) -> Shorthand:
     """Lets a bare string stand for a list that holds one piece of text, of this `type`."""
-    return BeforeValidator(
-        lambda given: [{"type": kind, "text": given}] if isinstance(given, str) else given
-    )
+    return Shorthand(lambda text: [{"type": kind, "text": text}])
 
 
 def _refusal(reason: str) -> PydanticCustomError:

@@ -12,15 +12,13 @@ from triptych.errors import InvalidRequest
 from triptych.settings import Limits
 from triptych_gateway.api.body_reader import BodyReader
 from triptych_gateway.api.json_body import JsonObject
-from triptych_gateway.api.openai.chat_request import read_chat_request
+from triptych_gateway.api.openai.chat_request import ChatRequest, read_chat_request
 from triptych_gateway.api.openai.errors import error_response
 from triptych_gateway.api.openai.sampling_fields import TokenId
+from triptych_gateway.api.openapi import json_body
 from triptych_gateway.api.stoppable import ComputedResponse
 from triptych_gateway.gateway import Gateway
 from triptych_gateway.request.generation import GenerationRequest
-
-TOKENIZE = "/tokenize"
-DETOKENIZE = "/detokenize"
 
 
 class TokenizeBody(JsonObject):
@@ -72,13 +70,13 @@ def vllm_routes(gateway: Gateway, bodies: BodyReader) -> APIRouter:
             "token_strs": await tokenizer.names(token_ids) if options.return_token_strs else None,
         }
 
-    @routes.post(TOKENIZE)
+    @routes.post("/tokenize", openapi_extra=json_body(TokenizeBody, ChatRequest))
     async def tokenize(request: Request) -> Response:
         options, source = await bodies.read(request, read_tokenize_request)
         gateway.check_model(options.model)
         return ComputedResponse(partial(tokens_of, options, source), error_response)
 
-    @routes.post(DETOKENIZE)
+    @routes.post("/detokenize", openapi_extra=json_body(DetokenizeBody))
     async def detokenize(request: Request) -> dict[str, str]:
         options = await bodies.read(request, DetokenizeBody.read)
         gateway.check_model(options.model)

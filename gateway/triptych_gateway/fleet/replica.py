@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import Context
 
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -99,7 +100,8 @@ class Replica:
         if self._is_closed:
             return
         if not self._poll:
-            self._poll = self._tasks.spawn_isolated(self._run_poll())
+            # In a context of its own, or what it starts would carry the id of whoever asked.
+            self._poll = self._tasks.spawn_isolated(self._run_poll(), Context())
             self._polled_at = time.monotonic()
         await asyncio.wait([self._poll])
 

@@ -1,6 +1,6 @@
 """Every call that the gateway makes to a worker on a request's behalf."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Self
@@ -46,20 +46,22 @@ class WorkerClient:
 
     async def encode(
         self, request: pb.EncodeRequest, files: list[MediaProcessor]
-    ) -> Sequence[pb.EncodedImage]:
+    ) -> pb.EncodeResponse | pb.EncodeInPiecesResponse:
         async with self._call() as metadata:
             stub = pb.EncoderServiceStub(self.replica.channel)
             contents = (each.data_to_send() for each in files)
             if sum(each.file_bytes for each in files) > PIECE_BYTES:
                 pieces = in_pieces(request, contents)
-                return (await stub.EncodeInPieces(pieces, metadata=metadata)).images
+                return await stub.EncodeInPieces(pieces, metadata=metadata)
             request.files.extend(contents)
-            return (await stub.Encode(request, metadata=metadata)).images
+            return await stub.Encode(request, metadata=metadata)
 
-    async def wait_for_embeddings(self, lease_ids: list[str]) -> None:
+    async def wait_for_embeddings(self, lease_ids: list[str]) -> float:
+        """Returns the seconds of work that they took."""
         async with self._call() as metadata:
             stub = pb.TransferServiceStub(self.replica.channel)
-            await stub.Await(pb.AwaitRequest(lease_ids=lease_ids), metadata=metadata)
+            reply = await stub.Await(pb.AwaitRequest(lease_ids=lease_ids), metadata=metadata)
+        return reply.work_seconds
 
     async def export(self, item: MediaItem) -> bytes:
         add_items(encode := pb.EncodeRequest(), [item])

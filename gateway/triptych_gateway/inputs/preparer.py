@@ -59,7 +59,7 @@ class Preparer:
     ) -> None:
         self._served_context = served_context or (lambda: checkpoint.context_tokens)
         self.model_names = list(settings.served_model_name or [checkpoint.name])
-        self._loader = MediaLoader(checkpoint.family, settings)
+        self.loader = MediaLoader(checkpoint.family, settings)
         self._resolution = Resolution.from_settings(checkpoint.family, settings)
         self._checkpoint = checkpoint
         self._settings = settings
@@ -108,7 +108,7 @@ class Preparer:
             await asyncio.to_thread(self._build_prompt, request, images)
 
     async def verify_images(self, prepared: PreparedRequest, memory: Reservation) -> None:
-        await self._loader.verify(prepared.images, memory)
+        await self.loader.verify(prepared.images, memory)
 
     async def load_images(
         self, sources: list[Attachment], options: pb.ProcessorOptions, memory: Reservation
@@ -116,7 +116,7 @@ class Preparer:
         """Reads only their headers. An encoder decodes each, and finds any damage further in."""
         context = self._served_context()
         files = files_for_gateway(sources, options, self._resolution, self._settings, context)
-        return await self._loader.load(files, memory)
+        return await self.loader.load(files, memory)
 
     def _find_images(self, request: GenerationRequest) -> list[Attachment]:
         tool_texts = [tool.name + tool.description + tool.parameters for tool in request.tools]

@@ -9,6 +9,7 @@ from triptych_gateway.fleet.worker_client import WorkerClient
 from triptych_gateway.outputs.answer import AnswerStream
 from triptych_gateway.request.attempt import Attempt
 from triptych_gateway.request.handoff import Handoff
+from triptych_gateway.request.timings import ReportWork
 
 Responses = AsyncIterator[pb.DecodeResponse]
 
@@ -35,7 +36,7 @@ async def _decode(
         feed_id=worker.session.feed.id,
     )
     try:
-        with attempt.stats.stage("decode"), worker.session.feed.subscribe() as fed:
+        with attempt.stats.stage("decode") as report_work, worker.session.feed.subscribe() as fed:
             request.feed_key = fed.key
             async with worker.decode(request) as responses:
                 first = await _take_over(responses, handoff)
@@ -44,7 +45,8 @@ async def _decode(
                 attempt.on_progress()
                 if first:
                     attempt.stats.record_cached(first.cached_tokens)
-                    await _stream(first, responses, fed, answer)
+                    report_work(first.work_seconds)
+                    await _stream(first, responses, fed, answer, report_work)
     finally:
         attempt.remember_cached(worker, answer, answer.token_ids)
 
@@ -62,7 +64,11 @@ async def _take_over(responses: Responses, handoff: Handoff | None) -> pb.Decode
 
 
 async def _stream(
-    first: pb.DecodeResponse, rest: Responses, fed: FeedSubscription, answer: AnswerStream
+    first: pb.DecodeResponse,
+    rest: Responses,
+    fed: FeedSubscription,
+    answer: AnswerStream,
+    report_work: ReportWork,
 ) -> None:
     """The tokens between the call's first and last messages come by the feed."""
 
@@ -71,6 +77,8 @@ async def _stream(
             if response.fed_token_ids:
                 fed.catch_up(response.fed_token_ids)
             answer.extend(response.tokens)
+            if answer.finish_reason:
+                report_work(response.work_seconds)
         if not answer.has_stopped_early:
             await anext(rest, None)  # the call's end, so that the worker does not see a cancel
 

@@ -34,6 +34,7 @@ class Encoding:
         self._pending_leases: dict[WorkerClient, list[str]] = {}
         self._reads_left = len(attempt.answers)
         self._leases = ExitStack()
+        self._work_seconds = 0.0  # of the encoder that had the most
 
     def __enter__(self) -> Self:
         return self
@@ -46,10 +47,11 @@ class Encoding:
         if not self._image_indices:
             self.has_tickets.set()
             return
-        with self._attempt.stats.stage("encode"):
+        with self._attempt.stats.stage("encode") as report_work:
             await self._request_tickets()
             self.has_tickets.set()
             await first_of([self._wait_for_encoders(), self._was_read.wait()])
+            report_work(self._work_seconds)
 
     @asynccontextmanager
     async def read(self) -> AsyncIterator[list[pb.EncodedImage]]:
@@ -89,9 +91,10 @@ class Encoding:
             for encoder, tiles in shares.items()
         )
         for (encoder, tiles), reply in zip(shares.items(), replies, strict=True):
-            for index, share in zip(tiles, reply, strict=True):
+            self._work_seconds = max(self._work_seconds, reply.work_seconds)
+            for index, share in zip(tiles, reply.images, strict=True):
                 self._images[index].segments.extend(share.segments)
-            tickets = [segment.ticket for share in reply for segment in share.segments]
+            tickets = [segment.ticket for share in reply.images for segment in share.segments]
             self._pending_leases[encoder] = [
                 ticket.lease_id for ticket in tickets if ticket.embedding.pending
             ]
@@ -116,8 +119,9 @@ class Encoding:
         return request, add_items(request, (items[index] for index in tiles))
 
     async def _wait_for_encoders(self) -> None:
-        await all_of(
+        seconds = await all_of(
             encoder.wait_for_embeddings(lease_ids)
             for encoder, lease_ids in self._pending_leases.items()
             if lease_ids
         )
+        self._work_seconds = max([self._work_seconds, *seconds])

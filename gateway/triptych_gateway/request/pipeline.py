@@ -69,6 +69,7 @@ class Pipeline:
             stats.record_prepared(prepared)
             answers = self._open_answers(request, prepared, stats)
             with self.queues.admit(prepared) as admission:
+                stats.record_admitted()
                 active = ActiveRequest(prepared, answers, stats, admission, self.tasks)
                 await self.recovery.run(active, _run_stages)
 

@@ -11,7 +11,7 @@ async def prefill(
     attempt: Attempt, answer: AnswerStream, encoding: Encoding, handoff: Handoff
 ) -> None:
     """After a failover, the answer so far is read along with the prompt."""
-    with attempt.stats.stage("prefill"):
+    with attempt.stats.stage("prefill") as report_work:
         async with encoding.read() as images:
             request = pb.PrefillRequest(
                 request_id=attempt.stats.request_id,
@@ -24,6 +24,7 @@ async def prefill(
             )
             attempt.remember_cached(handoff.source, answer)
             reply = await handoff.source.prefill(request)
+        report_work(reply.work_seconds)
     if reply.handoff.HasField("ticket"):
         # Once its client has a token, no other model can take the answer over.
         attempt.placement.check_can_decode()

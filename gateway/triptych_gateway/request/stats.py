@@ -1,23 +1,21 @@
 """What one request leaves in traces, metrics and logs, and tells its client of itself."""
 
-import secrets
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from triptych import v1 as pb
 from triptych.multimodal.messages import span_attributes
 from triptych.protocol.names import finish_name
-from triptych.telemetry.logs import logged_request
+from triptych.telemetry.requests import current_request
 from triptych.telemetry.tracing import span
 from triptych_gateway.metrics import GatewayMetrics
 from triptych_gateway.outputs.outbox import Send
 from triptych_gateway.request.generation import PreparedRequest
+from triptych_gateway.request.timings import ReportWork, RequestTimer
 
 Fingerprint = Callable[[pb.ModelIdentity], str]
 
-STAGES_IN_ORDER = ("prepare", "encode", "prefill", "decode")
 SAMPLING_ATTRIBUTES = (
     "frequency_penalty",
     "max_tokens",
@@ -39,16 +37,14 @@ class RequestStats:
         self.model = pb.ModelIdentity()  # of the workers that answer
         self._fingerprint = fingerprint
         self._send = send
-        self.request_id = secrets.token_hex(12)
+        self._record = current_request()
+        self.request_id = self._record.own_id  # by which workers know its calls from any other's
         self._metrics = metrics
-        self._timings = pb.Timings()
+        self._timer = RequestTimer()
         self._usage = pb.Usage()
         self._choices = 1
         self._finish_reasons: dict[int, str] = {}  # by choice
         self._last_token_at: dict[int, float] = {}  # by choice
-        self._failed_stage = "gateway"
-        self._open_stages: Counter[str] = Counter()
-        self._encode_ended_at = 0.0
         self._started = time.perf_counter()
 
     @contextmanager
@@ -60,42 +56,36 @@ class RequestStats:
             "gen_ai.response.model": model,
             "gen_ai.response.id": self.request_id,
         }
-        with (
-            span(f"chat {model}", attributes) as self._span,
-            logged_request(self.request_id, self._end),
-        ):
-            yield
+        with span(f"chat {model}", attributes) as self._span:
+            try:
+                yield
+            finally:
+                self._end()
 
-    def _end(self, code: str) -> None:
-        self._metrics.count_request(self._failed_stage, code)
+    def _end(self) -> None:
+        seconds = self._timer.seconds()
+        self._record.figures = {each.name: count for each, count in self._usage.ListFields()}
+        self._record.figures |= seconds
+        self._span.set_attributes({f"triptych.{name}": each for name, each in seconds.items()})
+        self._span.set_attribute("triptych.request.id", self._record.id)
+        for name, each in seconds.items():
+            if name.endswith("_wait_seconds") and each:
+                self._metrics.wait.labels(name.removesuffix("_wait_seconds")).observe(each)
 
     @contextmanager
-    def stage(self, name: str) -> Iterator[None]:
-        """Traces and times a stage. Of several answers or attempts, the longest is reported."""
+    def stage(self, name: str) -> Iterator[ReportWork]:
+        """Traces and times a stage. Yields what takes its worker's account of that time."""
         started = time.perf_counter()
-        self._open_stages[name] += 1
         try:
-            with span(name):
-                yield
+            with span(name), self._timer.stage(name) as report_work:
+                yield report_work
         except Exception:
-            self._failed_stage = name
+            self._record.failed_stage = name
             raise
-        finally:
-            self._open_stages[name] -= 1
-        ended = time.perf_counter()
-        if name == "encode":
-            self._encode_ended_at = ended
-        elif name == "prefill":
-            # It may begin during the encode. Only what is left of it then delays the answer.
-            started = max(started, self._encode_ended_at)
-        seconds = ended - started
-        field = f"{name}_seconds"
-        setattr(self._timings, field, max(seconds, getattr(self._timings, field)))
-        self._metrics.stage.labels(name).observe(seconds)
+        self._metrics.stage.labels(name).observe(time.perf_counter() - started)
 
     def current_stage(self) -> str:
-        """Stages overlap, and the earliest is the one that the others wait for."""
-        return next((name for name in STAGES_IN_ORDER if self._open_stages[name]), "waiting")
+        return self._timer.current_stage or "waiting"
 
     def record_cached(self, tokens: int) -> None:
         """Only the call that gives the request's first token counts."""
@@ -108,8 +98,14 @@ class RequestStats:
         self._usage.reasoning_tokens += 1
 
     def record_retry(self) -> None:
-        self._metrics.retries.labels(self._failed_stage).inc()
-        self._failed_stage = "gateway"
+        self._metrics.retries.labels(self._record.failed_stage).inc()
+        self._record.failed_stage = "gateway"
+
+    def record_failed_attempt(self) -> None:
+        self._timer.write_off_attempt(max(self._last_token_at.values(), default=self._started))
+
+    def record_admitted(self) -> None:
+        self._record.is_admitted = True
 
     def record_prepared(self, prepared: PreparedRequest) -> None:
         self._choices = len(prepared.samplings)
@@ -134,17 +130,17 @@ class RequestStats:
         self._send(response)
 
     def _complete_first(self, response: pb.GenerateResponse) -> None:
-        response.request_id = self.request_id
+        response.request_id = self._record.id
         response.system_fingerprint = self._fingerprint(self.model)
         seconds = time.perf_counter() - self._started
         self._metrics.first_token.observe(seconds)
         self._span.set_attribute("gen_ai.response.time_to_first_chunk", seconds)
 
     def _complete_last(self, response: pb.GenerateResponse) -> None:
-        response.request_id = self.request_id
+        response.request_id = self._record.id
         response.system_fingerprint = self._fingerprint(self.model)
         response.usage.CopyFrom(self._usage)
-        response.timings.CopyFrom(self._timings)
+        response.timings.CopyFrom(pb.Timings(**self._timer.seconds()))
         reasons = [reason for _, reason in sorted(self._finish_reasons.items())]
         self._span.set_attribute("gen_ai.response.finish_reasons", reasons)
         self._span.set_attribute("gen_ai.usage.output_tokens", self._usage.completion_tokens)

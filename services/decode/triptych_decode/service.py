@@ -6,6 +6,7 @@ from contextlib import aclosing, asynccontextmanager, closing
 from triptych import v1 as pb
 from triptych.rpc.interceptor import Context
 from triptych.settings import DecodeSettings
+from triptych.telemetry.requests import current_request
 from triptych.workers.backends.interface import Backend, GenerationJob
 from triptych.workers.backends.loading import load_backend
 from triptych.workers.worker import Worker
@@ -25,7 +26,8 @@ class DecodeService(pb.DecodeServiceServicer):
     ) -> AsyncIterator[pb.DecodeResponse]:
         worker = self._worker
         context_tokens = self._backend.context_tokens
-        with worker.handling(request.request_id, len(request.prompt.token_ids)) as queued_tokens:
+        prompt_tokens, work = len(request.prompt.token_ids), current_request().work
+        with worker.handling(pb.STAGE_DECODE, request.request_id, prompt_tokens) as queued_tokens:
             job = await GenerationJob.read(
                 request, worker.checkpoint, context_tokens, worker.settings
             )
@@ -35,6 +37,7 @@ class DecodeService(pb.DecodeServiceServicer):
                     async for response in stream:
                         # What it found cached is shared with other answers, and takes no more.
                         queued_tokens.release(response.cached_tokens)
+                        response.work_seconds = work.seconds
                         if fed:
                             response.fed_token_ids.extend(fed.token_ids)
                         yield response

@@ -7,7 +7,8 @@ from enum import Enum, auto
 
 from triptych import v1 as pb
 from triptych.memory.allocator import Allocator
-from triptych.workers.rates import BusyClock, RecentRate
+from triptych.telemetry.work import BusyClock
+from triptych.workers.rates import RecentRate
 
 
 class Queue(Enum):

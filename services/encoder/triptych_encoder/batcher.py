@@ -13,9 +13,10 @@ from triptych.errors import InvalidRequest, TriptychError
 from triptych.memory.allocator import Allocator
 from triptych.multimodal.item import Pixels, TowerInput
 from triptych.runner.vision.tower import VisionTower
+from triptych.telemetry.requests import current_request
+from triptych.telemetry.work import BusyClock, WorkClock
 from triptych.transfer.leases import Outcome
 from triptych.workers.device import Device
-from triptych.workers.rates import BusyClock
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ class EncodeJob:
     key: bytes
     input: "TowerInput | None"  # until it has been encoded
     rows: list[int]
-    claims: int = 0
+    claims: list[WorkClock] = field(default_factory=list)  # a request's clock for each
     request_rows: float = math.inf  # of the smallest request that has claimed it
     started: asyncio.Event = field(default_factory=asyncio.Event)
     outcome: Outcome = field(default_factory=asyncio.Future)
@@ -61,6 +62,7 @@ class Batcher:
         self._clock = clock
         self.waiting: deque[EncodeJob] = deque()
         self._jobs: dict[bytes, EncodeJob] = {}  # waiting or running
+        self._running: list[EncodeJob] = []
         self._tower = tower
         self._allocator = allocator
         self._device = device
@@ -96,15 +98,17 @@ class Batcher:
         rows = job.rows if job else self._allocator.find(key)
         claim = Claim(rows or [], job)
         self._allocator.retain(claim.rows)
+        work = current_request().work
+        work.is_in_batch = lambda: any(work in each.claims for each in self._running)
         if job:
-            job.claims += 1
+            job.claims.append(work)
             job.request_rows = min(job.request_rows, request_rows)
         try:
             yield claim
         finally:
             self._allocator.release(claim.rows)
             if job:
-                job.claims -= 1
+                job.claims.remove(work)
                 if not job.claims and not job.started.is_set():
                     self.waiting.remove(job)
                     self._end(
@@ -140,7 +144,8 @@ class Batcher:
         inputs = [job.input for job in batch]
         destinations = [job.rows for job in batch]
         try:
-            await self._device.run(self._tower.encode, inputs, destinations)
+            with self._timing(batch):
+                await self._device.run(self._tower.encode, inputs, destinations)
         except Exception as error:
             await self._device.run(self._tower.check_device)
             if len(batch) == 1:
@@ -157,6 +162,17 @@ class Batcher:
         # traceback holds the failed batch's memory.
         for job in batch:
             await self._encode([job])
+
+    @contextmanager
+    def _timing(self, batch: list[EncodeJob]) -> Iterator[None]:
+        """By the tower's own time, since its thread may first be busy with another stage."""
+        self._running, before = batch, self._tower.seconds
+        try:
+            yield
+        finally:
+            self._running = []
+            for work in {work for job in batch for work in job.claims}:
+                work.add(self._tower.seconds - before)
 
     def _end(self, job: EncodeJob, error: TriptychError | None) -> None:
         del self._jobs[job.key]

@@ -18,6 +18,7 @@ from triptych.multimodal.processor import DECODES_AT_ONCE
 from triptych.protocol.prompts import check_image_tokens
 from triptych.rpc.admission import Reservation
 from triptych.rpc.tasks import all_of
+from triptych.telemetry.requests import current_request
 from triptych.telemetry.tracing import span
 from triptych_encoder.backlog import EncoderBacklog, Queue
 from triptych_encoder.batcher import Batcher, Claim
@@ -91,7 +92,7 @@ class CacheLookup:
     @asynccontextmanager
     async def _reserve(self, count: int) -> AsyncIterator[list[int]]:
         async with AsyncExitStack() as held:
-            with self._backlog.waiting(Queue.POOL, count):
+            with self._backlog.waiting(Queue.POOL, count), span("queue"):
                 rows = await held.enter_async_context(self._allocator.reserve(count))
             yield rows
 
@@ -109,7 +110,11 @@ class CacheLookup:
         processor = units.item.processor
         share = await processor.context.pixel_memory.take(processor.memory_bytes(units), memory)
         try:
-            with naming_in_errors(units.item.name), self._backlog.clock.running():
+            with (
+                naming_in_errors(units.item.name),
+                self._backlog.clock.running(),
+                current_request().work.running(),
+            ):
                 inputs = await processor.pixels(units, partial(self._read_store, units.unit_rows))
         except BaseException:
             share.shrink_to(0)

@@ -25,6 +25,7 @@ from triptych.runner.vision.export import export_file
 from triptych.runner.vision.selection import speed_up_tower
 from triptych.runner.vision.tower import VisionTower
 from triptych.settings import EncoderSettings
+from triptych.telemetry.requests import current_request
 from triptych.telemetry.tracing import span
 from triptych.workers.worker import Worker
 from triptych_encoder.backlog import EncoderBacklog
@@ -78,7 +79,8 @@ class EncoderService(pb.EncoderServiceServicer):
         self, pieces: AsyncIterator[pb.EncodeInPiecesRequest], context: Context
     ) -> pb.EncodeInPiecesResponse:
         request, files = await join_pieces(pieces, self._loader.context.settings.max_request_bytes)
-        return pb.EncodeInPiecesResponse(images=(await self._encode(request, files)).images)
+        reply = await self._encode(request, files)
+        return pb.EncodeInPiecesResponse(images=reply.images, work_seconds=reply.work_seconds)
 
     async def _encode(self, request: pb.EncodeRequest, files: list[bytes]) -> pb.EncodeResponse:
         # In a task of its own, because a deferred encode outlives its call.
@@ -107,7 +109,6 @@ class EncoderService(pb.EncoderServiceServicer):
             backend=pb.BACKEND_HF,
             capabilities=pb.Capabilities(max_image_tokens=self._pool.allocator.capacity),
             load=pb.Load(
-                waiting_requests=len(self._batcher.waiting) + self._pool.allocator.waiting,
                 tiles_encoded=self._tower.tiles_encoded,
                 batches=self._batcher.batches,
                 work=pb.Work(encoder_seconds=self._tower.seconds),
@@ -145,7 +146,8 @@ class EncoderService(pb.EncoderServiceServicer):
                     await _wait_until_encoded(every_claim)
                 images = self._issue_tickets(request, image_units, claims)
                 if not reply.done():
-                    reply.set_result(pb.EncodeResponse(images=images))
+                    seconds = current_request().work.seconds
+                    reply.set_result(pb.EncodeResponse(images=images, work_seconds=seconds))
                 if request.defer:
                     await first_of(
                         [_wait_until_encoded(every_claim), self._wait_until_released(images)]
@@ -163,12 +165,13 @@ class EncoderService(pb.EncoderServiceServicer):
         Yields each image's units, and the claims on them.
         """
         with (
-            self._worker.handling(request.request_id) as in_queue,
+            self._worker.handling(pb.STAGE_ENCODER, request.request_id) as in_queue,
             self._queued_bytes.reserve() as in_memory,
         ):
-            images = await self._loader.load(
-                files_for_encoder(request, files, self._resolution), in_memory
-            )
+            with current_request().work.running():
+                images = await self._loader.load(
+                    files_for_encoder(request, files, self._resolution), in_memory
+                )
             image_units = _requested_units(request, images)
             in_queue.add_leaving_room(sum(units.rows for units in image_units))
             async with self._cache_lookup.claimed(

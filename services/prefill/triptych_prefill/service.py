@@ -24,7 +24,7 @@ class PrefillService(pb.PrefillServiceServicer):
     async def Prefill(self, request: pb.PrefillRequest, context: Context) -> pb.PrefillResponse:
         worker = self._worker
         context_tokens = self._backend.context_tokens
-        with worker.handling(request.request_id, len(request.prompt.token_ids)):
+        with worker.handling(pb.STAGE_PREFILL, request.request_id, len(request.prompt.token_ids)):
             job = await GenerationJob.read(
                 request, worker.checkpoint, context_tokens, worker.settings
             )

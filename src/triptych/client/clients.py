@@ -1,9 +1,11 @@
 """The blocking client and the asyncio client."""
 
 import asyncio
+import re
 import sys
 from collections.abc import AsyncGenerator, Generator, Mapping
-from typing import Any, Self, Unpack
+from contextlib import aclosing
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
 
 from triptych import v1 as pb
 from triptych.client.conversation import (
@@ -18,31 +20,39 @@ from triptych.client.conversation import (
     embed_video_request,
     generate_request,
 )
-from triptych.rpc.calls import calling, open_blocking_channel, open_channel
+from triptych.client.grpc_transport import AsyncGrpcTransport, GrpcTransport, Metadata
 from triptych.rpc.security import Tls, bearer
 
+if TYPE_CHECKING:
+    from triptych.client.http_transport import AsyncHttpTransport, HttpTransport
+
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+Reply = TypeVar("Reply")
 
 
-class _CallOptions:
-    """The timeout and metadata of a client's calls. Calling it gives a stub's keyword arguments."""
+def is_http(address: str) -> bool:
+    return address.startswith(("http://", "https://"))
 
-    def __init__(self, timeout: float | None, api_key: str | None) -> None:
-        self._timeout = timeout
-        self._metadata = bearer(api_key)
 
-    def __call__(self) -> dict[str, Any]:
-        metadata = self._metadata
-        if "opentelemetry.trace" in sys.modules:  # join the caller's trace
-            from triptych.telemetry.tracing import trace_metadata
+def _method(response_type: type) -> str:
+    return response_type.__name__.removesuffix("Response")
 
-            metadata += trace_metadata()
-        return {"timeout": self._timeout, "metadata": metadata}
+
+def _metadata(key: Metadata, request_id: str | None = None) -> Metadata:
+    metadata = key
+    if request_id:
+        metadata += (("x-request-id", re.sub("[^!-~]", "_", request_id[:128])),)
+    if "opentelemetry.trace" in sys.modules:  # join the caller's trace
+        from triptych.telemetry.tracing import trace_metadata
+
+        metadata += trace_metadata()
+    return metadata
 
 
 class Client:
     """A blocking client for the gateway.
 
+    `address` is its gRPC host:port, or the URL of its HTTP API.
     A failed call raises `TriptychError`. `timeout` is in seconds, for a whole answer.
     """
 
@@ -53,20 +63,21 @@ class Client:
         api_key: str | None = None,
         tls: Tls | None = None,
     ) -> None:
-        self._options = _CallOptions(timeout, api_key)
-        self._channel = open_blocking_channel(address, tls)
-        self._gateway = pb.GatewayServiceStub(self._channel)
+        self._key = bearer(api_key)
+        self._transport: GrpcTransport | HttpTransport
+        if is_http(address):
+            from triptych.client import http_transport  # slow to import
+
+            self._transport = http_transport.HttpTransport(address, timeout, tls)
+        else:
+            self._transport = GrpcTransport(address, timeout, tls)
 
     def stream(
         self, prompt: Conversation, **options: Unpack[Options]
     ) -> Generator[pb.GenerateResponse]:
         """Yield the answer as it is generated. Closing the generator cancels the request."""
-        call = self._gateway.Generate(generate_request(prompt, options), **self._options())
-        try:
-            with calling():
-                yield from call
-        finally:
-            call.cancel()
+        metadata = _metadata(self._key, options.pop("request_id", None))
+        yield from self._transport.call("Generate", generate_request(prompt, options), metadata)
 
     def generate(self, prompt: Conversation, **options: Unpack[Options]) -> Answer:
         return Answer.join(list(self.stream(prompt, **options)))
@@ -90,26 +101,25 @@ class Client:
         """As `embed`, for a file to give among `audios`."""
         return self._embed(embed_audio_request(audio))
 
-    def _embed(self, request: pb.EmbedRequest) -> bytes:
-        with calling():
-            return self._gateway.Embed(request, **self._options()).safetensors
-
     def status(self) -> pb.StatusResponse:
-        with calling():
-            return self._gateway.Status(pb.StatusRequest(), **self._options())
+        return self._call(pb.StatusRequest(), pb.StatusResponse)
 
     def measure_links(self) -> list[pb.Link]:
-        with calling():
-            request = pb.MeasureLinksRequest()
-            return list(self._gateway.MeasureLinks(request, **self._options()).links)
+        return list(self._call(pb.MeasureLinksRequest(), pb.MeasureLinksResponse).links)
 
     def clear_caches(self) -> int:
         """Empty every worker's caches, and return how many workers there are."""
-        with calling():
-            return self._gateway.ClearCaches(pb.ClearCachesRequest(), **self._options()).workers
+        return self._call(pb.ClearCachesRequest(), pb.ClearCachesResponse).workers
 
     def close(self) -> None:
-        self._channel.close()
+        self._transport.close()
+
+    def _embed(self, request: pb.EmbedRequest) -> bytes:
+        return self._call(request, pb.EmbedResponse).safetensors
+
+    def _call(self, request: object, kind: type[Reply]) -> Reply:
+        [reply] = self._transport.call(_method(kind), request, _metadata(self._key))
+        return cast(Reply, reply)
 
     def __enter__(self) -> Self:
         return self
@@ -128,21 +138,23 @@ class AsyncClient:
         api_key: str | None = None,
         tls: Tls | None = None,
     ) -> None:
-        self._options = _CallOptions(timeout, api_key)
-        self._channel = open_channel(address, tls)
-        self._gateway = pb.GatewayServiceStub(self._channel)
+        self._key = bearer(api_key)
+        self._transport: AsyncGrpcTransport | AsyncHttpTransport
+        if is_http(address):
+            from triptych.client import http_transport
+
+            self._transport = http_transport.AsyncHttpTransport(address, timeout, tls)
+        else:
+            self._transport = AsyncGrpcTransport(address, timeout, tls)
 
     async def stream(
         self, prompt: Conversation, **options: Unpack[Options]
     ) -> AsyncGenerator[pb.GenerateResponse]:
+        metadata = _metadata(self._key, options.pop("request_id", None))
         request = await asyncio.to_thread(generate_request, prompt, options)  # it reads files
-        call = self._gateway.Generate(request, **self._options())
-        try:
-            with calling():
-                async for response in call:
-                    yield response
-        finally:
-            call.cancel()
+        async with aclosing(self._transport.call("Generate", request, metadata)) as responses:
+            async for response in responses:
+                yield response
 
     async def generate(self, prompt: Conversation, **options: Unpack[Options]) -> Answer:
         return Answer.join([response async for response in self.stream(prompt, **options)])
@@ -165,26 +177,25 @@ class AsyncClient:
     async def embed_audio(self, audio: MediaInput) -> bytes:
         return await self._embed(await asyncio.to_thread(embed_audio_request, audio))
 
-    async def _embed(self, request: pb.EmbedRequest) -> bytes:
-        with calling():
-            return (await self._gateway.Embed(request, **self._options())).safetensors
-
     async def status(self) -> pb.StatusResponse:
-        with calling():
-            return await self._gateway.Status(pb.StatusRequest(), **self._options())
+        return await self._call(pb.StatusRequest(), pb.StatusResponse)
 
     async def measure_links(self) -> list[pb.Link]:
-        with calling():
-            request = pb.MeasureLinksRequest()
-            return list((await self._gateway.MeasureLinks(request, **self._options())).links)
+        return list((await self._call(pb.MeasureLinksRequest(), pb.MeasureLinksResponse)).links)
 
     async def clear_caches(self) -> int:
-        with calling():
-            request = pb.ClearCachesRequest()
-            return (await self._gateway.ClearCaches(request, **self._options())).workers
+        return (await self._call(pb.ClearCachesRequest(), pb.ClearCachesResponse)).workers
 
     async def close(self) -> None:
-        await self._channel.close()
+        await self._transport.close()
+
+    async def _embed(self, request: pb.EmbedRequest) -> bytes:
+        return (await self._call(request, pb.EmbedResponse)).safetensors
+
+    async def _call(self, request: object, kind: type[Reply]) -> Reply:
+        replies = self._transport.call(_method(kind), request, _metadata(self._key))
+        [reply] = [each async for each in replies]
+        return cast(Reply, reply)
 
     async def __aenter__(self) -> Self:
         return self

@@ -58,6 +58,7 @@ class Options(TypedDict, total=False):
     detail: Detail
     mm_processor_kwargs: Mapping[str, Any] | None
     cache_salt: str | None
+    request_id: str | None
     n: int | None
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
@@ -104,6 +105,7 @@ class Answer:
     reasoning: str = ""
     tool_calls: list[pb.ToolCall] = field(default_factory=list)
     system_fingerprint: str = ""  # names the weights and the gateway's defaults
+    request_id: str = ""  # finds it in the server's logs and traces
 
     @classmethod
     def join(cls, responses: Sequence[pb.GenerateResponse]) -> Self:
@@ -130,6 +132,7 @@ class Answer:
             reasoning="".join(response.reasoning for response in responses),
             tool_calls=[call for response in responses for call in response.tool_calls],
             system_fingerprint=last.system_fingerprint,
+            request_id=last.request_id,
         )
 
     def to_message(self) -> pb.Message:

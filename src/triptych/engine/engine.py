@@ -7,6 +7,7 @@ the next plan waiting, so that it does not idle while the loop delivers tokens a
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 
 from triptych.engine.scheduler import BatchLimits, Scheduler
 from triptych.engine.sequence import ALL_TOKENS, Sequence, SequenceState
@@ -49,6 +50,7 @@ class Engine:
         self.scheduler.add(sequence)
         self.scheduler.admit_at_once(sequence)
         self._has_work.set()
+        sequence.work.is_in_batch = partial(self._is_in_batch, sequence)
         try:
             with span("queue"):
                 await sequence.admitted.wait()
@@ -58,6 +60,7 @@ class Engine:
                     raise output
             yield
         finally:
+            sequence.work.is_in_batch = bool  # or the two would keep each other in memory
             sequence.has_ended = True
             self._leaving.add(sequence)
             self._has_work.set()
@@ -106,6 +109,14 @@ class Engine:
             if pause_after_step and self.answer_seconds > before:
                 await pause_after_step(self.answer_seconds - before)
 
+    def _is_in_batch(self, sequence: Sequence) -> bool:
+        if sequence.is_answering:  # which every step takes
+            return sequence.state is SequenceState.RUNNING
+        plans = list(self.scheduler.in_flight)
+        return any(
+            each.sequence is sequence for plan in plans for each in plan.chunks[plan.answers :]
+        )
+
     def _remove_leavers(self) -> None:
         while self._leaving:
             self.scheduler.remove(self._leaving.pop())
@@ -150,6 +161,8 @@ class Engine:
     def _count_work(self, plan: Plan[Sequence], result: StepResult[Sequence]) -> None:
         """Divide a step's time between answers and prompts, in proportion to their tokens."""
         self.preemptions += len(plan.swap_out)
+        for chunk in plan.chunks:
+            chunk.sequence.work.add(result.seconds)
         answer_tokens = sum(each.sequence in result.sampled for each in plan.chunks[: plan.answers])
         tokens = answer_tokens + sum(
             chunk.end - chunk.start

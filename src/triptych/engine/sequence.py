@@ -9,6 +9,7 @@ from enum import Enum, auto
 from triptych.protocol.block_keys import BlockKeys
 from triptych.runner.plan import SequenceData
 from triptych.runner.sampling.transcript import Token
+from triptych.telemetry.work import WorkClock
 
 ALL_TOKENS = sys.maxsize
 
@@ -38,6 +39,7 @@ class Sequence(SequenceData):
     cached_blocks: int = 0  # leading blocks that came from the prefix cache or were offered to it
     loaded: int = ALL_TOKENS  # tokens before the first whose embedding has not come yet
     passed_by: int = 0  # tokens of the later sequences that were admitted while it waited
+    work: WorkClock = field(default_factory=WorkClock)
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
     outputs: asyncio.Queue[Token | Exception] = field(default_factory=asyncio.Queue)
     # If set, it is given the id of each token but the last, in place of `outputs`.

@@ -6,8 +6,10 @@ from dataclasses import replace
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, StartupError
-from triptych.media.budgets import FileBudget, is_safetensors
+from triptych.media.budgets import FileBudget, check_file_size, is_safetensors
+from triptych.media.image.decoding import read_page_headers
 from triptych.media.pdf import is_pdf
+from triptych.media.sandbox.pool import ReaderFile
 from triptych.media.sources import file_bytes, naming_in_errors
 from triptych.models.family import Family
 from triptych.multimodal.audio import AudioProcessor
@@ -79,6 +81,14 @@ class MediaLoader:
                     await item.processor.verify(item, memory)
 
         await all_of(map(verify_one, items))
+
+    async def count_pages(self, data: bytes) -> int:
+        check_file_size(data, len(data), self._settings, "document")
+        if is_pdf(data):
+            reader = ReaderFile(self.context.readers, DocumentProcessor.reader_class, data)
+            return int(await reader.call("count_pages"))
+        count, _ = await self.context.run(read_page_headers, data, self._settings, "1")
+        return count
 
     def _check_counts(self, files: int, pages: int) -> None:
         for count, things, limit in [

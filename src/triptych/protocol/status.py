@@ -18,6 +18,12 @@ def status_document(status: pb.StatusResponse) -> dict[str, Any]:
 
 def _worker(worker: pb.WorkerStatus) -> dict[str, Any]:
     info, load = worker.info, worker.info.load
+    # A combined worker is listed once for each role, and each has its own requests.
+    requests = next(
+        (each for each in load.requests if each.stage == worker.role), pb.StageRequests()
+    )
+    backlog = next((each for each in load.backlogs if each.stage == worker.role), pb.Backlog())
+    rate = backlog.tokens_per_second
     return {
         "role": stage_name(worker.role),
         "address": worker.address,
@@ -32,8 +38,9 @@ def _worker(worker: pb.WorkerStatus) -> dict[str, Any]:
             path.name: {"in_use": path.in_use, "problem": path.problem or None}
             for path in info.fast_paths
         },
-        "active_requests": load.active_requests,
-        "waiting_requests": load.waiting_requests,
+        "active_requests": requests.active,
+        "waiting_requests": requests.waiting,
+        "backlog_seconds": round(backlog.tokens / rate, 1) if rate else None,
         "leases": load.leases,
         "tiles_encoded": load.tiles_encoded if worker.role == pb.STAGE_ENCODER else 0,
         "store_hits": load.store_hits if worker.role == pb.STAGE_ENCODER else 0,

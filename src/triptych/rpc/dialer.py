@@ -5,6 +5,7 @@ import grpc
 from triptych.rpc.calls import open_channel
 from triptych.rpc.security import Tls, bearer
 from triptych.settings import NetworkSettings
+from triptych.telemetry.requests import REQUEST_ID_HEADER, current_request_id
 from triptych.telemetry.tracing import trace_metadata
 
 Metadata = tuple[tuple[str, str], ...]
@@ -40,5 +41,5 @@ class Dialer:
         return open_channel(f"dns:///{address}", self._tls, options)
 
     def metadata(self) -> Metadata:
-        """For every call: the token, and the current trace."""
-        return self._token + trace_metadata()
+        """For every call: the token, the request's id and its trace."""
+        return (*self._token, (REQUEST_ID_HEADER, current_request_id()), *trace_metadata())

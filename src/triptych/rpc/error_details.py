@@ -18,19 +18,23 @@ from triptych.errors import (
 RETRY_TRAILER = "retry-after"
 # The message travels twice, once percent-encoded, and gRPC may refuse over 8 KiB of trailers.
 MAX_MESSAGE_BYTES = 1500
+MAX_CAUSE_BYTES = 300
 
 Trailers = tuple[tuple[str, str | bytes], ...]
 
 
-def to_status(error: TriptychError) -> tuple[grpc.StatusCode, str, Trailers]:
+def to_status(
+    error: TriptychError, request_id: str = "", cause: str = ""
+) -> tuple[grpc.StatusCode, str, Trailers]:
     """The arguments with which a server aborts a call."""
     code = grpc.StatusCode[error.code]
     message = str(error).encode(errors="replace")[:MAX_MESSAGE_BYTES].decode(errors="ignore")
-    detail = pb.ErrorDetail(peer_addresses=error.peer_addresses)
-    trailers: Trailers = ()
+    cause = cause.encode("ascii", "replace")[:MAX_CAUSE_BYTES].decode()
+    detail = pb.ErrorDetail(peer_addresses=error.peer_addresses, request_id=request_id, cause=cause)
+    trailers: Trailers = (("x-request-id", request_id),)
     if isinstance(error, Overloaded):
         detail.retry_after_seconds = RETRY_AFTER_SECONDS
-        trailers = ((RETRY_TRAILER, str(RETRY_AFTER_SECONDS)),)
+        trailers += ((RETRY_TRAILER, str(RETRY_AFTER_SECONDS)),)
     # A proxy may trim the header's copy of the message, which must equal this one.
     status = status_pb2.Status(code=code.value[0], message=message.strip())
     status.details.add().Pack(detail)
@@ -53,7 +57,8 @@ def from_status(failure: grpc.RpcError, callee: str, address: str) -> TriptychEr
     elif code is grpc.StatusCode.UNAVAILABLE and not is_ours:
         error = ConnectionFailed(message)
     else:
-        error = TriptychError.with_code(code.name, message)
+        error = TriptychError.with_code(code.name, message, detail.cause)
+    error.request_id = detail.request_id
 
     nearest = [address] if address else []
     return error.with_peers(*nearest, *detail.peer_addresses)

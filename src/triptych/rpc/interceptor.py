@@ -1,18 +1,22 @@
-"""What happens around every call to one of our services: the token, limits, span and errors."""
+"""What happens around every call to one of our services: its id, token, limits, span and errors."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractContextManager, aclosing, nullcontext
+from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 from google.protobuf import descriptor_pool
 from opentelemetry.trace import SpanKind
 
 from triptych.errors import InvalidRequest, TriptychError, Unauthenticated, drop_traceback
-from triptych.rpc.error_details import Trailers, to_status
+from triptych.rpc.error_details import to_status
 from triptych.rpc.message_limits import parse_message
 from triptych.rpc.security import is_authorised
+from triptych.telemetry.requests import REQUEST_ID_HEADER, RequestRecord, current_request, serving
 from triptych.telemetry.tracing import span
 
 logger = logging.getLogger(__name__)
@@ -30,6 +34,7 @@ TRACED_METHODS = (
     "/Decode",
     "/Transfer",
 )
+Responder = Callable[[Context], Awaitable[Any]]
 
 
 class CallInterceptor(grpc.aio.ServerInterceptor):
@@ -39,9 +44,10 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
         self._token = token
         self._most_fields = most_fields
         self._refusal = f"send the server's {token_flag} as `authorization: Bearer ...`"
+        self.on_end: Callable[[RequestRecord], None] = lambda record: None
 
-    async def _refuse(self, requests: Any, context: Context) -> None:
-        await context.abort(*to_status(Unauthenticated(self._refusal)))
+    async def _refuse(self, context: Context) -> None:
+        raise Unauthenticated(self._refusal)
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
@@ -52,7 +58,8 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
             return handler
         header = dict(handler_call_details.invocation_metadata).get("authorization")
         if not is_authorised(header, self._token):
-            return grpc.stream_unary_rpc_method_handler(self._refuse)  # which reads no message
+            refuse = partial(self._serve, method, self._refuse)  # which reads no message
+            return grpc.stream_unary_rpc_method_handler(refuse)
 
         described = descriptor_pool.Default().FindMethodByName(method.replace("/", "."))
 
@@ -80,20 +87,36 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
                     await context.write(response)
             return None
 
-        async def serve(_: object, context: Context) -> Any:
-            try:
-                with _traced(method, context):
-                    return await respond(context)
-            except grpc.aio.BaseError:
-                raise  # the caller has gone
-            except Exception as error:
-                status = _status_of(error)
-            # gRPC keeps the abort's exception in a cycle, so that must lead to nothing large.
-            return await context.abort(*status)
-
+        serve = partial(self._serve, method, respond)
         if handler.response_streaming:
             return grpc.stream_stream_rpc_method_handler(serve, None, handler.response_serializer)
         return grpc.stream_unary_rpc_method_handler(serve, None, handler.response_serializer)
+
+    async def _serve(self, method: str, respond: Responder, _: object, context: Context) -> Any:
+        record = _record_for(method, context)
+        # In a trailer, because a call whose headers have gone cannot be retried by gRPC's clients.
+        context.set_trailing_metadata([(REQUEST_ID_HEADER, record.id)])
+        try:
+            with _traced(method, context), serving(record):
+                return await _noting_faults(respond(context))
+        except grpc.aio.BaseError:
+            raise  # the caller has gone
+        except Exception as error:
+            drop_traceback(error)
+            ours = error if isinstance(error, TriptychError) else TriptychError(repr(error))
+            status = to_status(ours, record.id, record.cause)
+        finally:
+            self.on_end(record)
+        # gRPC keeps the abort's exception in a cycle, so that must lead to nothing large.
+        return await context.abort(*status)
+
+
+def _record_for(method: str, context: Context) -> RequestRecord:
+    """A worker logs the calls that it counts as requests by itself, when their work ends."""
+    given_id = dict(iter(context.invocation_metadata() or ())).get(REQUEST_ID_HEADER, "")
+    caller = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
+    is_routine = ".GatewayService/" not in method or method.endswith("/Status")
+    return RequestRecord(method, caller, str(given_id), is_routine)
 
 
 def _traced(method: str, context: Context) -> AbstractContextManager[object]:
@@ -103,8 +126,13 @@ def _traced(method: str, context: Context) -> AbstractContextManager[object]:
     return span(method, attributes, SpanKind.SERVER, context.invocation_metadata() or ())
 
 
-def _status_of(error: Exception) -> tuple[grpc.StatusCode, str, Trailers]:
-    if not isinstance(error, TriptychError):
-        logger.error("a call failed", exc_info=error)
-    drop_traceback(error)
-    return to_status(error if isinstance(error, TriptychError) else TriptychError(repr(error)))
+async def _noting_faults(responding: Awaitable[Any]) -> Any:
+    try:
+        return await responding
+    except grpc.aio.BaseError:
+        current_request().fail(asyncio.CancelledError())
+        raise
+    except Exception as error:
+        if not isinstance(error, TriptychError):
+            logger.exception("a call failed")
+        raise

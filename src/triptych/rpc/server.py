@@ -41,8 +41,9 @@ class Server:
         self._settings = settings
         self._health: Any = health.aio.HealthServicer()
         self._names = [""]  # the empty name stands for the whole server
+        self.calls = CallInterceptor(token, token_flag, settings.max_json_items)
         self._grpc = grpc.aio.server(
-            interceptors=[CallInterceptor(token, token_flag, settings.max_json_items)],
+            interceptors=[self.calls],
             options=[
                 ("grpc.max_receive_message_length", settings.max_request_bytes),
                 # It is on by default, and a second server would then silently share the port.

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Coroutine, Iterable
+from contextvars import Context
 from functools import partial
 from typing import Any, TypeVar
 
@@ -53,9 +54,11 @@ class BackgroundTasks:
         task.add_done_callback(self._ended)
         return task
 
-    def spawn_isolated(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+    def spawn_isolated(
+        self, work: Coroutine[Any, Any, Any], context: Context | None = None
+    ) -> asyncio.Task[Any]:
         """For one request's or one peer's work, whose error is logged and ends nothing else."""
-        task = asyncio.create_task(work)
+        task = asyncio.create_task(work, context=context)
         self._running.add(task)
         task.add_done_callback(partial(self._ended, is_vital=False))
         return task

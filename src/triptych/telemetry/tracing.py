@@ -7,7 +7,7 @@ from typing import Any
 from opentelemetry import propagate, trace
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
-from triptych.errors import Forbidden, Mismatch, Unavailable, error_code
+from triptych.errors import cause_of, error_code
 
 _tracer = trace.get_tracer("triptych")
 
@@ -28,10 +28,8 @@ def span(
             yield current
         except BaseException as error:
             current.set_attribute("error.type", error_code(error))
-            if isinstance(error, Exception):
-                # Only what says which worker failed and why: other messages may quote the input.
-                is_safe = isinstance(error, Unavailable | Mismatch | Forbidden)
-                current.set_status(StatusCode.ERROR, str(error) if is_safe else None)
+            if isinstance(error, Exception) and current.is_recording():
+                current.set_status(StatusCode.ERROR, cause_of(error))
             raise
 
 

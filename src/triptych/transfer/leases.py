@@ -10,6 +10,8 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest, NotFound, TriptychError
 from triptych.memory.pool import Pool
 from triptych.protocol.ranges import ranges_of
+from triptych.telemetry.requests import current_request
+from triptych.telemetry.work import WorkClock
 from triptych.transfer.tensor_specs import tensor_specs
 
 # Resolves when pending rows have been written: to None, or to the reason why they never will be.
@@ -26,6 +28,7 @@ class Lease:
     holder_id: str
     expiry: asyncio.TimerHandle
     outcome: Outcome | None  # for rows that are still to be written
+    work: WorkClock = field(default_factory=lambda: current_request().work)  # of its issuer
     ended: asyncio.Future[None] = field(default_factory=asyncio.Future)
     used_transfer_ids: set[str] = field(default_factory=set)
 

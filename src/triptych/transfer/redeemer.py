@@ -13,6 +13,7 @@ from triptych.rpc.calls import calling
 from triptych.rpc.dialer import Dialer
 from triptych.rpc.tasks import BackgroundTasks
 from triptych.settings import WorkerSettings
+from triptych.telemetry.requests import current_request
 from triptych.telemetry.tracing import span
 from triptych.transfer.agent import NixlAgent
 from triptych.transfer.leases import Leases
@@ -102,7 +103,7 @@ class TicketRedeemer:
         }
         await self._owners.connect(address)
         started = time.perf_counter()
-        with span(f"transfer {pool.name}", attributes) as current:
+        with span(f"transfer {pool.name}", attributes) as current, current_request().work.running():
             fetcher = self._read_fetcher if is_read else self._write_fetcher
             transport = await fetcher.fetch(ticket, rows, pool, destination_rows)
             current.set_attribute("triptych.transfer.transport", transport)

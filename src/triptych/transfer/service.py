@@ -59,9 +59,8 @@ class TransferService(pb.TransferServiceServicer):
         return self.writes[key]
 
     async def Await(self, request: pb.AwaitRequest, context: Context) -> pb.AwaitResponse:
-        for lease_id in request.lease_ids:
-            await self._leases.ready(lease_id)
-        return pb.AwaitResponse()
+        leases = [await self._leases.ready(lease_id) for lease_id in request.lease_ids]
+        return pb.AwaitResponse(work_seconds=max((each.work.seconds for each in leases), default=0))
 
     async def Confirm(self, request: pb.ConfirmRequest, context: Context) -> pb.ConfirmResponse:
         self._leases.verified(request.ticket)

@@ -35,7 +35,7 @@ class DecodeRequest(_message.Message):
     FEED_ID_FIELD_NUMBER: _builtins.int
     FEED_KEY_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
-    """Names the request in logs."""
+    """The same in all calls of one request, and in no other. Logs use it, unless x-request-id is set."""
     feed_id: _builtins.str
     """An open feed. The call then has only its first and last messages, and the tokens between them
     go by the feed. It is ignored if it is not open, or if the sampling asks for logprobs.
@@ -91,8 +91,11 @@ class DecodeResponse(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     FED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    WORK_SECONDS_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     """On the first message: the tokens that came from this worker's prefix cache."""
+    work_seconds: _builtins.float
+    """The work on it so far. The rest of the call's time was spent waiting."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[_sampling_pb2.Token]:
         """One or more tokens, in order."""
@@ -109,10 +112,11 @@ class DecodeResponse(_message.Message):
         tokens: _abc.Iterable[_sampling_pb2.Token] | None = ...,
         cached_tokens: _builtins.int = ...,
         fed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        work_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "fed_token_ids", b"fed_token_ids", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "fed_token_ids", b"fed_token_ids", "tokens", b"tokens", "work_seconds", b"work_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

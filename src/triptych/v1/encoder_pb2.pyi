@@ -37,7 +37,7 @@ class EncodeRequest(_message.Message):
     IMAGE_INDICES_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
-    """Names the request in logs."""
+    """The same in all calls of one request, and in no other. Logs use it, unless x-request-id is set."""
     holder_id: _builtins.str
     """Optional, and unique to this call. Lets the caller renew and release the leases without the tickets."""
     defer: _builtins.bool
@@ -119,6 +119,9 @@ class EncodeResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     IMAGES_FIELD_NUMBER: _builtins.int
+    WORK_SECONDS_FIELD_NUMBER: _builtins.int
+    work_seconds: _builtins.float
+    """The work on them so far. The rest of the call's time was spent waiting."""
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_ticket_pb2.EncodedImage]:
         """One for each image, ready for PrefillRequest.images."""
@@ -127,10 +130,11 @@ class EncodeResponse(_message.Message):
         self,
         *,
         images: _abc.Iterable[_ticket_pb2.EncodedImage] | None = ...,
+        work_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "work_seconds", b"work_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -177,6 +181,9 @@ class EncodeInPiecesResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     IMAGES_FIELD_NUMBER: _builtins.int
+    WORK_SECONDS_FIELD_NUMBER: _builtins.int
+    work_seconds: _builtins.float
+    """As in EncodeResponse."""
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_ticket_pb2.EncodedImage]:
         """As in EncodeResponse."""
@@ -185,10 +192,11 @@ class EncodeInPiecesResponse(_message.Message):
         self,
         *,
         images: _abc.Iterable[_ticket_pb2.EncodedImage] | None = ...,
+        work_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "work_seconds", b"work_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -204,7 +212,7 @@ class ExportRequest(_message.Message):
     IMAGE_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
-    """Names the request in logs."""
+    """The same in all calls of one request, and in no other. Logs use it, unless x-request-id is set."""
     @_builtins.property
     def image(self) -> _prompt_pb2.Image:
         """The image."""

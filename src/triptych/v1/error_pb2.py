@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17triptych/v1/error.proto\x12\x0btriptych.v1\"B\n\x0b\x45rrorDetail\x12\x16\n\x0epeer_addresses\x18\x01 \x03(\t\x12\x1b\n\x13retry_after_seconds\x18\x02 \x01(\rb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17triptych/v1/error.proto\x12\x0btriptych.v1\"e\n\x0b\x45rrorDetail\x12\x16\n\x0epeer_addresses\x18\x01 \x03(\t\x12\x1b\n\x13retry_after_seconds\x18\x02 \x01(\r\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\r\n\x05\x63\x61use\x18\x04 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,5 +32,5 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'triptych.v1.error_pb2', _gl
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_ERRORDETAIL']._serialized_start=40
-  _globals['_ERRORDETAIL']._serialized_end=106
+  _globals['_ERRORDETAIL']._serialized_end=141
 # @@protoc_insertion_point(module_scope)

@@ -29,8 +29,14 @@ class ErrorDetail(_message.Message):
 
     PEER_ADDRESSES_FIELD_NUMBER: _builtins.int
     RETRY_AFTER_SECONDS_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     retry_after_seconds: _builtins.int
     """With RESOURCE_EXHAUSTED: how long to wait before sending the request again."""
+    request_id: _builtins.str
+    """Finds the request in logs and traces, as does the trailer x-request-id."""
+    cause: _builtins.str
+    """The message without anything that it quotes from the request, and so fit for a log."""
     @_builtins.property
     def peer_addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The host:port of each other worker that the service was calling when it failed, nearest first."""
@@ -40,10 +46,12 @@ class ErrorDetail(_message.Message):
         *,
         peer_addresses: _abc.Iterable[_builtins.str] | None = ...,
         retry_after_seconds: _builtins.int = ...,
+        request_id: _builtins.str = ...,
+        cause: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["peer_addresses", b"peer_addresses", "retry_after_seconds", b"retry_after_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "peer_addresses", b"peer_addresses", "request_id", b"request_id", "retry_after_seconds", b"retry_after_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

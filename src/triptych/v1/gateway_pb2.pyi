@@ -306,7 +306,9 @@ Global___Usage: _TypeAlias = Usage  # noqa: Y015
 
 @_typing.final
 class Timings(_message.Message):
-    """Time in each stage as the gateway saw it, queues and transfers included."""
+    """Where a request's time went. The fields add up to the whole: while stages overlap, the earliest
+    counts. A batch that a request is part of counts in full as work on it.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -314,14 +316,26 @@ class Timings(_message.Message):
     ENCODE_SECONDS_FIELD_NUMBER: _builtins.int
     PREFILL_SECONDS_FIELD_NUMBER: _builtins.int
     DECODE_SECONDS_FIELD_NUMBER: _builtins.int
+    ENCODE_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
+    PREFILL_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
+    DECODE_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
+    WORKER_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     prepare_seconds: _builtins.float
-    """Reading images and building the prompt."""
+    """Fetching and measuring files, and building the prompt."""
     encode_seconds: _builtins.float
-    """Until the last image was encoded; 0 when none had to be."""
+    """Decoding and encoding its files; 0 when none had to be."""
     prefill_seconds: _builtins.float
-    """From then to the first token; 0 when decode read the prompt itself."""
+    """Reading the prompt after that; 0 when decode read it itself."""
     decode_seconds: _builtins.float
-    """The Decode call; 0 when the first token ended the answer."""
+    """Writing the answer; 0 when the first token ended it."""
+    encode_wait_seconds: _builtins.float
+    """Waiting for its turn on an encoder."""
+    prefill_wait_seconds: _builtins.float
+    """Waiting for its turn on a prefill worker."""
+    decode_wait_seconds: _builtins.float
+    """Waiting for its turn on a decode worker."""
+    worker_wait_seconds: _builtins.float
+    """Waiting for workers to be chosen or to come back, and what an attempt that failed had wasted."""
     def __init__(
         self,
         *,
@@ -329,10 +343,14 @@ class Timings(_message.Message):
         encode_seconds: _builtins.float = ...,
         prefill_seconds: _builtins.float = ...,
         decode_seconds: _builtins.float = ...,
+        encode_wait_seconds: _builtins.float = ...,
+        prefill_wait_seconds: _builtins.float = ...,
+        decode_wait_seconds: _builtins.float = ...,
+        worker_wait_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_seconds", b"decode_seconds", "encode_seconds", b"encode_seconds", "prefill_seconds", b"prefill_seconds", "prepare_seconds", b"prepare_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_seconds", b"decode_seconds", "decode_wait_seconds", b"decode_wait_seconds", "encode_seconds", b"encode_seconds", "encode_wait_seconds", b"encode_wait_seconds", "prefill_seconds", b"prefill_seconds", "prefill_wait_seconds", b"prefill_wait_seconds", "prepare_seconds", b"prepare_seconds", "worker_wait_seconds", b"worker_wait_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -363,7 +381,7 @@ class GenerateResponse(_message.Message):
     finish_reason: _sampling_pb2.FinishReason.ValueType
     """Set on each answer's last message."""
     request_id: _builtins.str
-    """Names the request in logs. Set on the first and the last message."""
+    """As in the trailer x-request-id, which finds it in logs and traces. Set on the first and the last message."""
     reasoning: _builtins.str
     """New reasoning, if that is given apart. It comes before this message's text."""
     stop_string: _builtins.str

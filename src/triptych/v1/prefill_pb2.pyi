@@ -35,7 +35,7 @@ class PrefillRequest(_message.Message):
     GENERATED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     RENDEZVOUS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
-    """Names the request in logs."""
+    """The same in all calls of one request, and in no other. Logs use it, unless x-request-id is set."""
     holder_id: _builtins.str
     """Optional, and unique to this call. Lets the caller renew and release the lease without the ticket."""
     @_builtins.property
@@ -90,8 +90,11 @@ class PrefillResponse(_message.Message):
     TOKEN_FIELD_NUMBER: _builtins.int
     HANDOFF_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    WORK_SECONDS_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     """The tokens that came from the prefix cache."""
+    work_seconds: _builtins.float
+    """The work on it once its last embeddings were ready. The rest of that time was spent waiting."""
     @_builtins.property
     def token(self) -> _sampling_pb2.Token:
         """The token that follows the prompt and the answer so far."""
@@ -106,10 +109,11 @@ class PrefillResponse(_message.Message):
         token: _sampling_pb2.Token | None = ...,
         handoff: _ticket_pb2.KvHandoff | None = ...,
         cached_tokens: _builtins.int = ...,
+        work_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["handoff", b"handoff", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "handoff", b"handoff", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "handoff", b"handoff", "token", b"token", "work_seconds", b"work_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,15 +26,15 @@ from triptych.v1 import prompt_pb2 as triptych_dot_v1_dot_prompt__pb2
 from triptych.v1 import ticket_pb2 as triptych_dot_v1_dot_ticket__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atriptych/v1/transfer.proto\x12\x0btriptych.v1\x1a\x18triptych/v1/prompt.proto\x1a\x18triptych/v1/ticket.proto\"3\n\nDescriptor\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\x04\x12\x14\n\x0clength_bytes\x18\x02 \x01(\x04\"\xb6\x01\n\x0b\x44\x65stination\x12\x16\n\x0e\x61gent_metadata\x18\x01 \x01(\x0c\x12\x1d\n\x15\x61gent_metadata_sha256\x18\x02 \x01(\t\x12,\n\x0bmemory_kind\x18\x03 \x01(\x0e\x32\x17.triptych.v1.MemoryKind\x12\x14\n\x0c\x64\x65vice_index\x18\x04 \x01(\r\x12,\n\x0b\x64\x65scriptors\x18\x05 \x03(\x0b\x32\x17.triptych.v1.Descriptor\"\x9c\x01\n\x0fTransferRequest\x12#\n\x06ticket\x18\x01 \x01(\x0b\x32\x13.triptych.v1.Ticket\x12\x13\n\x0btransfer_id\x18\x02 \x01(\t\x12 \n\x04rows\x18\x03 \x03(\x0b\x32\x12.triptych.v1.Range\x12-\n\x0b\x64\x65stination\x18\x04 \x01(\x0b\x32\x18.triptych.v1.Destination\"<\n\x10TransferResponse\x12\x15\n\rwritten_bytes\x18\x01 \x01(\x04\x12\x11\n\ttransport\x18\x02 \x01(\t\"5\n\x0c\x41\x62ortRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x13\n\x0btransfer_id\x18\x02 \x01(\t\"\x0f\n\rAbortResponse\"4\n\x0cRenewRequest\x12\x11\n\tlease_ids\x18\x01 \x03(\t\x12\x11\n\tholder_id\x18\x02 \x01(\t\"$\n\rRenewResponse\x12\x13\n\x0bttl_seconds\x18\x01 \x01(\x01\"6\n\x0eReleaseRequest\x12\x11\n\tlease_ids\x18\x01 \x03(\t\x12\x11\n\tholder_id\x18\x02 \x01(\t\"\x11\n\x0fReleaseResponse\"=\n\x0cProbeRequest\x12-\n\x0b\x64\x65stination\x18\x01 \x01(\x0b\x32\x18.triptych.v1.Destination\"c\n\rProbeResponse\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x15\n\rwrite_seconds\x18\x02 \x01(\x01\x12(\n\x06source\x18\x03 \x01(\x0b\x32\x18.triptych.v1.Destination\"$\n\x0bHoldRequest\x12\x15\n\rholder_prefix\x18\x01 \x01(\t\"\x0e\n\x0cHoldResponse\"!\n\x0c\x41waitRequest\x12\x11\n\tlease_ids\x18\x01 \x03(\t\"\x0f\n\rAwaitResponse\"5\n\x0e\x43onfirmRequest\x12#\n\x06ticket\x18\x01 \x01(\x0b\x32\x13.triptych.v1.Ticket\"\x11\n\x0f\x43onfirmResponse*U\n\nMemoryKind\x12\x1b\n\x17MEMORY_KIND_UNSPECIFIED\x10\x00\x12\x14\n\x10MEMORY_KIND_DRAM\x10\x01\x12\x14\n\x10MEMORY_KIND_VRAM\x10\x02\x32\xa5\x04\n\x0fTransferService\x12G\n\x08Transfer\x12\x1c.triptych.v1.TransferRequest\x1a\x1d.triptych.v1.TransferResponse\x12>\n\x05\x41wait\x12\x19.triptych.v1.AwaitRequest\x1a\x1a.triptych.v1.AwaitResponse\x12\x44\n\x07\x43onfirm\x12\x1b.triptych.v1.ConfirmRequest\x1a\x1c.triptych.v1.ConfirmResponse\x12>\n\x05\x41\x62ort\x12\x19.triptych.v1.AbortRequest\x1a\x1a.triptych.v1.AbortResponse\x12>\n\x05Renew\x12\x19.triptych.v1.RenewRequest\x1a\x1a.triptych.v1.RenewResponse\x12\x44\n\x07Release\x12\x1b.triptych.v1.ReleaseRequest\x1a\x1c.triptych.v1.ReleaseResponse\x12=\n\x04Hold\x12\x18.triptych.v1.HoldRequest\x1a\x19.triptych.v1.HoldResponse0\x01\x12>\n\x05Probe\x12\x19.triptych.v1.ProbeRequest\x1a\x1a.triptych.v1.ProbeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atriptych/v1/transfer.proto\x12\x0btriptych.v1\x1a\x18triptych/v1/prompt.proto\x1a\x18triptych/v1/ticket.proto\"3\n\nDescriptor\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\x04\x12\x14\n\x0clength_bytes\x18\x02 \x01(\x04\"\xb6\x01\n\x0b\x44\x65stination\x12\x16\n\x0e\x61gent_metadata\x18\x01 \x01(\x0c\x12\x1d\n\x15\x61gent_metadata_sha256\x18\x02 \x01(\t\x12,\n\x0bmemory_kind\x18\x03 \x01(\x0e\x32\x17.triptych.v1.MemoryKind\x12\x14\n\x0c\x64\x65vice_index\x18\x04 \x01(\r\x12,\n\x0b\x64\x65scriptors\x18\x05 \x03(\x0b\x32\x17.triptych.v1.Descriptor\"\x9c\x01\n\x0fTransferRequest\x12#\n\x06ticket\x18\x01 \x01(\x0b\x32\x13.triptych.v1.Ticket\x12\x13\n\x0btransfer_id\x18\x02 \x01(\t\x12 \n\x04rows\x18\x03 \x03(\x0b\x32\x12.triptych.v1.Range\x12-\n\x0b\x64\x65stination\x18\x04 \x01(\x0b\x32\x18.triptych.v1.Destination\"<\n\x10TransferResponse\x12\x15\n\rwritten_bytes\x18\x01 \x01(\x04\x12\x11\n\ttransport\x18\x02 \x01(\t\"5\n\x0c\x41\x62ortRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x13\n\x0btransfer_id\x18\x02 \x01(\t\"\x0f\n\rAbortResponse\"4\n\x0cRenewRequest\x12\x11\n\tlease_ids\x18\x01 \x03(\t\x12\x11\n\tholder_id\x18\x02 \x01(\t\"$\n\rRenewResponse\x12\x13\n\x0bttl_seconds\x18\x01 \x01(\x01\"6\n\x0eReleaseRequest\x12\x11\n\tlease_ids\x18\x01 \x03(\t\x12\x11\n\tholder_id\x18\x02 \x01(\t\"\x11\n\x0fReleaseResponse\"=\n\x0cProbeRequest\x12-\n\x0b\x64\x65stination\x18\x01 \x01(\x0b\x32\x18.triptych.v1.Destination\"c\n\rProbeResponse\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x15\n\rwrite_seconds\x18\x02 \x01(\x01\x12(\n\x06source\x18\x03 \x01(\x0b\x32\x18.triptych.v1.Destination\"$\n\x0bHoldRequest\x12\x15\n\rholder_prefix\x18\x01 \x01(\t\"\x0e\n\x0cHoldResponse\"!\n\x0c\x41waitRequest\x12\x11\n\tlease_ids\x18\x01 \x03(\t\"%\n\rAwaitResponse\x12\x14\n\x0cwork_seconds\x18\x01 \x01(\x01\"5\n\x0e\x43onfirmRequest\x12#\n\x06ticket\x18\x01 \x01(\x0b\x32\x13.triptych.v1.Ticket\"\x11\n\x0f\x43onfirmResponse*U\n\nMemoryKind\x12\x1b\n\x17MEMORY_KIND_UNSPECIFIED\x10\x00\x12\x14\n\x10MEMORY_KIND_DRAM\x10\x01\x12\x14\n\x10MEMORY_KIND_VRAM\x10\x02\x32\xa5\x04\n\x0fTransferService\x12G\n\x08Transfer\x12\x1c.triptych.v1.TransferRequest\x1a\x1d.triptych.v1.TransferResponse\x12>\n\x05\x41wait\x12\x19.triptych.v1.AwaitRequest\x1a\x1a.triptych.v1.AwaitResponse\x12\x44\n\x07\x43onfirm\x12\x1b.triptych.v1.ConfirmRequest\x1a\x1c.triptych.v1.ConfirmResponse\x12>\n\x05\x41\x62ort\x12\x19.triptych.v1.AbortRequest\x1a\x1a.triptych.v1.AbortResponse\x12>\n\x05Renew\x12\x19.triptych.v1.RenewRequest\x1a\x1a.triptych.v1.RenewResponse\x12\x44\n\x07Release\x12\x1b.triptych.v1.ReleaseRequest\x1a\x1c.triptych.v1.ReleaseResponse\x12=\n\x04Hold\x12\x18.triptych.v1.HoldRequest\x1a\x19.triptych.v1.HoldResponse0\x01\x12>\n\x05Probe\x12\x19.triptych.v1.ProbeRequest\x1a\x1a.triptych.v1.ProbeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'triptych.v1.transfer_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_MEMORYKIND']._serialized_start=1137
-  _globals['_MEMORYKIND']._serialized_end=1222
+  _globals['_MEMORYKIND']._serialized_start=1159
+  _globals['_MEMORYKIND']._serialized_end=1244
   _globals['_DESCRIPTOR']._serialized_start=95
   _globals['_DESCRIPTOR']._serialized_end=146
   _globals['_DESTINATION']._serialized_start=149
@@ -66,11 +66,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_AWAITREQUEST']._serialized_start=1011
   _globals['_AWAITREQUEST']._serialized_end=1044
   _globals['_AWAITRESPONSE']._serialized_start=1046
-  _globals['_AWAITRESPONSE']._serialized_end=1061
-  _globals['_CONFIRMREQUEST']._serialized_start=1063
-  _globals['_CONFIRMREQUEST']._serialized_end=1116
-  _globals['_CONFIRMRESPONSE']._serialized_start=1118
-  _globals['_CONFIRMRESPONSE']._serialized_end=1135
-  _globals['_TRANSFERSERVICE']._serialized_start=1225
-  _globals['_TRANSFERSERVICE']._serialized_end=1774
+  _globals['_AWAITRESPONSE']._serialized_end=1083
+  _globals['_CONFIRMREQUEST']._serialized_start=1085
+  _globals['_CONFIRMREQUEST']._serialized_end=1138
+  _globals['_CONFIRMRESPONSE']._serialized_start=1140
+  _globals['_CONFIRMRESPONSE']._serialized_end=1157
+  _globals['_TRANSFERSERVICE']._serialized_start=1247
+  _globals['_TRANSFERSERVICE']._serialized_end=1796
 # @@protoc_insertion_point(module_scope)

@@ -440,12 +440,17 @@ class AwaitResponse(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    WORK_SECONDS_FIELD_NUMBER: _builtins.int
+    work_seconds: _builtins.float
+    """The work on the Encode call that issued the tickets, from its start."""
     def __init__(
         self,
+        *,
+        work_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["work_seconds", b"work_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

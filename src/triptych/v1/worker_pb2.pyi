@@ -306,6 +306,36 @@ class Backlog(_message.Message):
 Global___Backlog: _TypeAlias = Backlog  # noqa: Y015
 
 @_typing.final
+class StageRequests(_message.Message):
+    """The requests in one of a worker's stages."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STAGE_FIELD_NUMBER: _builtins.int
+    ACTIVE_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    stage: Global___Stage.ValueType
+    """The stage."""
+    active: _builtins.int
+    """In progress, waiting ones included."""
+    waiting: _builtins.int
+    """Those of them that nothing is working on just now."""
+    def __init__(
+        self,
+        *,
+        stage: Global___Stage.ValueType = ...,
+        active: _builtins.int = ...,
+        waiting: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active", b"active", "stage", b"stage", "waiting", b"waiting"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StageRequests: _TypeAlias = StageRequests  # noqa: Y015
+
+@_typing.final
 class Load(_message.Message):
     """How busy a worker is, and what it has done since it started."""
 
@@ -323,10 +353,11 @@ class Load(_message.Message):
     WORK_FIELD_NUMBER: _builtins.int
     STORE_HITS_FIELD_NUMBER: _builtins.int
     BACKLOGS_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
     active_requests: _builtins.int
-    """Requests in progress, waiting ones included."""
+    """Requests in progress, waiting ones included. One that is in two stages counts once."""
     waiting_requests: _builtins.int
-    """Requests (on an encoder, images) that wait for a full pool or for their turn."""
+    """Those of them that nothing is working on just now."""
     leases: _builtins.int
     """Live leases."""
     tiles_encoded: _builtins.int
@@ -353,6 +384,10 @@ class Load(_message.Message):
     def backlogs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Backlog]:
         """One for each of its stages."""
 
+    @_builtins.property
+    def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___StageRequests]:
+        """One for each of its stages that has any."""
+
     def __init__(
         self,
         *,
@@ -368,10 +403,11 @@ class Load(_message.Message):
         work: Global___Work | None = ...,
         store_hits: _builtins.int = ...,
         backlogs: _abc.Iterable[Global___Backlog] | None = ...,
+        requests: _abc.Iterable[Global___StageRequests] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "backlogs", b"backlogs", "batches", b"batches", "leases", b"leases", "pools", b"pools", "preemptions", b"preemptions", "rows_received", b"rows_received", "store_hits", b"store_hits", "tiles_encoded", b"tiles_encoded", "tokens_computed", b"tokens_computed", "waiting_requests", b"waiting_requests", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "backlogs", b"backlogs", "batches", b"batches", "leases", b"leases", "pools", b"pools", "preemptions", b"preemptions", "requests", b"requests", "rows_received", b"rows_received", "store_hits", b"store_hits", "tiles_encoded", b"tiles_encoded", "tokens_computed", b"tokens_computed", "waiting_requests", b"waiting_requests", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -567,7 +603,7 @@ class WatchLoadResponse(_message.Message):
 
     ACTIVE_REQUESTS_FIELD_NUMBER: _builtins.int
     active_requests: _builtins.int
-    """As in Load, from all callers."""
+    """The calls to its stages that are in progress, from all callers."""
     def __init__(
         self,
         *,

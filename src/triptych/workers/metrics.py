@@ -17,7 +17,7 @@ from triptych.transfer.metrics import TransferMetrics
 
 GAUGES = {
     "active_requests": "Requests in progress, waiting ones included.",
-    "waiting_requests": "Requests, or on an encoder images, that wait for room or their turn.",
+    "waiting_requests": "Those of them that nothing is working on just now.",
     "leases": "Live leases.",
 }
 COUNTERS = {

@@ -1,9 +1,6 @@
 """Measures how fast a stage gets through its work while it has any."""
 
 import math
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 # Work that was done this many busy seconds ago weighs about a third as much as the latest.
 MEMORY_SECONDS = 10
@@ -29,29 +26,3 @@ class RecentRate:
             self._recent_seconds = self._recent_seconds * kept + new_seconds
             self._counted_tokens, self._counted_seconds = total_tokens, total_seconds
         return self._recent_tokens / self._recent_seconds if self._recent_seconds else 0
-
-
-class BusyClock:
-    """A stopwatch that runs while any of several overlapping tasks does."""
-
-    def __init__(self) -> None:
-        self._tasks = 0
-        self._seconds_before = 0.0
-        self._started_at = 0.0
-
-    @property
-    def seconds(self) -> float:
-        return self._seconds_before + (time.perf_counter() - self._started_at if self._tasks else 0)
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        self._count(1)
-        try:
-            yield
-        finally:
-            self._count(-1)
-
-    def _count(self, change: int) -> None:
-        self._seconds_before = self.seconds
-        self._started_at = time.perf_counter()
-        self._tasks += change

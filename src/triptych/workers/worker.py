@@ -22,13 +22,13 @@ from triptych.rpc.interceptor import Context
 from triptych.rpc.server import Server
 from triptych.runner.fast_paths import FastPaths
 from triptych.settings import BACKEND_REASON, EmbeddingPoolSettings, WorkerSettings
-from triptych.telemetry.logs import logged_request
+from triptych.telemetry.requests import RequestRecord, current_request, serving
 from triptych.transfer.agent import NixlAgent
 from triptych.transfer.leases import Leases
 from triptych.transfer.redeemer import TicketRedeemer
 from triptych.transfer.service import TransferService
 from triptych.transfer.tensor_specs import DATA_TYPES
-from triptych.workers.active_requests import ActiveRequests
+from triptych.workers.active_requests import ActiveRequests, StageCall
 from triptych.workers.device import Device, device_id
 from triptych.workers.metrics import WorkerMetrics
 from triptych.workers.watchdog import Watchdog
@@ -154,15 +154,28 @@ class Worker(pb.WorkerServiceServicer):
                     self.device.share.close()
 
     @contextmanager
-    def handling(self, request_id: str, tokens: int = 0) -> Iterator[Reservation]:
-        """Count, log and admit one request. Yields its reservation in the queue."""
-        with (
-            self._active_requests.one_more(),
-            logged_request(request_id, self._metrics.count_request),
-            self._queue.reserve() as reservation,
-        ):
-            reservation.add_leaving_room(tokens)
-            yield reservation
+    def handling(
+        self, stage: "pb.Stage.ValueType", request_id: str, tokens: int = 0
+    ) -> Iterator[Reservation]:
+        """Count, log and admit one request. Yields its reservation in the queue.
+
+        It has a record of its own, because a deferred encode outlives its call.
+        """
+        call = current_request()
+        call.given_id = call.given_id or request_id
+        record = RequestRecord(call.route, call.caller, call.id, work=call.work)
+        try:
+            with (
+                self._active_requests.one_more(
+                    StageCall(stage, request_id or call.own_id, call.work)
+                ),
+                serving(record),
+                self._queue.reserve() as reservation,
+            ):
+                reservation.add_leaving_room(tokens)
+                yield reservation
+        finally:
+            self._metrics.count_request(record.code)
 
     async def MeasureLink(
         self, request: pb.MeasureLinkRequest, context: Context
@@ -216,7 +229,6 @@ class Worker(pb.WorkerServiceServicer):
             capabilities=pb.Capabilities(lease_ttl_seconds=self.leases.ttl_seconds),
             protocol_version=PROTOCOL_VERSION,
             load=pb.Load(
-                active_requests=self._active_requests.count,
                 leases=len(self.leases),
                 pools=pools,
                 rows_received=self.redeemer.rows_received,
@@ -230,10 +242,10 @@ class Worker(pb.WorkerServiceServicer):
                 for name, problem in self.fast_paths.problems.items()
             ],
         )
+        info.load.MergeFrom(self._active_requests.load())
         for stage in self.stages:
             stage_info = stage.describe()
-            # A merge overwrites numbers, so first add up those that several stages count.
-            stage_info.load.waiting_requests += info.load.waiting_requests
+            # A merge overwrites numbers, so first add up the one that several stages count.
             stage_info.load.batches += info.load.batches
             info.MergeFrom(stage_info)
         info.capabilities.modalities.extend(filter(None, self.checkpoint.family.encoders))
@@ -247,7 +259,7 @@ class Worker(pb.WorkerServiceServicer):
         return (running_tokens + 2 * queued_tokens) * len(self.roles)
 
     def _is_busy(self) -> bool:
-        return bool(self._active_requests.count or len(self.leases) or self.transfers.writes)
+        return bool(self._active_requests.calls or len(self.leases) or self.transfers.writes)
 
 
 def _identify(checkpoint: Checkpoint, device: Device) -> pb.ModelIdentity:

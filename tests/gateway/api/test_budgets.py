@@ -43,7 +43,7 @@ async def test_a_request_is_freed_as_it_ends(stack, uncollected, refuser):
     options = {"gateway": {"model": "another"}, "sampling": {"top_p": 2}}.get(refuser, {})
     part = pb.Part(image=pb.Image(url=IMAGE["image_url"]["url"]))
     worker = getattr(stack, refuser) if refuser in WORKERS else stack.decode
-    with worker.handling("another") as in_queue:
+    with worker.handling(pb.STAGE_PREFILL, "another") as in_queue:
         in_queue.add(10**9 if refuser in WORKERS else 0)
         for at in range(10):
             response = await stack.http.post(CHAT, json=LOOK | options | {"cache_salt": f"h{at}"})

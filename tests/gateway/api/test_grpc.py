@@ -32,8 +32,8 @@ async def test_the_documented_request(stack):
     assert [token.index for each in stream for token in each.tokens] == list(range(16))
     assert len(stream[0].tokens) == 1
     assert (last.finish_reason, last.usage.completion_tokens) == (pb.FINISH_REASON_LENGTH, 16)
-    assert all(seconds > 0 for _, seconds in last.timings.ListFields())
-    assert len(last.timings.ListFields()) == 4
+    stages = ("prepare", "encode", "prefill", "decode")
+    assert all(getattr(last.timings, f"{stage}_seconds") > 0 for stage in stages)
     assert stream[0].request_id == last.request_id != ""
 
 

@@ -359,7 +359,7 @@ async def streamed_arguments(model, api, strict=False, **fields):
 APIS = ["chat/completions", "responses", "messages"]
 
 
-@pytest.mark.parametrize(("api", "strict"), zip(APIS, [False, True, False], strict=True))
+@pytest.mark.parametrize(("api", "strict"), list(zip(APIS, [False, True, False], strict=True)))
 async def test_long_arguments_stream_as_they_are_written(model, api, strict):
     call, count = call_text(model.format, "write", FILE), 1 if model.format == "none" else 2
     model.say(model.thought, ("" if model.format in TAGS else "\n").join([call] * count))
@@ -369,7 +369,9 @@ async def test_long_arguments_stream_as_they_are_written(model, api, strict):
     assert min(map(len, pieces)) > 2
 
 
-@pytest.mark.parametrize(("model", "api"), zip(FORMATS, APIS * 2, strict=False), indirect=["model"])
+@pytest.mark.parametrize(
+    ("model", "api"), list(zip(FORMATS, APIS * 2, strict=False)), indirect=["model"]
+)
 async def test_a_streamed_call_that_is_cut_off_or_broken_is_never_whole(model, api):
     call = call_text(model.format, "write", FILE)
     model.say(model.thought, call)

@@ -29,7 +29,7 @@ def texts_of(request):
 
 
 class ChatPage:
-    """While it is entered, it records the page's chat requests and its errors."""
+    """While it is entered, it records the page's errors. The fixture fills in its chat requests."""
 
     def __init__(self, page, url):
         self.page = page
@@ -42,7 +42,6 @@ class ChatPage:
         self.last = self.turns.last
         self._url = url
         self._listeners = {
-            "request": self._note_request,
             "console": self._note_message,
             "pageerror": lambda error: self.errors.append(error),
         }
@@ -101,10 +100,6 @@ class ChatPage:
 
     async def until(self, state):
         await expect(self.last).to_have_attribute("data-state", state)
-
-    def _note_request(self, request):
-        if request.url.endswith("/chat/completions"):
-            self.requests.append(request.post_data_json)
 
     def _note_message(self, message):
         # The browser logs each failed call, and many tests make one fail.

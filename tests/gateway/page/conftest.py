@@ -1,5 +1,6 @@
 """One browser and one scripted stack, which all of the page's tests share."""
 
+import json
 from contextlib import asynccontextmanager
 
 import pytest
@@ -10,6 +11,8 @@ from tests.gateway.page.chat_page import ChatPage
 from tests.gateway.page.proxy import running_proxy
 from tests.support.builders.scripted import scripted_stack
 from tests.support.stack import WORKERS, running_stack
+from triptych_gateway.api.openai import routes
+from triptych_gateway.api.openai.chat_request import read_chat_request
 
 PATIENCE_MS = 30_000
 
@@ -36,11 +39,18 @@ async def stack(scripted):
 
 
 @pytest.fixture
-async def chat(browser_page, stack):
+async def chat(browser_page, stack, monkeypatch):
     """The page, not yet opened. No test may leave an uncaught error or a breach of its policy."""
     await browser_page.set_viewport_size({"width": 1100, "height": 800})
     await browser_page.emulate_media(color_scheme="light")
     with ChatPage(browser_page, stack.gateway.url) as chat:
+
+        def recording(body, limits):
+            """At the gateway, since the browser does not report a body that is a blob."""
+            chat.requests.append(json.loads(body))
+            return read_chat_request(body, limits)
+
+        monkeypatch.setattr(routes, "read_chat_request", recording)
         yield chat
         # This ends the page's calls. Leaving the site would cost the browser a new process.
         await browser_page.goto(f"{stack.gateway.url}/health")

@@ -12,7 +12,7 @@ from playwright.async_api import expect
 
 from tests.gateway.page.chat_page import images_in, picture, texts_of
 from tests.support.stack import WORKERS, eventually, paused
-from triptych_gateway.api.openai import chat_json
+from triptych_gateway.api.openai import chat_response
 
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
 
@@ -137,7 +137,7 @@ async def test_bars_are_in_proportion_in_dark_mode(chat, monkeypatch):
     await chat.open()
     await chat.attach(picture())
     for each in (timings, dict.fromkeys(timings, 0.25)):
-        monkeypatch.setattr(chat_json, "timings", lambda last, each=each: each)
+        monkeypatch.setattr(chat_response, "timings_json", lambda last, each=each: each)
         await chat.ask("What is this?")
     await expect(chat.turns.locator(".bar")).to_have_count(2)
     long, short = await chat.turns.locator(".bar").all()
@@ -205,3 +205,11 @@ async def test_a_wrong_option_keeps_the_question_and_says_why(chat):
         await expect(chat.page.get_by_label(label)).to_be_focused()
     await expect(chat.question).to_have_value("Hi")
     assert chat.requests == []
+
+
+async def test_a_wait_is_shown_apart_from_the_work(chat, stack):
+    await chat.open()
+    with paused(stack.prefill.device.thread):
+        turn = await chat.send("Hi")
+        await expect(turn.locator(".progress")).to_contain_text("Prefill")
+    await expect(turn.locator(".timings")).to_contain_text("waiting for prefill")

@@ -1,8 +1,10 @@
 """What the page says when the key, a proxy, the gateway or a worker fails, and how it goes on."""
 
+import re
+
 from playwright.async_api import expect
 
-from tests.gateway.page.chat_page import picture, texts_of
+from tests.gateway.page.chat_page import images_in, picture, texts_of
 from tests.support.stack import crash, paused
 
 
@@ -54,7 +56,8 @@ async def test_a_proxys_own_answer_is_explained(chat, proxy):
     proxy.status = None
     await chat.button("Try again").click()
     await chat.until("complete")
-    assert chat.requests[-1]["messages"] == chat.requests[0]["messages"]
+    assert images_in(chat.requests[-1]["messages"][0]) == [picture()["buffer"]]
+    await expect(chat.tray).to_have_count(0)
 
 
 async def test_a_gateway_that_is_down_is_explained_and_shows_no_healthy_worker(chat, proxy):
@@ -111,4 +114,5 @@ async def test_a_full_context_says_to_start_a_new_chat(chat):
     await chat.open()
     turn = await chat.ask("word " * 1000, ends="failed")
     await expect(turn.get_by_role("alert")).to_contain_text("start a new chat")
+    await expect(turn).to_contain_text(re.compile("Request [0-9a-f]{24}"))
     await chat.ask("Hi")

@@ -1,7 +1,6 @@
 """What a real browser lets pages do, with the gateway's defaults."""
 
 import asyncio
-import subprocess
 from contextlib import closing
 
 import pytest
@@ -9,17 +8,9 @@ from playwright.async_api import expect
 
 from tests.gateway.page.browser import chromium
 from tests.gateway.page.chat_page import ChatPage
-from tests.support.processes import wait_until
-from tests.support.tools import tool
-from triptych.rpc.addresses import free_port
+from tests.support.nginx import nginx
 
 pytestmark = pytest.mark.system
-
-NGINX = """daemon off; master_process off; pid {folder}/pid; events {{}}
-http {{
-    access_log off; client_body_temp_path {folder}; proxy_temp_path {folder};
-    server {{ listen 127.0.0.1:{port}; location /triptych/ {{ proxy_pass {gateway}/; }} }}
-}}"""
 
 
 @pytest.fixture(scope="module")
@@ -50,15 +41,7 @@ async def test_a_domain_that_points_at_the_gateway_gets_no_page(page, stack):
 
 
 async def test_the_page_works_behind_nginx_with_its_defaults(page, stack, tmp_path):
-    port = free_port("127.0.0.1")
-    config = tmp_path / "nginx.conf"
-    config.write_text(NGINX.format(folder=tmp_path, port=port, gateway=stack.gateway.url))
-    with subprocess.Popen([tool("nginx"), "-e", "stderr", "-c", config]) as nginx:  # noqa: ASYNC220
-        try:
-            wait_until((tmp_path / "pid").exists)
-            with ChatPage(page, f"http://chat.example:{port}/triptych/") as chat:
-                await chat.open()
-                await chat.ask("Hi")
-                await expect(page.get_by_text("Hello.", exact=True).first).to_be_visible()
-        finally:
-            nginx.terminate()
+    with nginx(tmp_path, stack.gateway.url) as url, ChatPage(page, url) as chat:
+        await chat.open(url.replace("127.0.0.1", "chat.example") + "/")
+        await chat.ask("Hi")
+        await expect(page.get_by_text("Hello.", exact=True).first).to_be_visible()

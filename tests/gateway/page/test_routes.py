@@ -18,7 +18,7 @@ async def test_the_policy_allows_no_inline_code_and_no_other_host(stack):
     policy = (await stack.http.get("/")).headers["content-security-policy"]
     sources = {source for directive in policy.split("; ") for source in directive.split()[1:]}
     assert policy.startswith("default-src 'none'")
-    assert sources == {"'none'", "'self'", "data:", "'script'"}
+    assert sources == {"'none'", "'self'", "blob:", "'script'"}
 
 
 @pytest.mark.parametrize("name", ["missing.js", "%2e%2e/app.py", "views", ""])

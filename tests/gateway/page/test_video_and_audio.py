@@ -1,5 +1,7 @@
 """Video and sound on the page."""
 
+import base64
+
 import pytest
 from playwright.async_api import expect
 
@@ -9,6 +11,15 @@ from tests.support.stack import running_stack
 
 VIDEO, SOUND = clips.video(16), clips.audio(0.5)
 LARGEST_CLIP = 100_000
+WATCH_STRINGS = """() => {
+    window.longest = 0;
+    const note = (text) => ((longest = Math.max(longest, text.length)), text);
+    const { stringify } = JSON;
+    JSON.stringify = (...given) => note(stringify(...given));
+    const { get } = Object.getOwnPropertyDescriptor(FileReader.prototype, "result");
+    const result = { get() { return note(get.call(this)); } };
+    Object.defineProperty(FileReader.prototype, "result", result);
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -67,3 +78,16 @@ async def test_a_model_that_cannot_hear_says_so(chat):
     await chat.attach(upload("tone.wav", SOUND, "audio/wav"))
     turn = await chat.ask("What?", ends="failed")
     await expect(turn.get_by_role("alert")).to_contain_text("tone.wav: ")
+
+
+async def test_a_large_video_is_never_one_string_in_the_page(chat, tmp_path):
+    """Copies of such a string are what would freeze it."""
+    large = tmp_path / "long.mp4"
+    large.write_bytes(VIDEO + bytes(8_000_000))
+    await chat.open()
+    await chat.page.evaluate(WATCH_STRINGS)
+    await chat.attach(large)
+    await chat.ask("What?", ends="failed")
+    sent = chat.requests[-1]["messages"][0]["content"][0]["video_url"]["url"]
+    assert base64.b64decode(sent.partition(",")[2]) == large.read_bytes()
+    assert 0 < await chat.page.evaluate("longest") < 2_000_000

@@ -10,6 +10,7 @@ from tests.support.by_hand import ByHand
 from tests.support.pictures import data_url, photo
 from tests.support.stack import WORKERS, eventually, paused, refused, running_stack
 from triptych import TriptychError, message
+from triptych import v1 as pb
 from triptych_gateway.outputs import outbox
 from triptych_gateway.outputs.outbox import Outbox
 
@@ -64,7 +65,7 @@ async def test_when_decode_refuses_prefills_blocks_are_freed_and_the_answer_goes
     options = {"temperature": 0, "max_tokens": 20, "min_tokens": 20}
     expected = await stack.client.generate(CAT, **options)
     await stack.clear_caches()
-    with stack.decode.handling("another", tokens=10**9):
+    with stack.decode.handling(pb.STAGE_DECODE, "another", tokens=10**9):
         stream = stack.client.stream(CAT, **options)
         responses = [await anext(stream)]
         await eventually(lambda: not stack.held("prefill"))

@@ -5,6 +5,7 @@ from typing import Any
 from fastapi.responses import JSONResponse
 
 from triptych.errors import ContextLengthExceeded, Overloaded
+from triptych.telemetry.requests import current_request_id
 from triptych_gateway.api.failures import headers_for, reportable, status_for
 from triptych_gateway.api.json_body import RefusedBody
 
@@ -29,7 +30,7 @@ def error_body(error: Exception, status: int | None = None) -> tuple[int, dict[s
     if isinstance(error, RefusedBody) and "thread" in error.field_names:
         # On this, the SDK's tool runner sends its whole conversation instead.
         fields["details"] = {"error_code": "thread_unsupported_request", "unsupported": []}
-    return status, {"type": "error", "error": fields}
+    return status, {"type": "error", "error": fields, "request_id": current_request_id()}
 
 
 def error_response(error: Exception, status: int | None = None) -> JSONResponse:

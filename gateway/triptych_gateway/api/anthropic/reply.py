@@ -6,6 +6,7 @@ from typing import Any
 
 from triptych import v1 as pb
 from triptych.json_text import LongFloat
+from triptych_gateway.api.answer_response import timings_json
 from triptych_gateway.api.anthropic.errors import error_body, error_response
 from triptych_gateway.api.anthropic.request import MessagesRequest
 from triptych_gateway.api.anthropic.signatures import signature_for
@@ -22,6 +23,8 @@ STOP_REASONS = {
 class MessagesReply(BlockResponse):
     """The HTTP response to `/v1/messages`. Each block of the answer is one content block."""
 
+    keep_alive_event = 'event: ping\ndata: {"type": "ping"}\n\n'
+
     def __init__(
         self, options: MessagesRequest, model: str, answer: AsyncGenerator[pb.GenerateResponse]
     ) -> None:
@@ -31,7 +34,8 @@ class MessagesReply(BlockResponse):
 
     def _whole_json(self, last: pb.GenerateResponse) -> str:
         content = [self._whole_block(block) for block in self._blocks]
-        return as_written(self._message(content, last.usage) | _ending(last))
+        timings = {"timings": timings_json(last)}
+        return as_written(self._message(content, last.usage) | _ending(last) | timings)
 
     def _started(self) -> Iterator[Event]:
         # The counts come with the answer's end, and `message_delta` replaces these.
@@ -55,7 +59,12 @@ class MessagesReply(BlockResponse):
             yield {"type": "content_block_stop", "index": block.index}
 
     def _finished(self, last: pb.GenerateResponse) -> Iterator[Event]:
-        yield {"type": "message_delta", "delta": _ending(last), "usage": _usage(last.usage)}
+        yield {
+            "type": "message_delta",
+            "delta": _ending(last),
+            "usage": _usage(last.usage),
+            "timings": timings_json(last),
+        }
         yield {"type": "message_stop"}
 
     def _failed(self, error: Exception) -> Iterator[Event]:
@@ -64,7 +73,7 @@ class MessagesReply(BlockResponse):
 
     def _message(self, content: list[dict[str, Any]], usage: pb.Usage) -> dict[str, Any]:
         return {
-            "id": f"msg_{self._request_id}",
+            "id": f"msg_{self._answer_id}",
             "type": "message",
             "role": "assistant",
             "model": self._model,

@@ -1,12 +1,15 @@
 """The HTTP application: each dialect's routes, our own, and the errors."""
 
+import asyncio
+from importlib import metadata
 from typing import Any
 
 from fastapi import Depends, FastAPI, Request
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import JSONResponse, Response
+from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
 
 from triptych.errors import (
     DeadlineExceeded,
@@ -18,29 +21,36 @@ from triptych.errors import (
 from triptych.protocol.status import status_document
 from triptych.settings import FrontSettings
 from triptych_gateway.api.anthropic import errors as anthropic_errors
-from triptych_gateway.api.anthropic.routes import COUNT_TOKENS, MESSAGES, anthropic_routes
-from triptych_gateway.api.body_reader import BodyReader
-from triptych_gateway.api.embedding import read_embed_body
+from triptych_gateway.api.anthropic.routes import MESSAGES, anthropic_routes
+from triptych_gateway.api.body_reader import BodyReader, as_it_is
+from triptych_gateway.api.embedding import EmbedBody, read_embed_body
+from triptych_gateway.api.grpc_service import GatewayService
 from triptych_gateway.api.http.access import HttpAccess
 from triptych_gateway.api.http.page_routes import page_routes
-from triptych_gateway.api.http.tracing import TracingMiddleware
+from triptych_gateway.api.http.recording import ID_HEADERS, RecordingMiddleware
+from triptych_gateway.api.http.rpc_routes import rpc_routes
 from triptych_gateway.api.openai import errors as openai_errors
-from triptych_gateway.api.openai.routes import CHAT_COMPLETIONS, RESPONSES, openai_routes
-from triptych_gateway.api.tokenize import DETOKENIZE, TOKENIZE, vllm_routes
+from triptych_gateway.api.openai.routes import openai_routes
+from triptych_gateway.api.openapi import FILE, describe, json_body
+from triptych_gateway.api.tokenize import vllm_routes
 from triptych_gateway.gateway import Gateway
 
 ERRORS_BY_STATUS = {403: Forbidden, 404: NotFound, 408: DeadlineExceeded}
 SIZE_LIMITS = {f"max_{kind}_bytes" for kind in ("request", "image", "document", "video", "audio")}
-TRACED_PATHS = {CHAT_COMPLETIONS, RESPONSES, MESSAGES, COUNT_TOKENS, TOKENIZE, DETOKENIZE}
 
 
-def create_app(gateway: Gateway, settings: FrontSettings) -> FastAPI:
+def create_app(gateway: Gateway, settings: FrontSettings) -> ASGIApp:
     access = HttpAccess(settings)
     guarded = [Depends(access.check_caller)]
-    bodies = BodyReader(settings, gateway.queues.memory, gateway.metrics, gateway.check_model)
+    bodies = BodyReader(settings, gateway.queues.memory, gateway.check_model)
 
-    app = FastAPI(openapi_url=None, dependencies=[Depends(access.check_host)])
-    app.add_middleware(TracingMiddleware, paths=TRACED_PATHS)
+    app = FastAPI(
+        title="Triptych",
+        version=metadata.version("triptych"),
+        openapi_url=None,  # its route would skip the check of the host
+        generate_unique_id_function=lambda route: route.name,
+        dependencies=[Depends(access.check_host)],
+    )
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -48,17 +58,39 @@ def create_app(gateway: Gateway, settings: FrontSettings) -> FastAPI:
             allow_methods=["GET", "POST"],
             allow_headers=["*"],  # each SDK adds its own
             allow_private_network=True,
-            expose_headers=["retry-after", "x-should-retry"],
+            expose_headers=["retry-after", "x-should-retry", *ID_HEADERS],
         )
     for routes in (openai_routes, anthropic_routes, vllm_routes):
         app.include_router(routes(gateway, bodies), dependencies=guarded)
+    app.include_router(rpc_routes(GatewayService(gateway), bodies, settings), dependencies=guarded)
     app.include_router(page_routes())
 
-    @app.post("/embed", dependencies=guarded)
+    @app.post(
+        "/embed",
+        dependencies=guarded,
+        openapi_extra=json_body(EmbedBody),
+        response_class=Response,
+        responses={200: FILE},
+    )
     async def embed(request: Request) -> Response:
         source, options = await bodies.read(request, read_embed_body)
         file = await gateway.embed(source, options)
         return Response(file, media_type="application/octet-stream")
+
+    @app.post("/pages", dependencies=guarded, openapi_extra={"requestBody": FILE})
+    async def pages(request: Request) -> dict[str, int]:
+        """Counts a document's pages, so that a person can choose among them."""
+        document = await bodies.read(request, as_it_is)
+        return {"pages": await gateway.count_pages(document)}
+
+    @app.get("/openapi.json", include_in_schema=False)
+    async def openapi() -> Response:
+        app.openapi_schema = app.openapi_schema or await asyncio.to_thread(describe, app)
+        return JSONResponse(app.openapi_schema)
+
+    @app.get("/version")
+    async def version() -> dict[str, str]:
+        return {"version": app.version}
 
     @app.get("/health")
     async def health() -> Response:
@@ -83,7 +115,7 @@ def create_app(gateway: Gateway, settings: FrontSettings) -> FastAPI:
     async def clear_caches() -> dict[str, int]:
         return {"workers": await gateway.fleet.clear_caches()}
 
-    @app.get("/metrics")
+    @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
         return Response(await gateway.metrics_text(), media_type=CONTENT_TYPE_LATEST)
 
@@ -100,11 +132,13 @@ def create_app(gateway: Gateway, settings: FrontSettings) -> FastAPI:
     @app.exception_handler(HTTPException)
     async def http_error(request: Request, error: HTTPException) -> Response:
         kind = ERRORS_BY_STATUS.get(error.status_code, InvalidRequest)
-        response = _error_response(request, kind(error.detail), error.status_code)
+        ours = kind(error.detail)
+        ours.cause = error.detail  # none of these quotes the body
+        response = _error_response(request, ours, error.status_code)
         response.headers.update(error.headers or {})
         return response
 
-    return app
+    return RecordingMiddleware(app, gateway.metrics.count_request)
 
 
 def _error_response(request: Request, error: Exception, status: int | None = None) -> Response:

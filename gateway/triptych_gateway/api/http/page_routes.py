@@ -20,8 +20,8 @@ POLICY = (
     "script-src 'self'",
     "style-src 'self'",
     "connect-src 'self'",
-    "img-src 'self' data:",
-    "media-src data:",
+    "img-src 'self' blob:",
+    "media-src blob:",
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",
@@ -35,7 +35,7 @@ HEADERS = {
 
 
 def page_routes() -> APIRouter:
-    routes = APIRouter()
+    routes = APIRouter(include_in_schema=False)
     files = {
         path.relative_to(FOLDER).as_posix(): (path.read_bytes(), MEDIA_TYPES[path.suffix])
         for path in FOLDER.rglob("*")

@@ -53,10 +53,6 @@ def usage(last: pb.GenerateResponse) -> dict[str, Any]:
     }
 
 
-def timings(last: pb.GenerateResponse) -> dict[str, float]:
-    return {name: getattr(last.timings, name) for name in pb.Timings.DESCRIPTOR.fields_by_name}
-
-
 def token_logprobs(token: pb.Token) -> dict[str, Any]:
     return _logprob(token.logprob) | {"top_logprobs": list(map(_logprob, token.top_logprobs))}
 

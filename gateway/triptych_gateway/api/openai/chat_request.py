@@ -1,15 +1,15 @@
 """Reads an OpenAI chat request. An option that we cannot honour is refused, never ignored."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.protocol.processor_options import read_processor_options
 from triptych.protocol.sampling import NESTED_FIELDS
 from triptych.settings import Limits
-from triptych_gateway.api.json_body import JsonObject
+from triptych_gateway.api.json_body import JsonObject, Shorthand
 from triptych_gateway.api.openai import unsupported
 from triptych_gateway.api.openai.messages import ChatMessage
 from triptych_gateway.api.openai.output_format import FormatFields, as_written
@@ -51,7 +51,7 @@ class ChatRequest(FormatFields, SamplingFields):
     stream_options: StreamOptions | None = None
     progress_id: str | None = Field(None, pattern=r"^[A-Za-z0-9_-]{1,64}$")
     n: Int32 | None = None
-    stop: list[str] | None = Field(None, fail_fast=True)
+    stop: Annotated[list[str], Field(fail_fast=True), Shorthand(lambda text: [text])] | None = None
     max_completion_tokens: Int32 | None = None
     max_tokens: Int32 | None = None
     logprobs: bool | None = None
@@ -65,11 +65,6 @@ class ChatRequest(FormatFields, SamplingFields):
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
     skip_special_tokens: bool | None = None
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _one_stop(cls, value: object) -> object:
-        return [value] if isinstance(value, str) else value
 
     @property
     def wants_usage(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from starlette.types import ASGIApp
 
 from triptych import v1 as pb
-from triptych_gateway.api.answer_response import AnswerResponse
+from triptych_gateway.api.answer_response import AnswerResponse, timings_json
 from triptych_gateway.api.openai import chat_json
 from triptych_gateway.api.openai.chat_request import ChatRequest
 from triptych_gateway.api.openai.errors import error_body, error_response
@@ -30,11 +30,15 @@ class ChatResponse(AnswerResponse):
     ) -> None:
         super().__init__(answer, bool(chat.stream), error_response)
         self._chat = chat
-        self._heading: dict[str, Any] = {"model": model, "created": int(time.time())}
+        self._heading: dict[str, Any] = {
+            "id": f"chatcmpl-{self._answer_id}",
+            "model": model,
+            "created": int(time.time()),
+        }
         self._opening = ""
 
     async def _gather(self, first: pb.GenerateResponse) -> ASGIApp:
-        self._heading |= _identity(first)
+        self._heading["system_fingerprint"] = first.system_fingerprint
         whole = WholeCompletion(self._heading, bool(self._chat.logprobs))
         whole.add(first)
         async for response in self._answer:
@@ -42,7 +46,10 @@ class ChatResponse(AnswerResponse):
         return lambda scope, receive, send: whole.send(send)
 
     def _opening_events(self, first: pb.GenerateResponse) -> str:
-        self._heading |= _identity(first) | {"object": "chat.completion.chunk"}
+        self._heading |= {
+            "system_fingerprint": first.system_fingerprint,
+            "object": "chat.completion.chunk",
+        }
         # Every event begins with the same fields, so their JSON is made once and left open.
         self._opening = f"data: {json.dumps(self._heading)[:-1]}, "
         return _as_events(self._opening, self._role_chunks())
@@ -75,14 +82,10 @@ class ChatResponse(AnswerResponse):
         is_last = response.HasField("usage")
         if response.text or self._has_more_than_text(response):
             choice = chat_json.streamed_choice(response, bool(self._chat.logprobs))
-            timings = {"timings": chat_json.timings(response)} if is_last else {}
+            timings = {"timings": timings_json(response)} if is_last else {}
             yield {"choices": [choice]} | timings
         if is_last and self._chat.wants_usage:
             yield {"choices": [], "usage": chat_json.usage(response)}
-
-
-def _identity(first: pb.GenerateResponse) -> dict[str, str]:
-    return {"id": f"chatcmpl-{first.request_id}", "system_fingerprint": first.system_fingerprint}
 
 
 def _as_events(opening: str, chunks: Iterator[dict[str, Any]]) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 from fastapi.responses import JSONResponse
 
 from triptych.errors import ContextLengthExceeded
+from triptych.telemetry.requests import current_request_id
 from triptych_gateway.api.failures import headers_for, reportable, status_for
 
 
@@ -18,7 +19,8 @@ def error_body(error: Exception, status: int | None = None) -> tuple[int, dict[s
         # Some agent frameworks look for the code, and others for these opening words.
         message = f"This model's maximum context length is {error.context_tokens} tokens: {error}"
         code = "context_length_exceeded"
-    return status, {"error": {"message": message, "type": kind, "param": None, "code": code}}
+    fields = {"message": message, "type": kind, "param": None, "code": code}
+    return status, {"error": fields | {"request_id": current_request_id()}}
 
 
 def error_response(error: Exception, status: int | None = None) -> JSONResponse:

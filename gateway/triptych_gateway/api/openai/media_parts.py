@@ -2,12 +2,10 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator
-
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.media.data_urls import as_url
-from triptych_gateway.api.json_body import JsonObject
+from triptych_gateway.api.json_body import JsonObject, Shorthand
 from triptych_gateway.api.openai import unsupported
 
 RAW_PCM = "raw PCM is not supported; send it as WAV"
@@ -21,9 +19,8 @@ class MediaUrl(JsonObject):
     url: str
 
 
-UrlOrBare = Annotated[
-    MediaUrl, BeforeValidator(lambda given: {"url": given} if isinstance(given, str) else given)
-]
+BARE_URL = Shorthand(lambda url: {"url": url})
+UrlOrBare = Annotated[MediaUrl, BARE_URL]
 
 
 class VideoPart(JsonObject):

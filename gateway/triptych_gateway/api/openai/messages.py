@@ -6,14 +6,14 @@ and one that was built apart would be copied twice at each level, with the GIL h
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, StrictInt, field_validator
+from pydantic import Field, StrictInt
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.media.data_urls import as_url
-from triptych_gateway.api.json_body import JsonObject
+from triptych_gateway.api.json_body import JsonObject, Shorthand, text_as_list
 from triptych_gateway.api.openai import unsupported
-from triptych_gateway.api.openai.media_parts import AudioPart, InlineAudioPart, VideoPart
+from triptych_gateway.api.openai.media_parts import BARE_URL, AudioPart, InlineAudioPart, VideoPart
 from triptych_gateway.api.openai.tools import ChatToolCall
 
 DETAILS = {
@@ -59,13 +59,8 @@ class ImagePart(JsonObject):
     unsupported = unsupported.IN_IMAGE
 
     type: Literal["image_url"] = "image_url"
-    image_url: ImageUrl
+    image_url: Annotated[ImageUrl, BARE_URL]
     detail: Literal["auto", "low", "high", "original"] | None = None  # often put here by mistake
-
-    @field_validator("image_url", mode="before")
-    @classmethod
-    def _bare_url(cls, value: object) -> object:
-        return {"url": value} if isinstance(value, str) else value
 
     def write_to(self, part: pb.Part) -> None:
         part.image.url = self.image_url.url
@@ -127,6 +122,7 @@ ContentPart = Annotated[
     | AudioPart
     | InlineAudioPart,
     Field(discriminator="type"),
+    Shorthand(lambda text: {"type": "text", "text": text}),
 ]
 
 
@@ -136,22 +132,13 @@ class ChatMessage(JsonObject):
     unsupported = unsupported.IN_MESSAGE
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[ContentPart] = Field([], fail_fast=True)
+    # It is null in an assistant's turn that had no text, as OpenAI's SDKs write that.
+    content: Annotated[list[ContentPart], Field(fail_fast=True), text_as_list("text")] | None = None
     tool_calls: list[ChatToolCall] | None = Field(None, fail_fast=True)
     tool_call_id: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: Any = None  # some servers put an object here, which their clients send back
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _bare_text(cls, value: object) -> object:
-        if value is None:  # as OpenAI's SDKs write an assistant's turn that had no text
-            return []
-        parts = [value] if isinstance(value, str) else value
-        if not isinstance(parts, list):
-            return value
-        return [{"type": "text", "text": each} if isinstance(each, str) else each for each in parts]
 
     def to_message(self) -> pb.Message:
         message = pb.Message(role=pb.Role.Value(f"ROLE_{self.role.upper()}"))
@@ -160,7 +147,7 @@ class ChatMessage(JsonObject):
         reasoning = self.reasoning_content or self.reasoning
         if self.role == "assistant" and isinstance(reasoning, str):
             message.reasoning = reasoning
-        for part in self.content:
+        for part in self.content or ():
             part.write_to(message.parts.add())
         if self.refusal:
             message.parts.add().text = self.refusal

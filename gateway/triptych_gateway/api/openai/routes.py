@@ -9,15 +9,15 @@ from fastapi.responses import Response
 
 from triptych.errors import NotFound
 from triptych_gateway.api.body_reader import BodyReader
-from triptych_gateway.api.openai.chat_request import read_chat_request
+from triptych_gateway.api.openai.chat_request import ChatRequest, read_chat_request
 from triptych_gateway.api.openai.chat_response import ChatResponse
+from triptych_gateway.api.openai.errors import error_response
 from triptych_gateway.api.openai.responses.recent_items import RecentItems
 from triptych_gateway.api.openai.responses.reply import ResponsesReply
-from triptych_gateway.api.openai.responses.request import read_responses_request
+from triptych_gateway.api.openai.responses.request import ResponsesRequest, read_responses_request
+from triptych_gateway.api.openapi import STREAM, json_body
+from triptych_gateway.api.stoppable import ComputedResponse
 from triptych_gateway.gateway import Gateway
-
-CHAT_COMPLETIONS = "/v1/chat/completions"
-RESPONSES = "/v1/responses"
 
 
 def openai_routes(gateway: Gateway, bodies: BodyReader) -> APIRouter:
@@ -25,19 +25,27 @@ def openai_routes(gateway: Gateway, bodies: BodyReader) -> APIRouter:
     started = int(time.time())
     recent = RecentItems()
 
-    @routes.post(CHAT_COMPLETIONS)
+    @routes.post("/v1/chat/completions", openapi_extra=json_body(ChatRequest), responses=STREAM)
     async def chat_completions(request: Request) -> Response:
-        chat, generation = await bodies.read_generation(request, read_chat_request)
+        chat, generation = await bodies.read(request, read_chat_request)
         model_name = chat.model or gateway.model_names[0]
         return ChatResponse(chat, model_name, gateway.generate(generation))
 
-    @routes.post(RESPONSES)
+    @routes.post("/v1/responses", openapi_extra=json_body(ResponsesRequest), responses=STREAM)
     async def responses(request: Request) -> Response:
-        options, generation = await bodies.read_generation(
-            request, partial(read_responses_request, recent)
-        )
+        options, generation = await bodies.read(request, partial(read_responses_request, recent))
         model_name = options.model or gateway.model_names[0]
         return ResponsesReply(options, model_name, gateway.generate(generation), recent)
+
+    @routes.post("/v1/responses/input_tokens", openapi_extra=json_body(ResponsesRequest))
+    async def input_tokens(request: Request) -> Response:
+        _, generation = await bodies.read(request, partial(read_responses_request, recent))
+
+        async def count() -> dict[str, Any]:
+            tokens = await gateway.tokenize(generation)
+            return {"object": "response.input_tokens", "input_tokens": len(tokens)}
+
+        return ComputedResponse(count, error_response)
 
     @routes.get("/v1/models")
     async def models() -> dict[str, Any]:

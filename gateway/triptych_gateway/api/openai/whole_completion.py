@@ -12,6 +12,7 @@ from starlette.types import Send
 
 from triptych import v1 as pb
 from triptych.protocol.names import finish_name
+from triptych_gateway.api.answer_response import timings_json
 from triptych_gateway.api.openai import chat_json
 
 CHUNK_BYTES = 2**20
@@ -87,7 +88,7 @@ class WholeCompletion:
                 yield from (b'"logprobs":{"content":[', choice.logprobs, b"]}}")
             else:
                 yield b'"logprobs":null}'
-        usage, timings = _dump(chat_json.usage(self._last)), _dump(chat_json.timings(self._last))
+        usage, timings = _dump(chat_json.usage(self._last)), _dump(timings_json(self._last))
         yield b'],"usage":%b,"timings":%b}' % (usage, timings)
 
 

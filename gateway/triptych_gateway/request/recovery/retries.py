@@ -23,6 +23,7 @@ from triptych.errors import (
 )
 from triptych.protocol.names import stage_name
 from triptych.settings import FrontSettings
+from triptych.telemetry.tracing import span
 from triptych_gateway.fleet.replica import Replica
 from triptych_gateway.fleet.session import cancel_if_any_lost
 from triptych_gateway.fleet.worker_client import WorkerClient
@@ -78,7 +79,8 @@ class Recovery:
         needs = request.prepared.needs
         is_first = True
         while unfinished := [answer for answer in request.answers if not answer.finish_reason]:
-            placement = await self._router.place(prompt, needs, budget.failures)
+            with span("await workers"):
+                placement = await self._router.place(prompt, needs, budget.failures)
             request.stats.model = placement.group.decode_info.model
             try:
                 await run_stages(Attempt(request, unfinished, placement, is_first, budget.reset))
@@ -86,7 +88,9 @@ class Recovery:
                 has_begun = any(answer.token_ids for answer in request.answers)
                 if has_begun:
                     needs = replace(needs, model=placement.group.decode_info.model)
-                await budget.wait_or_raise(error, placement.workers, has_begun)
+                request.stats.record_failed_attempt()
+                with span("await workers"):
+                    await budget.wait_or_raise(error, placement.workers, has_begun)
                 request.stats.record_retry()
                 is_first = False
         for answer in request.answers:  # a failure may have come just after one's last token

@@ -56,6 +56,9 @@ class PdfFile:
             raise InvalidRequest("the PDF is a portfolio; send the documents that it holds")
         document.init_forms()
 
+    def count_pages(self) -> int:
+        return len(self.document)
+
     @_refusing_damage()
     def measure(self, choice: str, most: int) -> list[tuple[int, PageSize]]:
         """The number and size of each chosen page."""

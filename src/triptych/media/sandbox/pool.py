@@ -84,7 +84,7 @@ class ReaderPool:
             process.close_file()
         self._idle[process] = loop.call_later(IDLE_SECONDS, self._retire, process)
         if isinstance(outcome, TriptychError):
-            raise TriptychError.with_code(outcome.code, str(outcome))
+            raise TriptychError.with_code(outcome.code, str(outcome), outcome.cause)
         return outcome
 
     def close_file(self, token: object) -> None:

@@ -17,7 +17,7 @@ from contextlib import suppress
 from io import BufferedIOBase
 from typing import Any
 
-from triptych.errors import InvalidRequest, TriptychError
+from triptych.errors import InvalidRequest, TriptychError, cause_of
 from triptych.heap import trim_heap
 
 MEMORY_BYTES = 4 * 2**30
@@ -85,6 +85,7 @@ class Reader:
             function: Any = getattr(self._file, call) if isinstance(call, str) else call
             return function(*arguments)
         except TriptychError as error:
+            error.cause = cause_of(error)  # since its traceback stays here
             return error
         except MemoryError:
             return InvalidRequest(

@@ -19,6 +19,7 @@ from triptych.runner.executor import DeviceExecutor
 from triptych.runner.hf import ATTENTION
 from triptych.runner.interface import Runner, RunnerInputs
 from triptych.settings import LanguageSettings
+from triptych.telemetry.requests import current_request
 from triptych.telemetry.tracing import span
 from triptych.workers.backends.backlog import EngineBacklog
 from triptych.workers.backends.early_starts import EarlyStartBudget
@@ -111,7 +112,6 @@ class HfBackend:
                 handoff_kind=pb.HANDOFF_KIND_TICKET,
             ),
             load=pb.Load(
-                waiting_requests=len(self._engine.scheduler.waiting),
                 batches=self._engine.steps,
                 preemptions=self._engine.preemptions,
                 tokens_computed=self._engine.tokens_computed,
@@ -157,9 +157,11 @@ class HfBackend:
             cached_tokens = sequence.computed
             needed = needed_after(cached_tokens, job.prompt, segments)
             await self._receive_embeddings(self._inbox, sequence, needed, held)
+            work_beside_encoders = sequence.work.seconds if is_pending else 0
             with span("run prefill", _span_attributes(sequence, cached_tokens)):
                 [[token]] = [tokens async for tokens in self._engine.generate(sequence)]
             response = pb.PrefillResponse(token=token_message(token), cached_tokens=cached_tokens)
+            response.work_seconds = sequence.work.seconds - work_beside_encoders
             if not token.finish:
                 response.handoff.ticket.CopyFrom(self._issue_ticket(job, sequence, holder_id))
         return response
@@ -252,7 +254,10 @@ class HfBackend:
         ]
         spans = [span for image in whole for span in image.spans]
         image_spans = [range(span.start, span.start + span.count) for span in spans]
-        return Sequence(job.transcript, positions, keys, prefill_only, image_spans=image_spans)
+        work = current_request().work
+        return Sequence(
+            job.transcript, positions, keys, prefill_only, image_spans=image_spans, work=work
+        )
 
     def _kv_content(self, prompt: pb.Prompt, generated: list[int]) -> pb.KvContent:
         has_only_blocks = self._layout.has_only_blocks

@@ -15,6 +15,7 @@ from triptych.runner.sampling.transcript import FinishReason, ReasoningBudget, T
 from triptych.settings import Limits
 from triptych.structured_output.compiling import grammar_spec
 from triptych.structured_output.grammar import Grammar, GrammarSpec
+from triptych.telemetry.requests import current_request
 
 Divert = Callable[[int], None]  # takes a token id
 
@@ -61,7 +62,8 @@ class GenerationJob:
                 job.transcript.grammar.allowed()  # raises on a fault in the format or the answer
             return job
 
-        return await asyncio.to_thread(checked)
+        with current_request().work.running():
+            return await asyncio.to_thread(checked)
 
     @classmethod
     def from_checked(

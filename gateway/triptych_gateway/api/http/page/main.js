@@ -19,7 +19,7 @@ new Transcript(conversation, {
 
 byId("new-chat").addEventListener("click", () => {
   conversation.clear();
-  composer.focus(); // its draft stays, since it may be meant for the new chat
+  composer.startAfresh();
 });
 
 const workers = new WorkersPanel();

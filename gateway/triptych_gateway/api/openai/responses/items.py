@@ -85,7 +85,7 @@ class MessageItem(JsonObject):
 
     unsupported: ClassVar[dict[str, list[Any]]] = {"tool_calls": [[]]}
 
-    type: Literal["message"]
+    type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: InputParts
 
@@ -150,7 +150,7 @@ class FunctionOutputItem(JsonObject):
 class ItemReference(JsonObject):
     """An item of a recent answer, by its id."""
 
-    type: Literal["item_reference"]
+    type: Literal["item_reference"] = "item_reference"
     id: str
 
 

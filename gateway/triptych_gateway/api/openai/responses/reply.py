@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Iterable, Iterator
 from typing import Any
 
 from triptych import v1 as pb
+from triptych_gateway.api.answer_response import timings_json
 from triptych_gateway.api.blocks import AnswerBlock, BlockResponse, Event
 from triptych_gateway.api.openai.errors import error_body, error_response
 from triptych_gateway.api.openai.responses.recent_items import RecentItems
@@ -98,6 +99,7 @@ class ResponsesReply(BlockResponse):
 
     def _finished_response(self, last: pb.GenerateResponse) -> dict[str, Any]:
         response = self._response("completed") | {"usage": _usage(last.usage)}
+        response["timings"] = timings_json(last)
         if last.finish_reason == pb.FINISH_REASON_LENGTH:
             response["status"] = "incomplete"
             response["incomplete_details"] = {"reason": "max_output_tokens"}
@@ -105,7 +107,7 @@ class ResponsesReply(BlockResponse):
 
     def _response(self, status: str) -> dict[str, Any]:
         return self._heading | {
-            "id": f"resp_{self._request_id}",
+            "id": f"resp_{self._answer_id}",
             "object": "response",
             "system_fingerprint": self._system_fingerprint,
             "status": status,

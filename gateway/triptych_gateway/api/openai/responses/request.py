@@ -2,13 +2,13 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.protocol.processor_options import read_processor_options
 from triptych.settings import Limits
-from triptych_gateway.api.json_body import JsonObject
+from triptych_gateway.api.json_body import JsonObject, Shorthand
 from triptych_gateway.api.openai.common_options import CHAT_OPTIONS, CommonOptions
 from triptych_gateway.api.openai.output_format import as_written
 from triptych_gateway.api.openai.responses.items import InputItem, ItemReference
@@ -62,6 +62,13 @@ class ReasoningOptions(JsonObject):
     effort: Effort | None = None
 
 
+def _name_reference(item: object) -> object:
+    """A reference may leave out its `type`, and would then be refused as a faulty message."""
+    if isinstance(item, dict) and "id" in item and not (item.get("type") or item.get("role")):
+        return item | {"type": "item_reference"}
+    return item
+
+
 class ResponsesRequest(CommonOptions):
     """The body of a request to `/v1/responses`."""
 
@@ -76,7 +83,11 @@ class ResponsesRequest(CommonOptions):
     }
     easily_mistyped = (*CommonOptions.easily_mistyped, "max_output_tokens", "instructions")
 
-    input: list[InputItem] = Field(fail_fast=True)
+    input: Annotated[
+        list[Annotated[InputItem, BeforeValidator(_name_reference)]],
+        Field(fail_fast=True),
+        Shorthand(lambda text: [{"role": "user", "content": text}]),
+    ]
     instructions: str | None = None
     max_output_tokens: Int32 | None = None
     tools: Annotated[list[ResponsesTool], Field(fail_fast=True)] | None = None
@@ -87,13 +98,6 @@ class ResponsesRequest(CommonOptions):
     include: list[str] | None = Field(None, fail_fast=True)
     store: bool | None = None
     metadata: dict[str, str] | None = None
-
-    @field_validator("input", mode="before")
-    @classmethod
-    def _bare_text(cls, value: object) -> object:
-        if isinstance(value, str):
-            return [{"role": "user", "content": value}]
-        return list(map(_name_reference, value)) if isinstance(value, list) else value
 
     def to_request(self, recent: RecentItems) -> GenerationRequest:
         if LOGPROBS in (self.include or ()):
@@ -141,13 +145,6 @@ class ResponsesRequest(CommonOptions):
             else choice.model_dump(exclude_none=True),
             "tools": [tool.model_dump() for tool in self.tools or ()],
         }
-
-
-def _name_reference(item: object) -> object:
-    """A reference may leave out its `type`, and would then be refused as a faulty message."""
-    if isinstance(item, dict) and "id" in item and not (item.get("type") or item.get("role")):
-        return item | {"type": "item_reference"}
-    return item
 
 
 def read_responses_request(

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from triptych import v1 as pb
-from triptych_gateway.api.json_body import JsonObject, only_types
+from triptych_gateway.api.json_body import JsonObject, Shorthand, only_types
 from triptych_gateway.api.openai import unsupported
 from triptych_gateway.api.openai.output_format import as_written
 from triptych_gateway.api.openai.tools import TOOL_MODES, only_allowed
@@ -75,7 +75,7 @@ ResponsesChoice = Annotated[
     ModeChoice | FunctionChoice | AllowedToolsChoice,
     Field(discriminator="type"),
     only_types(*TOOL_MODES, "function", "allowed_tools"),
-    BeforeValidator(lambda given: {"type": given} if isinstance(given, str) else given),
+    Shorthand(lambda kind: {"type": kind}),
 ]
 
 

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import json
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 from typing import Any
 
 import sglang
@@ -18,6 +18,7 @@ from triptych.protocol.names import stage_name
 from triptych.protocol.prompts import prompt_digest
 from triptych.rpc.addresses import check_allowed, free_port, is_loopback, join_address
 from triptych.settings import LanguageSettings, PrefillSettings
+from triptych.telemetry.requests import current_request
 from triptych.telemetry.tracing import span
 from triptych.workers.backends.backlog import EngineBacklog
 from triptych.workers.backends.embeddings import EmbeddingInbox, needed_after
@@ -140,6 +141,7 @@ class SglangBackend:
             token=token_message(token),
             handoff=None if token.finish else pb.KvHandoff(rendezvous=rendezvous),
             cached_tokens=cached_tokens,
+            work_seconds=current_request().work.seconds,
         )
 
     async def decode(
@@ -152,9 +154,11 @@ class SglangBackend:
         rendezvous = handoff.rendezvous
         with span("run decode"), self._backlog.answering(job.transcript):
             stream = await self._decode_stream(job, rendezvous)
-            async with aclosing(stream):
+            async with aclosing(stream), AsyncExitStack() as answering:
                 is_first = True
                 async for tokens, _ in stream:
+                    if is_first:  # from now on it is in every step
+                        answering.enter_context(current_request().work.running())
                     if divert and not is_first and not tokens[-1].finish:
                         for token in tokens:
                             divert(token.id)
@@ -235,5 +239,6 @@ def _engine_arguments(worker: Worker, settings: LanguageSettings) -> dict[str, A
         "chunked_prefill_size": settings.max_batch_tokens,
         "page_size": settings.block_size,
         "sleep_on_idle": True,
+        "enable_metrics": True,  # or it would not say when a prompt left its queue
         "watchdog_timeout": settings.step_timeout_seconds,
     }

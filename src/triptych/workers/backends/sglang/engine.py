@@ -5,6 +5,7 @@ import copy
 import logging
 import secrets
 import signal
+import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from functools import partial
@@ -19,6 +20,8 @@ from sglang.srt.managers import tokenizer_manager
 from triptych.errors import InvalidRequest, StartupError, TriptychError, Unavailable
 from triptych.models.checkpoint import Checkpoint
 from triptych.runner.sampling.transcript import Token, Transcript
+from triptych.telemetry.requests import current_request
+from triptych.telemetry.work import WorkClock
 from triptych.workers.backends.interface import GenerationJob
 from triptych.workers.backends.sglang import sampler
 from triptych.workers.backends.sglang.children import run_detokenizer, run_scheduler
@@ -70,6 +73,7 @@ class SglangEngine:
         self.context_tokens = self._engine.longest_sequence()
         self.hands_off: bool = self._engine.server_args.disaggregation_mode != "null"
         self.preemptions = 0
+        self._unanswered: list[WorkClock] = []  # of the prompts without a token, oldest first
         self._zero_points: dict[int, Any] = {}  # snapshots, by data-parallel rank
 
     def loads(self) -> list[Any]:
@@ -126,7 +130,11 @@ class SglangEngine:
         )
         input_length, preemptions = len(transcript), 0
         async with aclosing(outputs):
-            async for output in outputs:
+            with self._reading_prompt() as work:
+                output = await anext(outputs, None)
+            if output and (began := output["meta_info"].get("forward_entry_time")):
+                work.add(max(0, time.time() - began))
+            while output:
                 meta_info = output["meta_info"]
                 counted, preemptions = preemptions, meta_info.get("num_retractions", preemptions)
                 self.preemptions += preemptions - counted
@@ -143,7 +151,26 @@ class SglangEngine:
                     raise error
                 if transcript.finish:
                     return
+                output = await anext(outputs, None)
         raise TriptychError(f"SGLang ended the answer after {transcript.generated} tokens")
+
+    @contextmanager
+    def _reading_prompt(self) -> Iterator[WorkClock]:
+        """SGLang says only how many prompts wait, so the newest are taken to be those."""
+        work = current_request().work
+
+        def is_being_read() -> bool:
+            waiting = sum(each.num_waiting_reqs for each in self._snapshots())
+            return work in self._unanswered[: max(0, len(self._unanswered) - waiting)]
+
+        self._unanswered.append(work)
+        if self._engine.server_args.disaggregation_mode != "decode":
+            work.is_in_batch = is_being_read
+        try:
+            yield work
+        finally:
+            self._unanswered.remove(work)
+            work.is_in_batch = bool
 
 
 def _since(earlier: Any, snapshot: Any) -> Any:

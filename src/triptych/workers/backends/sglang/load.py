@@ -22,7 +22,6 @@ def load_message(snapshots: list[Any], page_size: int, preemptions: int) -> pb.L
         total_rows=sum(each.max_total_num_tokens for each in snapshots) // page_size,
     )
     return pb.Load(
-        waiting_requests=sum(each.num_waiting_reqs for each in snapshots),
         batches=decode.steps + sum(each.total_prefill_steps for each in snapshots),
         preemptions=preemptions,
         work=pb.Work(prefill_seconds=_prompt_seconds(snapshots), decode_seconds=decode.seconds),

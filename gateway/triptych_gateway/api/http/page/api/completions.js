@@ -1,11 +1,12 @@
 // Reads a streamed chat completion.
 
+import { jsonBody } from "./bodies.js";
 import { GatewayError, postForEvents } from "./gateway.js";
 
 /** Yields each chunk. It throws unless the stream reaches its proper end. */
 export async function* streamCompletion(request, signal) {
   const body = { ...request, stream: true, stream_options: { include_usage: true } };
-  const stream = await postForEvents("v1/chat/completions", JSON.stringify(body), signal);
+  const stream = await postForEvents("v1/chat/completions", jsonBody(body), signal);
   for await (const data of eventData(stream)) {
     if (data === "[DONE]") return;
     const chunk = parse(data);
@@ -14,7 +15,7 @@ export async function* streamCompletion(request, signal) {
   }
 }
 
-/** Yields each event's data, which the gateway writes on one line. Proxies may add comments. */
+/** Yields each event's data, which the gateway writes on one line. A keep-alive is a comment. */
 async function* eventData(stream) {
   const reader = stream.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";

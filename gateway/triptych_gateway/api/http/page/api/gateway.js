@@ -6,13 +6,18 @@ let apiKey = "";
 
 /** A failed call. `kind` says who failed: "gateway", "proxy", "network" or "stream". */
 export class GatewayError extends Error {
-  constructor(kind, { status = null, message = "", code = null } = {}) {
+  constructor(kind, { status = null, message = "", code = null, request_id: requestId = null } = {}) {
     super(message);
-    Object.assign(this, { kind, status, code });
+    Object.assign(this, { kind, status, code, requestId });
   }
 
   get needsKey() {
     return this.code === "unauthenticated";
+  }
+
+  /** Whether the same request would only be refused again. */
+  get isLasting() {
+    return this.code === "invalid_argument" || this.code === "context_length_exceeded";
   }
 }
 
@@ -29,6 +34,11 @@ export async function getJson(path, key = apiKey) {
   return response.json().catch(() => {
     throw new GatewayError("proxy", { status: response.status });
   });
+}
+
+export async function countPages(document) {
+  const response = await call("pages", apiKey, { method: "POST", body: document });
+  return (await response.json()).pages;
 }
 
 /** Returns the stream of bytes that holds the response's server-sent events. */
@@ -57,5 +67,5 @@ async function call(path, key, options) {
   if (status === 401 && apiKey !== keyAtStart) return call(path, apiKey, options);
   const error = (await response.json().catch(() => null))?.error;
   if (typeof error?.message !== "string") throw new GatewayError("proxy", { status });
-  throw new GatewayError("gateway", { status, message: error.message, code: error.code });
+  throw new GatewayError("gateway", { ...error, status });
 }

@@ -16,7 +16,7 @@ export async function pollStatus({ onStatus, onFailure }) {
 }
 
 /** An id that nobody else can guess. `crypto.randomUUID` is missing from pages on plain HTTP. */
-export function newProgressId() {
+export function randomId() {
   return crypto.getRandomValues(new Uint32Array(4)).join("-");
 }
 

@@ -1,8 +1,9 @@
 // Reads a user's file, and writes it as a part of a message.
 //
-// An attachment is { name, size, kind, url, pages }. It holds the file's bytes in a data URL, which
-// both its preview and every request use, so a later change on disk cannot make them differ.
+// An attachment is { id, name, size, kind, content, url, pages }. `content` is a copy of the file,
+// which its preview and every request use, so a later change on disk cannot make them differ.
 
+import { dataUrl } from "../api/bodies.js";
 import { megabytes } from "../format.js";
 
 const BASE64_GROWTH = 4 / 3;
@@ -23,14 +24,17 @@ export async function readAttachment(file, limits) {
   const beginning = String.fromCharCode(...new Uint8Array(firstBytes));
   const kind = kindOf(file, beginning);
   if (limits) checkSize(file, SAFETENSORS.test(beginning) ? "embeddings" : kind, limits);
-  const url = await dataUrl(file).catch(unreadable);
-  return { name, size, kind, url, pages: "" };
+  const content = await new Response(file.stream()).blob().catch(unreadable);
+  return { id: Symbol(), name, size, kind, content, url: await dataUrl(content), pages: "" };
 }
 
 export function contentPart({ name, kind, url, pages }, detail) {
   switch (kind) {
     case "document": // never in low detail, in which a page's text cannot be read
-      return { type: "file", file: { file_data: url, filename: name, ...(pages && { pages }) } };
+      return {
+        type: "file",
+        file: { file_data: url, filename: name, detail: "high", ...(pages && { pages }) },
+      };
     case "video":
       return { type: "video_url", video_url: { url } };
     case "audio":
@@ -60,13 +64,4 @@ function checkSize({ name, size }, kind, limits) {
         `Attach a smaller file, or raise ${flag}.`,
     );
   }
-}
-
-function dataUrl(blob) {
-  return new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(reader.error);
-    reader.readAsDataURL(blob);
-  });
 }

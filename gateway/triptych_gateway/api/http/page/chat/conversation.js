@@ -2,11 +2,14 @@
 
 import { streamCompletion } from "../api/completions.js";
 import { GatewayError } from "../api/gateway.js";
-import { newProgressId, pollStage } from "../api/polling.js";
-import { explain } from "./failures.js";
+import { randomId, pollStage } from "../api/polling.js";
+import { blamedFile, explain } from "./failures.js";
 import { Turn } from "./turn.js";
 
-/** It fires "change" when a turn is added, ends or is taken away. */
+/**
+ * It fires "change" when a turn is added, ends or is taken away, and "unsent" with the files of a
+ * turn that later requests will leave out.
+ */
 export class Conversation extends EventTarget {
   turns = [];
   #request = null;
@@ -34,6 +37,7 @@ export class Conversation extends EventTarget {
     if (!running) return;
     running.end("stopped");
     this.#request.abort();
+    this.#giveBack(running);
     this.#changed();
   }
 
@@ -43,7 +47,8 @@ export class Conversation extends EventTarget {
   }
 
   clear() {
-    this.stop();
+    this.running?.end("stopped");
+    this.#request?.abort();
     this.turns = [];
     this.#changed();
   }
@@ -51,7 +56,7 @@ export class Conversation extends EventTarget {
   async #answer(turn, history, fields) {
     const request = new AbortController();
     this.#request = request;
-    const progressId = newProgressId();
+    const progressId = randomId();
     const earlier = history.flatMap((each) => [...each.promptMessages(), each.answerMessage()]);
     const body = {
       messages: [...earlier, ...turn.promptMessages()],
@@ -67,12 +72,22 @@ export class Conversation extends EventTarget {
     try {
       for await (const chunk of streamCompletion(body, request.signal)) turn.addChunk(chunk);
       if (turn.isRunning) throw new GatewayError("stream"); // it gave no finish reason
+      this.#giveBack(turn);
     } catch (error) {
-      const attachments = [...history, turn].flatMap((each) => each.attachments);
-      turn.end("failed", explain(error, attachments));
       request.abort();
+      if (turn.isRunning) {
+        const attachments = [...history, turn].flatMap((each) => each.attachments);
+        turn.fail(explain(error, attachments), error);
+        this.#giveBack(turn, blamedFile(error, attachments));
+      }
     }
     this.#changed();
+  }
+
+  #giveBack(turn, spoilt = null) {
+    if (turn.isInHistory) return;
+    const detail = turn.attachments.filter((each) => each !== spoilt);
+    this.dispatchEvent(new CustomEvent("unsent", { detail }));
   }
 
   #changed() {

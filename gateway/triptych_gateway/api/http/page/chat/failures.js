@@ -14,6 +14,19 @@ const USUAL_ADVICE = "Try again. If it keeps failing, read the gateway's log.";
 // The gateway names a file by its place among all of the conversation's files.
 const NUMBERED_FILE = /^(?:encoder \S+: )?(?:image|document|video|audio) (\d+)(?=[:,])/;
 const BYTE_LIMIT = /limit of (\d+)(?: bytes)?(?= \(--max-[a-z]+-bytes\))/;
+// The gateway writes for programmers.
+const PLAIN_WORDS = [
+  [/it is not an image in one of .*/, "it is damaged, or is no picture, PDF, video or audio"],
+  [/`pages` asks for page (\d+), but/, "there is no page $1, as"],
+  [/choose fewer with `pages`/, "choose fewer under its name"],
+  [/`/g, ""],
+];
+
+/** The file that the gateway refused, if it named one. */
+export function blamedFile(error, attachments) {
+  const [, position] = error.message.match(NUMBERED_FILE) ?? [];
+  return error.isLasting ? attachments[position - 1] : null;
+}
 
 /** `attachments` are all those that the request held, in order. */
 export function explain(error, attachments = []) {
@@ -51,11 +64,12 @@ function explainTooLarge(error, attachments) {
 
 /** Puts a file's name in place of its number, and megabytes in place of bytes. */
 function nameTheFile(message, attachments) {
-  const readable = message.replace(BYTE_LIMIT, (_, bytes) => `limit of ${megabytes(bytes)}`);
+  const plain = PLAIN_WORDS.reduce((text, [from, to]) => text.replace(from, to), message);
+  const readable = plain.replace(BYTE_LIMIT, (_, bytes) => `limit of ${megabytes(bytes)}`);
   const [numbered, position] = readable.match(NUMBERED_FILE) ?? [];
   const file = attachments[position - 1];
   if (!file) return sentence(readable);
-  return `${readable === message ? file.name : withSize(file)}${readable.slice(numbered.length)}.`;
+  return `${readable === plain ? file.name : withSize(file)}${readable.slice(numbered.length)}.`;
 }
 
 const withSize = ({ name, size }) => `${name} (${megabytes(size)})`;

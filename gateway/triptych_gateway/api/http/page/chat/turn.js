@@ -17,6 +17,7 @@ export class Turn extends EventTarget {
   timings = null;
   usage = null;
   failure = "";
+  error = null;
   #unfinishedCall = null;
 
   constructor(prompt) {
@@ -73,11 +74,15 @@ export class Turn extends EventTarget {
   }
 
   /** Ends a turn that the model has not ended. */
-  end(state, failure = "") {
-    if (!this.isRunning) return;
+  end(state) {
     this.state = state;
-    this.failure = failure;
     this.#changed();
+  }
+
+  /** `failure` is the error in words for the user. */
+  fail(failure, error) {
+    Object.assign(this, { failure, error });
+    this.end("failed");
   }
 
   promptMessages() {

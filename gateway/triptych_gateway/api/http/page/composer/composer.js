@@ -19,6 +19,8 @@ export class Composer {
   constructor(conversation) {
     this.#conversation = conversation;
     conversation.addEventListener("change", () => this.#showStop());
+    // Or the next question would be about files that the model never got.
+    conversation.addEventListener("unsent", ({ detail }) => this.#tray.restore(detail));
     onFiles((files, folderNames) => {
       this.#notice.replaceChildren();
       this.#tray.addFiles(files, folderNames);
@@ -44,8 +46,15 @@ export class Composer {
     this.#question.focus();
   }
 
+  /** Its draft stays, since that may be meant for the new chat. */
+  startAfresh() {
+    this.#notice.replaceChildren();
+    this.focus();
+  }
+
   retry(turn) {
     if (!this.#checkOptions()) return;
+    this.#tray.remove(turn.attachments);
     this.#conversation.remove(turn);
     this.#send(turn.prompt);
   }
@@ -66,24 +75,21 @@ export class Composer {
     // A question must not go without a file that the user believes to be with it.
     if (!(await this.#tray.finishReading())) return;
     const text = this.#question.value.trim();
-    let { attachments } = this.#tray;
-    if (!text && !attachments.length) return this.focus();
-    if (!this.#checkOptions()) return;
-    if (!attachments.length) attachments = this.#unansweredAttachments();
+    if (!text && !this.#tray.attachments.length) return this.focus();
+    if (!this.#report(this.#tray.findProblem() || this.#options.findProblem())) return;
+    this.#conversation.stop(); // which may give files back
+    const { attachments } = this.#tray;
     this.#send({ text, attachments });
     this.#question.value = "";
-    this.#tray.clear();
+    this.#tray.remove(attachments);
   }
 
-  /** A question replaced before its first word hands its files on, or they would be lost. */
-  #unansweredAttachments() {
-    const { running } = this.#conversation;
-    return running && !running.hasAnswer ? running.attachments : [];
-  }
-
-  /** Says whether the options can be sent, and tells the user if they cannot. */
   #checkOptions() {
-    const problem = this.#options.findProblem();
+    return this.#report(this.#options.findProblem());
+  }
+
+  /** Shows the problem, if there is one, and says whether to go on. */
+  #report(problem) {
     this.#notice.textContent = problem;
     return !problem;
   }

@@ -11,8 +11,10 @@ export function onFiles(receive) {
     picker.value = ""; // or picking the same file again would be no change
   });
 
-  document.addEventListener("paste", ({ clipboardData }) => {
-    if (hasFiles(clipboardData)) receive(...filesAndFolders(clipboardData));
+  // Any text that comes with them is pasted as usual. In another field, only that is meant.
+  document.addEventListener("paste", ({ clipboardData, target }) => {
+    const isOtherField = target.matches?.("input, textarea:not(#question)");
+    if (hasFiles(clipboardData) && !isOtherField) receive(...filesAndFolders(clipboardData));
   });
 
   const highlight = (isOn) => document.body.classList.toggle("dropping", isOn);

@@ -2,12 +2,13 @@
 
 import { getJson } from "../api/gateway.js";
 import { readAttachment } from "../chat/attachments.js";
-import { button, byId, element } from "../dom.js";
+import { button, byId } from "../dom.js";
 import { tile } from "../views/tiles.js";
+import { PagesField } from "./pages-field.js";
 
 export class Tray {
   #list = byId("tray");
-  #attachmentsByTile = new Map();
+  #entries = new Map(); // { attachment, item, pages } by the attachment's id
   #reading = Promise.resolve();
   #refusals = 0;
   #onRefusal;
@@ -19,7 +20,7 @@ export class Tray {
   }
 
   get attachments() {
-    return [...this.#attachmentsByTile.values()];
+    return [...this.#entries.values()].map((entry) => entry.attachment);
   }
 
   addFiles(files, folderNames) {
@@ -43,12 +44,22 @@ export class Tray {
 
   /** Takes copies, since the pages can be changed here and another turn may hold the originals. */
   restore(attachments) {
-    for (const attachment of attachments) this.#add({ ...attachment });
+    for (const each of attachments) if (!this.#entries.has(each.id)) this.#add({ ...each });
   }
 
-  clear() {
-    this.#attachmentsByTile.clear();
-    this.#list.replaceChildren();
+  remove(attachments) {
+    for (const { id } of attachments) {
+      this.#entries.get(id)?.item.remove();
+      this.#entries.delete(id);
+    }
+  }
+
+  findProblem() {
+    for (const { pages } of this.#entries.values()) {
+      const problem = pages?.findProblem();
+      if (problem) return problem;
+    }
+    return "";
   }
 
   async #read(files) {
@@ -68,15 +79,15 @@ export class Tray {
   #add(attachment) {
     const item = tile(attachment);
     const remove = () => {
-      this.#attachmentsByTile.delete(item);
-      item.remove();
+      this.remove([attachment]);
       this.#onRemove();
     };
-    if (attachment.kind === "document") item.append(pagesField(attachment));
+    const pages = attachment.kind === "document" ? new PagesField(attachment) : null;
+    if (pages) item.append(pages.element);
     item.append(
       button("×", remove, { className: "remove", ariaLabel: `Remove ${attachment.name}` }),
     );
-    this.#attachmentsByTile.set(item, attachment);
+    this.#entries.set(attachment.id, { attachment, item, pages });
     this.#list.append(item);
   }
 
@@ -84,15 +95,4 @@ export class Tray {
     this.#refusals += 1;
     this.#onRefusal(reason);
   }
-}
-
-function pagesField(attachment) {
-  return element("input", {
-    className: "pages",
-    value: attachment.pages,
-    placeholder: "All pages",
-    title: "Such as 2-3, or 1,4-6",
-    ariaLabel: `Pages of ${attachment.name}`,
-    oninput: ({ target }) => (attachment.pages = target.value.trim()),
-  });
 }

@@ -2,7 +2,12 @@
 
 import { element } from "../dom.js";
 
-export function tile({ name, kind, url }, note = "") {
+// One for each file, for as long as the tab lasts, since a turn may show it again at any time.
+const previewUrls = new WeakMap();
+
+export function tile({ name, kind, content }, note = "") {
+  if (!previewUrls.has(content)) previewUrls.set(content, URL.createObjectURL(content));
+  const url = previewUrls.get(content);
   const extension = name.match(/\.(\w{1,4})$/)?.[1] ?? "file";
   const badge = element("span", { className: "badge", ariaHidden: "true" }, extension);
   const item = element(

@@ -3,17 +3,28 @@
 import { element } from "../dom.js";
 import { count, duration, number } from "../format.js";
 
-const STAGES = ["prepare", "encode", "prefill", "decode"];
+// In the order in which a request meets them.
+const PARTS = [
+  { field: "prepare", className: "prepare", label: "prepare" },
+  { field: "worker_wait", className: "prepare wait", label: "waiting for a worker" },
+  ...["encode", "prefill", "decode"].flatMap((stage) => [
+    { field: `${stage}_wait`, className: `${stage} wait`, label: `waiting for ${stage}` },
+    { field: stage, className: stage, label: stage },
+  ]),
+];
+const NOTABLE_WAIT_SECONDS = 0.05; // every call takes a few milliseconds to arrive
 
-export const totalSeconds = (timings) =>
-  STAGES.reduce((sum, name) => sum + timings[`${name}_seconds`], 0);
+export const totalSeconds = (timings) => Object.values(timings).reduce((sum, each) => sum + each);
 
 /** The bar is full at the --longest-seconds of an element around it, so turns can be compared. */
 export function timingsView(timings, usage) {
-  const stages = STAGES.map((name) => ({ name, seconds: timings[`${name}_seconds`] }));
+  const parts = PARTS.map((part) => ({ ...part, seconds: timings[`${part.field}_seconds`] ?? 0 }));
+  const listed = parts.filter(
+    ({ field, seconds }) => !field.endsWith("_wait") || seconds >= NOTABLE_WAIT_SECONDS,
+  );
   const total = totalSeconds(timings);
-  const segments = stages.map(({ name, seconds }) => {
-    const segment = element("span", { className: name });
+  const segments = parts.map(({ className, seconds }) => {
+    const segment = element("span", { className });
     segment.style.width = `${(100 * seconds) / total}%`;
     return segment;
   });
@@ -23,17 +34,17 @@ export function timingsView(timings, usage) {
     "div",
     { className: "timings" },
     bar,
-    element("ul", { ariaLabel: "Time in each stage" }, ...stages.map(legendItem)),
+    element("ul", { ariaLabel: "Time in each stage" }, ...listed.map(legendItem)),
     element("p", { className: "savings" }, savings(usage)),
   );
 }
 
-function legendItem({ name, seconds }) {
+function legendItem({ className, label, seconds }) {
   return element(
     "li",
-    { className: seconds ? name : "skipped" },
+    { className: seconds ? className : "skipped" },
     element("span", { className: "dot" }),
-    `${name} `,
+    `${label} `,
     element("b", {}, seconds ? duration(seconds) : "skipped"),
   );
 }

@@ -6,7 +6,7 @@ import { tile } from "./tiles.js";
 import { timingsView } from "./timings.js";
 import { ToolCalls } from "./tool-calls.js";
 
-const LEFT_OUT = "The model will not see this question or its files again.";
+const LEFT_OUT = "The model will not see this question again.";
 
 export class TurnView {
   #turn;
@@ -20,7 +20,9 @@ export class TurnView {
   #answer = element("p", { className: "answer", dir: "auto" });
   #failure = element("p", { className: "failure", role: "alert" });
   #mark = element("p", { className: "mark" });
+  #requestId = element("p", { className: "note" });
   #actions = element("div", { className: "actions", hidden: true });
+  #retry;
   #calls;
   #progress;
   #timings = null;
@@ -29,7 +31,8 @@ export class TurnView {
     this.#turn = turn;
     this.#calls = new ToolCalls(sendResults);
     this.#progress = new ProgressLine(turn);
-    this.#actions.append(button("Try again", () => retry(turn)));
+    this.#retry = button("Try again", () => retry(turn));
+    this.#actions.append(this.#retry);
     if (!turn.prompt.results) this.#actions.append(button("Edit", () => edit(turn)));
     this.element = element(
       "article",
@@ -40,6 +43,7 @@ export class TurnView {
       this.#calls.element,
       this.#progress.element,
       this.#failure,
+      this.#requestId,
       this.#mark,
       this.#actions,
     );
@@ -48,7 +52,9 @@ export class TurnView {
   }
 
   offerActions({ isLast, mayTakeResults }) {
-    const { state } = this.#turn;
+    const { state, error, prompt } = this.#turn;
+    // A tool's results cannot be edited, but the options that go with them can.
+    this.#retry.hidden = Boolean(error?.isLasting && !prompt.results);
     this.#actions.hidden = !isLast || state === "running" || state === "complete";
     this.#calls.takeResults(mayTakeResults);
   }
@@ -62,6 +68,7 @@ export class TurnView {
     setText(this.#thoughts, turn.reasoning.trim());
     setText(this.#answer, turn.text.trim());
     setText(this.#failure, turn.failure);
+    setText(this.#requestId, turn.error?.requestId ? `Request ${turn.error.requestId}` : "");
     setText(this.#mark, markOf(turn));
     this.#calls.show(turn.calls);
     this.#progress.update();

@@ -80,8 +80,10 @@ function workerView(worker) {
   );
 }
 
-function loadOf({ active_requests: active, waiting_requests: waiting }) {
-  return active || waiting ? `${count(active, "request")}, ${number(waiting)} waiting` : "Idle";
+function loadOf({ active_requests: active, waiting_requests: waiting, backlog_seconds: backlog }) {
+  if (!active) return "Idle";
+  const ahead = backlog >= 1 ? `, ${number(Math.round(backlog))} s of work` : "";
+  return `${count(active, "request")}, ${number(waiting)} waiting${ahead}`;
 }
 
 function poolView([name, { used_rows: used, cached_rows: cached, total_rows: total }]) {
