@@ -237,6 +237,8 @@ class ComputeSettings(Settings):
     """cpu, cuda or cuda:N; auto is cuda when there is one. Workers take one each from a list."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """auto is bfloat16 on a GPU and float32 on a CPU."""
+    quantization: Literal["int8"] | None = None
+    """On a CPU, int8 keeps the linear layers in 8 bits: faster and smaller, but not exact."""
     fast_paths: bool = True
     """Use the faster kernels that match transformers' own layers when checked at start."""
     threads: int | None = Field(None, gt=0)

@@ -29,13 +29,11 @@ def logprobs_of(model, inputs, token_ids):
     return torch.cat(output.logits).float().log_softmax(dim=1).cpu()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-async def test_logprobs_stray_at_most_twice_as_far_as_transformers_own(tiny, family):
-    options = {"dtype": "bfloat16", "prefill": {"max_batch_tokens": CHUNK}}
-    async with running_stack(tiny(family), **options) as stack:
-        answer = await stack.client.generate(
-            TWO_IMAGES, temperature=0, max_tokens=TOKENS, ignore_eos=True, logprobs=5
-        )
+async def strays(stack):
+    """From float32's log-probabilities: the stack's, and those of transformers in bfloat16."""
+    answer = await stack.client.generate(
+        TWO_IMAGES, temperature=0, max_tokens=TOKENS, ignore_eos=True, logprobs=5
+    )
     best_ids = torch.tensor([[each.id for each in token.top_logprobs] for token in answer.tokens])
     ours = torch.tensor([[each.logprob for each in token.top_logprobs] for token in answer.tokens])
 
@@ -45,4 +43,12 @@ async def test_logprobs_stray_at_most_twice_as_far_as_transformers_own(tiny, fam
         logprobs_of(model, reference.inputs(TWO_IMAGES), answer.token_ids).gather(1, best_ids)
         for model in (reference.model, rounded.to(DEVICE))
     )
-    assert (ours - exact).abs().mean() < ERROR_RATIO * (theirs - exact).abs().mean()
+    return (ours - exact).abs().mean(), (theirs - exact).abs().mean()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+async def test_logprobs_stray_at_most_twice_as_far_as_transformers_own(tiny, family):
+    options = {"dtype": "bfloat16", "prefill": {"max_batch_tokens": CHUNK}}
+    async with running_stack(tiny(family), **options) as stack:
+        ours, transformers_own = await strays(stack)
+    assert ours < ERROR_RATIO * transformers_own

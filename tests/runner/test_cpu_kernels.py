@@ -11,10 +11,11 @@ from tests.support.reference import reference_for
 from tests.support.runners import MIXED, assert_matches_stock, results, runner_inputs, steps
 from tests.support.stack import running_stack
 from triptych import message
-from triptych.runner.cpu import compiler
+from triptych.runner.cpu import compiler, weights
 from triptych.runner.cpu.compiler import load_library
+from triptych.runner.cpu.layers import NativeGelu, NativeLinear, native_attention
 from triptych.runner.cpu.runner import NativeRunner
-from triptych.runner.cpu.tower import NativeGelu, NativeLinear
+from triptych.runner.cpu.weights import Int8Weights, PanelFormat, pack_linear
 from triptych_cli.doctor.finding import Verdict
 from triptych_cli.doctor.stack import judge_worker
 
@@ -23,6 +24,11 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags ar
 
 def native(inputs):
     return NativeRunner(inputs, load_library("step"))
+
+
+def packed(weight, bias, flags=""):
+    library = load_library("tower", flags)
+    return NativeLinear(library, pack_linear(library, weight, bias))
 
 
 @pytest.fixture
@@ -67,12 +73,50 @@ def test_a_value_that_is_not_finite_reaches_the_logits(tiny, weight, poison):
 def test_a_linear_layer_keeps_16_bits_only_if_it_loses_nothing(rows, dtype, is_half, threads):
     torch.manual_seed(0)
     plain = torch.nn.Linear(45, 37).to(dtype).float().requires_grad_(False)
-    layer, inputs = (
-        NativeLinear(load_library("tower"), plain),
-        torch.randn(45, rows, 2).transpose(0, 2),
-    )
-    assert bool(layer._layer.is_half) == is_half
+    layer, inputs = packed(plain.weight, plain.bias), torch.randn(45, rows, 2).transpose(0, 2)
+    assert layer.packed.format == (PanelFormat.FLOAT16 if is_half else PanelFormat.FLOAT32)
     torch.testing.assert_close(layer(inputs), plain(inputs), rtol=0, atol=2e-6)
+
+
+@pytest.mark.parametrize("rows", [1, 7, 97])
+def test_pairs_of_bfloat16_round_only_the_inputs(monkeypatch, rows):
+    """On a processor that cannot multiply them, this runs the instruction's portable form."""
+    monkeypatch.setattr(weights, "multiplies_bfloat16", lambda library: True)
+    weight, inputs = torch.randn(37, 45).bfloat16(), torch.randn(rows, 45)
+    layer = packed(weight, None)
+    assert layer.packed.format == PanelFormat.BFLOAT16
+    torch.testing.assert_close(layer(inputs), inputs.bfloat16().float() @ weight.float().T)
+
+
+@on_x86
+@pytest.mark.parametrize("processor", ["sapphirerapids", "alderlake"])
+def test_it_builds_for_instructions_that_this_processor_may_lack(processor):
+    assert load_library("tower", f"-march={processor}").apply_linear
+
+
+@on_x86
+@pytest.mark.parametrize("flags", ["", "-mno-avx512vnni -mno-avxvnni", "-mno-avx512f", "-mno-avx"])
+def test_int8_is_close_on_any_processor_even_beside_an_outlier(flags):
+    torch.manual_seed(0)
+    weight, inputs = torch.randn(37, 150), torch.randn(97, 150)
+    inputs[:, 3], weight[:, 3] = 100, 0  # rounding to its scale would leave little of the rest
+    layer = packed(Int8Weights.of(weight), None, flags)
+    found, expected = layer(inputs), inputs @ weight.T
+    assert (found - expected).norm() < 0.07 * expected.norm()
+    inputs[:, 3] = 0
+    assert (layer(inputs) - expected).norm() < 0.01 * expected.norm()
+    assert torch.equal(layer(inputs[:1]), layer(inputs)[:1])
+    assert all(map(torch.equal, Int8Weights.unpacked(layer.packed)[:2], Int8Weights.of(weight)[:2]))
+    inputs[0, 149], inputs[1, 0] = torch.nan, torch.inf
+    assert layer(inputs).isfinite().any(dim=1).tolist() == [False, False, *[True] * 95]
+
+
+@pytest.mark.parametrize(("tokens", "size"), [(1, 8), (61, 72), (200, 64)])
+def test_a_towers_attention(tokens, size):
+    query, key, value = torch.randn(3, 2, tokens, 3, size).transpose(2, 3)
+    expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, scale=0.3)
+    found = native_attention(load_library("tower"), query, key, value, 0.3)
+    torch.testing.assert_close(found, expected.transpose(1, 2))
 
 
 def test_gelu_over_its_whole_range():

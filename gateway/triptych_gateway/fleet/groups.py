@@ -114,6 +114,7 @@ def _traits(info: pb.WorkerInfo, stage: "pb.Stage.ValueType") -> dict[str, objec
         "weights": info.model.weights_digest,
         "whole weights": info.model.whole_weights_digest,
         "dtype": pb.DataType.Name(info.model.dtype),
+        "quantization": info.model.quantization or "none",
     }
     if stage != pb.STAGE_ENCODER:
         traits["back end"] = pb.Backend.Name(info.backend)

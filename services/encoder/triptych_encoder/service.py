@@ -245,7 +245,7 @@ async def add_encoder(worker: Worker, settings: EncoderSettings) -> None:
     device = worker.device
     worker.checkpoint.family.images.expand(512, 512, low_detail=False)  # a bad processor fails now
     pool = await worker.embedding_pool(settings)
-    model = await device.run(load_encoder, worker.checkpoint, device.dtype, device.torch)
+    model = await device.load(load_encoder, worker.checkpoint)
     trial = VisionTower(model, pool, save=None)  # apart, so that nothing is counted or kept
     await device.run(speed_up_tower, trial, worker.checkpoint.family.images, worker.fast_paths)
     await _warm_up(worker, settings, trial)

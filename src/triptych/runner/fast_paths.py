@@ -41,14 +41,16 @@ class FastPaths:
         return result
 
 
-def check_close(what: str, found: Tensor, expected: Tensor) -> None:
+def check_close(
+    what: str, found: Tensor, expected: Tensor, precision: torch.dtype | None = None
+) -> None:
     """Raise `ArithmeticError` unless `found` is within the tolerance of `expected`.
 
     Each token is compared by itself, so that a wrong one cannot hide among right ones.
     """
     if found.shape != expected.shape:
         raise ArithmeticError(f"its {what} have the shape {found.shape}, not {expected.shape}")
-    check_errors(what, relative_errors(found, expected), expected.dtype)
+    check_errors(what, relative_errors(found, expected), precision or expected.dtype)
 
 
 def relative_errors(found: Tensor, expected: Tensor) -> Tensor:

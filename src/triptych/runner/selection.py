@@ -6,6 +6,7 @@ import torch
 
 from triptych.errors import StartupError
 from triptych.runner.cpu.compiler import load_library
+from triptych.runner.cpu.quantisation import is_int8
 from triptych.runner.cpu.runner import NativeRunner
 from triptych.runner.fast_paths import FastPaths
 from triptych.runner.hf import HfRunner, UnsupportedAttention
@@ -33,7 +34,9 @@ def _cpu_runner(inputs: RunnerInputs, paths: FastPaths) -> Runner:
         return self_test.check(NativeRunner(inputs, load_library("step")))
 
     self_test = SelfTest(inputs)
-    can_be_native = inputs.cache.dtype == torch.float32 and inputs.family.fits_native_step
+    if is_int8(inputs.model):  # a last bit can round an input the other way
+        self_test.precision = torch.bfloat16
+    can_be_native = inputs.cache.dtype != torch.float16 and inputs.family.fits_native_step
     if can_be_native and (runner := paths.attempt("native step", native)):
         _free_hf_weights(inputs.model)
         return runner

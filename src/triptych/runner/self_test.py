@@ -42,6 +42,7 @@ class SelfTest:
     ) -> None:
         """It has as many `sequences`, and as long a first one, as the pool can hold."""
         self._cache = inputs.cache
+        self.precision = inputs.cache.dtype  # whose tolerance applies
         self._layout = inputs.layout
         self._axes = inputs.family.position_axes
         first, *others = map(inputs.family.processor.tokenizer.encode, PROMPTS)
@@ -62,8 +63,8 @@ class SelfTest:
         """
         expected_logits, expected_kv = self._run(reference) if reference else self._expected
         logits, kv = self._run(runner)
-        check_close("logits", logits, expected_logits)
-        check_close("keys and values", kv, expected_kv)
+        check_close("logits", logits, expected_logits, self.precision)
+        check_close("keys and values", kv, expected_kv, self.precision)
         return runner
 
     def logits(self, runner: Runner) -> Tensor:

@@ -111,6 +111,7 @@ class ModelIdentity(_message.Message):
     WHOLE_WEIGHTS_DIGEST_FIELD_NUMBER: _builtins.int
     COMMIT_FIELD_NUMBER: _builtins.int
     WEIGHTS_ORIGINS_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The hub name or folder, as given."""
     config_digest: _builtins.str
@@ -125,6 +126,8 @@ class ModelIdentity(_message.Message):
     """A hash of every byte of the weights."""
     commit: _builtins.str
     """The commit on the hub that it was loaded from. Empty for a folder."""
+    quantization: _builtins.str
+    """"int8" if it was quantised as it loaded. The fingerprint covers this."""
     @_builtins.property
     def weights_origins(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Names for exactly these weights that a gateway can work out without downloading them."""
@@ -140,10 +143,11 @@ class ModelIdentity(_message.Message):
         whole_weights_digest: _builtins.str = ...,
         commit: _builtins.str = ...,
         weights_origins: _abc.Iterable[_builtins.str] | None = ...,
+        quantization: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "config_digest", b"config_digest", "dtype", b"dtype", "fingerprint", b"fingerprint", "name", b"name", "weights_digest", b"weights_digest", "weights_origins", b"weights_origins", "whole_weights_digest", b"whole_weights_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "config_digest", b"config_digest", "dtype", b"dtype", "fingerprint", b"fingerprint", "name", b"name", "quantization", b"quantization", "weights_digest", b"weights_digest", "weights_origins", b"weights_origins", "whole_weights_digest", b"whole_weights_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

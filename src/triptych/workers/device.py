@@ -15,7 +15,9 @@ from triptych import v1 as pb
 from triptych.errors import StartupError
 from triptych.memory.layout import CacheLayout
 from triptych.memory.pool import Pool, RowShapes, row_bytes
+from triptych.models.checkpoint import Checkpoint
 from triptych.models.digests import digest_text
+from triptych.runner.cpu.quantisation import quantise
 from triptych.settings import MIB, EmbeddingPoolSettings, EngineSettings, WorkerSettings
 from triptych.workers.cuda_driver import old_driver_problem
 from triptych.workers.device_claims import claim_device
@@ -61,6 +63,12 @@ class Device:
         self.torch = _torch_device(_device_name(settings))
         self.is_gpu = self.torch.type == "cuda"
         self.dtype = _torch_dtype(settings.dtype, self.is_gpu)
+        self.quantization = settings.quantization or ""
+        if self.quantization and (self.is_gpu or getattr(settings, "backend", "") == "sglang"):
+            raise StartupError(
+                "--quantization int8 is for the HF back end on a CPU. On SGLang, give "
+                "--sglang-arg quantization=fp8"
+            )
         # cuDNN's default would round a float32 patch convolution to 10 bits.
         torch.backends.cudnn.allow_tf32 = False
         self.cores = SharedCores(None if self.is_gpu else settings.cores_file)
@@ -77,6 +85,16 @@ class Device:
     async def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Call `function` on the model thread, and wait for its result."""
         return await asyncio.wrap_future(self.thread.submit(function, *arguments))
+
+    async def load(self, loader: Callable[..., Any], checkpoint: Checkpoint, *more: Any) -> Any:
+        """Load the encoder or the language model, and quantise it if the settings say so."""
+        if not self.quantization:
+            return await self.run(loader, checkpoint, self.dtype, self.torch, *more)
+        is_half = checkpoint.config.dtype == torch.float16
+        narrow = torch.float16 if is_half else torch.bfloat16
+        model = await self.run(loader, checkpoint, narrow, self.torch, *more)
+        await self.run(quantise, model, self.dtype)
+        return model
 
     def batch_tokens(self, on_cpu: int) -> int:
         """The most tokens in one forward pass. `on_cpu` is the default for a CPU."""

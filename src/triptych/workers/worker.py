@@ -264,11 +264,13 @@ class Worker(pb.WorkerServiceServicer):
 
 def _identify(checkpoint: Checkpoint, device: Device) -> pb.ModelIdentity:
     identity = f"{checkpoint.config_digest} {checkpoint.weights_digest} {device.dtype}"
+    identity = f"{identity} {device.quantization}".strip()
     return pb.ModelIdentity(
         name=checkpoint.name,
         config_digest=checkpoint.pairing_digest,
         weights_digest=checkpoint.weights_digest,
         dtype=DATA_TYPES[device.dtype],
+        quantization=device.quantization,
         fingerprint=digest_text(identity),
         whole_weights_digest=checkpoint.whole_weights_digest,
         commit=checkpoint.commit or "",

@@ -38,3 +38,16 @@ INLINE void rms_norm(float *out, const float *in, const float *weight, int64_t s
     float scale = 1 / sqrtf(dot(in, in, size) / size + epsilon);
     for (int64_t i = 0; i < size; i++) out[i] = weight[i] * (in[i] * scale);
 }
+
+// GELU's tanh form, since (1 + tanh u) / 2 = sigmoid(2u).
+INLINE float gelu(float x) { return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); }
+
+typedef union { uint32_t bits; float value; } FloatBits;
+
+INLINE float from_bfloat16(uint16_t bits) { return (FloatBits){(uint32_t)bits << 16}.value; }
+
+// To the nearest, and to the even one of two.
+INLINE uint16_t to_bfloat16(float x) {
+    uint32_t bits = (FloatBits){.value = x}.bits;
+    return x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fc0;
+}

@@ -2,9 +2,7 @@
 #pragma once
 
 #include "model.h"
-
-enum { KEYS_AT_ONCE = 64, FLOATS_IN_A_LINE = 16 };
-static const float UNSEEN = -1e30f;  // a masked score; two infinities would subtract to NaN
+#include "softmax.h"
 
 // One sequence's queries that share one KV head in one layer. They are numbered by token, and then
 // by head.
@@ -31,20 +29,22 @@ static int64_t first_seen(const Task *t, int64_t position) {
     return position < t->window ? 0 : position + 1 - t->window;
 }
 
-// Finds the keys and values from `first` on, and starts to fetch them.
-static int64_t locate(const Task *t, int64_t first, int64_t end, const float **keys,
-                      const float **values) {
+// Copies the keys and values from `first` on as floats, and returns how many there are.
+INLINE int64_t gather(const Task *t, int64_t first, int64_t end, float *keys, float *values) {
     const Model *m = t->model;
-    int64_t count = least(KEYS_AT_ONCE, end - first);
+    int64_t count = least(KEYS_AT_ONCE, end - first), size = m->head_size;
+    int64_t places[KEYS_AT_ONCE], to_values = m->kv_heads * size;
     for (int64_t k = 0; k < count; k++) {
         int64_t block = t->block_table[(first + k) / m->block_size];
-        const float *heads = entry(m, t->layer, block, (first + k) % m->block_size);
-        keys[k] = heads + t->kv_head * m->head_size;
-        values[k] = keys[k] + m->kv_heads * m->head_size;
-        for (int64_t i = 0; i < m->head_size; i += FLOATS_IN_A_LINE) {
-            __builtin_prefetch(keys[k] + i, 0, 2);
-            __builtin_prefetch(values[k] + i, 0, 2);
+        places[k] = entry(m, t->layer, block, (first + k) % m->block_size) + t->kv_head * size;
+        for (int64_t i = 0; i < size; i += 64 / m->cache_item_size) {
+            __builtin_prefetch(m->cache + (places[k] + i) * m->cache_item_size, 0, 2);
+            __builtin_prefetch(m->cache + (places[k] + to_values + i) * m->cache_item_size, 0, 2);
         }
+    }
+    for (int64_t k = 0; k < count; k++) {
+        read_cache(m, places[k], keys + k * size, size);
+        read_cache(m, places[k] + to_values, values + k * size, size);
     }
     return count;
 }
@@ -56,8 +56,8 @@ static void attend_token(const Task *t) {
     memset(sums, 0, sizeof sums);
     for (int64_t head = 0; head < t->group; head++) largest[head] = UNSEEN, total[head] = 0;
     for (int64_t first = first_seen(t, t->first_position); first < end; first += count) {
-        const float *keys[KEYS_AT_ONCE], *values[KEYS_AT_ONCE];
-        count = locate(t, first, end, keys, values);
+        _Alignas(Row) float keys[KEYS_AT_ONCE][size], values[KEYS_AT_ONCE][size];
+        count = gather(t, first, end, *keys, *values);
         for (int64_t head = 0; head < t->group; head++) {
             const float *query = query_of(t, head);
             float scores[KEYS_AT_ONCE], most = largest[head];
@@ -80,50 +80,29 @@ static void attend_token(const Task *t) {
         for (int64_t i = 0; i < size; i++) output_of(t, head)[i] = sums[head][i] / total[head];
 }
 
-#define EACH_LANE _Pragma("omp simd") for (int lane = 0; lane < PANEL; lane++)
-
-// Up to PANEL queries of a prompt, one in each lane, so that softmax never crosses lanes.
 static void attend_panel(const Task *t, int64_t first_query) {
     int64_t size = t->model->head_size, lanes = least(PANEL, t->count - first_query), count;
     int32_t position[PANEL];
-    _Alignas(Row) Row queries[size], sums[size], scores[KEYS_AT_ONCE], largest, total, fade;
-    memset(sums, 0, sizeof sums);
+    _Alignas(Row) Row queries[size], sums[size];
+    QueryPanel panel = {.queries = queries, .sums = sums, .size = size};
     for (int64_t lane = 0; lane < PANEL; lane++) {
         int64_t number = first_query + least(lane, lanes - 1);  // spare lanes repeat the last
-        const float *query = query_of(t, number);
-        for (int64_t i = 0; i < size; i++) queries[i][lane] = query[i] * t->model->scale;
+        set_query(&panel, lane, query_of(t, number), t->model->scale);
         position[lane] = t->first_position + number / t->group;
-        largest[lane] = UNSEEN, total[lane] = 0;
     }
     int64_t end = position[PANEL - 1] + 1;
     for (int64_t first = first_seen(t, position[0]); first < end; first += count) {
-        const float *keys[KEYS_AT_ONCE], *values[KEYS_AT_ONCE];
-        float gathered[KEYS_AT_ONCE][size];
-        count = locate(t, first, end, keys, values);
-        for (int64_t k = 0; k < count; k++) memcpy(gathered[k], keys[k], sizeof gathered[k]);
-        memset(scores, 0, sizeof scores);
-        add_product(scores, count, (Product){*gathered, size, 1, queries, size, sums}, false);
-
-        EACH_LANE fade[lane] = largest[lane];
+        _Alignas(Row) float keys[KEYS_AT_ONCE * size], values[KEYS_AT_ONCE * size];
+        count = gather(t, first, end, keys, values);
+        score_keys(&panel, keys, count);
         for (int32_t k = 0; k < count; k++) EACH_LANE {
             uint32_t back = position[lane] - ((int32_t)first + k);  // huge for a later key
-            float score = scores[k][lane] = back < (uint32_t)t->window ? scores[k][lane] : UNSEEN;
-            largest[lane] = score > largest[lane] ? score : largest[lane];
+            panel.scores[k][lane] = back < (uint32_t)t->window ? panel.scores[k][lane] : UNSEEN;
         }
-        EACH_LANE total[lane] *= fade[lane] = exp_negative(fade[lane] - largest[lane]);
-        for (int64_t k = 0; k < count; k++) EACH_LANE {
-            scores[k][lane] = exp_negative(scores[k][lane] - largest[lane]);
-            total[lane] += scores[k][lane];
-        }
-        for (int64_t i = 0; i < size; i++) EACH_LANE sums[i][lane] *= fade[lane];
-
-        for (int64_t k = 0; k < count; k++) memcpy(gathered[k], values[k], sizeof gathered[k]);
-        add_product(sums, size, (Product){*gathered, 1, size, scores, count, sums}, false);
+        add_values(&panel, values, count);
     }
-    for (int64_t lane = 0; lane < lanes; lane++) {
-        float *output = output_of(t, first_query + lane);
-        for (int64_t i = 0; i < size; i++) output[i] = sums[i][lane] / total[lane];
-    }
+    for (int64_t lane = 0; lane < lanes; lane++)
+        get_output(&panel, lane, output_of(t, first_query + lane));
 }
 
 // Reads the queries from `wide`, and writes `narrow`.

@@ -4,6 +4,7 @@ import ctypes
 import fcntl
 import hashlib
 import os
+import platform
 import shlex
 import subprocess
 from contextlib import suppress
@@ -15,6 +16,8 @@ SOURCES = Path(__file__).parent
 CACHE = Path("~/.cache/triptych/kernels")
 # Not -ffast-math: NaN must reach the sampler, and sums must keep their order.
 FLAGS = "-O3 -march=native -ffp-contract=fast -fno-math-errno -fno-trapping-math -fopenmp"
+if platform.machine() == "x86_64":
+    FLAGS += " -mprefer-vector-width=512"  # or plain loops would use half of each vector
 
 
 @cache

@@ -7,12 +7,22 @@ SiLU MLP.
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from triptych.models.families.registry import sliding_window
 from triptych.runner.batch import Batch
+from triptych.runner.cpu.layers import NativeLinear
+from triptych.runner.cpu.weights import Int8Weights
 from triptych.runner.interface import RunnerInputs
-from triptych.runner.projections import LinearWeights, stacked_weights
+from triptych.runner.projections import stacked_weights
+
+
+class Projection(NamedTuple):
+    """The parameters of one linear layer, or of several that read the same input."""
+
+    weight: Tensor | Int8Weights
+    bias: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -20,14 +30,14 @@ class LayerWeights:
     """One decoder layer's weights, with the projections that read the same input fused."""
 
     attention_norm: Tensor
-    qkv: LinearWeights
+    qkv: Projection
     query_norm: Tensor | None
     key_norm: Tensor | None
     window: int  # 0 where a token sees all that came before it
-    output: LinearWeights
+    output: Projection
     mlp_norm: Tensor
-    gate_up: LinearWeights
-    down: LinearWeights
+    gate_up: Projection
+    down: Projection
 
 
 class LayerInputs(NamedTuple):
@@ -49,13 +59,12 @@ class Embedder:
         self._embed_tokens = inputs.model.get_decoder().embed_tokens
         self._rotary = inputs.model.get_decoder().rotary_emb
         self._embeddings = inputs.embeddings
-        self._dtype = inputs.cache.dtype
 
     def __call__(self, batch: Batch) -> LayerInputs:
-        hidden = self._embed_tokens(batch.token_ids).to(self._dtype)
+        hidden = self._embed_tokens(batch.token_ids).float()
         deepstack = hidden.new_empty(0, 0, hidden.shape[1])
         if self._embeddings is not None and len(batch.image_rows):
-            rows = self._embeddings.index_select(0, batch.image_rows)
+            rows = self._embeddings.index_select(0, batch.image_rows).float()
             rows = rows.unflatten(1, (-1, hidden.shape[1]))
             hidden.index_copy_(0, batch.image_indices, rows[:, 0])
             deepstack = rows[:, 1:]
@@ -79,21 +88,29 @@ class DecoderWeights:
         self.epsilon: float = decoder.config.rms_norm_eps
         self.scale: float = decoder.layers[0].self_attn.scaling
         self.layers = [_read_layer(layer) for layer in decoder.layers]
-        self.norm: Tensor = decoder.norm.weight
-        self.head = stacked_weights(model.lm_head)
+        self.norm: Tensor = decoder.norm.weight.float()
+        self.head = _stacked(model.lm_head)
 
 
 def _read_layer(layer: Any) -> LayerWeights:
     attention, mlp = layer.self_attn, layer.mlp
     has_norms = hasattr(attention, "q_norm")
     return LayerWeights(
-        attention_norm=layer.input_layernorm.weight,
-        qkv=stacked_weights(attention.q_proj, attention.k_proj, attention.v_proj),
-        query_norm=attention.q_norm.weight if has_norms else None,
-        key_norm=attention.k_norm.weight if has_norms else None,
+        attention_norm=layer.input_layernorm.weight.float(),
+        qkv=_stacked(attention.q_proj, attention.k_proj, attention.v_proj),
+        query_norm=attention.q_norm.weight.float() if has_norms else None,
+        key_norm=attention.k_norm.weight.float() if has_norms else None,
         window=sliding_window(attention),
-        output=stacked_weights(attention.o_proj),
-        mlp_norm=layer.post_attention_layernorm.weight,
-        gate_up=stacked_weights(mlp.gate_proj, mlp.up_proj),
-        down=stacked_weights(mlp.down_proj),
+        output=_stacked(attention.o_proj),
+        mlp_norm=layer.post_attention_layernorm.weight.float(),
+        gate_up=_stacked(mlp.gate_proj, mlp.up_proj),
+        down=_stacked(mlp.down_proj),
     )
+
+
+def _stacked(*linears: Any) -> Projection:
+    if not isinstance(linears[0], NativeLinear):
+        return Projection(*stacked_weights(*linears))
+    packed = [each.packed for each in linears]
+    bias = torch.cat([each.values["bias"].flatten()[: each.outputs] for each in packed])
+    return Projection(Int8Weights.stacked(list(map(Int8Weights.unpacked, packed))), bias)

@@ -4,39 +4,84 @@
 #include "product.h"
 
 typedef struct {
-    const void *panels;  // [outputs / PANEL][inputs][PANEL], padded with zeros
+    const void *panels;  // [outputs / PANEL][depth][PANEL], padded with zeros
     const float *bias;   // likewise padded
-    int64_t inputs, outputs, is_half;
+    int64_t inputs, outputs, format;
 } Linear;
+
+// What becomes of the results.
+typedef enum { STORE, ADD, STORE_GELU } Ending;
 
 enum { ROWS_IN_CACHE = 96 };
 
 const int64_t panel_width = PANEL;
+#if defined(__AVX512BF16__)
+const int64_t multiplies_bfloat16 = 1;
+#else
+const int64_t multiplies_bfloat16 = 0;
+#endif
 
-// out = in × layer, or out += that.
-static void linear(const Linear *layer, const float *in, int64_t rows, float *out, bool adds) {
-    int64_t panels = ceiling(layer->outputs, PANEL), row_bytes = PANEL * (layer->is_half ? 2 : 4);
-    int64_t bands = ceiling(rows, ROWS_IN_CACHE), panel_bytes = layer->inputs * row_bytes;
+// Returns the rows in the form that the panels are multiplied by, with the steps through both.
+static Product prepare(const Linear *layer, const float *in, int64_t rows, void *scratch) {
+    int64_t size = layer->inputs;
+    if (layer->format == INT8) {
+        int64_t groups = ceiling(size, GROUP);
+#pragma omp for
+        for (int64_t row = 0; row < rows; row++)
+            for (int64_t g = 0; g < groups; g++)
+                quantise_group((InputGroup *)scratch + row * groups + g, in + row * size + g * GROUP,
+                               least(GROUP, size - g * GROUP));
+        return (Product){scratch, groups * sizeof(InputGroup) / sizeof(float), .depth = groups,
+                         .upcoming_stride = sizeof(WeightGroup)};
+    }
+    if (layer->format == BFLOAT16) {
+        int64_t pairs = ceiling(size, 2);
+#pragma omp for
+        for (int64_t row = 0; row < rows; row++) {
+            uint16_t *narrow = (uint16_t *)scratch + row * 2 * pairs;
+            narrow[2 * pairs - 1] = 0;
+            for (int64_t i = 0; i < size; i++) narrow[i] = to_bfloat16(in[row * size + i]);
+        }
+        return (Product){scratch, pairs, 1, .depth = pairs, .upcoming_stride = sizeof(Row)};
+    }
+    int64_t row_bytes = layer->format == FLOAT16 ? sizeof(Row) / 2 : sizeof(Row);
+    return (Product){in, size, 1, .depth = size, .upcoming_stride = row_bytes};
+}
+
+// `scratch` has room for the rows, each with 18 floats more.
+static void linear(const Linear *layer, const float *in, int64_t rows, float *out, Ending ending,
+                   void *scratch) {
+    const Product whole = prepare(layer, in, rows, scratch);
+    int64_t panels = ceiling(layer->outputs, PANEL), bands = ceiling(rows, ROWS_IN_CACHE);
+    int64_t panel_bytes = whole.depth * whole.upcoming_stride;
 #pragma omp for collapse(2) schedule(guided)
     for (int64_t band = 0; band < bands; band++) {
         for (int64_t panel = 0; panel < panels; panel++) {
             int64_t first = band * rows / bands, count = (band + 1) * rows / bands - first;
             int64_t column = panel * PANEL, width = least(PANEL, layer->outputs - column);
-            const char *weights = (const char *)layer->panels + panel * panel_bytes;
-            Product p = {in + first * layer->inputs, layer->inputs, 1, weights, layer->inputs,
-                         .upcoming = weights + panel_bytes, .upcoming_stride = row_bytes};
-            Row sums[ROWS_IN_CACHE];
+            Product p = whole;
+            p.left += first * p.row_stride;
+            p.panel = (const char *)layer->panels + panel * panel_bytes;
+            p.upcoming = (const char *)p.panel + panel_bytes;
+            _Alignas(Row) Row sums[ROWS_IN_CACHE];
             float *corner = out + first * layer->outputs + column;
             for (int64_t row = 0; row < count; row++) {
                 memcpy(sums[row], layer->bias + column, sizeof(Row));
                 __builtin_prefetch(corner + row * layer->outputs, 1, 2);
+                __builtin_prefetch(corner + row * layer->outputs + PANEL - 1, 1, 2);
             }
-            if (layer->is_half) add_product(sums, count, p, true);
-            else add_product(sums, count, p, false);
+            switch (layer->format) {
+                case FLOAT32: add_product(sums, count, p, FLOAT32); break;
+                case FLOAT16: add_product(sums, count, p, FLOAT16); break;
+                case BFLOAT16: add_product(sums, count, p, BFLOAT16); break;
+                case INT8: add_product(sums, count, p, INT8); break;
+            }
             for (int64_t row = 0; row < count; row++) {
-                float *target = corner + row * layer->outputs;
-                for (int64_t i = 0; i < width; i++)
-                    target[i] = sums[row][i] + (adds ? target[i] : 0);
+                float *sum = sums[row], *target = corner + row * layer->outputs;
+                for (int i = 0; ending == STORE_GELU && i < PANEL; i++) sum[i] = gelu(sum[i]);
+                for (int64_t i = 0; ending == ADD && i < width; i++) sum[i] += target[i];
+                if (width == PANEL) memcpy(target, sum, sizeof(Row));
+                else memcpy(target, sum, width * sizeof *sum);
             }
         }
     }

@@ -7,15 +7,15 @@ from torch import Tensor
 
 from triptych.runner.batch import Batch
 from triptych.runner.cpu import structures
-from triptych.runner.cpu.decoder_weights import DecoderWeights, Embedder, LayerWeights
-from triptych.runner.cpu.weights import pack_linear
+from triptych.runner.cpu.decoder_weights import DecoderWeights, Embedder, LayerWeights, Projection
+from triptych.runner.cpu.weights import pack_linear, scratch_for
 from triptych.runner.interface import RunnerInputs
-from triptych.runner.projections import LinearWeights
 
 
 class NativeRunner:
-    """The runner for float32 on a CPU, whose whole step is one call into C.
+    """The runner for a CPU, whose whole step is one call into C.
 
+    It computes in float32 whatever the dtype, which is then that of the KV alone.
     It copies the weights into its own layout, so the HF layers can go once it is checked.
     """
 
@@ -36,6 +36,7 @@ class NativeRunner:
             heads=weights.heads,
             kv_heads=kv_heads,
             head_size=head_size,
+            cache_item_size=cache.itemsize,
             epsilon=weights.epsilon,
             scale=weights.scale,
         )
@@ -57,6 +58,7 @@ class NativeRunner:
             image_indices=batch.image_indices,
             logit_indices=batch.logit_indices,
             narrow=torch.empty(tokens, self._narrow),
+            prepared=scratch_for(tokens, self._narrow),
             wide=torch.empty(tokens, self._wide),
             logits=logits,
             tokens=tokens,
@@ -73,6 +75,6 @@ class NativeRunner:
 def _pack_layer(library: ctypes.CDLL, layer: LayerWeights) -> structures.LayerStruct:
     fields = dict(vars(layer))
     for name, value in vars(layer).items():
-        if isinstance(value, LinearWeights):
+        if isinstance(value, Projection):
             fields[name] = pack_linear(library, *value)
     return structures.LayerStruct(**fields)

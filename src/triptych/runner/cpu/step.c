@@ -34,8 +34,8 @@ static void rotate_and_store(const Model *m, const Step *s, int64_t index) {
             }
         }
         int64_t slot = s->slots[token];
-        memcpy(entry(m, index, slot / m->block_size, slot % m->block_size), qkv + m->heads * size,
-               2 * m->kv_heads * size * sizeof(float));
+        write_cache(m, entry(m, index, slot / m->block_size, slot % m->block_size),
+                    qkv + m->heads * size, 2 * m->kv_heads * size);
     }
 }
 
@@ -64,17 +64,17 @@ void forward(const Model *m, const Step *s, int threads) {
         for (int64_t index = 0; index < m->layer_count; index++) {
             const Layer *layer = &m->layers[index];
             normalise(m, s, layer->attention_norm, NULL, s->tokens);
-            linear(&layer->qkv, s->narrow, s->tokens, s->wide, false);
+            linear(&layer->qkv, s->narrow, s->tokens, s->wide, STORE, s->prepared);
             rotate_and_store(m, s, index);
             attend(m, s, index);
-            linear(&layer->output, s->narrow, s->tokens, s->hidden, true);
+            linear(&layer->output, s->narrow, s->tokens, s->hidden, ADD, s->prepared);
             normalise(m, s, layer->mlp_norm, NULL, s->tokens);
-            linear(&layer->gate_up, s->narrow, s->tokens, s->wide, false);
+            linear(&layer->gate_up, s->narrow, s->tokens, s->wide, STORE, s->prepared);
             gate(s, layer->down.inputs);
-            linear(&layer->down, s->narrow, s->tokens, s->hidden, true);
+            linear(&layer->down, s->narrow, s->tokens, s->hidden, ADD, s->prepared);
             if (index < s->deepstack_depth) add_deepstack(s, index, m->head.inputs);
         }
         normalise(m, s, m->norm, s->logit_indices, s->logit_count);
-        linear(&m->head, s->narrow, s->logit_count, s->logits, false);
+        linear(&m->head, s->narrow, s->logit_count, s->logits, STORE, s->prepared);
     }
 }

@@ -1,90 +1,94 @@
 """Puts tower.c's layers into a vision tower of any family."""
 
 import ctypes
-from ctypes import byref, c_int64, c_void_p
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.activations import GELUTanh
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 from triptych.runner.cpu.compiler import load_library
-from triptych.runner.cpu.weights import pack_linear
+from triptych.runner.cpu.layers import STORE_GELU, NativeGelu, NativeLinear, native_attention
+from triptych.runner.cpu.weights import multiplies_bfloat16, pack_linear
 from triptych.runner.fast_paths import FastPaths, check_close
 
-
-class NativeLinear(nn.Module):
-    """A stand-in for `nn.Linear` that multiplies in C, from its own packed weights."""
-
-    def __init__(self, library: ctypes.CDLL, plain: nn.Linear) -> None:
-        super().__init__()
-        self._multiply = library.apply_linear
-        self._layer = pack_linear(library, plain.weight, plain.bias)
-        self.weight = plain.weight.new_empty(0)  # some towers cast their inputs to its dtype
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        inputs = inputs.contiguous()
-        layer = self._layer
-        if inputs.dtype != torch.float32 or inputs.shape[-1] != layer.inputs:
-            raise RuntimeError(f"a layer of {layer.inputs} inputs got {inputs.shape}")
-        outputs = inputs.new_empty(*inputs.shape[:-1], layer.outputs)
-        tokens = c_int64(inputs.numel() // layer.inputs)
-        threads = torch.get_num_threads()
-        self._multiply(byref(layer), _address(inputs), tokens, _address(outputs), threads)
-        return outputs
-
-
-class NativeGelu(nn.Module):
-    """A stand-in for the tanh form of GELU, computed in C."""
-
-    def __init__(self, library: ctypes.CDLL) -> None:
-        super().__init__()
-        self._activate = library.apply_gelu
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        inputs = inputs.float().contiguous()
-        outputs = torch.empty_like(inputs)
-        count = c_int64(inputs.numel())
-        self._activate(_address(inputs), count, _address(outputs), torch.get_num_threads())
-        return outputs
+ATTENTION = "triptych_native"
+# Each of these is fc2(activation_fn(fc1(x))), so that fc1 can apply the activation as it goes.
+PLAIN_MLPS = ("Idefics3VisionMLP", "SmolVLMVisionMLP", "SiglipMLP")
 
 
 def use_native_layers(model: nn.Module, paths: FastPaths) -> None:
     weight = next(model.parameters())
-    if weight.is_cpu and weight.dtype == torch.float32:
+    if weight.is_cpu and weight.dtype != torch.float16:
         paths.attempt("native vision layers", lambda: _replace_layers(model, load_library("tower")))
 
 
-def _replace_layers(model: nn.Module, library: ctypes.CDLL) -> None:
+def _replace_layers(model: Any, library: ctypes.CDLL) -> None:
     """Replace every layer that has a native form. If one fails its check, none is replaced."""
     if getattr(model, "is_quantized", False):
         raise NotImplementedError("the tower's layers are quantised")
+    # The patches then come out token by token. Otherwise every layer norm transposes a copy.
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            module.weight.data = module.weight.to(memory_format=torch.channels_last)
+    if next(model.parameters()).dtype == torch.bfloat16 and multiplies_bfloat16(library):
+        return  # torch's oneDNN has kernels for such a processor, and for its AMX
     replacements = [
         (parent, name, native)
         for parent in model.modules()
         for name, child in parent.named_children()
         if (native := _checked_replacement(child, library))
     ]
+    _check_attention(library)
     for parent, name, native in replacements:
         setattr(parent, name, native)
-    # The patches then come out token by token. Otherwise every layer norm transposes a copy.
+    model.float()  # what is left is small, and this processor is slow at any other type
     for module in model.modules():
-        if isinstance(module, nn.Conv2d):
-            module.weight.data = module.weight.to(memory_format=torch.channels_last)
+        if type(module).__name__ in PLAIN_MLPS and isinstance(module.activation_fn, NativeGelu):
+            module.fc1.ending, module.activation_fn = STORE_GELU, nn.Identity()
+    if model.config.vision_config._attn_implementation == "sdpa":
+        model.config.vision_config._attn_implementation = ATTENTION
 
 
 def _checked_replacement(plain: nn.Module, library: ctypes.CDLL) -> nn.Module | None:
     """Return a layer's native form, checked against it on random inputs, or None if it has none."""
     native: nn.Module
     if isinstance(plain, nn.Linear):
-        native, width = NativeLinear(library, plain), plain.in_features
+        native = NativeLinear(library, pack_linear(library, plain.weight, plain.bias))
+        inputs = _random(13, plain.in_features).to(plain.weight.dtype)
     elif isinstance(plain, GELUTanh):
-        native, width = NativeGelu(library), 100
+        native, inputs = NativeGelu(library), _random(13, 100)
     else:
         return None
-    inputs = 3 * torch.randn(13, width, generator=torch.Generator().manual_seed(0))
     check_close("outputs", native(inputs), plain(inputs))
     return native
 
 
-def _address(tensor: Tensor) -> c_void_p:
-    return c_void_p(tensor.data_ptr())
+def _check_attention(library: ctypes.CDLL) -> None:
+    query, key, value = _random(3, 2, 3, 150, 24)
+    expected = nn.functional.scaled_dot_product_attention(query, key, value, scale=0.05)
+    found = native_attention(library, query, key, value, 0.05)
+    check_close("outputs", found.flatten(0, 1), expected.transpose(1, 2).flatten(0, 1))
+
+
+def _random(*shape: int) -> Tensor:
+    return 3 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def _attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> Any:
+    is_causal = options.get("is_causal")
+    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    is_alike = query.shape == key.shape == value.shape
+    if attention_mask is not None or is_causal or not is_alike:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    return native_attention(load_library("tower"), query, key, value, scale), None
+
+
+AttentionInterface.register(ATTENTION, _attend)
+AttentionMaskInterface.register(ATTENTION, sdpa_mask)

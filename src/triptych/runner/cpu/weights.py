@@ -1,34 +1,106 @@
 """Lays a linear layer's weights out in the panels that linear.h reads."""
 
 import ctypes
+from collections.abc import Sequence
+from enum import IntEnum
+from functools import reduce
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from triptych.runner.cpu import structures
+from triptych.runner.cpu.structures import LinearStruct
 
 # float16 holds every bfloat16 weight exactly, except the tiniest, which it rounds by this much.
 SUBNORMAL_ROUNDING = 2**-25
+GROUP = 64  # as in int8.h, which says why a group is transformed
+HADAMARD = reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * 6)
+ROWS_AT_ONCE = 1024  # that are held in float32
+
+
+class PanelFormat(IntEnum):
+    """product.h's `Format`."""
+
+    FLOAT32 = 0
+    FLOAT16 = 1
+    BFLOAT16 = 2
+    INT8 = 3
+
+
+class Int8Weights(NamedTuple):
+    """A quantised matrix, before it is laid out for a processor."""
+
+    values: Tensor  # [outputs, groups, GROUP] of uint8, which stand for 128 less
+    scales: Tensor  # [outputs, groups] of bfloat16
+    inputs: int
+
+    @classmethod
+    def of(cls, weight: Tensor) -> "Int8Weights":
+        parts = []
+        for rows in weight.split(ROWS_AT_ONCE):
+            groups = pad(rows.float(), (0, -rows.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+            groups = groups @ (HADAMARD / GROUP)
+            scales = (groups.abs().amax(2) / 127).clamp(min=1e-30).bfloat16()
+            values = (groups / scales[..., None]).round_().clamp_(-128, 127).add_(128)
+            parts.append(cls(values.to(torch.uint8), scales, rows.shape[1]))
+        return cls.stacked(parts)
+
+    @classmethod
+    def stacked(cls, parts: Sequence["Int8Weights"]) -> "Int8Weights":
+        values, scales, [inputs, *_] = zip(*parts, strict=True)
+        return cls(torch.cat(values), torch.cat(scales), inputs)
+
+    @classmethod
+    def unpacked(cls, layer: LinearStruct) -> "Int8Weights":
+        panels: Tensor = layer.values["panels"]  # [panels, groups, a `WeightGroup`'s bytes]
+        width = panels.shape[2] // (GROUP + 2)
+        values, scales = panels.split([width * GROUP, width * 2], dim=2)
+        values = values.unflatten(2, (-1, width, 4)).permute(0, 3, 1, 2, 4).flatten(3)
+        scales = scales.contiguous().view(torch.bfloat16).unflatten(2, (-1, 2)).permute(0, 3, 2, 1)
+        rows = slice(layer.outputs)
+        return cls(values.flatten(0, 1)[rows], scales.flatten(0, 2)[rows], layer.inputs)
+
+    def panels(self, width: int) -> Tensor:
+        values = _in_panels(self.values, width).unflatten(3, (-1, 4)).permute(0, 2, 3, 1, 4)
+        scales = _in_panels(self.scales, width).unflatten(1, (2, -1)).permute(0, 3, 2, 1)
+        return torch.cat((values.flatten(2), scales.flatten(2).contiguous().view(torch.uint8)), 2)
 
 
 def pack_linear(
-    library: ctypes.CDLL, weight: Tensor, bias: Tensor | None
-) -> structures.LinearStruct:
-    """Pack a linear layer into panels.
-
-    A decode step reads every weight once, so weights that fit in 16 bits are kept in 16.
-    """
-    outputs, inputs = weight.shape
+    library: ctypes.CDLL, weight: Tensor | Int8Weights, bias: Tensor | None
+) -> LinearStruct:
+    """A decode step reads every weight once, so those that fit in 16 bits are kept in 16."""
     width = ctypes.c_int64.in_dll(library, "panel_width").value
-    padding = -outputs % width
-    halves = weight.half()
-    rounding = halves.float().sub_(weight).abs_().max()
-    is_half = bool(rounding <= SUBNORMAL_ROUNDING)
-    padded = pad(halves if is_half else weight, (0, 0, 0, padding))
-    return structures.LinearStruct(
-        panels=padded.unflatten(0, (-1, width)).transpose(1, 2),
-        bias=pad(weight.new_zeros(outputs) if bias is None else bias, (0, padding)),
-        inputs=inputs,
-        outputs=outputs,
-        is_half=is_half,
-    )
+    if isinstance(weight, Int8Weights):
+        outputs, inputs = len(weight.values), weight.inputs
+        panels, kind = weight.panels(width), PanelFormat.INT8
+    elif weight.dtype == torch.bfloat16 and multiplies_bfloat16(library):
+        outputs, inputs = weight.shape
+        pairs = pad(weight, (0, inputs % 2)).unflatten(1, (-1, 2))
+        panels, kind = _in_panels(pairs, width).transpose(1, 2), PanelFormat.BFLOAT16
+    else:
+        outputs, inputs = weight.shape
+        is_half = all(map(_fits_float16, weight.split(ROWS_AT_ONCE)))
+        panels = _in_panels(weight.half() if is_half else weight.float(), width).transpose(1, 2)
+        kind = PanelFormat.FLOAT16 if is_half else PanelFormat.FLOAT32
+    bias = _in_panels(torch.zeros(outputs) if bias is None else bias.float(), width)
+    return LinearStruct(panels=panels, bias=bias, inputs=inputs, outputs=outputs, format=kind)
+
+
+def multiplies_bfloat16(library: ctypes.CDLL) -> bool:
+    return bool(ctypes.c_int64.in_dll(library, "multiplies_bfloat16").value)
+
+
+def scratch_for(rows: int, inputs: int) -> Tensor:
+    """Room for a layer's inputs in any format. A group that is not full takes 18 floats."""
+    return torch.empty(rows, inputs + 18)
+
+
+def _fits_float16(rows: Tensor) -> bool:
+    return bool(rows.half().float().sub_(rows).abs_().max() <= SUBNORMAL_ROUNDING)
+
+
+def _in_panels(rows: Tensor, width: int) -> Tensor:
+    padding = rows.new_zeros(-len(rows) % width, *rows.shape[1:])
+    return torch.cat((rows, padding)).unflatten(0, (-1, width))

@@ -35,6 +35,12 @@ class VisionTower:
         # Interleaved tiles never travel, so they are kept in host memory and not in the pool.
         self._tiles: LRUCache[bytes, Tensor] = LRUCache(pool.rows.nbytes, lambda rows: rows.nbytes)
 
+    @property
+    def _dtype(self) -> torch.dtype:
+        """A CPU's fast path may compute in a wider type than the pool's."""
+        dtype: torch.dtype = next(self.model.parameters()).dtype
+        return dtype
+
     def check_device(self) -> None:
         """Raise if the GPU fails every call, as it does after some errors. That ends the worker."""
         self._pool.synchronize()
@@ -125,14 +131,13 @@ class VisionTower:
             }
         pool, encoder = self._pool.rows, cast(ImageEncoder, unit.encoder)
         floats = encoder.normalised(upload(tile[PIXELS], pool.device), unit.normalisation)
-        return tile | {PIXELS: floats.to(pool.dtype)}
+        return tile | {PIXELS: floats.to(self._dtype)}
 
     def _move_and_check(self, values: Tensor) -> Tensor:
-        values = self._move(values)
+        values = upload(values, self._pool.rows.device).to(self._pool.rows.dtype)
         if not values.isfinite().all():
             raise InvalidRequest(f"an image's embeddings are too large for {values.dtype}")
         return values
 
     def _move(self, tensor: Tensor) -> Tensor:
-        pool = self._pool.rows
-        return upload(tensor, pool.device).to(pool.dtype)
+        return upload(tensor, self._pool.rows.device).to(self._dtype)

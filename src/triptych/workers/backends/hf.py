@@ -49,9 +49,7 @@ class HfBackend:
         device, checkpoint = worker.device, worker.checkpoint
         layout = checkpoint.family.cache_layout(settings.block_size, device.dtype.itemsize)
         step_tokens = device.batch_tokens(on_cpu=CPU_BATCH_TOKENS)
-        model = await device.run(
-            load_language_model, checkpoint, device.dtype, device.torch, ATTENTION
-        )
+        model = await device.load(load_language_model, checkpoint, ATTENTION)
         embeddings = inbox.pool.rows if inbox else None
         inputs_for = partial(RunnerInputs, model, checkpoint.family, embeddings=embeddings)
         kv, runner = await KvPoolBuilder(worker, settings, layout, step_tokens, inputs_for).build()

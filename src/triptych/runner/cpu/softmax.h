@@ -1,0 +1,46 @@
+// Attention for a panel of queries, some keys at a time, with a running softmax.
+// Each query has a lane, so that softmax never crosses lanes.
+#pragma once
+
+#include "product.h"
+
+enum { KEYS_AT_ONCE = 60 };  // whole passes of MOST_ROWS
+static const float UNSEEN = -1e30f;  // a masked score; two infinities would subtract to NaN
+
+#define EACH_LANE _Pragma("omp simd") for (int lane = 0; lane < PANEL; lane++)
+
+typedef struct {
+    _Alignas(Row) Row scores[KEYS_AT_ONCE], largest, total;
+    Row *queries, *sums;  // [head size]
+    int64_t size;
+} QueryPanel;
+
+INLINE void set_query(QueryPanel *p, int lane, const float *query, float scale) {
+    for (int64_t i = 0; i < p->size; i++) p->queries[i][lane] = query[i] * scale, p->sums[i][lane] = 0;
+    p->largest[lane] = UNSEEN, p->total[lane] = 0;
+}
+
+// `keys` and `values` are [count][head size]. Mask the scores between these two calls.
+INLINE void score_keys(QueryPanel *p, const float *keys, int64_t count) {
+    memset(p->scores, 0, sizeof p->scores);
+    add_product(p->scores, count, (Product){keys, p->size, 1, p->queries, p->size, keys}, FLOAT32);
+}
+
+INLINE void add_values(QueryPanel *p, const float *values, int64_t count) {
+    _Alignas(Row) Row largest, total, fade;
+    EACH_LANE largest[lane] = p->largest[lane], total[lane] = 0;
+    for (int64_t k = 0; k < count; k++)
+        EACH_LANE largest[lane] = p->scores[k][lane] > largest[lane] ? p->scores[k][lane] : largest[lane];
+    for (int64_t k = 0; k < count; k++)
+        EACH_LANE total[lane] += p->scores[k][lane] = exp_negative(p->scores[k][lane] - largest[lane]);
+    EACH_LANE {
+        fade[lane] = exp_negative(p->largest[lane] - largest[lane]);
+        p->total[lane] = p->total[lane] * fade[lane] + total[lane], p->largest[lane] = largest[lane];
+    }
+    for (int64_t i = 0; i < p->size; i++) EACH_LANE p->sums[i][lane] *= fade[lane];
+    add_product(p->sums, p->size, (Product){values, 1, p->size, p->scores, count, values}, FLOAT32);
+}
+
+INLINE void get_output(const QueryPanel *p, int lane, float *output) {
+    for (int64_t i = 0; i < p->size; i++) output[i] = p->sums[i][lane] / p->total[lane];
+}
