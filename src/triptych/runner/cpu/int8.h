@@ -16,8 +16,8 @@ typedef struct {
 
 // One group of each of a panel's columns.
 typedef struct {
-    Words values[WORDS_IN_A_GROUP][2];  // four of a column in each lane
-    Vector scales;                      // in pairs of bfloat16, for the two halves of the panel
+    Words values[WORDS_IN_A_GROUP][VECTORS];  // four of a column in each lane
+    Vector scales[(VECTORS + 1) / 2];         // in pairs of bfloat16, which are for two vectors
 } WeightGroup;
 
 INLINE void quantise_group(InputGroup *out, const float *in, int64_t count) {
@@ -46,26 +46,27 @@ INLINE void quantise_group(InputGroup *out, const float *in, int64_t count) {
 INLINE void add_int8_rows(Row *sums, int rows, const InputGroup *left, const WeightGroup *panel,
                           int64_t groups, const char *upcoming, int64_t upcoming_stride) {
     for (int64_t g = 0; g < groups; g++) {
-        Words low[MOST_ROWS], high[MOST_ROWS];
-        for (int row = 0; row < rows; row++)
-            low[row] = high[row] = left[row * groups + g].start - (Words){0};
-        for (int64_t at = 0; at < upcoming_stride; at += 64)
-            __builtin_prefetch(upcoming + g * upcoming_stride + at, 0, 2);
-#pragma GCC unroll 2
+        Words whole[MOST_ROWS][VECTORS], weights[VECTORS];
+        EACH_ROW EACH_VECTOR whole[row][v] = left[row * groups + g].start - (Words){0};
+        int64_t share = upcoming_stride / WORDS_IN_A_GROUP;
+        if (share < 64) prefetch(upcoming + g * upcoming_stride, upcoming_stride);
+#pragma GCC unroll 1  // unrolled, GCC spills the sums
         for (int word = 0; word < WORDS_IN_A_GROUP; word++) {
-            Words first = panel[g].values[word][0], second = panel[g].values[word][1];
-            for (int row = 0; row < rows; row++) {
+            if (share >= 64) prefetch(upcoming + g * upcoming_stride + word * share, share);
+            EACH_VECTOR weights[v] = panel[g].values[word][v];
+            EACH_ROW {
                 int32_t four;
                 memcpy(&four, left[row * groups + g].values + 4 * word, 4);
-                low[row] = multiply_add_bytes(first, four - (Words){0}, low[row]);
-                high[row] = multiply_add_bytes(second, four - (Words){0}, high[row]);
+                Words inputs = four - (Words){0};
+                EACH_VECTOR whole[row][v] = multiply_add_bytes(weights[v], inputs, whole[row][v]);
             }
         }
-        Vector first = first_of_pairs(panel[g].scales), second = second_of_pairs(panel[g].scales);
-        for (int row = 0; row < rows; row++) {
+        __asm__ volatile("" ::: "memory");  // or GCC would try to keep `sums` in registers too
+        Vector scales[VECTORS];
+        EACH_VECTOR scales[v] = (v % 2 ? second_of_pairs : first_of_pairs)(panel[g].scales[v / 2]);
+        EACH_ROW {
             Vector *sum = (Vector *)sums[row], scale = left[row * groups + g].scale - (Vector){0};
-            sum[0] = multiply_add(__builtin_convertvector(low[row], Vector), first * scale, sum[0]);
-            sum[1] = multiply_add(__builtin_convertvector(high[row], Vector), second * scale, sum[1]);
+            EACH_VECTOR sum[v] += __builtin_convertvector(whole[row][v], Vector) * scale * scales[v];
         }
     }
 }

@@ -12,9 +12,9 @@ typedef struct {
 // What becomes of the results.
 typedef enum { STORE, ADD, STORE_GELU } Ending;
 
-enum { ROWS_IN_CACHE = 96 };
+enum { ROWS_IN_CACHE = 128 };
 
-const int64_t panel_width = PANEL;
+const int64_t panel_width = PANEL, vector_width = LANES;
 #if defined(__AVX512BF16__)
 const int64_t multiplies_bfloat16 = 1;
 #else
@@ -67,12 +67,14 @@ static void linear(const Linear *layer, const float *in, int64_t rows, float *ou
             float *corner = out + first * layer->outputs + column;
             for (int64_t row = 0; row < count; row++) {
                 memcpy(sums[row], layer->bias + column, sizeof(Row));
-                __builtin_prefetch(corner + row * layer->outputs, 1, 2);
-                __builtin_prefetch(corner + row * layer->outputs + PANEL - 1, 1, 2);
+                prefetch((const char *)(corner + row * layer->outputs), sizeof(Row));
             }
             switch (layer->format) {
                 case FLOAT32: add_product(sums, count, p, FLOAT32); break;
-                case FLOAT16: add_product(sums, count, p, FLOAT16); break;
+                case FLOAT16:
+                    if (count > 3 * MOST_ROWS) add_widened_product(sums, count, p);
+                    else add_product(sums, count, p, FLOAT16);
+                    break;
                 case BFLOAT16: add_product(sums, count, p, BFLOAT16); break;
                 case INT8: add_product(sums, count, p, INT8); break;
             }

@@ -45,6 +45,13 @@ class NativeRunner:
         self._narrow = max(each.inputs for each in (first.qkv, first.output, first.down))
         self._wide = max(first.qkv.outputs, first.gate_up.outputs)
 
+    @property
+    def weight_bytes(self) -> int:
+        """What one step reads of them."""
+        linears = [each for layer in self._layers for each in layer.values.values()]
+        packed = [each for each in (*linears, self._model.values["head"]) if isinstance(each, structures.LinearStruct)]
+        return sum(each.values["panels"].nbytes for each in packed)
+
     def __call__(self, batch: Batch) -> Tensor:
         layer_inputs = self._embed(batch)
         tokens = len(batch.token_ids)

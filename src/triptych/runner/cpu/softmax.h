@@ -4,7 +4,7 @@
 
 #include "product.h"
 
-enum { KEYS_AT_ONCE = 60 };  // whole passes of MOST_ROWS
+enum { KEYS_AT_ONCE = 8 * MOST_ROWS };
 static const float UNSEEN = -1e30f;  // a masked score; two infinities would subtract to NaN
 
 #define EACH_LANE _Pragma("omp simd") for (int lane = 0; lane < PANEL; lane++)
@@ -23,7 +23,7 @@ INLINE void set_query(QueryPanel *p, int lane, const float *query, float scale) 
 // `keys` and `values` are [count][head size]. Mask the scores between these two calls.
 INLINE void score_keys(QueryPanel *p, const float *keys, int64_t count) {
     memset(p->scores, 0, sizeof p->scores);
-    add_product(p->scores, count, (Product){keys, p->size, 1, p->queries, p->size, keys}, FLOAT32);
+    add_product(p->scores, count, (Product){keys, p->size, 1, p->queries, p->size}, FLOAT32);
 }
 
 INLINE void add_values(QueryPanel *p, const float *values, int64_t count) {
@@ -38,7 +38,7 @@ INLINE void add_values(QueryPanel *p, const float *values, int64_t count) {
         p->total[lane] = p->total[lane] * fade[lane] + total[lane], p->largest[lane] = largest[lane];
     }
     for (int64_t i = 0; i < p->size; i++) EACH_LANE p->sums[i][lane] *= fade[lane];
-    add_product(p->sums, p->size, (Product){values, 1, p->size, p->scores, count, values}, FLOAT32);
+    add_product(p->sums, p->size, (Product){values, 1, p->size, p->scores, count}, FLOAT32);
 }
 
 INLINE void get_output(const QueryPanel *p, int lane, float *output) {

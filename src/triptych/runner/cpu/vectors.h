@@ -12,20 +12,28 @@
 #endif
 
 // MOST_ROWS rows of sums must fit in the registers beside a row of the panel: a spill halves speed.
+// With AVX-512 it is loads that are scarce, and a squarer tile needs fewer.
 #if defined(__AVX512F__)
-enum { LANES = 16, MOST_ROWS = 10 };
+enum { LANES = 16, VECTORS = 3, MOST_ROWS = 8 };
 #elif defined(__AVX__)
-enum { LANES = 8, MOST_ROWS = 6 };
+enum { LANES = 8, VECTORS = 2, MOST_ROWS = 6 };
 #else
-enum { LANES = 4, MOST_ROWS = 6 };
+enum { LANES = 4, VECTORS = 2, MOST_ROWS = 6 };
 #endif
-enum { PANEL = 2 * LANES };
+enum { PANEL = VECTORS * LANES };
+
+#define EACH_VECTOR _Pragma("GCC unroll 3") for (int v = 0; v < VECTORS; v++)
+#define EACH_ROW _Pragma("GCC unroll 8") for (int row = 0; row < rows; row++)
 
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int16_t Shorts __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef float Row[PANEL];
+
+INLINE void prefetch(const char *start, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(start + at, 0, 2);
+}
 
 INLINE Vector load_halves(const void *array, int64_t index) {
 #if defined(__AVX512F__)

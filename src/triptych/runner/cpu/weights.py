@@ -53,18 +53,19 @@ class Int8Weights(NamedTuple):
 
     @classmethod
     def unpacked(cls, layer: LinearStruct) -> "Int8Weights":
-        panels: Tensor = layer.values["panels"]  # [panels, groups, a `WeightGroup`'s bytes]
-        width = panels.shape[2] // (GROUP + 2)
-        values, scales = panels.split([width * GROUP, width * 2], dim=2)
-        values = values.unflatten(2, (-1, width, 4)).permute(0, 3, 1, 2, 4).flatten(3)
-        scales = scales.contiguous().view(torch.bfloat16).unflatten(2, (-1, 2)).permute(0, 3, 2, 1)
-        rows = slice(layer.outputs)
-        return cls(values.flatten(0, 1)[rows], scales.flatten(0, 2)[rows], layer.inputs)
+        values, scales = layer.values["parts"]
+        values = values.permute(0, 3, 1, 2, 4).flatten(3).flatten(0, 1)
+        scales = scales.permute(0, 2, 4, 3, 1).flatten(1, 3)[:, : len(values) // len(scales)]
+        return cls(values[: layer.outputs], scales.flatten(0, 1)[: layer.outputs], layer.inputs)
 
-    def panels(self, width: int) -> Tensor:
+    def panels(self, width: int, lanes: int) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """The bytes of `[panels, groups]` of `WeightGroup`, and a view of each of its fields."""
         values = _in_panels(self.values, width).unflatten(3, (-1, 4)).permute(0, 2, 3, 1, 4)
-        scales = _in_panels(self.scales, width).unflatten(1, (2, -1)).permute(0, 3, 2, 1)
-        return torch.cat((values.flatten(2), scales.flatten(2).contiguous().view(torch.uint8)), 2)
+        scales = pad(_in_panels(self.scales, width), (0, 0, 0, -width % (2 * lanes)))
+        scales = scales.unflatten(1, (-1, 2, lanes)).permute(0, 4, 1, 3, 2).contiguous()
+        whole = torch.cat((values.flatten(2), scales.flatten(2).view(torch.uint8)), 2)
+        first, second = whole.tensor_split([width * GROUP], dim=2)
+        return whole, (first.view(values.shape), second.view(torch.bfloat16).view(scales.shape))
 
 
 def pack_linear(
@@ -72,9 +73,11 @@ def pack_linear(
 ) -> LinearStruct:
     """A decode step reads every weight once, so those that fit in 16 bits are kept in 16."""
     width = ctypes.c_int64.in_dll(library, "panel_width").value
+    parts = None
     if isinstance(weight, Int8Weights):
         outputs, inputs = len(weight.values), weight.inputs
-        panels, kind = weight.panels(width), PanelFormat.INT8
+        panels, parts = weight.panels(width, ctypes.c_int64.in_dll(library, "vector_width").value)
+        kind = PanelFormat.INT8
     elif weight.dtype == torch.bfloat16 and multiplies_bfloat16(library):
         outputs, inputs = weight.shape
         pairs = pad(weight, (0, inputs % 2)).unflatten(1, (-1, 2))
@@ -85,7 +88,7 @@ def pack_linear(
         panels = _in_panels(weight.half() if is_half else weight.float(), width).transpose(1, 2)
         kind = PanelFormat.FLOAT16 if is_half else PanelFormat.FLOAT32
     bias = _in_panels(torch.zeros(outputs) if bias is None else bias.float(), width)
-    return LinearStruct(panels=panels, bias=bias, inputs=inputs, outputs=outputs, format=kind)
+    return LinearStruct(panels=panels, bias=bias, inputs=inputs, outputs=outputs, format=kind, parts=parts)
 
 
 def multiplies_bfloat16(library: ctypes.CDLL) -> bool:
@@ -103,4 +106,4 @@ def _fits_float16(rows: Tensor) -> bool:
 
 def _in_panels(rows: Tensor, width: int) -> Tensor:
     padding = rows.new_zeros(-len(rows) % width, *rows.shape[1:])
-    return torch.cat((rows, padding)).unflatten(0, (-1, width))
+    return torch.cat((rows, padding)).view(-1, width, *rows.shape[1:])
