@@ -22,10 +22,6 @@ from triptych_cli.doctor.stack import judge_worker
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are x86's")
 
 
-def native(inputs):
-    return NativeRunner(inputs, load_library("step"))
-
-
 def packed(weight, bias, flags=""):
     library = load_library("tower", flags)
     return NativeLinear(library, pack_linear(library, weight, bias))
@@ -42,20 +38,19 @@ def threads(request):
 @pytest.mark.parametrize("threads", [1, 3], indirect=True)
 def test_a_sequence_gets_the_same_bits_in_any_company(tiny, threads):
     inputs = runner_inputs(tiny("qwen3_vl"))
-    runner = native(inputs)
+    runner = NativeRunner(inputs)
     alone, _ = results(runner, inputs, steps(inputs, MIXED[:1]))
     batches = steps(inputs, MIXED)
     together, _ = results(runner, inputs, batches)
     firsts = [each[0] for each in together.split([len(b.logit_indices) for b in batches])]
     assert torch.equal(torch.stack(firsts), alone)
-    assert_matches_stock(native, inputs)
+    assert_matches_stock(NativeRunner, inputs)
 
 
 @on_x86
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "llava_next"])
 def test_the_portable_code_for_other_processors(tiny, family):
-    library = load_library("step", "-mno-avx")
-    assert_matches_stock(lambda inputs: NativeRunner(inputs, library), runner_inputs(tiny(family)))
+    assert_matches_stock(lambda inputs: NativeRunner(inputs, "-mno-avx"), runner_inputs(tiny(family)))
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
@@ -63,7 +58,7 @@ def test_the_portable_code_for_other_processors(tiny, family):
 def test_a_value_that_is_not_finite_reaches_the_logits(tiny, weight, poison):
     inputs = runner_inputs(tiny("llava"))
     inputs.model.get_decoder().layers[1].get_submodule(weight).weight[3, 3] = poison
-    logits, _ = results(native(inputs), inputs, steps(inputs, MIXED))
+    logits, _ = results(NativeRunner(inputs), inputs, steps(inputs, MIXED))
     assert not logits.sum(dim=1).isfinite().any()
 
 
@@ -140,7 +135,7 @@ def test_it_is_built_even_if_the_cache_is_of_no_use(tmp_path, monkeypatch, fault
 
 def no_compiler(patch):
     patch.setenv("CC", "no-such-compiler")
-    for user in ("selection", "cpu.tower"):
+    for user in ("cpu.runner", "cpu.tower"):
         patch.setattr(f"triptych.runner.{user}.load_library", load_library.__wrapped__)
 
 

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 from triptych.errors import StartupError
-from triptych.runner.cpu.compiler import load_library
 from triptych.runner.cpu.quantisation import is_int8
 from triptych.runner.cpu.runner import NativeRunner
 from triptych.runner.fast_paths import FastPaths
@@ -31,7 +30,7 @@ def choose_runner(
 
 def _cpu_runner(inputs: RunnerInputs, paths: FastPaths) -> Runner:
     def native() -> Runner:
-        return self_test.check(NativeRunner(inputs, load_library("step")))
+        return self_test.check(NativeRunner(inputs))
 
     self_test = SelfTest(inputs)
     if is_int8(inputs.model):  # a last bit can round an input the other way

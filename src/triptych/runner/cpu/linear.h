@@ -6,13 +6,13 @@
 typedef struct {
     const void *panels;  // [outputs / PANEL][depth][PANEL], padded with zeros
     const float *bias;   // likewise padded
-    int64_t inputs, outputs, format;
+    int64_t inputs, outputs, format, panel_bytes;
 } Linear;
 
 // What becomes of the results.
 typedef enum { STORE, ADD, STORE_GELU } Ending;
 
-enum { ROWS_IN_CACHE = 128 };
+enum { ROWS_IN_CACHE = 128, FETCH_AHEAD_BYTES = 4096 };
 
 const int64_t panel_width = PANEL, vector_width = LANES;
 #if defined(__AVX512BF16__)
@@ -48,43 +48,43 @@ static Product prepare(const Linear *layer, const float *in, int64_t rows, void 
     return (Product){in, size, 1, .depth = size, .upcoming_stride = row_bytes};
 }
 
+static void multiply_panel(const Linear *layer, Product p, int64_t panel, int64_t rows, float *out,
+                           Ending ending) {
+    int64_t column = panel * PANEL, width = least(PANEL, layer->outputs - column);
+    _Alignas(Row) Row sums[ROWS_IN_CACHE];
+    for (int64_t row = 0; row < rows; row++) {
+        memcpy(sums[row], layer->bias + column, sizeof(Row));
+        prefetch((const char *)(out + row * layer->outputs + column), sizeof(Row));
+    }
+    // One pass is bound by memory, and fetches just ahead of itself. Several fetch the next panel.
+    p.panel = (const char *)layer->panels + panel * layer->panel_bytes;
+    p.upcoming = (const char *)p.panel + (rows > MOST_ROWS ? layer->panel_bytes : FETCH_AHEAD_BYTES);
+    if (layer->format == INT8) add_product(sums, rows, p, INT8);
+    else if (layer->format == BFLOAT16) add_product(sums, rows, p, BFLOAT16);
+    else if (layer->format == FLOAT32) add_product(sums, rows, p, FLOAT32);
+    else if (rows > 3 * MOST_ROWS) add_widened_product(sums, rows, p);
+    else add_product(sums, rows, p, FLOAT16);
+    for (int64_t row = 0; row < rows; row++) {
+        float *sum = sums[row], *target = out + row * layer->outputs + column;
+        for (int i = 0; ending == STORE_GELU && i < PANEL; i++) sum[i] = gelu(sum[i]);
+        for (int64_t i = 0; ending == ADD && i < width; i++) sum[i] += target[i];
+        if (width == PANEL) memcpy(target, sum, sizeof(Row));
+        else memcpy(target, sum, width * sizeof *sum);
+    }
+}
+
 // `scratch` has room for the rows, each with 18 floats more.
 static void linear(const Linear *layer, const float *in, int64_t rows, float *out, Ending ending,
                    void *scratch) {
-    const Product whole = prepare(layer, in, rows, scratch);
+    Product p = prepare(layer, in, rows, scratch);
     int64_t panels = ceiling(layer->outputs, PANEL), bands = ceiling(rows, ROWS_IN_CACHE);
-    int64_t panel_bytes = whole.depth * whole.upcoming_stride;
 #pragma omp for collapse(2) schedule(guided)
     for (int64_t band = 0; band < bands; band++) {
         for (int64_t panel = 0; panel < panels; panel++) {
             int64_t first = band * rows / bands, count = (band + 1) * rows / bands - first;
-            int64_t column = panel * PANEL, width = least(PANEL, layer->outputs - column);
-            Product p = whole;
-            p.left += first * p.row_stride;
-            p.panel = (const char *)layer->panels + panel * panel_bytes;
-            p.upcoming = (const char *)p.panel + panel_bytes;
-            _Alignas(Row) Row sums[ROWS_IN_CACHE];
-            float *corner = out + first * layer->outputs + column;
-            for (int64_t row = 0; row < count; row++) {
-                memcpy(sums[row], layer->bias + column, sizeof(Row));
-                prefetch((const char *)(corner + row * layer->outputs), sizeof(Row));
-            }
-            switch (layer->format) {
-                case FLOAT32: add_product(sums, count, p, FLOAT32); break;
-                case FLOAT16:
-                    if (count > 3 * MOST_ROWS) add_widened_product(sums, count, p);
-                    else add_product(sums, count, p, FLOAT16);
-                    break;
-                case BFLOAT16: add_product(sums, count, p, BFLOAT16); break;
-                case INT8: add_product(sums, count, p, INT8); break;
-            }
-            for (int64_t row = 0; row < count; row++) {
-                float *sum = sums[row], *target = corner + row * layer->outputs;
-                for (int i = 0; ending == STORE_GELU && i < PANEL; i++) sum[i] = gelu(sum[i]);
-                for (int64_t i = 0; ending == ADD && i < width; i++) sum[i] += target[i];
-                if (width == PANEL) memcpy(target, sum, sizeof(Row));
-                else memcpy(target, sum, width * sizeof *sum);
-            }
+            Product part = p;
+            part.left += first * p.row_stride;
+            multiply_panel(layer, part, panel, count, out + first * layer->outputs, ending);
         }
     }
 }

@@ -7,7 +7,7 @@
 // Of a panel. With BFLOAT16 a step of `depth` is a pair, and with INT8 a group, on the left too.
 typedef enum { FLOAT32, FLOAT16, BFLOAT16, INT8 } Format;
 
-enum { STEPS_PER_FETCH = 16, SLICE_DEPTH = 384 };
+enum { STEPS_PER_FETCH = 8, SLICE_DEPTH = 384 };
 
 INLINE Vector load(const void *array, int64_t index, Format format) {
     return format == FLOAT16 ? load_halves(array, index) : ((const Vector *)array)[index];

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from triptych.runner.batch import Batch
 from triptych.runner.cpu import structures
+from triptych.runner.cpu.compiler import load_library
 from triptych.runner.cpu.decoder_weights import DecoderWeights, Embedder, LayerWeights, Projection
 from triptych.runner.cpu.weights import pack_linear, scratch_for
 from triptych.runner.interface import RunnerInputs
@@ -19,13 +20,15 @@ class NativeRunner:
     It copies the weights into its own layout, so the HF layers can go once it is checked.
     """
 
-    def __init__(self, inputs: RunnerInputs, library: ctypes.CDLL) -> None:
+    def __init__(self, inputs: RunnerInputs, more_flags: str = "") -> None:
         weights = DecoderWeights(inputs.model)
         cache = inputs.cache
+        _, layer_count, block_size, _, kv_heads, head_size = cache.shape
+        library = load_library("step", f"-DHEAD_SIZE={head_size} {more_flags}")
         self._forward = library.forward
+        self._partials_shape = weights.heads, structures.PARTS, head_size + 2
         self._embed = Embedder(inputs)
         self._layers = [_pack_layer(library, layer) for layer in weights.layers]
-        _, layer_count, block_size, _, kv_heads, head_size = cache.shape
         self._model = structures.ModelStruct(
             layers=(structures.LayerStruct * layer_count)(*self._layers),
             norm=weights.norm,
@@ -35,7 +38,6 @@ class NativeRunner:
             block_size=block_size,
             heads=weights.heads,
             kv_heads=kv_heads,
-            head_size=head_size,
             cache_item_size=cache.itemsize,
             epsilon=weights.epsilon,
             scale=weights.scale,
@@ -67,6 +69,7 @@ class NativeRunner:
             narrow=torch.empty(tokens, self._narrow),
             prepared=scratch_for(tokens, self._narrow),
             wide=torch.empty(tokens, self._wide),
+            partials=torch.empty(len(batch.query_lengths), *self._partials_shape),
             logits=logits,
             tokens=tokens,
             sequences=batch.block_tables.shape[0],

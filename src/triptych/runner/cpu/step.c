@@ -18,7 +18,7 @@ static void normalise(const Model *m, const Step *s, const float *weight, const 
 
 static void rotate_and_store(const Model *m, const Step *s, int64_t index) {
     const Layer *layer = &m->layers[index];
-    int64_t size = m->head_size, half = size / 2;
+    int64_t size = HEAD_SIZE, half = size / 2;
 #pragma omp for
     for (int64_t token = 0; token < s->tokens; token++) {
         float *qkv = s->wide + token * layer->qkv.outputs;

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+PARTS = 4  # as in model.h
+
 
 class TensorStruct(ctypes.Structure):
     """A C struct that takes tensors for its pointers, and keeps alive all that it points into."""
@@ -27,7 +29,7 @@ class LinearStruct(TensorStruct):
 
     _fields_ = (
         *_fields(ctypes.c_void_p, "panels bias"),
-        *_fields(ctypes.c_int64, "inputs outputs format"),
+        *_fields(ctypes.c_int64, "inputs outputs format panel_bytes"),
     )
 
 
@@ -49,7 +51,7 @@ class ModelStruct(TensorStruct):
         ("norm", ctypes.c_void_p),
         ("head", LinearStruct),
         ("cache", ctypes.c_void_p),
-        *_fields(ctypes.c_int64, "layer_count block_size heads kv_heads head_size cache_item_size"),
+        *_fields(ctypes.c_int64, "layer_count block_size heads kv_heads cache_item_size"),
         *_fields(ctypes.c_float, "epsilon scale"),
     )
 
@@ -60,7 +62,7 @@ class StepStruct(TensorStruct):
     _fields_ = (
         *_fields(ctypes.c_void_p, "hidden cos sin deepstack"),
         *_fields(ctypes.c_void_p, "slots block_tables query_starts context_ends"),
-        *_fields(ctypes.c_void_p, "image_indices logit_indices narrow prepared wide logits"),
+        *_fields(ctypes.c_void_p, "image_indices logit_indices narrow prepared wide partials logits"),
         *_fields(ctypes.c_int64, "tokens sequences table_width"),
         *_fields(ctypes.c_int64, "image_tokens deepstack_depth logit_count"),
     )

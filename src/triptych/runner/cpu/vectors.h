@@ -32,7 +32,7 @@ typedef int16_t Shorts __attribute__((vector_size(4 * LANES), aligned(4), may_al
 typedef float Row[PANEL];
 
 INLINE void prefetch(const char *start, int64_t bytes) {
-    for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(start + at, 0, 2);
+    for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(start + at);
 }
 
 INLINE Vector load_halves(const void *array, int64_t index) {
