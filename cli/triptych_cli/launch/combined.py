@@ -30,6 +30,6 @@ async def serve(settings: CombinedSettings) -> AsyncIterator[Worker]:
     backend = await load_backend(worker, settings)
     worker.server.add(PrefillService(worker, backend))
     if pb.STAGE_DECODE in worker.roles:
-        worker.server.add(DecodeService(worker, backend))
+        worker.server.add(DecodeService(worker, backend, settings))
     async with worker.serving():
         yield worker

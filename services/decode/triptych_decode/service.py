@@ -5,7 +5,7 @@ from contextlib import aclosing, asynccontextmanager, closing
 
 from triptych import v1 as pb
 from triptych.rpc.interceptor import Context
-from triptych.settings import DecodeSettings
+from triptych.settings import DecodeSettings, LanguageSettings
 from triptych.telemetry.requests import current_request
 from triptych.workers.backends.interface import Backend, GenerationJob
 from triptych.workers.backends.loading import load_backend
@@ -16,10 +16,10 @@ from triptych_decode.feeds import OpenFeeds
 class DecodeService(pb.DecodeServiceServicer):
     """The gRPC service that checks a request, and streams its answer from a back end."""
 
-    def __init__(self, worker: Worker, backend: Backend) -> None:
+    def __init__(self, worker: Worker, backend: Backend, settings: LanguageSettings) -> None:
         self._worker = worker
         self._backend = backend
-        self._feeds = OpenFeeds()
+        self._feeds = OpenFeeds(settings.stream_interval_seconds)
 
     async def Decode(
         self, request: pb.DecodeRequest, context: Context
@@ -54,6 +54,6 @@ class DecodeService(pb.DecodeServiceServicer):
 @asynccontextmanager
 async def serve(settings: DecodeSettings) -> AsyncIterator[Worker]:
     worker = Worker([pb.STAGE_DECODE], settings)
-    worker.server.add(DecodeService(worker, await load_backend(worker, settings)))
+    worker.server.add(DecodeService(worker, await load_backend(worker, settings), settings))
     async with worker.serving():
         yield worker

@@ -6,6 +6,8 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
+static const float UNSEEN = -1e30f;  // a masked score; two infinities would subtract to NaN
+
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t ceiling(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -43,8 +45,6 @@ INLINE void rms_norm(float *out, const float *in, const float *weight, int64_t s
 INLINE float gelu(float x) { return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); }
 
 typedef union { uint32_t bits; float value; } FloatBits;
-
-INLINE float from_bfloat16(uint16_t bits) { return (FloatBits){(uint32_t)bits << 16}.value; }
 
 // To the nearest, and to the even one of two.
 INLINE uint16_t to_bfloat16(float x) {

@@ -1,8 +1,28 @@
 // What a step works on. structures.py mirrors these structs.
-// The compiler is given HEAD_SIZE, so that a whole head can stay in registers.
+// The compiler is given HEAD_SIZE and CACHE_ITEM_SIZE, so that a whole head can stay in registers.
 #pragma once
 
 #include "linear.h"
+
+// A head is read in pieces of the widest vector that divides it.
+enum { PIECE = HEAD_SIZE % LANES ? HEAD_SIZE & -HEAD_SIZE : LANES, PIECES = HEAD_SIZE / PIECE };
+typedef float Piece __attribute__((vector_size(4 * PIECE), aligned(4), may_alias));
+
+#if CACHE_ITEM_SIZE == 2
+typedef uint16_t CacheItem;
+INLINE CacheItem to_cache(float x) { return to_bfloat16(x); }
+INLINE Piece read_piece(const CacheItem *items) {
+    typedef uint16_t Narrow __attribute__((vector_size(2 * PIECE), aligned(2), may_alias));
+    typedef uint32_t Wide __attribute__((vector_size(4 * PIECE)));
+    return (Piece)(__builtin_convertvector(*(const Narrow *)items, Wide) << 16);
+}
+#else
+typedef float CacheItem;
+INLINE CacheItem to_cache(float x) { return x; }
+INLINE Piece read_piece(const CacheItem *items) { return *(const Piece *)items; }
+#endif
+
+#define EACH_PIECE _Pragma("GCC unroll 32") for (int i = 0; i < PIECES; i++)
 
 typedef struct {
     const float *attention_norm, *mlp_norm;
@@ -15,13 +35,12 @@ typedef struct {
     const Layer *layers;
     const float *norm;
     Linear head;
-    char *cache;  // [blocks][layers][block size][key, value][KV heads][head size]
+    CacheItem *cache;  // [blocks][layers][block size][key, value][KV heads][head size]
     int64_t layer_count, block_size, heads, kv_heads;
-    int64_t cache_item_size;  // 4 for float32, or 2 for bfloat16
     float epsilon, scale;
 } Model;
 
-enum { PARTS = 4 };
+enum { PARTS = 16 };
 
 // One head's attention to a part of its keys, before the softmax is divided by its total.
 typedef struct {
@@ -34,7 +53,7 @@ typedef struct {
     const int64_t *slots, *block_tables, *query_starts, *context_ends;
     const int64_t *image_indices, *logit_indices;
     float *narrow, *prepared, *wide;  // scratch: a linear layer's inputs twice, and its outputs
-    Partial *partials;  // scratch: [sequences][heads][PARTS]
+    Partial *partials;  // scratch: [sequences][PARTS][heads]
     float *logits;
     int64_t tokens, sequences, table_width, image_tokens, deepstack_depth, logit_count;
 } Step;
@@ -45,17 +64,12 @@ INLINE int64_t entry(const Model *m, int64_t layer, int64_t block, int64_t offse
     return index * 2 * m->kv_heads * HEAD_SIZE;
 }
 
-INLINE void read_cache(const Model *m, int64_t place, float *restrict out, int64_t count) {
-    const uint16_t *narrow = (const uint16_t *)m->cache;
-    const float *wide = (const float *)m->cache;
-    if (m->cache_item_size == 2)
-        for (int64_t i = 0; i < count; i++) out[i] = from_bfloat16(narrow[place + i]);
-    else memcpy(out, wide + place, count * sizeof *out);
-}
-
-INLINE void write_cache(const Model *m, int64_t place, const float *in, int64_t count) {
-    uint16_t *narrow = (uint16_t *)m->cache;
-    if (m->cache_item_size == 2)
-        for (int64_t i = 0; i < count; i++) narrow[place + i] = to_bfloat16(in[i]);
-    else memcpy((float *)m->cache + place, in, count * sizeof *in);
+INLINE void find_places(const Model *m, int64_t layer, const int64_t *block_table, int64_t first,
+                        int64_t count, int64_t *places) {
+    int64_t block = first / m->block_size, offset = first % m->block_size;
+    for (int64_t k = 0; k < count; block++, offset = 0) {
+        int64_t place = entry(m, layer, block_table[block], offset);
+        for (; offset < m->block_size && k < count; offset++, place += 2 * m->kv_heads * HEAD_SIZE)
+            places[k++] = place;
+    }
 }

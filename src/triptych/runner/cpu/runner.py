@@ -24,9 +24,10 @@ class NativeRunner:
         weights = DecoderWeights(inputs.model)
         cache = inputs.cache
         _, layer_count, block_size, _, kv_heads, head_size = cache.shape
-        library = load_library("step", f"-DHEAD_SIZE={head_size} {more_flags}")
+        shape = f"-DHEAD_SIZE={head_size} -DCACHE_ITEM_SIZE={cache.itemsize}"
+        library = load_library("step", f"{shape} {more_flags}")
         self._forward = library.forward
-        self._partials_shape = weights.heads, structures.PARTS, head_size + 2
+        self._partials_shape = structures.PARTS, weights.heads, head_size + 2
         self._embed = Embedder(inputs)
         self._layers = [_pack_layer(library, layer) for layer in weights.layers]
         self._model = structures.ModelStruct(
@@ -38,7 +39,6 @@ class NativeRunner:
             block_size=block_size,
             heads=weights.heads,
             kv_heads=kv_heads,
-            cache_item_size=cache.itemsize,
             epsilon=weights.epsilon,
             scale=weights.scale,
         )

@@ -5,7 +5,6 @@
 #include "product.h"
 
 enum { KEYS_AT_ONCE = 8 * MOST_ROWS };
-static const float UNSEEN = -1e30f;  // a masked score; two infinities would subtract to NaN
 
 #define EACH_LANE _Pragma("omp simd") for (int lane = 0; lane < PANEL; lane++)
 

@@ -3,7 +3,8 @@
 // Every thread runs `forward`'s body, and each `omp for` shares out one stage of it. A sequence's
 // result does not depend on the rest of the batch.
 
-#include "attention.h"
+#include "prompt_attention.h"
+#include "token_attention.h"
 
 // Writes `narrow` from the chosen tokens, or from all if `indices` is null.
 static void normalise(const Model *m, const Step *s, const float *weight, const int64_t *indices,
@@ -34,8 +35,9 @@ static void rotate_and_store(const Model *m, const Step *s, int64_t index) {
             }
         }
         int64_t slot = s->slots[token];
-        write_cache(m, entry(m, index, slot / m->block_size, slot % m->block_size),
-                    qkv + m->heads * size, 2 * m->kv_heads * size);
+        CacheItem *items = m->cache + entry(m, index, slot / m->block_size, slot % m->block_size);
+        for (int64_t i = 0, count = 2 * m->kv_heads * size; i < count; i++)
+            items[i] = to_cache(qkv[m->heads * size + i]);
     }
 }
 
@@ -66,7 +68,8 @@ void forward(const Model *m, const Step *s, int threads) {
             normalise(m, s, layer->attention_norm, NULL, s->tokens);
             linear(&layer->qkv, s->narrow, s->tokens, s->wide, STORE, s->prepared);
             rotate_and_store(m, s, index);
-            attend(m, s, index);
+            attend_prompts(m, s, index);
+            attend_tokens(m, s, index);
             linear(&layer->output, s->narrow, s->tokens, s->hidden, ADD, s->prepared);
             normalise(m, s, layer->mlp_norm, NULL, s->tokens);
             linear(&layer->gate_up, s->narrow, s->tokens, s->wide, STORE, s->prepared);

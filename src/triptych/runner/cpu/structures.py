@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-PARTS = 4  # as in model.h
+PARTS = 16  # as in model.h
 
 
 class TensorStruct(ctypes.Structure):
@@ -51,7 +51,7 @@ class ModelStruct(TensorStruct):
         ("norm", ctypes.c_void_p),
         ("head", LinearStruct),
         ("cache", ctypes.c_void_p),
-        *_fields(ctypes.c_int64, "layer_count block_size heads kv_heads cache_item_size"),
+        *_fields(ctypes.c_int64, "layer_count block_size heads kv_heads"),
         *_fields(ctypes.c_float, "epsilon scale"),
     )
 
