@@ -50,7 +50,9 @@ def test_a_sequence_gets_the_same_bits_in_any_company(tiny, threads):
 @on_x86
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "llava_next"])
 def test_the_portable_code_for_other_processors(tiny, family):
-    assert_matches_stock(lambda inputs: NativeRunner(inputs, "-mno-avx"), runner_inputs(tiny(family)))
+    assert_matches_stock(
+        lambda inputs: NativeRunner(inputs, "-mno-avx"), runner_inputs(tiny(family))
+    )
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])

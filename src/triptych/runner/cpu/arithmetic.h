@@ -16,9 +16,9 @@ INLINE float exp_negative(float x) {
     float clamped = x > -87.0f ? x : -87.0f;
     float n = rintf(clamped * 1.44269504f);
     float r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts, the first exact
-    float series = 1;
+    float series = 1.0f / 5040, factorial = 5040;
 #pragma GCC unroll 7
-    for (int term = 7; term; term--) series = 1 + series * r * (1.0f / term);
+    for (int term = 7; term; term--) series = series * r + 1 / (factorial /= term);
     union { int32_t bits; float value; } power = {((int32_t)n + 127) << 23};
     return x < -87.0f ? 0 : series * power.value;
 }

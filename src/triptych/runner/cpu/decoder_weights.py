@@ -7,6 +7,7 @@ SiLU MLP.
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -56,20 +57,33 @@ class Embedder:
     """
 
     def __init__(self, inputs: RunnerInputs) -> None:
-        self._embed_tokens = inputs.model.get_decoder().embed_tokens
+        self._table = inputs.model.get_decoder().embed_tokens.weight
         self._rotary = inputs.model.get_decoder().rotary_emb
+        self._varies_with_length = self._rotary.rope_type in ("dynamic", "longrope")
+        self._table_of_angles = np.empty((2, 0, 0), np.float32)  # cos and sin, by position
         self._embeddings = inputs.embeddings
 
     def __call__(self, batch: Batch) -> LayerInputs:
-        hidden = self._embed_tokens(batch.token_ids).float()
+        hidden = self._table.index_select(0, batch.token_ids).float()
         deepstack = hidden.new_empty(0, 0, hidden.shape[1])
         if self._embeddings is not None and len(batch.image_rows):
             rows = self._embeddings.index_select(0, batch.image_rows).float()
             rows = rows.unflatten(1, (-1, hidden.shape[1]))
             hidden.index_copy_(0, batch.image_indices, rows[:, 0])
             deepstack = rows[:, 1:]
-        cos, sin = self._rotary(hidden, batch.position_ids)
-        return LayerInputs(hidden, cos[0], sin[0], deepstack)
+        return LayerInputs(hidden, *self._angles(hidden, batch), deepstack)
+
+    def _angles(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Those of text come from a table, since the module is slow beside an answer's step."""
+        positions = batch.positions.numpy()
+        if self._varies_with_length or (positions != positions[0]).any():
+            cos, sin = self._rotary(hidden, batch.position_ids)
+            return cos[0], sin[0]
+        if (needed := positions.max() + 1) > self._table_of_angles.shape[1]:
+            every = torch.arange(2 * needed).expand(len(positions), 1, -1).squeeze(0)
+            self._table_of_angles = torch.cat(self._rotary(hidden, every)).numpy()
+        cos, sin = map(torch.from_numpy, self._table_of_angles[:, positions[0]])
+        return cos, sin
 
 
 class DecoderWeights:

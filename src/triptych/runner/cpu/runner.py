@@ -51,7 +51,11 @@ class NativeRunner:
     def weight_bytes(self) -> int:
         """What one step reads of them."""
         linears = [each for layer in self._layers for each in layer.values.values()]
-        packed = [each for each in (*linears, self._model.values["head"]) if isinstance(each, structures.LinearStruct)]
+        packed = [
+            each
+            for each in (*linears, self._model.values["head"])
+            if isinstance(each, structures.LinearStruct)
+        ]
         return sum(each.values["panels"].nbytes for each in packed)
 
     def __call__(self, batch: Batch) -> Tensor:

@@ -41,5 +41,6 @@ INLINE void add_values(QueryPanel *p, const float *values, int64_t count) {
 }
 
 INLINE void get_output(const QueryPanel *p, int lane, float *output) {
-    for (int64_t i = 0; i < p->size; i++) output[i] = p->sums[i][lane] / p->total[lane];
+    float share = 1 / p->total[lane];
+    for (int64_t i = 0; i < p->size; i++) output[i] = p->sums[i][lane] * share;
 }

@@ -62,7 +62,9 @@ class StepStruct(TensorStruct):
     _fields_ = (
         *_fields(ctypes.c_void_p, "hidden cos sin deepstack"),
         *_fields(ctypes.c_void_p, "slots block_tables query_starts context_ends"),
-        *_fields(ctypes.c_void_p, "image_indices logit_indices narrow prepared wide partials logits"),
+        *_fields(
+            ctypes.c_void_p, "image_indices logit_indices narrow prepared wide partials logits"
+        ),
         *_fields(ctypes.c_int64, "tokens sequences table_width"),
         *_fields(ctypes.c_int64, "image_tokens deepstack_depth logit_count"),
     )

@@ -88,7 +88,15 @@ def pack_linear(
         panels = _in_panels(weight.half() if is_half else weight.float(), width).transpose(1, 2)
         kind = PanelFormat.FLOAT16 if is_half else PanelFormat.FLOAT32
     bias = _in_panels(torch.zeros(outputs) if bias is None else bias.float(), width)
-    return LinearStruct(panels=panels, bias=bias, inputs=inputs, outputs=outputs, format=kind, panel_bytes=panels[0].nbytes, parts=parts)
+    return LinearStruct(
+        panels=panels,
+        bias=bias,
+        inputs=inputs,
+        outputs=outputs,
+        format=kind,
+        panel_bytes=panels[0].nbytes,
+        parts=parts,
+    )
 
 
 def multiplies_bfloat16(library: ctypes.CDLL) -> bool:

@@ -7,6 +7,7 @@ operations than a small one, and only the results leave the device.
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -75,7 +76,7 @@ def draw(
     Give the same `counts` at every step, or penalties must read each transcript from its start.
     """
     scores = logits.float()
-    is_finite = scores.sum(dim=1).isfinite()
+    is_finite = _finite_rows(scores)
 
     # Log probabilities are the model's own, so they are taken before the scores are changed.
     alternatives = {
@@ -98,6 +99,20 @@ def draw(
     return DeviceSamples(token_ids, is_finite, errors, alternatives, reported)
 
 
+def _finite_rows(scores: Tensor) -> Tensor:
+    if not scores.is_cpu:
+        return scores.sum(dim=1).isfinite()
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(np.isfinite(scores.numpy().sum(axis=1)))
+
+
+def _best(scores: Tensor) -> Tensor:
+    """On a CPU, NumPy's is many times faster than torch's."""
+    return (
+        torch.from_numpy(scores.numpy().argmax(axis=1)) if scores.is_cpu else scores.argmax(dim=1)
+    )
+
+
 def _report(logprobs: Tensor, chosen: Tensor, alternatives: int) -> tuple[Tensor, Tensor]:
     """The ids and log probabilities of each chosen token, and then of the likeliest."""
     likeliest = logprobs.topk(min(alternatives, logprobs.shape[1])).indices
@@ -111,13 +126,13 @@ def _choose(scores: Tensor, transcripts: list[Transcript]) -> Tensor:
         index for index, each in enumerate(transcripts) if each.sampling.temperature >= GREEDY_BELOW
     ]
     if not drawing:
-        return scores.argmax(dim=1)
+        return _best(scores)
     if len(drawing) == len(transcripts):
         return _filter_and_draw(scores, transcripts)
     batch_indices = indices_on(scores.device, drawing)
     selected = scores.index_select(0, batch_indices)
     drawn = _filter_and_draw(selected, [transcripts[index] for index in drawing])
-    return scores.argmax(dim=1).index_copy_(0, batch_indices, drawn)
+    return _best(scores).index_copy_(0, batch_indices, drawn)
 
 
 def _filter_and_draw(scores: Tensor, transcripts: list[Transcript]) -> Tensor:
