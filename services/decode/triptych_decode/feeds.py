@@ -9,7 +9,7 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 
 SHORTEST_ID = 16  # so that no other caller can guess it
-ANSWERS_PER_INTERVAL = 128  # a message for more is a longer job for the gateway
+ANSWERS_PER_INTERVAL = 256  # a message for more is a longer job for the gateway
 
 
 class Feed:
@@ -42,7 +42,7 @@ class Feed:
             self._has_tokens.clear()
             await self._has_tokens.wait()
         unsent, self._unsent = self._unsent, {}
-        intervals = 1 + min(len(unsent) / ANSWERS_PER_INTERVAL, 2)
+        intervals = 1 + min(len(unsent) / ANSWERS_PER_INTERVAL, 1)
         self._due_at = time.monotonic() + intervals * self._interval_seconds
         token_ids = [token_id for each in unsent.values() for token_id in each]
         return pb.FeedResponse(keys=unsent, counts=map(len, unsent.values()), token_ids=token_ids)

@@ -1,10 +1,10 @@
 """What a request's options do to the scores of particular tokens, for a whole batch at once."""
 
 from array import array
-from collections.abc import Collection
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from triptych.errors import TriptychError
@@ -42,7 +42,7 @@ def forbid(scores: Tensor, transcripts: list[Transcript]) -> dict[int, TriptychE
     if too_short:
         ends = [array("q", each.eos_token_ids | each.stop_token_ids) for _, each in too_short]
         # They become the least likely, but not impossible: a format may allow nothing else.
-        scores[_score_indices(scores, too_short, ends)] -= 1e30
+        _add(scores, too_short, ends, -1e30)
     forced = {
         (index, each): array("q", [token_id])
         for index, each in enumerate(transcripts)
@@ -50,7 +50,7 @@ def forbid(scores: Tensor, transcripts: list[Transcript]) -> dict[int, TriptychE
     }
     if forced:
         # What a format has ruled out stays so, as in the middle of a character.
-        scores[_score_indices(scores, list(forced), list(forced.values()))] += 1e9
+        _add(scores, list(forced), list(forced.values()), 1e9)
     return errors
 
 
@@ -76,7 +76,7 @@ def _apply_grammars(scores: Tensor, transcripts: list[Transcript]) -> dict[int, 
 def _add_logit_bias(scores: Tensor, selected: IndexedTranscripts) -> None:
     token_ids = [each.biased_token_ids for _, each in selected]
     amounts = np.frombuffer(bytearray().join(each.biases for _, each in selected), np.float32)
-    scores[_score_indices(scores, selected, token_ids)] += values_on(scores.device, amounts)
+    _add(scores, selected, token_ids, amounts)
 
 
 def _has_penalty(transcript: Transcript) -> bool:
@@ -103,14 +103,12 @@ def _apply_penalties(scores: Tensor, selected: IndexedTranscripts, counts: Token
     scores[batch_indices, token_ids] = scaled - (presence * (times > 0) + frequency * times)
 
 
-def _score_indices(
-    scores: Tensor, selected: IndexedTranscripts, token_ids: "list[array[int]]"
-) -> tuple[Tensor, Tensor]:
-    """Return the index into `scores` that picks out each selected transcript's `token_ids`."""
-    batch_indices = np.repeat([index for index, _ in selected], _sizes(token_ids))
-    columns = np.frombuffer(bytearray().join(token_ids), np.int64)
-    return indices_on(scores.device, batch_indices), indices_on(scores.device, columns)
-
-
-def _sizes(groups: "Collection[array[int]]") -> list[int]:
-    return [len(group) for group in groups]
+def _add(
+    scores: Tensor, selected: IndexedTranscripts, token_ids: "list[array[int]]", amounts: ArrayLike
+) -> None:
+    """Add to the scores of each selected transcript's `token_ids`."""
+    starts = [index * scores.shape[1] for index, _ in selected]
+    places = np.repeat(starts, list(map(len, token_ids)))
+    places += np.frombuffer(bytearray().join(token_ids), np.int64)
+    values = values_on(scores.device, np.full(len(places), amounts, np.float32))
+    scores.view(-1).index_add_(0, indices_on(scores.device, places), values)

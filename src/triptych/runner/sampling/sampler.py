@@ -75,7 +75,7 @@ def draw(
 
     Give the same `counts` at every step, or penalties must read each transcript from its start.
     """
-    scores = logits.float()
+    scores = logits.float().contiguous()
     is_finite = _finite_rows(scores)
 
     # Log probabilities are the model's own, so they are taken before the scores are changed.
