@@ -45,6 +45,7 @@ INTERRUPTED_TOKENS = 96
 CONCURRENT_REQUESTS = 8
 INTERRUPTING_IMAGES = 3
 
+SETTLE_SECONDS = 1.5  # a server may spin on after its last answer, and slow the next one's
 TIMEOUT_SECONDS = 600
 SHOWN_ERROR_CHARACTERS = 300
 
@@ -270,6 +271,7 @@ async def run_rounds(servers: list[Contestant], rounds: int, seed: int) -> Table
     for round_number in range(rounds):
         for workload in WORKLOADS:
             for server in servers:
+                await asyncio.sleep(SETTLE_SECONDS)
                 # Every server gets the same requests, and every round gets new ones.
                 rng = random.Random(f"{seed} {round_number} {workload.__name__}")
                 for figure, value in (await workload(server, rng)).items():

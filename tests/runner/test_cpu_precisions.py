@@ -1,5 +1,7 @@
 """`--dtype bfloat16` and `--quantization int8` on a CPU, against transformers in float32."""
 
+import re
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from tests.support.checkpoints import FAMILIES
 from tests.support.stack import running_stack, serve
 from triptych.errors import StartupError
 from triptych.runner.cpu import quantisation
+from triptych_cli.doctor.host import judge_processor
 
 WITH_EXPERTS = [each for each in FAMILIES if "moe" in each]
 
@@ -52,3 +55,16 @@ async def test_int8_names_what_it_cannot_take(tiny):
     with pytest.raises(StartupError, match="does not cover a model's experts"):
         async with serve("decode", tiny(WITH_EXPERTS[0]), quantization="int8"):
             pass
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("avx2 avx512_vnni avx512_bf16", "int8 is fastest .* also speeds up images"),
+        ("avx2", "lacks VNNI.* bfloat16 only saves memory"),
+        ("asimd", "float32 is fastest"),
+    ],
+)
+def test_the_doctor_says_what_is_fastest(flags, said):
+    _, advice = judge_processor(set(flags.split()))
+    assert re.search(said, advice)

@@ -12,6 +12,7 @@ from triptych_cli.doctor.finding import Finding, Verdict
 from triptych_cli.extras import require
 
 KERNEL_DRIVER = Path("/proc/driver/nvidia/version")
+CPU_INFO = Path("/proc/cpuinfo")
 
 
 def check_host() -> Iterator[Finding]:
@@ -31,6 +32,7 @@ def _gpus() -> Iterator[Finding]:
 
     if not torch.cuda.is_available():
         yield _why_no_gpu()
+        yield judge_processor(set(CPU_INFO.read_text().split()))
         return
     indices = range(torch.cuda.device_count())
     for index in indices:
@@ -43,6 +45,19 @@ def _gpus() -> Iterator[Finding]:
         else:
             yield Verdict.WARN, f"cuda:{one} and cuda:{other} have no peer access: copies are slow"
     yield _cupy()
+
+
+def judge_processor(flags: set[str]) -> Finding:
+    """Every setting works on every processor, but each needs its own instructions to be fast."""
+    has_bfloat16 = bool(flags & {"avx512_bf16", "amx_bf16"})
+    if flags & {"avx512_vnni", "avx_vnni"}:
+        advice = "--quantization int8 is fastest on this processor"
+    elif "avx2" in flags:
+        advice = "this processor lacks VNNI, so --quantization int8 speeds up only a lone answer"
+    else:
+        advice = "float32 is fastest on this processor, and --quantization int8 only saves memory"
+    gain = "also speeds up images and prompts" if has_bfloat16 else "only saves memory"
+    return Verdict.OK, f"{advice}. --dtype bfloat16 {gain}. The default, float32, is exact"
 
 
 def _why_no_gpu() -> Finding:

@@ -57,7 +57,9 @@ def _checked_replacement(plain: nn.Module, library: ctypes.CDLL) -> nn.Module | 
     """Return a layer's native form, checked against it on random inputs, or None if it has none."""
     native: nn.Module
     if isinstance(plain, nn.Linear):
-        native = NativeLinear(library, pack_linear(library, plain.weight, plain.bias))
+        # A tower is bound by arithmetic, and so is faster if it need not widen its weights.
+        may_narrow = plain.weight.dtype != torch.float32
+        native = NativeLinear(library, pack_linear(library, plain.weight, plain.bias, may_narrow))
         inputs = _random(13, plain.in_features).to(plain.weight.dtype)
     elif isinstance(plain, GELUTanh):
         native, inputs = NativeGelu(library), _random(13, 100)

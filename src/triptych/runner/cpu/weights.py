@@ -69,7 +69,7 @@ class Int8Weights(NamedTuple):
 
 
 def pack_linear(
-    library: ctypes.CDLL, weight: Tensor | Int8Weights, bias: Tensor | None
+    library: ctypes.CDLL, weight: Tensor | Int8Weights, bias: Tensor | None, may_narrow: bool = True
 ) -> LinearStruct:
     """A decode step reads every weight once, so those that fit in 16 bits are kept in 16."""
     width = ctypes.c_int64.in_dll(library, "panel_width").value
@@ -84,7 +84,7 @@ def pack_linear(
         panels, kind = _in_panels(pairs, width).transpose(1, 2), PanelFormat.BFLOAT16
     else:
         outputs, inputs = weight.shape
-        is_half = all(map(_fits_float16, weight.split(ROWS_AT_ONCE)))
+        is_half = may_narrow and all(map(_fits_float16, weight.split(ROWS_AT_ONCE)))
         panels = _in_panels(weight.half() if is_half else weight.float(), width).transpose(1, 2)
         kind = PanelFormat.FLOAT16 if is_half else PanelFormat.FLOAT32
     bias = _in_panels(torch.zeros(outputs) if bias is None else bias.float(), width)
