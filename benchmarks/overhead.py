@@ -1,7 +1,7 @@
 """Triptych's own cost for each token, which a tiny model leaves in plain view.
 
 Run it as `python -m benchmarks.overhead`. With `--beside FOLDER`, another checkout takes turns at
-the same work.
+the same work, and with `--gateway-workers N`, a stack with that many gateway processes.
 """
 
 import argparse
@@ -98,7 +98,11 @@ async def measure_streams(stack: Supervisor) -> Figures:
                 stream_over_http(stack, at) if front == "HTTP" else stream_over_grpc(client, at)
                 for at in range(STREAMS)
             )
+            started = time.perf_counter()
             messages = sum(await asyncio.gather(*streams))
+            figures[f"{front}: tokens a second"] = (
+                STREAMS * TOKENS / (time.perf_counter() - started)
+            )
             for role, seconds in before.items():
                 per_token = (cpu_seconds(processes[role]) - seconds) / (STREAMS * TOKENS)
                 figures[f"{front}: {role}'s CPU for a token, µs"] = per_token * 1e6
@@ -107,8 +111,7 @@ async def measure_streams(stack: Supervisor) -> Figures:
 
 
 def cpu_seconds(process: psutil.Process) -> float:
-    times = process.cpu_times()
-    return float(times.user + times.system)
+    return sum(sum(each.cpu_times()[:2]) for each in (process, *process.children()))
 
 
 def no_model(batch: Batch) -> Tensor:
@@ -176,8 +179,8 @@ def importing_from(checkout: Path) -> Iterator[None]:
         os.environ["PYTHONPATH"] = before
 
 
-def print_table(rounds: dict[str, list[list[float]]], checkouts: list[Path]) -> None:
-    headings = ["Figure", *(each.name for each in checkouts), *["Ratio"] * (len(checkouts) - 1)]
+def print_table(rounds: dict[str, list[list[float]]], names: list[str]) -> None:
+    headings = ["Figure", *names, *["Ratio"] * (len(names) - 1)]
     print(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
     for name, by_checkout in rounds.items():
         ours, *others = map(statistics.median, by_checkout)
@@ -187,25 +190,37 @@ def print_table(rounds: dict[str, list[list[float]]], checkouts: list[Path]) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--beside", type=Path, metavar="FOLDER")
-    other = parser.parse_args().beside
-    checkouts = [Path(__file__).parents[1], *([other.resolve()] if other else [])]
-    rounds: dict[str, list[list[float]]] = defaultdict(lambda: [[] for _ in checkouts])
+    rival = parser.add_mutually_exclusive_group()
+    rival.add_argument("--beside", type=Path, metavar="FOLDER")
+    rival.add_argument("--gateway-workers", type=int, metavar="N")
+    arguments, here = parser.parse_args(), Path(__file__).parents[1]
+    rivals = {here.name: (here, 1)}  # each with its checkout and its gateway processes
+    if arguments.beside:
+        rivals[f"beside {arguments.beside.name}"] = arguments.beside.resolve(), 1
+    if count := arguments.gateway_workers:
+        rivals[f"{count} gateway processes"] = here, count
+    rounds: dict[str, list[list[float]]] = defaultdict(lambda: [[] for _ in rivals])
     with TemporaryDirectory() as folder, ExitStack() as running:
         model = build("llava", Path(folder))
-        settings = UpSettings(
-            model=model, http_port=0, grpc_port=0, threads=1, kv_pool_tokens=STREAMS * 256
-        )
         stacks = []
-        for checkout in checkouts:
+        for checkout, processes in rivals.values():
+            settings = UpSettings(
+                model=model,
+                http_port=0,
+                grpc_port=0,
+                threads=1,
+                kv_pool_tokens=STREAMS * 256,
+                gateway_workers=processes,
+            )
             with importing_from(checkout):
-                stacks.append(running.enter_context(running_stack(settings)))
+                stacks.append((checkout, running.enter_context(running_stack(settings))))
         for _ in range(ROUNDS):
-            for index, (checkout, stack) in enumerate(zip(checkouts, stacks, strict=True)):
-                figures = asyncio.run(measure_streams(stack)) | measure_bookkeeping(checkout)
+            for index, (checkout, stack) in enumerate(stacks):
+                figures = asyncio.run(measure_streams(stack))
+                figures |= {} if count else measure_bookkeeping(checkout)
                 for name, value in figures.items():
                     rounds[name][index].append(value)
-    print_table(rounds, checkouts)
+    print_table(rounds, list(rivals))
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ def differences(exact: list[Json], rounded: list[Json]) -> Iterator[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pairs", nargs="+", metavar="NAME=EXACT_URL,ROUNDED_URL")
-    parser.add_argument("--images", type=int, default=12)
+    parser.add_argument("--images", type=int, default=8)
     arguments, rng = parser.parse_args(), random.Random(0)
     prompts = {
         "text": [user_message(each.format(topic)) for each in REQUESTS for topic in TOPICS],

@@ -60,7 +60,7 @@ class DecodeServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Feed(self, request, context):
-        """Streams the tokens of many Decode calls, with all of a step's in one message. A caller with
+        """Streams the tokens of many Decode calls, with one or more steps' in a message. A caller with
         hundreds of answers opens one feed, and names it in each call. The first message is empty, and
         says that the feed is open.
         """

@@ -38,7 +38,7 @@ class DecodeServiceStub:
     Once the first message has come, the hand-off's lease is no longer needed.
     """
     Feed: _grpc.UnaryStreamMultiCallable[_decode_pb2.FeedRequest, _decode_pb2.FeedResponse]
-    """Streams the tokens of many Decode calls, with all of a step's in one message. A caller with
+    """Streams the tokens of many Decode calls, with one or more steps' in a message. A caller with
     hundreds of answers opens one feed, and names it in each call. The first message is empty, and
     says that the feed is open.
     """
@@ -53,7 +53,7 @@ class DecodeServiceAsyncStub(DecodeServiceStub):
     Once the first message has come, the hand-off's lease is no longer needed.
     """
     Feed: _aio.UnaryStreamMultiCallable[_decode_pb2.FeedRequest, _decode_pb2.FeedResponse]  # type: ignore[assignment]
-    """Streams the tokens of many Decode calls, with all of a step's in one message. A caller with
+    """Streams the tokens of many Decode calls, with one or more steps' in a message. A caller with
     hundreds of answers opens one feed, and names it in each call. The first message is empty, and
     says that the feed is open.
     """
@@ -77,7 +77,7 @@ class DecodeServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _decode_pb2.FeedRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_decode_pb2.FeedResponse], _abc.AsyncIterator[_decode_pb2.FeedResponse]]:
-        """Streams the tokens of many Decode calls, with all of a step's in one message. A caller with
+        """Streams the tokens of many Decode calls, with one or more steps' in a message. A caller with
         hundreds of answers opens one feed, and names it in each call. The first message is empty, and
         says that the feed is open.
         """

@@ -15,8 +15,8 @@ GPU_ADVICE = (
     "--sglang-arg tp_size=N spreads a model over N GPUs"
 )
 CPU_ADVICE = (
-    "Free some memory, halve the weights with --dtype bfloat16, load them only once with "
-    "--topology epd, or choose a smaller model"
+    "Free some memory, shrink the weights with --dtype bfloat16 or --quantization int8, load them "
+    "only once with --topology epd, or choose a smaller model"
 )
 
 

@@ -66,7 +66,8 @@ INLINE void add_int8_rows(Row *sums, int rows, const InputGroup *left, const Wei
         EACH_VECTOR scales[v] = (v % 2 ? second_of_pairs : first_of_pairs)(panel[g].scales[v / 2]);
         EACH_ROW {
             Vector *sum = (Vector *)sums[row], scale = left[row * groups + g].scale - (Vector){0};
-            EACH_VECTOR sum[v] += __builtin_convertvector(whole[row][v], Vector) * scale * scales[v];
+            EACH_VECTOR sum[v] +=
+                __builtin_convertvector(whole[row][v], Vector) * scale * scales[v];
         }
     }
 }

@@ -29,8 +29,8 @@ static Product prepare(const Linear *layer, const float *in, int64_t rows, void 
 #pragma omp for
         for (int64_t row = 0; row < rows; row++)
             for (int64_t g = 0; g < groups; g++)
-                quantise_group((InputGroup *)scratch + row * groups + g, in + row * size + g * GROUP,
-                               least(GROUP, size - g * GROUP));
+                quantise_group((InputGroup *)scratch + row * groups + g,
+                               in + row * size + g * GROUP, least(GROUP, size - g * GROUP));
         return (Product){scratch, groups * sizeof(InputGroup) / sizeof(float), .depth = groups,
                          .upcoming_stride = sizeof(WeightGroup)};
     }
@@ -58,7 +58,8 @@ static void multiply_panel(const Linear *layer, Product p, int64_t panel, int64_
     }
     // One pass is bound by memory, and fetches just ahead of itself. Several fetch the next panel.
     p.panel = (const char *)layer->panels + panel * layer->panel_bytes;
-    p.upcoming = (const char *)p.panel + (rows > MOST_ROWS ? layer->panel_bytes : FETCH_AHEAD_BYTES);
+    p.upcoming =
+        (const char *)p.panel + (rows > MOST_ROWS ? layer->panel_bytes : FETCH_AHEAD_BYTES);
     if (layer->format == INT8) add_product(sums, rows, p, INT8);
     else if (layer->format == BFLOAT16) add_product(sums, rows, p, BFLOAT16);
     else if (layer->format == FLOAT32) add_product(sums, rows, p, FLOAT32);

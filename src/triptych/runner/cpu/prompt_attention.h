@@ -49,14 +49,15 @@ static void attend_panel(const Task *t, int64_t first_query) {
             const CacheItem *key = t->model->cache + places[k] + t->kv_head * size;
             EACH_PIECE {
                 ((Piece *)keys)[k * PIECES + i] = read_piece(key + i * PIECE);
-                ((Piece *)values)[k * PIECES + i] = read_piece(key + t->model->kv_heads * size + i * PIECE);
+                ((Piece *)values)[k * PIECES + i] =
+                    read_piece(key + t->model->kv_heads * size + i * PIECE);
             }
         }
         score_keys(&panel, keys, count);
         for (int32_t k = 0; k < count; k++) EACH_LANE {
-            uint32_t back = position[lane] - ((int32_t)first + k);  // huge for a later key
-            panel.scores[k][lane] = back < (uint32_t)t->window ? panel.scores[k][lane] : UNSEEN;
-        }
+                uint32_t back = position[lane] - ((int32_t)first + k);  // huge for a later key
+                panel.scores[k][lane] = back < (uint32_t)t->window ? panel.scores[k][lane] : UNSEEN;
+            }
         add_values(&panel, values, count);
     }
     for (int64_t lane = 0; lane < lanes; lane++)

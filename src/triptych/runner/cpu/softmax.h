@@ -15,7 +15,8 @@ typedef struct {
 } QueryPanel;
 
 INLINE void set_query(QueryPanel *p, int lane, const float *query, float scale) {
-    for (int64_t i = 0; i < p->size; i++) p->queries[i][lane] = query[i] * scale, p->sums[i][lane] = 0;
+    for (int64_t i = 0; i < p->size; i++)
+        p->queries[i][lane] = query[i] * scale, p->sums[i][lane] = 0;
     p->largest[lane] = UNSEEN, p->total[lane] = 0;
 }
 
@@ -29,12 +30,15 @@ INLINE void add_values(QueryPanel *p, const float *values, int64_t count) {
     _Alignas(Row) Row largest, total, fade;
     EACH_LANE largest[lane] = p->largest[lane], total[lane] = 0;
     for (int64_t k = 0; k < count; k++)
-        EACH_LANE largest[lane] = p->scores[k][lane] > largest[lane] ? p->scores[k][lane] : largest[lane];
+        EACH_LANE largest[lane] =
+            p->scores[k][lane] > largest[lane] ? p->scores[k][lane] : largest[lane];
     for (int64_t k = 0; k < count; k++)
-        EACH_LANE total[lane] += p->scores[k][lane] = exp_negative(p->scores[k][lane] - largest[lane]);
+        EACH_LANE total[lane] += p->scores[k][lane] =
+            exp_negative(p->scores[k][lane] - largest[lane]);
     EACH_LANE {
         fade[lane] = exp_negative(p->largest[lane] - largest[lane]);
-        p->total[lane] = p->total[lane] * fade[lane] + total[lane], p->largest[lane] = largest[lane];
+        p->total[lane] = p->total[lane] * fade[lane] + total[lane];
+        p->largest[lane] = largest[lane];
     }
     for (int64_t i = 0; i < p->size; i++) EACH_LANE p->sums[i][lane] *= fade[lane];
     add_product(p->sums, p->size, (Product){values, 1, p->size, p->scores, count}, FLOAT32);

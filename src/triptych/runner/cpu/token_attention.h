@@ -7,7 +7,9 @@
 // A token's keys are cut into parts by their number alone, so that no batch changes its sums.
 enum { KEYS_IN_A_PART = 128, KEYS = 16 };
 
-typedef struct { int64_t start, length, parts; } Context;
+typedef struct {
+    int64_t start, length, parts;
+} Context;
 
 INLINE Context context_of(const Step *s, int64_t sequence, int64_t window) {
     if (s->query_starts[sequence + 1] - s->query_starts[sequence] > 1) return (Context){0};
@@ -22,7 +24,8 @@ INLINE void score(const Model *m, const float *query, const int64_t *places, int
 #pragma GCC unroll 16
     for (int k = 0; k < KEYS; k++) {
         Piece sum = {0};
-        EACH_PIECE sum += ((const Piece *)query)[i] * read_piece(m->cache + places[k] + column + i * PIECE);
+        EACH_PIECE sum +=
+            ((const Piece *)query)[i] * read_piece(m->cache + places[k] + column + i * PIECE);
         ((Piece *)products[0])[k] = sum;
     }
     int from = 0;
@@ -41,7 +44,8 @@ INLINE void add_keys(const Model *m, Partial *result, const float *query, const 
 #pragma omp simd reduction(max : largest)
     for (int k = 0; k < KEYS; k++) largest = weights[k] > largest ? weights[k] : largest;
 #pragma omp simd reduction(+ : total)
-    for (int k = 0; k < KEYS; k++) total += weights[k] = exp_negative(weights[k] - largest) * (k < count);
+    for (int k = 0; k < KEYS; k++)
+        total += weights[k] = exp_negative(weights[k] - largest) * (k < count);
     float fade = largest == result->largest ? 1 : exp_negative(result->largest - largest);
     Piece sums[PIECES];
     EACH_PIECE sums[i] = ((Piece *)result->sums)[i] * fade;
@@ -96,7 +100,8 @@ static void attend_tokens(const Model *m, const Step *s, int64_t index) {
             if (part >= c.parts) continue;
             attend_part(m, index, s->block_tables + sequence * s->table_width,
                         s->wide + s->query_starts[sequence] * layer->qkv.outputs,
-                        c.start + c.length * part / c.parts, c.start + c.length * (part + 1) / c.parts,
+                        c.start + c.length * part / c.parts,
+                        c.start + c.length * (part + 1) / c.parts,
                         s->partials + (sequence * most_parts + part) * m->heads);
         }
     }

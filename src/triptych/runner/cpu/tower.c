@@ -25,7 +25,8 @@ void apply_attention(const float *queries, const float *keys, const float *value
             _Alignas(Row) Row transposed[size], sums[size];
             QueryPanel panel = {.queries = transposed, .sums = sums, .size = size};
             for (int lane = 0; lane < PANEL; lane++)
-                set_query(&panel, lane, queries + place + least(lane, lanes - 1) * heads * size, scale);
+                set_query(&panel, lane, queries + place + least(lane, lanes - 1) * heads * size,
+                          scale);
             for (int64_t k = 0; k < tokens; k += KEYS_AT_ONCE) {
                 int64_t count = least(KEYS_AT_ONCE, tokens - k), at = (head * tokens + k) * size;
                 score_keys(&panel, keys + at, count);

@@ -86,7 +86,8 @@ def _attend(
     is_causal = options.get("is_causal")
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     is_alike = query.shape == key.shape == value.shape
-    if attention_mask is not None or is_causal or not is_alike:
+    has_bias = attention_mask is not None or options.get("position_bias") is not None
+    if has_bias or is_causal or not is_alike:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     return native_attention(load_library("tower"), query, key, value, scale), None

@@ -50,7 +50,8 @@ INLINE Vector load_halves(const void *array, int64_t index) {
 INLINE Vector first_of_pairs(Vector pairs) { return (Vector)((Bits)pairs << 16); }
 INLINE Vector second_of_pairs(Vector pairs) { return (Vector)((Bits)pairs & 0xffff0000); }
 
-// These are spelled out on x86, where GCC would otherwise shuffle the sums and run out of registers.
+// These are spelled out on x86, where GCC would otherwise shuffle the sums and run out of
+// registers.
 INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
 #if defined(__FMA__)
     __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));

@@ -88,6 +88,7 @@ def pack_linear(
         panels = _in_panels(weight.half() if is_half else weight.float(), width).transpose(1, 2)
         kind = PanelFormat.FLOAT16 if is_half else PanelFormat.FLOAT32
     bias = _in_panels(torch.zeros(outputs) if bias is None else bias.float(), width)
+    # C never sees `parts`, by which `Int8Weights.unpacked` reads the panels back.
     return LinearStruct(
         panels=panels,
         bias=bias,
