@@ -36,6 +36,7 @@ DEFAULTS = {
     "http_port": 0,
     "grpc_port": 0,
     "drain_seconds": 0,
+    "stream_interval_seconds": 0,  # many tests act in mid-answer, and a tiny model's is soon over
     "device": str(DEVICE),
     "dtype": "float32",
     "threads": 1,

@@ -23,6 +23,8 @@ def check_host() -> Iterator[Finding]:
         return
     yield Verdict.OK, ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers"))
     yield from _gpus()
+    if not KERNEL_DRIVER.exists():
+        yield judge_processor(set(CPU_INFO.read_text().split()))
     yield _nixl()
     yield from _kernel()
 
@@ -32,7 +34,6 @@ def _gpus() -> Iterator[Finding]:
 
     if not torch.cuda.is_available():
         yield _why_no_gpu()
-        yield judge_processor(set(CPU_INFO.read_text().split()))
         return
     indices = range(torch.cuda.device_count())
     for index in indices:

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.support.by_hand import ByHand
-from tests.support.stack import eventually, paused, refused
+from tests.support.stack import eventually, paused, refused, running_stack
 from triptych import TriptychError, message
 from triptych import v1 as pb
 from triptych_decode.feeds import Feed
@@ -109,3 +109,15 @@ async def test_a_feed_by_hand(stack):
     fed = await feed.read()
     assert (fed.keys, fed.token_ids) == ([7], last.fed_token_ids[: fed.counts[0]])
     feed.cancel()
+
+
+@pytest.mark.parametrize("stop_at", [None, 20])
+async def test_fast_steps_share_a_message_and_change_no_answer(stack, feed_messages, stop_at):
+    text = (await alone(stack, "Hi", max_tokens=40, **LETTERS)).text
+    options = LETTERS | {"max_tokens": 40, "stop": [text[stop_at:][:3]] if stop_at else []}
+    expected = await alone(stack, "Hi", **options)
+    async with running_stack(stack.model, stream_interval_seconds=1) as ours:
+        answer = await ours.client.generate("Hi", **options)
+        await ours.assert_nothing_held()
+    assert (answer.text, answer.token_ids) == (expected.text, expected.token_ids)
+    assert len(feed_messages) < 10

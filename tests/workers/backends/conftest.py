@@ -8,7 +8,10 @@ from tests.workers.backends import sglang_on_cpu
 
 # Small enough for a chunk edge inside an image, and for prefill to refuse a large one.
 PREFILL_FLAGS = ["--max-batch-tokens=32", "--embedding-pool-tokens=200"]
-DECODE_FLAGS = ["--kv-pool-tokens=1280"]  # little more than one whole context
+DECODE_FLAGS = [
+    "--stream-interval-seconds=0",
+    "--kv-pool-tokens=1280",
+]  # little more than one whole context
 
 
 @pytest.fixture(scope="module", params=["hf", "sglang"])

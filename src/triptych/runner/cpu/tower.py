@@ -11,13 +11,11 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from triptych.runner.cpu.compiler import load_library
-from triptych.runner.cpu.layers import STORE_GELU, NativeGelu, NativeLinear, native_attention
+from triptych.runner.cpu.layers import STORE, STORE_GELU, NativeGelu, NativeLinear, native_attention
 from triptych.runner.cpu.weights import multiplies_bfloat16, pack_linear
-from triptych.runner.fast_paths import FastPaths, check_close
+from triptych.runner.fast_paths import TOLERANCES, FastPaths, check_close, relative_errors
 
 ATTENTION = "triptych_native"
-# Each of these is fc2(activation_fn(fc1(x))), so that fc1 can apply the activation as it goes.
-PLAIN_MLPS = ("Idefics3VisionMLP", "SmolVLMVisionMLP", "SiglipMLP")
 
 
 def use_native_layers(model: nn.Module, paths: FastPaths) -> None:
@@ -47,10 +45,21 @@ def _replace_layers(model: Any, library: ctypes.CDLL) -> None:
         setattr(parent, name, native)
     model.float()  # what is left is small, and this processor is slow at any other type
     for module in model.modules():
-        if type(module).__name__ in PLAIN_MLPS and isinstance(module.activation_fn, NativeGelu):
-            module.fc1.ending, module.activation_fn = STORE_GELU, nn.Identity()
+        if dict(module.named_children()).keys() == {"fc1", "activation_fn", "fc2"}:
+            _fuse_activation(module)
     if model.config.vision_config._attn_implementation == "sdpa":
         model.config.vision_config._attn_implementation = ATTENTION
+
+
+def _fuse_activation(mlp: Any) -> None:
+    """Has the first layer apply GELU as it goes, if the MLP then gives what it gave before."""
+    activation = mlp.activation_fn
+    if isinstance(activation, NativeGelu) and isinstance(mlp.fc1, NativeLinear):
+        inputs = _random(13, mlp.fc1.packed.inputs)
+        expected = mlp(inputs)
+        mlp.fc1.ending, mlp.activation_fn = STORE_GELU, nn.Identity()
+        if not relative_errors(mlp(inputs), expected).max() <= TOLERANCES[torch.float32]:
+            mlp.fc1.ending, mlp.activation_fn = STORE, activation
 
 
 def _checked_replacement(plain: nn.Module, library: ctypes.CDLL) -> nn.Module | None:
