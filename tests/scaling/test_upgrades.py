@@ -47,7 +47,7 @@ async def test_two_releases_run_side_by_side_and_are_never_paired(stack, release
             gateway_for(stack.model, **addresses) as new,
             AsyncClient(f"127.0.0.1:{port}") as old_client,
         ):
-            await asyncio.wait_for(old_client._channel.channel_ready(), 60)
+            await asyncio.wait_for(old_client._transport._channel.channel_ready(), 60)
             async with under_load(new.client, (CAT, 8), callers=2) as new_answers:
                 await answered(new_answers)
                 assert not old.describe().load.batches

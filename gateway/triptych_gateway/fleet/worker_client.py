@@ -46,15 +46,15 @@ class WorkerClient:
 
     async def encode(
         self, request: pb.EncodeRequest, files: list[MediaProcessor]
-    ) -> pb.EncodeResponse | pb.EncodeInPiecesResponse:
+    ) -> Sequence[pb.EncodedImage]:
         async with self._call() as metadata:
             stub = pb.EncoderServiceStub(self.replica.channel)
             contents = (each.data_to_send() for each in files)
             if sum(each.file_bytes for each in files) > PIECE_BYTES:
                 pieces = in_pieces(request, contents)
-                return await stub.EncodeInPieces(pieces, metadata=metadata)
+                return (await stub.EncodeInPieces(pieces, metadata=metadata)).images
             request.files.extend(contents)
-            return await stub.Encode(request, metadata=metadata)
+            return (await stub.Encode(request, metadata=metadata)).images
 
     async def wait_for_embeddings(self, lease_ids: list[str]) -> float:
         """Returns the seconds of work that they took."""

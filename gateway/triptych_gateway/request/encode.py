@@ -91,10 +91,10 @@ class Encoding:
             for encoder, tiles in shares.items()
         )
         for (encoder, tiles), reply in zip(shares.items(), replies, strict=True):
-            self._work_seconds = max(self._work_seconds, reply.work_seconds)
-            for index, share in zip(tiles, reply.images, strict=True):
+            for index, share in zip(tiles, reply, strict=True):
+                self._work_seconds = max(self._work_seconds, share.work_seconds)
                 self._images[index].segments.extend(share.segments)
-            tickets = [segment.ticket for share in reply.images for segment in share.segments]
+            tickets = [segment.ticket for share in reply for segment in share.segments]
             self._pending_leases[encoder] = [
                 ticket.lease_id for ticket in tickets if ticket.embedding.pending
             ]

@@ -79,8 +79,7 @@ class EncoderService(pb.EncoderServiceServicer):
         self, pieces: AsyncIterator[pb.EncodeInPiecesRequest], context: Context
     ) -> pb.EncodeInPiecesResponse:
         request, files = await join_pieces(pieces, self._loader.context.settings.max_request_bytes)
-        reply = await self._encode(request, files)
-        return pb.EncodeInPiecesResponse(images=reply.images, work_seconds=reply.work_seconds)
+        return pb.EncodeInPiecesResponse(images=(await self._encode(request, files)).images)
 
     async def _encode(self, request: pb.EncodeRequest, files: list[bytes]) -> pb.EncodeResponse:
         # In a task of its own, because a deferred encode outlives its call.
@@ -146,8 +145,7 @@ class EncoderService(pb.EncoderServiceServicer):
                     await _wait_until_encoded(every_claim)
                 images = self._issue_tickets(request, image_units, claims)
                 if not reply.done():
-                    seconds = current_request().work.seconds
-                    reply.set_result(pb.EncodeResponse(images=images, work_seconds=seconds))
+                    reply.set_result(pb.EncodeResponse(images=images))
                 if request.defer:
                     await first_of(
                         [_wait_until_encoded(every_claim), self._wait_until_released(images)]
@@ -183,7 +181,7 @@ class EncoderService(pb.EncoderServiceServicer):
         self, request: pb.EncodeRequest, image_units: list[Units], claims: list[list[Claim]]
     ) -> list[pb.EncodedImage]:
         layouts = request.layouts or [pb.ImageLayout()] * len(image_units)
-        images = []
+        images, work = [], current_request().work
         for units, image_claims, layout in zip(image_units, claims, layouts, strict=True):
             segments = issue_segments(
                 self._worker.leases,
@@ -194,7 +192,7 @@ class EncoderService(pb.EncoderServiceServicer):
                 request.holder_id,
                 self._batch_rows,
             )
-            images.append(pb.EncodedImage(segments=segments))
+            images.append(pb.EncodedImage(segments=segments, work_seconds=work.seconds))
         return images
 
     async def _wait_until_released(self, images: list[pb.EncodedImage]) -> None:

@@ -114,14 +114,11 @@ Global___TileSelection: _TypeAlias = TileSelection  # noqa: Y015
 
 @_typing.final
 class EncodeResponse(_message.Message):
-    """Tickets for embeddings."""
+    """Tickets for embeddings. Scripts merge its JSON into a PrefillRequest, so it has no other fields."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     IMAGES_FIELD_NUMBER: _builtins.int
-    WORK_SECONDS_FIELD_NUMBER: _builtins.int
-    work_seconds: _builtins.float
-    """The work on them so far. The rest of the call's time was spent waiting."""
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_ticket_pb2.EncodedImage]:
         """One for each image, ready for PrefillRequest.images."""
@@ -130,11 +127,10 @@ class EncodeResponse(_message.Message):
         self,
         *,
         images: _abc.Iterable[_ticket_pb2.EncodedImage] | None = ...,
-        work_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "work_seconds", b"work_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -181,9 +177,6 @@ class EncodeInPiecesResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     IMAGES_FIELD_NUMBER: _builtins.int
-    WORK_SECONDS_FIELD_NUMBER: _builtins.int
-    work_seconds: _builtins.float
-    """As in EncodeResponse."""
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_ticket_pb2.EncodedImage]:
         """As in EncodeResponse."""
@@ -192,11 +185,10 @@ class EncodeInPiecesResponse(_message.Message):
         self,
         *,
         images: _abc.Iterable[_ticket_pb2.EncodedImage] | None = ...,
-        work_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "work_seconds", b"work_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
