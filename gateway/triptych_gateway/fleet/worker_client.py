@@ -1,6 +1,6 @@
 """Every call that the gateway makes to a worker on a request's behalf."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Self

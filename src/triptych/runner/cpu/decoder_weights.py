@@ -18,6 +18,8 @@ from triptych.runner.cpu.weights import Int8Weights
 from triptych.runner.interface import RunnerInputs
 from triptych.runner.projections import stacked_weights
 
+MOST_TABLED_POSITIONS = 16384  # a long video can put the text after it far further on
+
 
 class Projection(NamedTuple):
     """The parameters of one linear layer, or of several that read the same input."""
@@ -76,10 +78,12 @@ class Embedder:
     def _angles(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Those of text come from a table, since the module is slow beside an answer's step."""
         positions = batch.positions.numpy()
-        if self._varies_with_length or (positions != positions[0]).any():
+        needed = positions.max() + 1
+        is_text = (positions == positions[0]).all()
+        if self._varies_with_length or not is_text or needed > MOST_TABLED_POSITIONS:
             cos, sin = self._rotary(hidden, batch.position_ids)
             return cos[0], sin[0]
-        if (needed := positions.max() + 1) > self._table_of_angles.shape[1]:
+        if needed > self._table_of_angles.shape[1]:
             every = torch.arange(2 * needed).expand(len(positions), 1, -1).squeeze(0)
             self._table_of_angles = torch.cat(self._rotary(hidden, every)).numpy()
         cos, sin = map(torch.from_numpy, self._table_of_angles[:, positions[0]])
