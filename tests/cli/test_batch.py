@@ -570,3 +570,14 @@ async def test_a_file_that_changes_under_it_gets_no_answer(batch, folder, output
     monkeypatch.setattr(Upload, "chunks", lambda self: CUP.save(folder / "cat.png") or chunks(self))
     assert (await batch(folder, *ASK)).status == 3
     assert "changed while" in results_in(output)["cat.png"]["error"]["message"]
+
+
+async def test_the_summary_counts_retries(batch, folder, monkeypatch):
+    async def away_once(*arguments, run=Recovery.run):
+        monkeypatch.setattr(Recovery, "run", run)
+        raise TriptychError.with_code("UNAVAILABLE", "away")
+
+    monkeypatch.setattr(Recovery, "run", away_once)
+    result = await batch(folder, *ASK)
+    assert result.status == 0
+    assert "Requests that were sent again: 1." in result.said
