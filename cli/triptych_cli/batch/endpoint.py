@@ -63,13 +63,13 @@ class Endpoint:
     async def post(self, route: str, upload: Upload) -> httpx2.Response:
         headers = {"content-length": str(upload.size), "x-triptych-keep-alive": "1"}
         reply = await self._request("POST", route, content=upload.chunks(), headers=headers)
-        match reply.status_code, json_body(reply) if reply.status_code == 202 else None:
-            case 202, {"status": status, "headers": late_headers, "body": body}:
+        if reply.status_code != 202:
+            return reply
+        match json_body(reply):  # it needed a keep-alive, so the real reply is inside
+            case {"status": status, "headers": late_headers, "body": body}:
                 late_headers["x-request-id"] = reply.headers.get("x-request-id", "")
                 return httpx2.Response(status, headers=late_headers, json=body)
-            case 202, _:
-                raise Unavailable("it broke before the answer's end")
-        return reply
+        raise Unavailable("it broke before the answer's end")
 
     async def _call(self, method: str, route: str, expected: str, **options: Any) -> dict[str, Any]:
         response = await self._request(method, route, timeout=STATUS_SECONDS, **options)

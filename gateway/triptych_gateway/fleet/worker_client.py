@@ -11,7 +11,7 @@ from triptych.multimodal.messages import add_items
 from triptych.multimodal.processor import MediaProcessor
 from triptych.protocol.pieces import PIECE_BYTES, in_pieces
 from triptych.rpc.calls import calling
-from triptych.rpc.dialer import Metadata
+from triptych.rpc.security import Metadata
 from triptych_gateway.fleet.replica import Replica
 from triptych_gateway.fleet.session import Session
 

@@ -21,9 +21,8 @@ class RequestTimer:
         self._seconds = {name.removesuffix("_seconds"): 0.0 for name in FIELDS}
         self._open: Counter[str] = Counter()
         self._counted_until = time.perf_counter()
-        self._unfinished: dict[
-            str, float
-        ] = {}  # by stage: the seconds of calls that were cut short
+        # By stage: the seconds of calls that were cut short.
+        self._unfinished: dict[str, float] = {}
 
     @property
     def current_stage(self) -> str | None:

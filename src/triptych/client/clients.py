@@ -20,8 +20,8 @@ from triptych.client.conversation import (
     embed_video_request,
     generate_request,
 )
-from triptych.client.grpc_transport import AsyncGrpcTransport, GrpcTransport, Metadata
-from triptych.rpc.security import Tls, bearer
+from triptych.client.grpc_transport import AsyncGrpcTransport, GrpcTransport
+from triptych.rpc.security import Metadata, Tls, bearer
 
 if TYPE_CHECKING:
     from triptych.client.http_transport import AsyncHttpTransport, HttpTransport

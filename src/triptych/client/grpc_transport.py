@@ -5,9 +5,7 @@ from typing import Any
 
 from triptych import v1 as pb
 from triptych.rpc.calls import calling, open_blocking_channel, open_channel
-from triptych.rpc.security import Tls
-
-Metadata = tuple[tuple[str, str], ...]
+from triptych.rpc.security import Metadata, Tls
 
 
 class GrpcTransport:

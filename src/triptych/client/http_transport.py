@@ -13,7 +13,6 @@ import httpx2
 from google.protobuf.message import DecodeError
 
 from triptych import v1 as pb
-from triptych.client.grpc_transport import Metadata
 from triptych.errors import (
     ConnectionFailed,
     DeadlineExceeded,
@@ -21,7 +20,7 @@ from triptych.errors import (
     TriptychError,
     Unavailable,
 )
-from triptych.rpc.security import Tls
+from triptych.rpc.security import Metadata, Tls
 
 CONNECT_SECONDS = 10
 SILENCE_SECONDS = 120  # the gateway sends a keep-alive well within this

@@ -3,12 +3,11 @@
 import grpc
 
 from triptych.rpc.calls import open_channel
-from triptych.rpc.security import Tls, bearer
+from triptych.rpc.security import Metadata, Tls, bearer
 from triptych.settings import NetworkSettings
 from triptych.telemetry.requests import REQUEST_ID_HEADER, current_request_id
 from triptych.telemetry.tracing import trace_metadata
 
-Metadata = tuple[tuple[str, str], ...]
 # A cut link closes no connection. gRPC's own threads answer pings, however busy Python is.
 KEEPALIVE = [
     ("grpc.keepalive_time_ms", 2000),

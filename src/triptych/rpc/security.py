@@ -9,6 +9,7 @@ import grpc
 
 from triptych.errors import StartupError
 
+Metadata = tuple[tuple[str, str], ...]
 File = str | os.PathLike[str] | None
 
 
@@ -40,7 +41,7 @@ def server_credentials(cert: File, key: File, client_ca: File) -> grpc.ServerCre
     return grpc.ssl_server_credentials([(secret, chain)], authority, bool(client_ca))
 
 
-def bearer(token: str | None) -> tuple[tuple[str, str], ...]:
+def bearer(token: str | None) -> Metadata:
     if token and not (token.isascii() and token.isprintable() and token == token.strip()):
         raise StartupError("a key or token must be printable ASCII, with no space around it")
     return (("authorization", f"Bearer {token}"),) if token else ()

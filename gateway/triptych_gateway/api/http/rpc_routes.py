@@ -4,7 +4,6 @@ The body is the request's protobuf. Each event of the reply is a response's, in 
 """
 
 import base64
-import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
@@ -21,7 +20,7 @@ from triptych.v1.gateway_pb2 import DESCRIPTOR
 from triptych_gateway.api.answer_response import EventResponse
 from triptych_gateway.api.body_reader import BodyReader, as_it_is
 from triptych_gateway.api.grpc_service import GatewayService
-from triptych_gateway.api.openai.errors import error_body, error_response
+from triptych_gateway.api.openai.errors import error_event, error_response
 
 METHODS = DESCRIPTOR.services_by_name["GatewayService"].methods_by_name
 
@@ -35,8 +34,7 @@ class RpcResponse(EventResponse[Message]):
         return f"data: {base64.b64encode(response.SerializeToString()).decode()}\n\n"
 
     def _error_events(self, error: Exception) -> str:
-        _, body = error_body(error)
-        return f"data: {json.dumps(body)}\n\n"
+        return error_event(error)
 
 
 def rpc_routes(service: GatewayService, bodies: BodyReader, limits: Limits) -> APIRouter:

@@ -11,7 +11,7 @@ from triptych import v1 as pb
 from triptych_gateway.api.answer_response import AnswerResponse, timings_json
 from triptych_gateway.api.openai import chat_json
 from triptych_gateway.api.openai.chat_request import ChatRequest
-from triptych_gateway.api.openai.errors import error_body, error_response
+from triptych_gateway.api.openai.errors import error_event, error_response
 from triptych_gateway.api.openai.whole_completion import WholeCompletion
 
 TEXT_EVENT = (
@@ -58,8 +58,7 @@ class ChatResponse(AnswerResponse):
         return self._events(self._opening, response)
 
     def _error_events(self, error: Exception) -> str:
-        _, body = error_body(error)
-        return f"data: {json.dumps(body)}\n\n"
+        return error_event(error)
 
     def _events(self, opening: str, response: pb.GenerateResponse) -> str:
         """Nearly all events differ only in their text, so those are filled into a template."""

@@ -1,5 +1,6 @@
 """Our errors in OpenAI's shape."""
 
+import json
 from typing import Any
 
 from fastapi.responses import JSONResponse
@@ -26,3 +27,8 @@ def error_body(error: Exception, status: int | None = None) -> tuple[int, dict[s
 def error_response(error: Exception, status: int | None = None) -> JSONResponse:
     status, body = error_body(error, status)
     return JSONResponse(body, status, headers_for(error))
+
+
+def error_event(error: Exception) -> str:
+    _, body = error_body(error)
+    return f"data: {json.dumps(body)}\n\n"

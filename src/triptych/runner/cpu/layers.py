@@ -55,11 +55,8 @@ def native_attention(
 ) -> Tensor:
     """Unmasked attention of `[images, heads, tokens, size]`, with the heads then after tokens."""
     query = query.float().transpose(1, 2).contiguous()
-    key, value, output = (
-        key.float().contiguous(),
-        value.float().contiguous(),
-        torch.empty_like(query),
-    )
+    key, value = key.float().contiguous(), value.float().contiguous()
+    output = torch.empty_like(query)
     sizes = list(map(c_int64, query.shape[1:]))
     for image in zip(query, key, value, output, strict=True):
         library.apply_attention(
