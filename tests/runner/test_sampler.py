@@ -17,10 +17,12 @@ from transformers import (
 from tests.support.emulation import emulate_gpu, forbid_plain_fallback
 from tests.support.runners import DEVICE, IS_EMULATED, transcript
 from triptych.models.checkpoint import Checkpoint
+from triptych.protocol.sampling_params import SamplingParams
 from triptych.runner.sampling.filters import apply_filters, compile_top_p
 from triptych.runner.sampling.penalties import penalise
 from triptych.runner.sampling.sampler import sample
 from triptych.runner.sampling.token_counts import TokenCounts
+from triptych.runner.sampling.transcript import Transcript
 from triptych.structured_output.grammar import Grammar, GrammarSpec, lark_source
 
 
@@ -155,3 +157,12 @@ def test_compiled_top_p_draws_the_same_tokens_at_any_batch_size(monkeypatch):
     expected = [sample(logits[: len(each)].clone(), each) for each in batches]
     compile_top_p(5000, DEVICE)
     assert [sample(logits[: len(each)].clone(), each) for each in batches] == expected
+
+
+def test_a_token_past_the_vocabulary_never_reaches_the_next_sequence():
+    biased, plain = (
+        Transcript([0], 1, SamplingParams(max_tokens=1, seed=0, logit_bias=bias), frozenset())
+        for bias in ({9: 100}, {})
+    )
+    with pytest.raises(IndexError, match="token 9"):
+        sample(torch.zeros(2, 8), [biased, plain])

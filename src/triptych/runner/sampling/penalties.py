@@ -107,8 +107,10 @@ def _add(
     scores: Tensor, selected: IndexedTranscripts, token_ids: "list[array[int]]", amounts: ArrayLike
 ) -> None:
     """Add to the scores of each selected transcript's `token_ids`."""
+    columns = np.frombuffer(bytearray().join(token_ids), np.int64)
+    if (columns >= scores.shape[1]).any():  # it would land among the next sequence's scores
+        raise IndexError(f"token {columns.max()} is not among the model's {scores.shape[1]}")
     starts = [index * scores.shape[1] for index, _ in selected]
-    places = np.repeat(starts, list(map(len, token_ids)))
-    places += np.frombuffer(bytearray().join(token_ids), np.int64)
+    places = np.repeat(starts, list(map(len, token_ids))) + columns
     values = values_on(scores.device, np.full(len(places), amounts, np.float32))
     scores.view(-1).index_add_(0, indices_on(scores.device, places), values)
