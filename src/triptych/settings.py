@@ -293,6 +293,8 @@ class EngineSettings(Settings):
     """The most sequences that run at once."""
     max_tail_tokens: int = Field(256, ge=0)
     """The most uncached tokens of text that decode reads itself, skipping prefill."""
+    speculation: bool = True
+    """Check drafts of several tokens in one step, where that is faster. It changes no answer."""
     stream_interval_seconds: float = Field(0.04, ge=0, le=1)
     """Tokens that come faster than this go out together; it doubles at 256 answers."""
     prompt_tokens_beside_answers: int | None = Field(None, gt=0)

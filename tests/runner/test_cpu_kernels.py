@@ -8,7 +8,14 @@ from transformers.activations import GELUTanh
 
 from tests.support.pictures import photo
 from tests.support.reference import reference_for
-from tests.support.runners import MIXED, assert_matches_stock, results, runner_inputs, steps
+from tests.support.runners import (
+    MIXED,
+    assert_matches_stock,
+    one_by_one_and_drafted,
+    results,
+    runner_inputs,
+    steps,
+)
 from tests.support.stack import running_stack
 from triptych import message
 from triptych.runner.cpu import compiler, weights
@@ -45,6 +52,16 @@ def test_a_sequence_gets_the_same_bits_in_any_company(tiny, threads):
     firsts = [each[0] for each in together.split([len(b.logit_indices) for b in batches])]
     assert torch.equal(torch.stack(firsts), alone)
     assert_matches_stock(NativeRunner, inputs)
+
+
+@pytest.mark.parametrize("threads", [1, 3], indirect=True)
+@pytest.mark.parametrize("family", ["qwen3_vl", "llava_next"])  # the second has a window
+@torch.inference_mode()
+def test_a_drafted_token_gets_the_bits_that_it_would_alone(tiny, family, threads):
+    inputs = runner_inputs(tiny(family))
+    runner = NativeRunner(inputs)
+    alone, drafted = one_by_one_and_drafted(runner, inputs)
+    assert torch.equal(alone, drafted)
 
 
 @on_x86

@@ -24,6 +24,7 @@ from tests.support.processes import ROOT
 from tests.support.runners import (
     MIXED,
     assert_matches_stock,
+    one_by_one_and_drafted,
     plain_layout,
     results,
     runner_inputs,
@@ -87,6 +88,21 @@ def test_flas_own_kernels_under_tritons_interpreter(tiny, monkeypatch):
     monkeypatch.setattr(Autotuner, "check_disk_cache", lambda self, key, configs, bench: bench())
     ends = [(2, 3, 4, 5), (70, 73, 74, 75), (1, 9, 10, 11)]
     assert_matches_stock(graphs, runner_inputs(tiny("qwen3_5_shallow")), ends)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma4"])
+@torch.inference_mode()
+def test_a_draft_is_checked_by_a_graph(tiny, family):
+    inputs, lengths = runner_inputs(tiny(family)), set()
+    plain = reading_lengths(HfRunner(inputs))
+
+    def step(batch):
+        lengths.update(batch.query_lengths)
+        return plain(batch)
+
+    runner = GraphRunner(step, inputs, 32, record=lambda work: work)
+    torch.testing.assert_close(*one_by_one_and_drafted(runner, inputs), atol=1e-3, rtol=0)
+    assert lengths == {1, 120}
 
 
 def reading_lengths(runner):

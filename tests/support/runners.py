@@ -2,6 +2,7 @@
 
 import os
 import random
+from itertools import count
 
 import torch
 
@@ -114,3 +115,17 @@ def assert_same_results(found, expected, inputs, batches):
         assert torch.equal(ours.isnan(), theirs.isnan())
         is_used = theirs.nan_to_num().any(dim=1)
         check_close(name, *(each[is_used].nan_to_num().to(inputs.cache) for each in (ours, theirs)))
+
+
+def one_by_one_and_drafted(runner, inputs, start=120, end=139):
+    """The logits of the same tokens: in a step each, and in one step as a draft."""
+    token_ids = random.Random(0).choices(range(256), k=end)
+    each = trial_sequence(token_ids, inputs.family.position_axes, inputs.layout, count())
+
+    def run(chunk):
+        return runner(pack([chunk], BlockTables(inputs.layout, inputs.cache.device)))
+
+    inputs.cache.fill_(torch.nan)
+    run(Chunk(each, 0, start))
+    drafted = run(Chunk(each, start, end, draft=token_ids[start + 1 :]))
+    return torch.cat([run(Chunk(each, at, at + 1)) for at in range(start, end)]), drafted

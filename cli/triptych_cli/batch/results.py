@@ -103,10 +103,10 @@ class ResultSigner:
 
 
 def is_cut(body: object) -> bool:
-    """Whether the length limit ended an answer, in a chat completion or in a response."""
+    """Whether the length limit or a loop ended an answer, in a chat completion or in a response."""
     match body:
         case {"choices": list(choices)}:
-            return any(choice.get("finish_reason") == "length" for choice in choices)
+            return any(each.get("finish_reason") in ("length", "repetition") for each in choices)
         case {"status": "incomplete"}:
             return True
     return False

@@ -85,4 +85,5 @@ def _translate(request: pb.GenerateRequest | pb.PrepareRequest) -> GenerationReq
         skip_special_tokens=request.skip_special_tokens
         or not request.HasField("skip_special_tokens"),
         mm_processor_kwargs=request.mm_processor_kwargs,
+        repetition_detection=request.repetition_detection,
     )

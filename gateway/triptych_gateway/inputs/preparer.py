@@ -31,6 +31,7 @@ from triptych_gateway.inputs.sampling import samplings_for
 from triptych_gateway.inputs.template import TemplateOptions
 from triptych_gateway.inputs.tools import Toolbox, load_object
 from triptych_gateway.outputs.answer_parser import Section
+from triptych_gateway.outputs.loops import check_repetition_detection
 from triptych_gateway.outputs.stop_strings import check_stop_strings
 from triptych_gateway.request.generation import GenerationRequest, PreparedRequest
 
@@ -93,7 +94,7 @@ class Preparer:
             sampling, parsing = plan_answers(request, toolbox, template, first_section)
             request = replace(request, sampling=sampling)
         samplings = await asyncio.to_thread(
-            samplings_for, request, prompt, context_tokens, self._checkpoint, self._settings
+            samplings_for, request, prompt, images, context_tokens, self._checkpoint, self._settings
         )
         skipped = markup.control_token_ids if request.skip_special_tokens else frozenset()
         return PreparedRequest(prompt, images, samplings, parsing, skipped)
@@ -185,4 +186,5 @@ class Preparer:
         if request.sampling.format.HasField("structure"):
             raise InvalidRequest("format.structure is for the workers; give the gateway tools")
         check_reasoning(request)
+        check_repetition_detection(request.repetition_detection)
         check_stop_strings(request.stop_strings, self._settings)

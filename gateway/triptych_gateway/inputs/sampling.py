@@ -3,7 +3,8 @@
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.models.checkpoint import Checkpoint
-from triptych.protocol.sampling import complete_sampling
+from triptych.multimodal.item import MediaItem
+from triptych.protocol.sampling import PREDICTION_CHARACTERS, complete_sampling
 from triptych.settings import Limits
 from triptych.structured_output.compiling import grammar_spec
 from triptych.structured_output.grammar import Grammar
@@ -13,6 +14,7 @@ from triptych_gateway.request.generation import GenerationRequest
 def samplings_for(
     request: GenerationRequest,
     prompt: pb.Prompt,
+    items: list[MediaItem],
     context_tokens: int,
     checkpoint: Checkpoint,
     limits: Limits,
@@ -21,6 +23,8 @@ def samplings_for(
     prompt_tokens = len(prompt.token_ids)
     first = complete_sampling(request.sampling, checkpoint, prompt_tokens, context_tokens, limits)
     _fit_response(first, request, limits)
+    texts = filter(None, [first.prediction, *(item.text_layer for item in items)])
+    first.prediction = "\n".join(texts)[:PREDICTION_CHARACTERS]
     if spec := grammar_spec(first, checkpoint, limits):
         Grammar(checkpoint.vocabulary, spec).allowed()  # refuses a bad one before any worker runs
     samplings = [pb.Sampling() for _ in range(request.n)]

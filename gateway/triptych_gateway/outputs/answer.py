@@ -7,6 +7,7 @@ from triptych.errors import InvalidRequest, TriptychError
 from triptych_gateway.outputs.answer_parser import AnswerParser
 from triptych_gateway.outputs.call_stream import CallStream
 from triptych_gateway.outputs.detokenizer import Detokenizer, TextDecoder
+from triptych_gateway.outputs.loops import LoopDetector
 from triptych_gateway.outputs.outbox import Send
 from triptych_gateway.outputs.schema_check import AnswerChecks
 from triptych_gateway.outputs.stop_strings import StopFilter
@@ -27,11 +28,12 @@ class AnswerStream:
         text: TextDecoder,
         send: Send,
         checks: AnswerChecks,
+        loops: LoopDetector | None = None,
     ) -> None:
         self.sampling = sampling
         self.token_ids: list[int] = []
         self.finish_reason = pb.FINISH_REASON_UNSPECIFIED
-        # Decode knows nothing of stop strings or of a last call, so its caller must end the call.
+        # Decode knows nothing of stop strings, loops or a last call, so its caller must end it.
         self.has_stopped_early = False
         self._choice_index = choice_index
         self._detokenizer = detokenizer
@@ -44,6 +46,8 @@ class AnswerStream:
         self._checks = checks
         self._sent_pieces: list[str] = []  # kept only for the schema's check
         self._stops = StopFilter(stop_strings)
+        self._loops = loops
+        self.has_stop_strings = bool(stop_strings)
 
     def extend(self, tokens: Sequence[pb.Token]) -> None:
         """Sends those of the tokens that the client has not had yet, with their text."""
@@ -70,9 +74,8 @@ class AnswerStream:
             token = add_token(id=token_id, index=index, choice_index=self._choice_index)
             self.token_ids.append(token_id)
             text += self._stops.push(self._text.push(token_id), may_stop=index >= self._min_tokens)
-            if self._stops.stopped or (self._parser and self._parser.is_complete):
-                token.finish_reason = self.finish_reason = pb.FINISH_REASON_STOP
-                self.has_stopped_early = True
+            text += self._stop_if_due(token)
+            if self.has_stopped_early:
                 break
         response.text = text
         self._emit(response)
@@ -127,14 +130,25 @@ class AnswerStream:
         if token.finish_reason:
             piece += self._text.flush()
         text = self._stops.push(piece, may_stop=len(self.token_ids) > self._min_tokens)
-        if self._stops.stopped or (self._parser and self._parser.is_complete):
-            token.finish_reason = pb.FINISH_REASON_STOP
-            self.has_stopped_early = True
         self.finish_reason = token.finish_reason
+        text += self._stop_if_due(token)
         token.choice_index = self._choice_index
         if token.HasField("logprob"):
             for logprob in (token.logprob, *token.top_logprobs):
                 logprob.utf8 = self._detokenizer.bytes_of(logprob.id)
+        return text
+
+    def _stop_if_due(self, token: pb.Token) -> str:
+        """Ends the answer for the reasons that decode cannot see. Returns any text that frees."""
+        is_loop = self._loops and self._loops.push(token.id) and not token.finish_reason
+        if self._stops.stopped or (self._parser and self._parser.is_complete):
+            text, token.finish_reason = "", pb.FINISH_REASON_STOP
+        elif is_loop and len(self.token_ids) >= self._min_tokens:
+            text = self._stops.push(self._text.flush(), may_stop=False)
+            token.finish_reason = pb.FINISH_REASON_REPETITION
+        else:
+            return ""
+        self.finish_reason, self.has_stopped_early = token.finish_reason, True
         return text
 
     def _ends_as_text(self, token_id: int) -> bool:

@@ -9,6 +9,7 @@ from triptych_gateway.fleet.worker_client import WorkerClient
 from triptych_gateway.outputs.answer import AnswerStream
 from triptych_gateway.request.attempt import Attempt
 from triptych_gateway.request.handoff import Handoff
+from triptych_gateway.request.stats import RequestStats
 from triptych_gateway.request.timings import ReportWork
 
 Responses = AsyncIterator[pb.DecodeResponse]
@@ -33,8 +34,10 @@ async def _decode(
         sampling=answer.sampling,
         generated_token_ids=answer.token_ids,
         handoff=handoff.to_message() if handoff else None,
-        feed_id=worker.session.feed.id,
     )
+    # A feed carries no counts, and an answer that is stopped here never gets a last message.
+    if not (answer.sampling.prediction and answer.has_stop_strings):
+        request.feed_id = worker.session.feed.id
     try:
         with attempt.stats.stage("decode") as report_work, worker.session.feed.subscribe() as fed:
             request.feed_key = fed.key
@@ -46,7 +49,8 @@ async def _decode(
                 if first:
                     attempt.stats.record_cached(first.cached_tokens)
                     report_work(first.work_seconds)
-                    await _stream(first, responses, fed, answer, report_work)
+                    counted = _counting_drafts(first, responses, attempt.stats)
+                    await _stream(first, counted, fed, answer, report_work)
     finally:
         attempt.remember_cached(worker, answer, answer.token_ids)
 
@@ -61,6 +65,16 @@ async def _take_over(responses: Responses, handoff: Handoff | None) -> pb.Decode
     # At a rendezvous both send the first token, and only prefill's copy has its logprobs.
     await handoff.prefilled.wait()
     return first
+
+
+async def _counting_drafts(
+    first: pb.DecodeResponse, rest: Responses, stats: RequestStats
+) -> Responses:
+    """Each message has the call's counts so far."""
+    stats.record_drafts(before := first, pb.DecodeResponse())
+    async for response in rest:
+        stats.record_drafts(response, before)
+        yield (before := response)
 
 
 async def _stream(

@@ -34,6 +34,7 @@ class GenerationRequest:
     add_generation_prompt: bool | None = None
     skip_special_tokens: bool = True
     mm_processor_kwargs: pb.ProcessorOptions = field(default_factory=pb.ProcessorOptions)
+    repetition_detection: pb.RepetitionDetection = field(default_factory=pb.RepetitionDetection)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from triptych_gateway.metrics import GatewayMetrics
 from triptych_gateway.outputs.answer import AnswerStream
 from triptych_gateway.outputs.answer_parser import AnswerParser
 from triptych_gateway.outputs.detokenizer import Detokenizer, TextDecoder
+from triptych_gateway.outputs.loops import LoopDetector
 from triptych_gateway.outputs.outbox import Outbox, Send
 from triptych_gateway.outputs.schema_check import AnswerChecks
 from triptych_gateway.progress import ProgressBoard
@@ -93,9 +94,13 @@ class Pipeline:
                 return AnswerParser(plan, detokenizer, plain_text, stats.count_reasoning_token)
             return plain_text()
 
+        def loops() -> LoopDetector | None:
+            wanted, longest = request.repetition_detection, prepared.samplings[0].max_tokens
+            return LoopDetector(wanted, longest) if wanted.max_pattern_size else None
+
         stops = request.stop_strings
         return [
-            AnswerStream(index, sampling, stops, detokenizer, text(), stats.send, checks)
+            AnswerStream(index, sampling, stops, detokenizer, text(), stats.send, checks, loops())
             for index, sampling in enumerate(prepared.samplings)
         ]
 

@@ -97,6 +97,11 @@ class RequestStats:
     def count_reasoning_token(self) -> None:
         self._usage.reasoning_tokens += 1
 
+    def record_drafts(self, now: pb.DecodeResponse, before: pb.DecodeResponse) -> None:
+        for name in ("accepted_prediction_tokens", "rejected_prediction_tokens"):
+            if more := getattr(now, name) - getattr(before, name):
+                setattr(self._usage, name, getattr(self._usage, name) + more)
+
     def record_retry(self) -> None:
         self._metrics.retries.labels(self._record.failed_stage).inc()
         self._record.failed_stage = "gateway"
@@ -139,7 +144,11 @@ class RequestStats:
     def _complete_last(self, response: pb.GenerateResponse) -> None:
         response.request_id = self._record.id
         response.system_fingerprint = self._fingerprint(self.model)
-        response.usage.CopyFrom(self._usage)
+        usage = self._usage  # decode may have gone on past a stop string
+        usage.accepted_prediction_tokens = min(
+            usage.accepted_prediction_tokens, usage.completion_tokens
+        )
+        response.usage.CopyFrom(usage)
         response.timings.CopyFrom(pb.Timings(**self._timer.seconds()))
         reasons = [reason for _, reason in sorted(self._finish_reasons.items())]
         self._span.set_attribute("gen_ai.response.finish_reasons", reasons)

@@ -41,6 +41,7 @@ REQUEST_FIELDS = (
     "continue_final_message",
     "add_generation_prompt",
     "skip_special_tokens",
+    "repetition_detection",
 )
 
 
@@ -75,6 +76,9 @@ class Options(TypedDict, total=False):
     frequency_penalty: float | None
     logit_bias: Mapping[int, float] | None
     logprobs: int | None
+    no_repeat_ngram_size: int | None
+    repetition_detection: dict[str, int] | None
+    prediction: str | None
     json_object: bool | None
     json_schema: str | Mapping[str, Any] | None
     regex: str | None
@@ -97,7 +101,7 @@ class Answer:
 
     text: str
     token_ids: list[int]
-    finish_reason: str  # "stop", "length" or "tool_calls"
+    finish_reason: str  # "stop", "length", "repetition" or "tool_calls"
     usage: pb.Usage  # of the whole request
     timings: pb.Timings
     tokens: list[pb.Token] = field(default_factory=list, repr=False)  # with any logprobs

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 
+from triptych.engine.drafts.costs import DraftCosts
 from triptych.engine.scheduler import BatchLimits, Scheduler
 from triptych.engine.sequence import ALL_TOKENS, Sequence, SequenceState
 from triptych.errors import TriptychError, Unavailable
@@ -25,12 +26,18 @@ class Engine:
     """The continuous-batching loop: it schedules a step, has it run, and delivers the tokens."""
 
     def __init__(
-        self, executor: StepExecutor, blocks: Allocator, layout: CacheLayout, limits: BatchLimits
+        self,
+        executor: StepExecutor,
+        blocks: Allocator,
+        layout: CacheLayout,
+        limits: BatchLimits,
+        draft_costs: DraftCosts | None = None,
     ) -> None:
-        self.scheduler = Scheduler(blocks, layout, limits)
+        self.scheduler = Scheduler(blocks, layout, limits, draft_costs)
         self.steps = 0
         self.preemptions = 0
         self.prompt_tokens = self.answer_tokens = 0
+        self.drafted_tokens = self.accepted_tokens = 0
         self.prompt_seconds = self.answer_seconds = 0.0
         self._executor = executor
         self._leaving: set[Sequence] = set()
@@ -129,6 +136,7 @@ class Engine:
         if result.failed:
             self._fail_sequences(plan, result.failed)
         for sequence in result.interrupted:
+            result.sampled.pop(sequence, None)  # another worker draws them again
             sequence.fail(Unavailable("a step failed part-way, and spoilt this answer's state"))
             self.scheduler.remove(sequence)
         self._count_work(plan, result)
@@ -145,7 +153,8 @@ class Engine:
             self.scheduler.remove(sequence)
 
     def _deliver_tokens(self, result: StepResult[Sequence]) -> None:
-        for sequence, token in result.sampled.items():
+        outputs = ((sequence, each) for sequence, own in result.sampled.items() for each in own)
+        for sequence, token in outputs:
             if isinstance(token, TriptychError):
                 sequence.fail(token)
                 self.scheduler.remove(sequence)
@@ -163,7 +172,12 @@ class Engine:
         self.preemptions += len(plan.swap_out)
         for chunk in plan.chunks:
             chunk.sequence.work.add(result.seconds)
-        answer_tokens = sum(each.sequence in result.sampled for each in plan.chunks[: plan.answers])
+        answers = [each for each in plan.chunks[: plan.answers] if each.sequence in result.sampled]
+        answer_tokens = len(answers)
+        if plan.has_drafts:
+            answer_tokens = sum(len(result.sampled[each.sequence]) for each in answers)
+            self.drafted_tokens += sum(len(each.draft) for each in answers)
+            self.accepted_tokens += answer_tokens - len(answers)
         tokens = answer_tokens + sum(
             chunk.end - chunk.start
             for chunk in plan.chunks[plan.answers :]

@@ -112,11 +112,17 @@ class KvCacheManager:
         size = self._block_size
         return [each for each in chunks if each.end // size > each.sequence.cached_blocks]
 
-    def try_grow(self, sequence: Sequence) -> bool:
+    def longest_draft(self, sequence: Sequence) -> int:
+        """With a recurrent state, a draft stops where a snapshot may be due."""
+        room = sequence.final_length - sequence.length - 1
+        return min(room, -sequence.length % self._block_size) if self._layout.state_rows else room
+
+    def try_grow(self, sequence: Sequence, drafted: int = 0) -> bool:
         """Give a running sequence the rows for its next tokens, if there are enough."""
         layout = self._layout
-        blocks = layout.blocks(sequence.length) - len(sequence.block_table)
-        window = self._missing_window_blocks(sequence)
+        end = layout.blocks(sequence.length + drafted)
+        blocks = max(0, end - len(sequence.block_table))  # a rejected draft leaves spare ones
+        window = self._missing_window_blocks(sequence, end)
         state = layout.state_rows - len(sequence.state_rows)
         missing = blocks + len(window) * layout.lanes + state
         if not missing:
@@ -166,7 +172,9 @@ class KvCacheManager:
                 sequence.cached_blocks += 1
         if is_sound and self._layout.lanes:
             self._slide_window(sequence, chunk.end)
-        if is_sound and chunk.save_to:
+        if chunk.save_to and chunk.end % self._block_size:  # it holds a draft that was rejected
+            sequence.answer_snapshot_at = 0
+        elif is_sound and chunk.save_to:
             self._cache_snapshot(chunk)
         if chunk.restore_from or chunk.save_to:
             self._rows.release([*chunk.restore_from, *chunk.save_to])
@@ -190,10 +198,9 @@ class KvCacheManager:
 
     # Windows
 
-    def _missing_window_blocks(self, sequence: Sequence) -> range:
+    def _missing_window_blocks(self, sequence: Sequence, end: int) -> range:
         if not self._layout.lanes:
             return range(0)
-        end = self._layout.blocks(sequence.length)
         if not sequence.is_answering:
             first_own = max(sequence.window_start, sequence.first_own_window_block)
             end = min(end, first_own + self._own_window_blocks)

@@ -3,6 +3,8 @@
 from collections import deque
 from dataclasses import dataclass
 
+from triptych.engine.drafts.costs import DraftCosts
+from triptych.engine.drafts.drafter import Draft
 from triptych.engine.kv_cache import KvCacheManager
 from triptych.engine.sequence import Sequence, SequenceState
 from triptych.errors import Unavailable
@@ -24,16 +26,24 @@ class Scheduler:
     """The planner of each step, which it shares between the oldest and the shortest prompts.
 
     It plans a step while the one before still runs, as if no sequence will stop early. Blocks are
-    cached or freed only once the steps that touch them have finished.
+    cached or freed only once the steps that touch them have finished. A draft follows on from
+    the newest token, so while drafts pay, each step is planned after the one before has finished.
 
     When blocks run out, the newest running sequence is preempted. It is swapped to host memory, not
     recomputed: decode has no embeddings to recompute it from.
     """
 
-    def __init__(self, blocks: Allocator, layout: CacheLayout, limits: BatchLimits) -> None:
+    def __init__(
+        self,
+        blocks: Allocator,
+        layout: CacheLayout,
+        limits: BatchLimits,
+        draft_costs: DraftCosts | None = None,
+    ) -> None:
         self.cache = KvCacheManager(blocks, layout, limits.tokens)
         self._block_size = layout.block_size
         self._limits = limits
+        self._draft_costs = draft_costs
         self.waiting: deque[Sequence] = deque()
         self.handed_over: deque[Sequence] = deque()
         self.admitted: dict[Sequence, None] = {}  # oldest first
@@ -68,19 +78,22 @@ class Scheduler:
         plan = Plan[Sequence]()
         # Preemption overlaps no other step. One before it may still free blocks or spoil them, and
         # a newcomer's transfer could overwrite a preempted sequence's blocks before they are saved.
-        if self._is_preempting:
+        if self._is_preempting or (self.in_flight and self.in_flight[-1].has_drafts):
             return plan
         self._admit_handed_over()
         running = self._running()
-        if not self._grow_block_tables(running, plan):
+        may_draft = self._may_draft(running)
+        if (may_draft and self.in_flight) or not self._grow_block_tables(running, plan):
             return plan
         if not plan.swap_out:
             self._admit_waiting(plan)
         self._choose_chunks([*running, *(swap.sequence for swap in plan.swap_in)], plan)
+        if may_draft and not plan.swap_out:
+            self._add_drafts(plan)
         self.cache.plan_snapshots(plan.chunks)
         for chunk in plan.chunks:
             chunk.sequence.computed = chunk.end
-            chunk.sequence.length += chunk.samples
+            chunk.sequence.length += chunk.samples + len(chunk.draft)
         if not plan.is_empty:
             self.in_flight.append(plan)
         return plan
@@ -91,6 +104,9 @@ class Scheduler:
         First remove each sequence whose KV it may have spoilt.
         """
         plan = self.in_flight.popleft()
+        for chunk in plan.chunks[: plan.answers] if plan.has_drafts else ():
+            if chunk.draft:
+                _drop_rejected(chunk)
         for chunk in self.cache.that_may_need_a_commit(plan.chunks):
             self.cache.commit(chunk, is_sound=chunk.sequence in self.admitted)
         for last_plan, sequence in self._removed:
@@ -131,6 +147,33 @@ class Scheduler:
         ]
         if ready:
             plan.chunks += self._share_among_prompts(ready, budget)
+
+    def _may_draft(self, running: list[Sequence]) -> bool:
+        costs = self._draft_costs
+        if not costs or len(running) > costs.most_sequences:
+            return False
+        answering = (each for each in running if each.is_answering)
+        return costs.may_pay([each.drafter for each in answering if each.drafter])
+
+    def _add_drafts(self, plan: Plan[Sequence]) -> None:
+        """A draft takes only the tokens and the rows that are left over."""
+        answers = plan.chunks[: plan.answers]
+        if not (answers and (costs := self._draft_costs)):
+            return
+        tokens = sum(chunk.end - chunk.start for chunk in plan.chunks)
+        share, chance = (self._limits.tokens - tokens) // len(answers), costs.least_chance(tokens)
+        drafts = [
+            each.drafter.draft(min(share, self.cache.longest_draft(each)), chance)
+            if each.drafter
+            else Draft([], 0)
+            for each in (chunk.sequence for chunk in answers)
+        ]
+        if not costs.pay(drafts, tokens):
+            return
+        for chunk, (token_ids, _) in zip(answers, drafts, strict=True):
+            if token_ids and self.cache.try_grow(chunk.sequence, len(token_ids)):
+                chunk.draft, plan.has_drafts = token_ids, True
+                chunk.end += len(token_ids)
 
     def _share_among_prompts(self, prompts: list[Sequence], budget: int) -> list[Chunk[Sequence]]:
         """Those with less left than the oldest go first, but it keeps half of the step.
@@ -213,3 +256,12 @@ class Scheduler:
             for each in self.admitted
             if each.state is running and each.length < each.final_length
         ]
+
+
+def _drop_rejected(chunk: Chunk[Sequence]) -> None:
+    """Shorten a chunk that has run to the tokens that its answer has kept."""
+    sequence = chunk.sequence
+    sequence.length = len(sequence)
+    chunk.end = sequence.computed = sequence.length - 1
+    if sequence.drafter:
+        sequence.drafter.count_accepted(max(0, chunk.end - chunk.start - 1))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from triptych.engine.drafts.drafter import Drafter
 from triptych.protocol.block_keys import BlockKeys
 from triptych.runner.plan import SequenceData
 from triptych.runner.sampling.transcript import Token
@@ -29,6 +30,7 @@ class Sequence(SequenceData):
 
     keys: BlockKeys
     prefill_only: bool = False  # ends after one token
+    drafter: Drafter | None = None
 
     state: SequenceState = SequenceState.WAITING
     # These two count what is planned as done: a step in flight may still be making it so.

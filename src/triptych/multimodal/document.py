@@ -2,14 +2,17 @@
 
 import asyncio
 import math
+from contextlib import suppress
+from dataclasses import replace
 
 from triptych import v1 as pb
-from triptych.errors import InvalidRequest
+from triptych.errors import InvalidRequest, TriptychError
 from triptych.media.image.decoding import ImageHeader
 from triptych.media.pdf import POINTS_PER_INCH, PageSize, RenderedPage
 from triptych.multimodal.image import Decoder, ImageProcessor
 from triptych.multimodal.item import MediaItem
 from triptych.multimodal.keys import CacheKeys
+from triptych.protocol.sampling import PREDICTION_CHARACTERS
 from triptych.rpc.admission import Reservation
 from triptych.settings import Limits
 
@@ -17,6 +20,8 @@ RENDERING_BYTES_PER_PIXEL = 12  # the pixels as they arrive from the reader, and
 LEGIBLE_PIXELS = 2048 * 2048  # under a lower limit, halving could leave a page unreadable
 PAGES_FOR_EACH_READER = 16  # each reader holds a copy of the file, so only long ones get several
 MENDED_REVISION = 2  # as `reading_revision` counts
+# For a file's text layer: the processor time after which no page is begun, and the longest wait.
+SKIM_SECONDS, SKIM_TIMEOUT_SECONDS = 0.1, 2
 
 
 class DocumentProcessor(ImageProcessor):
@@ -30,7 +35,17 @@ class DocumentProcessor(ImageProcessor):
         self._renders = asyncio.Semaphore(math.ceil(len(sizes) / PAGES_FOR_EACH_READER))
         pages = [pdf_page(number, points, self.file.dpi, limits) for number, points in sizes]
         keys = CacheKeys(self.data)
-        return await self.context.run(lambda: [self._item(keys, *page) for page in pages])
+        items = await self.context.run(lambda: [self._item(keys, *page) for page in pages])
+        texts = {} if self.context.model else await self._skim([number for number, _ in sizes])
+        return [replace(item, text_layer=texts.get(item.message.page.number, "")) for item in items]
+
+    async def _skim(self, numbers: list[int]) -> dict[int, str]:
+        """The text is only for drafts, so trouble in reading it fails no request."""
+        texts: dict[int, str] = {}
+        with suppress(TriptychError, TimeoutError):
+            async with asyncio.timeout(SKIM_TIMEOUT_SECONDS):
+                texts = await self.reader.call("skim", numbers, PREDICTION_CHARACTERS, SKIM_SECONDS)
+        return texts
 
     async def _decoder(self, item: MediaItem) -> Decoder:
         """The page is rendered at once, so that no thread waits for a reader that hangs."""

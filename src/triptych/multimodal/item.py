@@ -59,6 +59,7 @@ class MediaItem:
     size: tuple[int, int] = (0, 0)  # as it is decoded
     # How many tiles or groups of frames it has, if each can be encoded and placed by itself.
     separate_tiles: int = 0
+    text_layer: str = ""  # of a PDF's page, if a gateway could read it quickly
 
     @property
     def attachment(self) -> int:

@@ -11,8 +11,9 @@ from triptych.settings import Limits
 from triptych.structured_output.compiling import check_format
 from triptych.structured_output.grammar import ServedModel
 
-# The fields of `Sampling` that are messages, and not among `SamplingParams`.
-NESTED_FIELDS = ("format", "reasoning_budget")
+# The fields of `Sampling` that are not among `SamplingParams`.
+OTHER_FIELDS = ("format", "reasoning_budget", "prediction")
+PREDICTION_CHARACTERS = 2**17  # the rest is dropped, which can only cost speed
 
 
 def complete_sampling(
@@ -40,10 +41,9 @@ def complete_sampling(
     check_format(message, limits)
     chosen = model.sampling_defaults | _set_fields(message)
     params = SamplingParams.resolve(chosen, prompt_tokens, context_tokens)
-    nested = {
-        each.name: value for each, value in message.ListFields() if each.name in NESTED_FIELDS
-    }
-    return pb.Sampling(**asdict(params), **nested)
+    others = {each.name: value for each, value in message.ListFields() if each.name in OTHER_FIELDS}
+    others["prediction"] = message.prediction[:PREDICTION_CHARACTERS]
+    return pb.Sampling(**asdict(params), **others)
 
 
 def read_sampling(complete: pb.Sampling) -> SamplingParams:
@@ -53,7 +53,7 @@ def read_sampling(complete: pb.Sampling) -> SamplingParams:
 def _set_fields(message: pb.Sampling) -> dict[str, Any]:
     """Return the options that the message sets, as keywords of `SamplingParams`."""
     chosen = {
-        each.name: value for each, value in message.ListFields() if each.name not in NESTED_FIELDS
+        each.name: value for each, value in message.ListFields() if each.name not in OTHER_FIELDS
     }
     return chosen | {
         "logit_bias": dict(message.logit_bias),

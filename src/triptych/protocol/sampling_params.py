@@ -12,7 +12,7 @@ from triptych.errors import ContextLengthExceeded, InvalidRequest
 class SamplingParams:
     """One request's sampling options, complete and checked.
 
-    Its fields are those of the `Sampling` message, less `format` and `reasoning_budget`.
+    Its fields are those of the `Sampling` message, less those of `sampling.OTHER_FIELDS`.
     """
 
     max_tokens: int
@@ -29,6 +29,7 @@ class SamplingParams:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     stop_token_ids: frozenset[int] = frozenset()
     logprobs: int | None = None
+    no_repeat_ngram_size: int = 0
 
     def __post_init__(self) -> None:
         # Written as what must hold, so that NaN fails too.
@@ -43,6 +44,7 @@ class SamplingParams:
             ("presence_penalty", -2 <= self.presence_penalty <= 2, "from -2 to 2"),
             ("frequency_penalty", -2 <= self.frequency_penalty <= 2, "from -2 to 2"),
             ("logprobs", (self.logprobs or 0) >= 0, "at least 0"),
+            ("no_repeat_ngram_size", self.no_repeat_ngram_size >= 0, "at least 0"),
         ]:
             if not holds:
                 raise InvalidRequest(f"{name} must be {rule}, not {getattr(self, name)}")

@@ -1,11 +1,12 @@
 """Packs a step's chunks into the flat tensors that a runner takes."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from triptych.runner.block_tables import BlockTables
@@ -36,11 +37,35 @@ class Batch:
     horizons: Tensor | None = None
     state_rows: Tensor | None = None  # [sequences, rows of a state]
     blank_state_rows: Tensor | None = None  # those of the sequences that begin in this step
+    # Up to the last sequence with a draft, how many there are. All of their tokens give logits.
+    drafting: int = 0
 
     @property
     def position_ids(self) -> Tensor:
         """The positions as transformers takes them: a batch of one, after any M-RoPE axes."""
         return self.positions[:, None].squeeze(0)
+
+    def token_by_token(self) -> "Batch":
+        """The same step, with each token as a sequence. A recurrent layer could not run it.
+
+        A layer stores all of a step's keys before it attends, so each still sees those before it.
+        """
+        device, tokens = self.token_ids.device, len(self.token_ids)
+        lengths = zip(self.query_lengths, self.context_lengths, strict=True)
+        ends = [end - back for new, end in lengths for back in reversed(range(new))]
+        sequences = [index for index, new in enumerate(self.query_lengths) for _ in range(new)]
+        context_ends, owners = indices_on(device, [ends, sequences]).unbind()
+        windows = self.window_tables
+        return replace(
+            self,
+            block_tables=self.block_tables.index_select(0, owners),
+            window_tables=None if windows is None else windows.index_select(1, owners),
+            query_lengths=[1] * tokens,
+            context_lengths=ends,
+            query_starts=torch.arange(tokens + 1, device=device),
+            context_ends=context_ends,
+            drafting=0,
+        )
 
 
 class DrawnTokens(NamedTuple):
@@ -58,6 +83,8 @@ def pack(
     context_lengths = [chunk.end for chunk in chunks]
     image_indices, image_rows = _image_tokens(chunks, query_starts)
     logit_indices = [query_starts[at + 1] - 1 for at, chunk in enumerate(chunks) if chunk.samples]
+    drafting = max((count for count, chunk in enumerate(chunks, 1) if chunk.draft), default=0)
+    logit_indices[:drafting] = range(query_starts[drafting])
     tensor = partial(indices_on, tables.device)
     token_ids = tensor(_token_ids(chunks, drawn.index_of if drawn else {}))
     if drawn and drawn.index_of:
@@ -85,6 +112,7 @@ def pack(
         horizons=tensor(horizons) if horizons else None,
         state_rows=tensor(state_rows) if state_rows else None,
         blank_state_rows=tensor(blank_rows) if blank_rows else None,
+        drafting=drafting,
     )
 
 
@@ -95,7 +123,8 @@ def _token_ids(chunks: list[Chunk[AnySequence]], drawn_at: dict[SequenceData, in
         if chunk.sequence in drawn_at:
             token_ids.append(-1 - drawn_at[chunk.sequence])
         else:
-            token_ids += chunk.sequence.transcript.token_ids[chunk.start : chunk.end]
+            known = chunk.sequence.transcript.token_ids[chunk.start : chunk.end - len(chunk.draft)]
+            token_ids += (*known, *chunk.draft)
     return token_ids
 
 

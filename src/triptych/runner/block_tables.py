@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from triptych.memory.layout import CacheLayout
-from triptych.runner.plan import AnySequence, Chunk, SequenceData
+from triptych.runner.plan import AnySequence, Chunk
 from triptych.runner.tensors import indices_on
 
 
@@ -20,8 +20,8 @@ class BlockTables:
         self.device = device
         # [tables, sequences, blocks]: the table of blocks, and then one for each lane of a window.
         self._tables = torch.zeros(1 + layout.lanes, 1, 1, dtype=torch.long, device=device)
-        # Each sequence's index in the last batch, and how many of its blocks the device has.
-        self._sent: dict[SequenceData, tuple[int, int]] = {}
+        # By a sequence's number: its index in the last batch, and how many blocks the device has.
+        self._sent: dict[int, tuple[int, int]] = {}
 
     def forget(self) -> None:
         """Call this when a sequence's blocks have changed other than by growing."""
@@ -33,12 +33,12 @@ class BlockTables:
         Outside its own blocks, a table holds arbitrary ones.
         """
         layout = self.layout
-        sent: dict[SequenceData, tuple[int, int]] = {}
+        sent: dict[int, tuple[int, int]] = {}
         earlier_indices: list[int] = []
         changes: list[tuple[int, int, int, int]] = []  # a table, a sequence, a column and its row
         for index, chunk in enumerate(chunks):
             sequence = chunk.sequence
-            earlier_index, known = self._sent.get(sequence, (0, 0))
+            earlier_index, known = self._sent.get(sequence.number, (0, 0))
             needed = (chunk.end - 1) // layout.block_size + 1
             if needed > known:
                 changes += [(0, index, at, sequence.block_table[at]) for at in range(known, needed)]
@@ -50,7 +50,7 @@ class BlockTables:
                         for lane, row in enumerate(sequence.window_table[at])
                     ]
             earlier_indices.append(earlier_index)
-            sent[sequence] = index, needed
+            sent[sequence.number] = index, needed
 
         width = max(needed for _, needed in sent.values())
         tables, self._sent = self._tables, {}  # an error below must leave no stale entry

@@ -2,7 +2,8 @@
 
 A GPU is kept busy like this. The thread queues a step's forward pass, which takes its newest tokens
 straight from the step before. Only then does it wait for that earlier step's results. With those it
-works out penalties and formats while the forward pass runs, and queues the sampling.
+works out penalties and formats while the forward pass runs, and queues the sampling. A step with
+drafts overlaps no other, and is read at once.
 """
 
 import asyncio
@@ -26,10 +27,15 @@ from triptych.runner.interface import Runner
 from triptych.runner.plan import Chunk, Plan, SequenceData, StepResult
 from triptych.runner.sampling.sampler import SamplesInTransit, draw
 from triptych.runner.sampling.token_counts import TokenCounts
+from triptych.runner.sampling.transcript import SampledToken, Transcript
 from triptych.runner.swapping import SwapSpace
 from triptych.runner.tensors import indices_on
+from triptych.runner.verification import DraftLogits, add_sample
 
 logger = logging.getLogger(__name__)
+
+# Chunks that have drafts, each with its sequence's recurrent state from before it ran.
+SavedStates = list[tuple[Chunk[SequenceData], torch.Tensor]]
 
 
 @dataclass(eq=False)
@@ -80,7 +86,7 @@ class DeviceExecutor:
     async def finish(self) -> StepResult[Any]:
         step = self._steps.popleft()
         if not self._steps:  # or the next step reads this one
-            self._thread.submit(self._guarded, self._drain, step)
+            self._thread.submit(self._guarded, lambda _: self._read(), step)
         await asyncio.wrap_future(step.done)
         return step.result
 
@@ -103,10 +109,6 @@ class DeviceExecutor:
         step.is_launched = True
         if not self._unread:
             self._complete(step)
-
-    def _drain(self, step: Step) -> None:
-        self._read()
-        self._tables.forget()  # or the last batch's sequences would stay in memory
 
     def _swap(self, step: Step) -> None:
         for swap_out in step.plan.swap_out:
@@ -153,17 +155,58 @@ class DeviceExecutor:
         for chunk in with_states:
             if chunk.restore_from:
                 self._copy_rows(chunk.restore_from, chunk.sequence.state_rows)
+        states = self._saved_states([chunk for chunk in with_states if chunk.draft])
         logits = self._runner(batch)
         # Before the sampling, whose event tells the engine that the step is done with these rows.
         for chunk in with_states:
             if chunk.save_to:
                 self._copy_rows(chunk.sequence.state_rows, chunk.save_to)
         self._read()
+        drafts = DraftLogits(logits, chunks) if batch.drafting else None
+        logits = drafts.before_drafts() if drafts else logits
         sequences = [chunk.sequence for chunk in chunks if chunk.samples]
         samples = draw(logits, [sequence.transcript for sequence in sequences], self._counts)
         index_of = {sequence: index for index, sequence in enumerate(sequences)}
         drawn = DrawnTokens(samples.token_ids, index_of)
         self._unread = UnreadPass(step, drawn, SamplesInTransit(samples))
+        if drafts:
+            self._read()
+            self._verify(drafts, states, step)
+
+    def _verify(self, drafts: DraftLogits, states: SavedStates, step: Step) -> None:
+        """An error must not pass on from here, or chunks that have given tokens would run again."""
+        try:
+            drafts.accept(step.result, self._sample)
+        except Exception as error:  # the next step meets it again, and finds whose it is
+            logger.warning("drafts are cut short after %s", repr(error))
+            self._check_device()
+        try:
+            self._rewind_states(states, step)
+        except Exception:
+            logger.exception("a state could not be rewound")
+            self._check_device()
+            self._interrupt([chunk.sequence for chunk, _ in states], step)
+
+    def _sample(
+        self, logits: torch.Tensor, transcripts: list[Transcript]
+    ) -> list[SampledToken | TriptychError]:
+        return SamplesInTransit(draw(logits, transcripts, self._counts)).wait()
+
+    def _saved_states(self, chunks: list[Chunk[SequenceData]]) -> SavedStates:
+        rows = self._kv.rows
+        return [(each, rows[indices_on(rows.device, each.sequence.state_rows)]) for each in chunks]
+
+    def _rewind_states(self, states: SavedStates, step: Step) -> None:
+        """A recurrent state cannot drop tokens, so it goes back, and reads the accepted again."""
+        rows, accepted = self._kv.rows, []
+        for chunk, state in states:
+            sequence = chunk.sequence
+            if not sequence.has_ended and (end := len(sequence) - 1) < chunk.end:
+                rows.index_copy_(0, indices_on(rows.device, sequence.state_rows), state)
+                accepted.append(Chunk(sequence, chunk.start, end, samples=False))
+        if accepted:
+            self._runner(pack(accepted, self._tables))
+            self._kv.synchronize()
 
     def _copy_rows(self, source: Sequence[int], destination: Sequence[int]) -> None:
         rows = self._kv.rows
@@ -176,16 +219,8 @@ class DeviceExecutor:
             return
         samples = unread.samples.wait()
         self._unread = None
-        sampled = unread.step.result.sampled
         for sequence, sample in zip(unread.drawn.index_of, samples, strict=True):
-            if sequence.has_ended:  # the pass was queued before that was known
-                continue
-            if isinstance(sample, TriptychError):
-                sampled[sequence] = sample
-                sequence.has_ended = True
-            else:
-                sampled[sequence] = token = sequence.transcript.append(*sample)
-                sequence.has_ended = token.finish is not None
+            add_sample(sequence, sample, unread.step.result)
         if unread.step.is_launched:
             self._complete(unread.step)
 

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from itertools import count
 from typing import Any, Generic, Protocol, TypeVar
 
 from triptych.errors import TriptychError
@@ -32,6 +33,8 @@ class SequenceData:
     # Each block's contents while preempted, which only the executor reads.
     swapped: list[Any] | None = None
     has_ended: bool = False  # the executor then skips whatever was planned for it
+    # Names it in a record that must not keep it in memory.
+    number: int = field(default_factory=count().__next__)
 
     def __post_init__(self) -> None:
         # Under M-RoPE an image takes fewer positions than tokens, and the answer follows on from
@@ -57,7 +60,8 @@ AnySequence = TypeVar("AnySequence", bound=SequenceData)
 class Chunk(Generic[AnySequence]):
     """Tokens `start` to `end` of a sequence, which go through the model in one step.
 
-    An answer's chunk is one token, which the step before may still be drawing.
+    An answer's chunk is its newest token, which the step before may still be drawing, and then any
+    draft.
     """
 
     sequence: AnySequence
@@ -67,6 +71,7 @@ class Chunk(Generic[AnySequence]):
     # The rows of a snapshot to copy its recurrent state from first, and to copy it to afterwards.
     restore_from: Sequence[int] = ()
     save_to: Sequence[int] = ()
+    draft: Sequence[int] = ()  # its last tokens, which are guesses, and not in the transcript
 
     @property
     def can_run_twice(self) -> bool:
@@ -99,7 +104,8 @@ class Plan(Generic[AnySequence]):
     swap_out: list[SwapOut[AnySequence]] = field(default_factory=list)
     swap_in: list[SwapIn[AnySequence]] = field(default_factory=list)
     chunks: list[Chunk[AnySequence]] = field(default_factory=list)
-    answers: int = 0  # how many of the chunks are an answer's newest token
+    answers: int = 0  # how many of the chunks are of answers
+    has_drafts: bool = False
 
     @property
     def is_empty(self) -> bool:
@@ -114,9 +120,10 @@ class Plan(Generic[AnySequence]):
 
 @dataclass
 class StepResult(Generic[AnySequence]):
-    """What a step gives back: each new token, or why its sequence has none."""
+    """What a step gives back: each sequence's new tokens, or why it has none."""
 
-    sampled: dict[AnySequence, Token | TriptychError] = field(default_factory=dict)
+    # One for each accepted token of a draft, and one more. Only the last may be an error.
+    sampled: dict[AnySequence, list[Token | TriptychError]] = field(default_factory=dict)
     # The sequences whose part of the plan raised, each with the error's text. Their KV is spoilt.
     failed: dict[AnySequence, str] = field(default_factory=dict)
     # Those that shared a pass that raised, and could not run again. Another worker can resume them.

@@ -27,7 +27,7 @@ from triptych.v1 import sampling_pb2 as triptych_dot_v1_dot_sampling__pb2
 from triptych.v1 import ticket_pb2 as triptych_dot_v1_dot_ticket__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18triptych/v1/decode.proto\x12\x0btriptych.v1\x1a\x18triptych/v1/prompt.proto\x1a\x1atriptych/v1/sampling.proto\x1a\x18triptych/v1/ticket.proto\"\xda\x01\n\rDecodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06prompt\x18\x02 \x01(\x0b\x32\x13.triptych.v1.Prompt\x12\'\n\x08sampling\x18\x03 \x01(\x0b\x32\x15.triptych.v1.Sampling\x12\x1b\n\x13generated_token_ids\x18\x04 \x03(\r\x12\'\n\x07handoff\x18\x05 \x01(\x0b\x32\x16.triptych.v1.KvHandoff\x12\x0f\n\x07\x66\x65\x65\x64_id\x18\x06 \x01(\t\x12\x10\n\x08\x66\x65\x65\x64_key\x18\x07 \x01(\x04\"x\n\x0e\x44\x65\x63odeResponse\x12\"\n\x06tokens\x18\x01 \x03(\x0b\x32\x12.triptych.v1.Token\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x15\n\rfed_token_ids\x18\x03 \x03(\r\x12\x14\n\x0cwork_seconds\x18\x04 \x01(\x01\"\x1e\n\x0b\x46\x65\x65\x64Request\x12\x0f\n\x07\x66\x65\x65\x64_id\x18\x01 \x01(\t\"?\n\x0c\x46\x65\x65\x64Response\x12\x0c\n\x04keys\x18\x01 \x03(\x04\x12\x0e\n\x06\x63ounts\x18\x02 \x03(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\r2\x93\x01\n\rDecodeService\x12\x43\n\x06\x44\x65\x63ode\x12\x1a.triptych.v1.DecodeRequest\x1a\x1b.triptych.v1.DecodeResponse0\x01\x12=\n\x04\x46\x65\x65\x64\x12\x18.triptych.v1.FeedRequest\x1a\x19.triptych.v1.FeedResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18triptych/v1/decode.proto\x12\x0btriptych.v1\x1a\x18triptych/v1/prompt.proto\x1a\x1atriptych/v1/sampling.proto\x1a\x18triptych/v1/ticket.proto\"\xda\x01\n\rDecodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06prompt\x18\x02 \x01(\x0b\x32\x13.triptych.v1.Prompt\x12\'\n\x08sampling\x18\x03 \x01(\x0b\x32\x15.triptych.v1.Sampling\x12\x1b\n\x13generated_token_ids\x18\x04 \x03(\r\x12\'\n\x07handoff\x18\x05 \x01(\x0b\x32\x16.triptych.v1.KvHandoff\x12\x0f\n\x07\x66\x65\x65\x64_id\x18\x06 \x01(\t\x12\x10\n\x08\x66\x65\x65\x64_key\x18\x07 \x01(\x04\"\xc0\x01\n\x0e\x44\x65\x63odeResponse\x12\"\n\x06tokens\x18\x01 \x03(\x0b\x32\x12.triptych.v1.Token\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x15\n\rfed_token_ids\x18\x03 \x03(\r\x12\x14\n\x0cwork_seconds\x18\x04 \x01(\x01\x12\"\n\x1a\x61\x63\x63\x65pted_prediction_tokens\x18\x05 \x01(\r\x12\"\n\x1arejected_prediction_tokens\x18\x06 \x01(\r\"\x1e\n\x0b\x46\x65\x65\x64Request\x12\x0f\n\x07\x66\x65\x65\x64_id\x18\x01 \x01(\t\"?\n\x0c\x46\x65\x65\x64Response\x12\x0c\n\x04keys\x18\x01 \x03(\x04\x12\x0e\n\x06\x63ounts\x18\x02 \x03(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\r2\x93\x01\n\rDecodeService\x12\x43\n\x06\x44\x65\x63ode\x12\x1a.triptych.v1.DecodeRequest\x1a\x1b.triptych.v1.DecodeResponse0\x01\x12=\n\x04\x46\x65\x65\x64\x12\x18.triptych.v1.FeedRequest\x1a\x19.triptych.v1.FeedResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,12 +36,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_DECODEREQUEST']._serialized_start=122
   _globals['_DECODEREQUEST']._serialized_end=340
-  _globals['_DECODERESPONSE']._serialized_start=342
-  _globals['_DECODERESPONSE']._serialized_end=462
-  _globals['_FEEDREQUEST']._serialized_start=464
-  _globals['_FEEDREQUEST']._serialized_end=494
-  _globals['_FEEDRESPONSE']._serialized_start=496
-  _globals['_FEEDRESPONSE']._serialized_end=559
-  _globals['_DECODESERVICE']._serialized_start=562
-  _globals['_DECODESERVICE']._serialized_end=709
+  _globals['_DECODERESPONSE']._serialized_start=343
+  _globals['_DECODERESPONSE']._serialized_end=535
+  _globals['_FEEDREQUEST']._serialized_start=537
+  _globals['_FEEDREQUEST']._serialized_end=567
+  _globals['_FEEDRESPONSE']._serialized_start=569
+  _globals['_FEEDRESPONSE']._serialized_end=632
+  _globals['_DECODESERVICE']._serialized_start=635
+  _globals['_DECODESERVICE']._serialized_end=782
 # @@protoc_insertion_point(module_scope)

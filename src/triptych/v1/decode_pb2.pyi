@@ -92,10 +92,16 @@ class DecodeResponse(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     FED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     WORK_SECONDS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_PREDICTION_TOKENS_FIELD_NUMBER: _builtins.int
+    REJECTED_PREDICTION_TOKENS_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     """On the first message: the tokens that came from this worker's prefix cache."""
     work_seconds: _builtins.float
     """The work on it so far. The rest of the call's time was spent waiting."""
+    accepted_prediction_tokens: _builtins.int
+    """So far in this call: the tokens that were drafted from Sampling.prediction, and kept."""
+    rejected_prediction_tokens: _builtins.int
+    """Those that were drafted from it, and not kept."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[_sampling_pb2.Token]:
         """One or more tokens, in order."""
@@ -113,10 +119,12 @@ class DecodeResponse(_message.Message):
         cached_tokens: _builtins.int = ...,
         fed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         work_seconds: _builtins.float = ...,
+        accepted_prediction_tokens: _builtins.int = ...,
+        rejected_prediction_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "fed_token_ids", b"fed_token_ids", "tokens", b"tokens", "work_seconds", b"work_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_prediction_tokens", b"accepted_prediction_tokens", "cached_tokens", b"cached_tokens", "fed_token_ids", b"fed_token_ids", "rejected_prediction_tokens", b"rejected_prediction_tokens", "tokens", b"tokens", "work_seconds", b"work_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -150,6 +150,36 @@ class Message(_message.Message):
 Global___Message: _TypeAlias = Message  # noqa: Y015
 
 @_typing.final
+class RepetitionDetection(_message.Message):
+    """What counts as a loop: a run of tokens with which the answer ends several times in a row."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MAX_PATTERN_SIZE_FIELD_NUMBER: _builtins.int
+    MIN_PATTERN_SIZE_FIELD_NUMBER: _builtins.int
+    MIN_COUNT_FIELD_NUMBER: _builtins.int
+    max_pattern_size: _builtins.int
+    """The most tokens in the run. 0 turns the detection off."""
+    min_pattern_size: _builtins.int
+    """The least tokens in it. Default: 1."""
+    min_count: _builtins.int
+    """How many times it must come; at least 2."""
+    def __init__(
+        self,
+        *,
+        max_pattern_size: _builtins.int = ...,
+        min_pattern_size: _builtins.int = ...,
+        min_count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_pattern_size", b"max_pattern_size", "min_count", b"min_count", "min_pattern_size", b"min_pattern_size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RepetitionDetection: _TypeAlias = RepetitionDetection  # noqa: Y015
+
+@_typing.final
 class GenerateRequest(_message.Message):
     """A conversation to answer."""
 
@@ -173,6 +203,7 @@ class GenerateRequest(_message.Message):
     REASONING_EFFORT_FIELD_NUMBER: _builtins.int
     THINKING_TOKEN_BUDGET_FIELD_NUMBER: _builtins.int
     REASONING_IN_TEXT_FIELD_NUMBER: _builtins.int
+    REPETITION_DETECTION_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """Optional. A name other than the served model's is NOT_FOUND."""
     n: _builtins.int
@@ -221,6 +252,10 @@ class GenerateRequest(_message.Message):
     def mm_processor_kwargs(self) -> _prompt_pb2.ProcessorOptions:
         """How the model's processor reads this request's media. Default: --mm-processor-kwargs."""
 
+    @_builtins.property
+    def repetition_detection(self) -> Global___RepetitionDetection:
+        """Ends an answer that has fallen into a loop."""
+
     def __init__(
         self,
         *,
@@ -242,10 +277,11 @@ class GenerateRequest(_message.Message):
         reasoning_effort: _builtins.str = ...,
         thinking_token_budget: _builtins.int | None = ...,
         reasoning_in_text: _builtins.bool = ...,
+        repetition_detection: Global___RepetitionDetection | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "add_generation_prompt", b"add_generation_prompt", "mm_processor_kwargs", b"mm_processor_kwargs", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "thinking_token_budget", b"thinking_token_budget", "tool_choice", b"tool_choice"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "add_generation_prompt", b"add_generation_prompt", "mm_processor_kwargs", b"mm_processor_kwargs", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "repetition_detection", b"repetition_detection", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "thinking_token_budget", b"thinking_token_budget", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "add_generation_prompt", b"add_generation_prompt", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "messages", b"messages", "mm_processor_kwargs", b"mm_processor_kwargs", "model", b"model", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "reasoning_effort", b"reasoning_effort", "reasoning_in_text", b"reasoning_in_text", "sampling", b"sampling", "separate_reasoning", b"separate_reasoning", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "thinking_token_budget", b"thinking_token_budget", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "add_generation_prompt", b"add_generation_prompt", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "messages", b"messages", "mm_processor_kwargs", b"mm_processor_kwargs", "model", b"model", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "reasoning_effort", b"reasoning_effort", "reasoning_in_text", b"reasoning_in_text", "repetition_detection", b"repetition_detection", "sampling", b"sampling", "separate_reasoning", b"separate_reasoning", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "thinking_token_budget", b"thinking_token_budget", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_generation_prompt: _TypeAlias = _typing.Literal["add_generation_prompt"]  # noqa: Y015
     _WhichOneofArgType__add_generation_prompt: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]  # noqa: Y015
@@ -280,6 +316,8 @@ class Usage(_message.Message):
     COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     REASONING_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_PREDICTION_TOKENS_FIELD_NUMBER: _builtins.int
+    REJECTED_PREDICTION_TOKENS_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     """Tokens in the prompt, with images expanded."""
     completion_tokens: _builtins.int
@@ -288,6 +326,10 @@ class Usage(_message.Message):
     """Prompt tokens that came from a prefix cache."""
     reasoning_tokens: _builtins.int
     """Those of completion_tokens that went into reasoning which was given apart."""
+    accepted_prediction_tokens: _builtins.int
+    """Those of completion_tokens that were drafted from the prediction or from a PDF's text layer."""
+    rejected_prediction_tokens: _builtins.int
+    """Tokens that were drafted from those, and not kept. They are not among completion_tokens."""
     def __init__(
         self,
         *,
@@ -295,10 +337,12 @@ class Usage(_message.Message):
         completion_tokens: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
         reasoning_tokens: _builtins.int = ...,
+        accepted_prediction_tokens: _builtins.int = ...,
+        rejected_prediction_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_prediction_tokens", b"accepted_prediction_tokens", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens", "rejected_prediction_tokens", b"rejected_prediction_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -458,6 +502,7 @@ class PrepareRequest(_message.Message):
     REASONING_EFFORT_FIELD_NUMBER: _builtins.int
     THINKING_TOKEN_BUDGET_FIELD_NUMBER: _builtins.int
     REASONING_IN_TEXT_FIELD_NUMBER: _builtins.int
+    REPETITION_DETECTION_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """Optional. A name other than the served model's is NOT_FOUND."""
     n: _builtins.int
@@ -506,6 +551,10 @@ class PrepareRequest(_message.Message):
     def mm_processor_kwargs(self) -> _prompt_pb2.ProcessorOptions:
         """How the model's processor reads this request's media. Default: --mm-processor-kwargs."""
 
+    @_builtins.property
+    def repetition_detection(self) -> Global___RepetitionDetection:
+        """Checked, but only Generate applies it."""
+
     def __init__(
         self,
         *,
@@ -527,10 +576,11 @@ class PrepareRequest(_message.Message):
         reasoning_effort: _builtins.str = ...,
         thinking_token_budget: _builtins.int | None = ...,
         reasoning_in_text: _builtins.bool = ...,
+        repetition_detection: Global___RepetitionDetection | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "add_generation_prompt", b"add_generation_prompt", "mm_processor_kwargs", b"mm_processor_kwargs", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "thinking_token_budget", b"thinking_token_budget", "tool_choice", b"tool_choice"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "add_generation_prompt", b"add_generation_prompt", "mm_processor_kwargs", b"mm_processor_kwargs", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "repetition_detection", b"repetition_detection", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "thinking_token_budget", b"thinking_token_budget", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "add_generation_prompt", b"add_generation_prompt", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "messages", b"messages", "mm_processor_kwargs", b"mm_processor_kwargs", "model", b"model", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "reasoning_effort", b"reasoning_effort", "reasoning_in_text", b"reasoning_in_text", "sampling", b"sampling", "separate_reasoning", b"separate_reasoning", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "thinking_token_budget", b"thinking_token_budget", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "add_generation_prompt", b"add_generation_prompt", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "messages", b"messages", "mm_processor_kwargs", b"mm_processor_kwargs", "model", b"model", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "reasoning_effort", b"reasoning_effort", "reasoning_in_text", b"reasoning_in_text", "repetition_detection", b"repetition_detection", "sampling", b"sampling", "separate_reasoning", b"separate_reasoning", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "thinking_token_budget", b"thinking_token_budget", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_generation_prompt: _TypeAlias = _typing.Literal["add_generation_prompt"]  # noqa: Y015
     _WhichOneofArgType__add_generation_prompt: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]  # noqa: Y015

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from triptych.v1 import tools_pb2 as triptych_dot_v1_dot_tools__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atriptych/v1/sampling.proto\x12\x0btriptych.v1\x1a\x17triptych/v1/tools.proto\"\xcf\x05\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x06 \x01(\x05H\x05\x88\x01\x01\x12\x17\n\nignore_eos\x18\x07 \x01(\x08H\x06\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x12\n\x05min_p\x18\t \x01(\x01H\x08\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\n \x01(\x01H\t\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x0b \x01(\x01H\n\x88\x01\x01\x12\x38\n\nlogit_bias\x18\x0c \x03(\x0b\x32$.triptych.v1.Sampling.LogitBiasEntry\x12\x16\n\x0estop_token_ids\x18\r \x03(\r\x12\x15\n\x08logprobs\x18\x0e \x01(\x05H\x0b\x88\x01\x01\x12)\n\x06\x66ormat\x18\x0f \x01(\x0b\x32\x19.triptych.v1.OutputFormat\x12\x36\n\x10reasoning_budget\x18\x10 \x01(\x0b\x32\x1c.triptych.v1.ReasoningBudget\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x07\n\x05_seedB\r\n\x0b_min_tokensB\r\n\x0b_ignore_eosB\x15\n\x13_repetition_penaltyB\x08\n\x06_min_pB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x0b\n\t_logprobs\"g\n\x0fReasoningBudget\x12\x0e\n\x06tokens\x18\x01 \x01(\r\x12\x1b\n\x0estart_token_id\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x14\n\x0c\x65nd_token_id\x18\x03 \x01(\rB\x11\n\x0f_start_token_id\"\x18\n\x07\x43hoices\x12\r\n\x05texts\x18\x01 \x03(\t\"\xb1\x01\n\x0cOutputFormat\x12\x15\n\x0bjson_object\x18\x01 \x01(\x08H\x00\x12\x15\n\x0bjson_schema\x18\x02 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x03 \x01(\tH\x00\x12\'\n\x07\x63hoices\x18\x04 \x01(\x0b\x32\x14.triptych.v1.ChoicesH\x00\x12\x31\n\tstructure\x18\x05 \x01(\x0b\x32\x1c.triptych.v1.AnswerStructureH\x00\x42\x06\n\x04kind\"4\n\x06Marker\x12\x12\n\x08token_id\x18\x01 \x01(\rH\x00\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x42\x06\n\x04kind\"\x95\x03\n\x0f\x41nswerStructure\x12,\n\x0freasoning_start\x18\x01 \x01(\x0b\x32\x13.triptych.v1.Marker\x12*\n\rreasoning_end\x18\x02 \x01(\x0b\x32\x13.triptych.v1.Marker\x12.\n\x0btext_format\x18\x03 \x01(\x0b\x32\x19.triptych.v1.OutputFormat\x12 \n\x05tools\x18\x04 \x03(\x0b\x32\x11.triptych.v1.Tool\x12\'\n\ncall_start\x18\x05 \x01(\x0b\x32\x13.triptych.v1.Marker\x12%\n\x08\x63\x61ll_end\x18\x06 \x01(\x0b\x32\x13.triptych.v1.Marker\x12\x15\n\rrequires_call\x18\x07 \x01(\x08\x12\x16\n\x0eparallel_calls\x18\x08 \x01(\x08\x12,\n\x0b\x63\x61ll_syntax\x18\t \x01(\x0e\x32\x17.triptych.v1.CallSyntax\x12)\n\x0cinner_marker\x18\n \x01(\x0b\x32\x13.triptych.v1.Marker\"4\n\x07Logprob\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\x12\x0c\n\x04utf8\x18\x03 \x01(\x0c\"\xbd\x01\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\r\x12\r\n\x05index\x18\x02 \x01(\r\x12\x30\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x19.triptych.v1.FinishReason\x12\x14\n\x0c\x63hoice_index\x18\x04 \x01(\r\x12%\n\x07logprob\x18\x05 \x01(\x0b\x32\x14.triptych.v1.Logprob\x12*\n\x0ctop_logprobs\x18\x06 \x03(\x0b\x32\x14.triptych.v1.Logprob*u\n\nCallSyntax\x12\x1b\n\x17\x43\x41LL_SYNTAX_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x43\x41LL_SYNTAX_XML\x10\x01\x12\x19\n\x15\x43\x41LL_SYNTAX_BARE_KEYS\x10\x02\x12\x1a\n\x16\x43\x41LL_SYNTAX_NAME_FIRST\x10\x03*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atriptych/v1/sampling.proto\x12\x0btriptych.v1\x1a\x17triptych/v1/tools.proto\"\x9f\x06\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x06 \x01(\x05H\x05\x88\x01\x01\x12\x17\n\nignore_eos\x18\x07 \x01(\x08H\x06\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x12\n\x05min_p\x18\t \x01(\x01H\x08\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\n \x01(\x01H\t\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x0b \x01(\x01H\n\x88\x01\x01\x12\x38\n\nlogit_bias\x18\x0c \x03(\x0b\x32$.triptych.v1.Sampling.LogitBiasEntry\x12\x16\n\x0estop_token_ids\x18\r \x03(\r\x12\x15\n\x08logprobs\x18\x0e \x01(\x05H\x0b\x88\x01\x01\x12)\n\x06\x66ormat\x18\x0f \x01(\x0b\x32\x19.triptych.v1.OutputFormat\x12\x36\n\x10reasoning_budget\x18\x10 \x01(\x0b\x32\x1c.triptych.v1.ReasoningBudget\x12!\n\x14no_repeat_ngram_size\x18\x11 \x01(\x05H\x0c\x88\x01\x01\x12\x12\n\nprediction\x18\x12 \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x07\n\x05_seedB\r\n\x0b_min_tokensB\r\n\x0b_ignore_eosB\x15\n\x13_repetition_penaltyB\x08\n\x06_min_pB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x0b\n\t_logprobsB\x17\n\x15_no_repeat_ngram_size\"g\n\x0fReasoningBudget\x12\x0e\n\x06tokens\x18\x01 \x01(\r\x12\x1b\n\x0estart_token_id\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x14\n\x0c\x65nd_token_id\x18\x03 \x01(\rB\x11\n\x0f_start_token_id\"\x18\n\x07\x43hoices\x12\r\n\x05texts\x18\x01 \x03(\t\"\xb1\x01\n\x0cOutputFormat\x12\x15\n\x0bjson_object\x18\x01 \x01(\x08H\x00\x12\x15\n\x0bjson_schema\x18\x02 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x03 \x01(\tH\x00\x12\'\n\x07\x63hoices\x18\x04 \x01(\x0b\x32\x14.triptych.v1.ChoicesH\x00\x12\x31\n\tstructure\x18\x05 \x01(\x0b\x32\x1c.triptych.v1.AnswerStructureH\x00\x42\x06\n\x04kind\"4\n\x06Marker\x12\x12\n\x08token_id\x18\x01 \x01(\rH\x00\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x42\x06\n\x04kind\"\x95\x03\n\x0f\x41nswerStructure\x12,\n\x0freasoning_start\x18\x01 \x01(\x0b\x32\x13.triptych.v1.Marker\x12*\n\rreasoning_end\x18\x02 \x01(\x0b\x32\x13.triptych.v1.Marker\x12.\n\x0btext_format\x18\x03 \x01(\x0b\x32\x19.triptych.v1.OutputFormat\x12 \n\x05tools\x18\x04 \x03(\x0b\x32\x11.triptych.v1.Tool\x12\'\n\ncall_start\x18\x05 \x01(\x0b\x32\x13.triptych.v1.Marker\x12%\n\x08\x63\x61ll_end\x18\x06 \x01(\x0b\x32\x13.triptych.v1.Marker\x12\x15\n\rrequires_call\x18\x07 \x01(\x08\x12\x16\n\x0eparallel_calls\x18\x08 \x01(\x08\x12,\n\x0b\x63\x61ll_syntax\x18\t \x01(\x0e\x32\x17.triptych.v1.CallSyntax\x12)\n\x0cinner_marker\x18\n \x01(\x0b\x32\x13.triptych.v1.Marker\"4\n\x07Logprob\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\x12\x0c\n\x04utf8\x18\x03 \x01(\x0c\"\xbd\x01\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\r\x12\r\n\x05index\x18\x02 \x01(\r\x12\x30\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x19.triptych.v1.FinishReason\x12\x14\n\x0c\x63hoice_index\x18\x04 \x01(\r\x12%\n\x07logprob\x18\x05 \x01(\x0b\x32\x14.triptych.v1.Logprob\x12*\n\x0ctop_logprobs\x18\x06 \x03(\x0b\x32\x14.triptych.v1.Logprob*u\n\nCallSyntax\x12\x1b\n\x17\x43\x41LL_SYNTAX_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x43\x41LL_SYNTAX_XML\x10\x01\x12\x19\n\x15\x43\x41LL_SYNTAX_BARE_KEYS\x10\x02\x12\x1a\n\x16\x43\x41LL_SYNTAX_NAME_FIRST\x10\x03*\x9b\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x12\x1c\n\x18\x46INISH_REASON_REPETITION\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,26 +34,26 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_CALLSYNTAX']._serialized_start=1809
-  _globals['_CALLSYNTAX']._serialized_end=1926
-  _globals['_FINISHREASON']._serialized_start=1928
-  _globals['_FINISHREASON']._serialized_end=2053
+  _globals['_CALLSYNTAX']._serialized_start=1889
+  _globals['_CALLSYNTAX']._serialized_end=2006
+  _globals['_FINISHREASON']._serialized_start=2009
+  _globals['_FINISHREASON']._serialized_end=2164
   _globals['_SAMPLING']._serialized_start=69
-  _globals['_SAMPLING']._serialized_end=788
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=561
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=609
-  _globals['_REASONINGBUDGET']._serialized_start=790
-  _globals['_REASONINGBUDGET']._serialized_end=893
-  _globals['_CHOICES']._serialized_start=895
-  _globals['_CHOICES']._serialized_end=919
-  _globals['_OUTPUTFORMAT']._serialized_start=922
-  _globals['_OUTPUTFORMAT']._serialized_end=1099
-  _globals['_MARKER']._serialized_start=1101
-  _globals['_MARKER']._serialized_end=1153
-  _globals['_ANSWERSTRUCTURE']._serialized_start=1156
-  _globals['_ANSWERSTRUCTURE']._serialized_end=1561
-  _globals['_LOGPROB']._serialized_start=1563
-  _globals['_LOGPROB']._serialized_end=1615
-  _globals['_TOKEN']._serialized_start=1618
-  _globals['_TOKEN']._serialized_end=1807
+  _globals['_SAMPLING']._serialized_end=868
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=616
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=664
+  _globals['_REASONINGBUDGET']._serialized_start=870
+  _globals['_REASONINGBUDGET']._serialized_end=973
+  _globals['_CHOICES']._serialized_start=975
+  _globals['_CHOICES']._serialized_end=999
+  _globals['_OUTPUTFORMAT']._serialized_start=1002
+  _globals['_OUTPUTFORMAT']._serialized_end=1179
+  _globals['_MARKER']._serialized_start=1181
+  _globals['_MARKER']._serialized_end=1233
+  _globals['_ANSWERSTRUCTURE']._serialized_start=1236
+  _globals['_ANSWERSTRUCTURE']._serialized_end=1641
+  _globals['_LOGPROB']._serialized_start=1643
+  _globals['_LOGPROB']._serialized_end=1695
+  _globals['_TOKEN']._serialized_start=1698
+  _globals['_TOKEN']._serialized_end=1887
 # @@protoc_insertion_point(module_scope)

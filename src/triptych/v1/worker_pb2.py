@@ -26,19 +26,19 @@ from triptych.v1 import prompt_pb2 as triptych_dot_v1_dot_prompt__pb2
 from triptych.v1 import ticket_pb2 as triptych_dot_v1_dot_ticket__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18triptych/v1/worker.proto\x12\x0btriptych.v1\x1a\x18triptych/v1/prompt.proto\x1a\x18triptych/v1/ticket.proto\"\xe4\x01\n\rModelIdentity\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rconfig_digest\x18\x02 \x01(\t\x12\x16\n\x0eweights_digest\x18\x03 \x01(\t\x12$\n\x05\x64type\x18\x04 \x01(\x0e\x32\x15.triptych.v1.DataType\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\t\x12\x1c\n\x14whole_weights_digest\x18\x06 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x07 \x01(\t\x12\x17\n\x0fweights_origins\x18\x08 \x03(\t\x12\x14\n\x0cquantization\x18\t \x01(\t\"\xd7\x02\n\x0c\x43\x61pabilities\x12\x1a\n\x12max_context_tokens\x18\x01 \x01(\r\x12\x18\n\x10max_image_tokens\x18\x02 \x01(\r\x12\x19\n\x11\x62lock_size_tokens\x18\x03 \x01(\r\x12.\n\x0chandoff_kind\x18\x04 \x01(\x0e\x32\x18.triptych.v1.HandoffKind\x12\x19\n\x11lease_ttl_seconds\x18\x05 \x01(\x01\x12+\n\nrendezvous\x18\x06 \x01(\x0b\x32\x17.triptych.v1.Rendezvous\x12\x13\n\x0bpool_tokens\x18\x07 \x01(\x04\x12\x17\n\x0fmax_tail_tokens\x18\x08 \x01(\r\x12)\n\nmodalities\x18\n \x03(\x0e\x32\x15.triptych.v1.ModalityJ\x04\x08\t\x10\nJ\x04\x08\x0b\x10\x0cR\x08has_feedR\x0fhas_load_stream\"l\n\tPoolUsage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tused_rows\x18\x02 \x01(\r\x12\x12\n\ntotal_rows\x18\x03 \x01(\r\x12\x15\n\rstranded_rows\x18\x04 \x01(\r\x12\x13\n\x0b\x63\x61\x63hed_rows\x18\x05 \x01(\r\"P\n\x04Work\x12\x17\n\x0f\x65ncoder_seconds\x18\x01 \x01(\x01\x12\x17\n\x0fprefill_seconds\x18\x02 \x01(\x01\x12\x16\n\x0e\x64\x65\x63ode_seconds\x18\x03 \x01(\x01\"W\n\x07\x42\x61\x63klog\x12!\n\x05stage\x18\x01 \x01(\x0e\x32\x12.triptych.v1.Stage\x12\x0e\n\x06tokens\x18\x02 \x01(\x01\x12\x19\n\x11tokens_per_second\x18\x03 \x01(\x01\"S\n\rStageRequests\x12!\n\x05stage\x18\x01 \x01(\x0e\x32\x12.triptych.v1.Stage\x12\x0e\n\x06\x61\x63tive\x18\x02 \x01(\r\x12\x0f\n\x07waiting\x18\x03 \x01(\r\"\xe8\x02\n\x04Load\x12\x17\n\x0f\x61\x63tive_requests\x18\x01 \x01(\r\x12\x18\n\x10waiting_requests\x18\x02 \x01(\r\x12\x0e\n\x06leases\x18\x03 \x01(\r\x12%\n\x05pools\x18\x04 \x03(\x0b\x32\x16.triptych.v1.PoolUsage\x12\x15\n\rtiles_encoded\x18\x05 \x01(\x04\x12\x0f\n\x07\x62\x61tches\x18\x06 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x07 \x01(\x04\x12\x17\n\x0ftokens_computed\x18\x08 \x01(\x04\x12\x15\n\rrows_received\x18\t \x01(\x04\x12\x1f\n\x04work\x18\n \x01(\x0b\x32\x11.triptych.v1.Work\x12\x12\n\nstore_hits\x18\x0b \x01(\x04\x12&\n\x08\x62\x61\x63klogs\x18\x0c \x03(\x0b\x32\x14.triptych.v1.Backlog\x12,\n\x08requests\x18\r \x03(\x0b\x32\x1a.triptych.v1.StageRequests\"9\n\x08\x46\x61stPath\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06in_use\x18\x02 \x01(\x08\x12\x0f\n\x07problem\x18\x03 \x01(\t\"\xd6\x03\n\nWorkerInfo\x12!\n\x05roles\x18\x01 \x03(\x0e\x32\x12.triptych.v1.Stage\x12!\n\x05owner\x18\x02 \x01(\x0b\x32\x12.triptych.v1.Owner\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12%\n\x07\x62\x61\x63kend\x18\x04 \x01(\x0e\x32\x14.triptych.v1.Backend\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12)\n\x05model\x18\x06 \x01(\x0b\x32\x1a.triptych.v1.ModelIdentity\x12/\n\x0c\x63\x61pabilities\x18\x07 \x01(\x0b\x32\x19.triptych.v1.Capabilities\x12\x1f\n\x04load\x18\x08 \x01(\x0b\x32\x11.triptych.v1.Load\x12\x10\n\x08\x64raining\x18\t \x01(\x08\x12\x17\n\x0fmetrics_address\x18\n \x01(\t\x12\r\n\x05stall\x18\x0b \x01(\t\x12)\n\nfast_paths\x18\x0c \x03(\x0b\x32\x15.triptych.v1.FastPath\x12\x11\n\tdevice_id\x18\r \x01(\t\x12\x17\n\x0f\x62\x61\x63kend_version\x18\x0e \x01(\t\x12\x18\n\x10protocol_version\x18\x0f \x01(\r\x12\x16\n\x0e\x62\x61\x63kend_reason\x18\x10 \x01(\t\"\x11\n\x0f\x44\x65scribeRequest\";\n\x10\x44\x65scribeResponse\x12\'\n\x06worker\x18\x01 \x01(\x0b\x32\x17.triptych.v1.WorkerInfo\"\x12\n\x10WatchLoadRequest\",\n\x11WatchLoadResponse\x12\x17\n\x0f\x61\x63tive_requests\x18\x01 \x01(\r\",\n\x12MeasureLinkRequest\x12\x16\n\x0esource_address\x18\x01 \x01(\t\"B\n\x13MeasureLinkResponse\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x18\n\x10\x62ytes_per_second\x18\x02 \x01(\x01\"9\n\x12MatchPrefixRequest\x12#\n\x06prompt\x18\x01 \x01(\x0b\x32\x13.triptych.v1.Prompt\",\n\x13MatchPrefixResponse\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\"\x13\n\x11\x43learCacheRequest\"\x14\n\x12\x43learCacheResponse*V\n\x05Stage\x12\x15\n\x11STAGE_UNSPECIFIED\x10\x00\x12\x11\n\rSTAGE_ENCODER\x10\x01\x12\x11\n\rSTAGE_PREFILL\x10\x02\x12\x10\n\x0cSTAGE_DECODE\x10\x03*F\n\x07\x42\x61\x63kend\x12\x17\n\x13\x42\x41\x43KEND_UNSPECIFIED\x10\x00\x12\x0e\n\nBACKEND_HF\x10\x01\x12\x12\n\x0e\x42\x41\x43KEND_SGLANG\x10\x02*a\n\x0bHandoffKind\x12\x1c\n\x18HANDOFF_KIND_UNSPECIFIED\x10\x00\x12\x17\n\x13HANDOFF_KIND_TICKET\x10\x01\x12\x1b\n\x17HANDOFF_KIND_RENDEZVOUS\x10\x02\x32\x99\x03\n\rWorkerService\x12G\n\x08\x44\x65scribe\x12\x1c.triptych.v1.DescribeRequest\x1a\x1d.triptych.v1.DescribeResponse\x12L\n\tWatchLoad\x12\x1d.triptych.v1.WatchLoadRequest\x1a\x1e.triptych.v1.WatchLoadResponse0\x01\x12P\n\x0bMeasureLink\x12\x1f.triptych.v1.MeasureLinkRequest\x1a .triptych.v1.MeasureLinkResponse\x12P\n\x0bMatchPrefix\x12\x1f.triptych.v1.MatchPrefixRequest\x1a .triptych.v1.MatchPrefixResponse\x12M\n\nClearCache\x12\x1e.triptych.v1.ClearCacheRequest\x1a\x1f.triptych.v1.ClearCacheResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18triptych/v1/worker.proto\x12\x0btriptych.v1\x1a\x18triptych/v1/prompt.proto\x1a\x18triptych/v1/ticket.proto\"\xe4\x01\n\rModelIdentity\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rconfig_digest\x18\x02 \x01(\t\x12\x16\n\x0eweights_digest\x18\x03 \x01(\t\x12$\n\x05\x64type\x18\x04 \x01(\x0e\x32\x15.triptych.v1.DataType\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\t\x12\x1c\n\x14whole_weights_digest\x18\x06 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x07 \x01(\t\x12\x17\n\x0fweights_origins\x18\x08 \x03(\t\x12\x14\n\x0cquantization\x18\t \x01(\t\"\xd7\x02\n\x0c\x43\x61pabilities\x12\x1a\n\x12max_context_tokens\x18\x01 \x01(\r\x12\x18\n\x10max_image_tokens\x18\x02 \x01(\r\x12\x19\n\x11\x62lock_size_tokens\x18\x03 \x01(\r\x12.\n\x0chandoff_kind\x18\x04 \x01(\x0e\x32\x18.triptych.v1.HandoffKind\x12\x19\n\x11lease_ttl_seconds\x18\x05 \x01(\x01\x12+\n\nrendezvous\x18\x06 \x01(\x0b\x32\x17.triptych.v1.Rendezvous\x12\x13\n\x0bpool_tokens\x18\x07 \x01(\x04\x12\x17\n\x0fmax_tail_tokens\x18\x08 \x01(\r\x12)\n\nmodalities\x18\n \x03(\x0e\x32\x15.triptych.v1.ModalityJ\x04\x08\t\x10\nJ\x04\x08\x0b\x10\x0cR\x08has_feedR\x0fhas_load_stream\"l\n\tPoolUsage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tused_rows\x18\x02 \x01(\r\x12\x12\n\ntotal_rows\x18\x03 \x01(\r\x12\x15\n\rstranded_rows\x18\x04 \x01(\r\x12\x13\n\x0b\x63\x61\x63hed_rows\x18\x05 \x01(\r\"P\n\x04Work\x12\x17\n\x0f\x65ncoder_seconds\x18\x01 \x01(\x01\x12\x17\n\x0fprefill_seconds\x18\x02 \x01(\x01\x12\x16\n\x0e\x64\x65\x63ode_seconds\x18\x03 \x01(\x01\"W\n\x07\x42\x61\x63klog\x12!\n\x05stage\x18\x01 \x01(\x0e\x32\x12.triptych.v1.Stage\x12\x0e\n\x06tokens\x18\x02 \x01(\x01\x12\x19\n\x11tokens_per_second\x18\x03 \x01(\x01\"S\n\rStageRequests\x12!\n\x05stage\x18\x01 \x01(\x0e\x32\x12.triptych.v1.Stage\x12\x0e\n\x06\x61\x63tive\x18\x02 \x01(\r\x12\x0f\n\x07waiting\x18\x03 \x01(\r\"\x99\x03\n\x04Load\x12\x17\n\x0f\x61\x63tive_requests\x18\x01 \x01(\r\x12\x18\n\x10waiting_requests\x18\x02 \x01(\r\x12\x0e\n\x06leases\x18\x03 \x01(\r\x12%\n\x05pools\x18\x04 \x03(\x0b\x32\x16.triptych.v1.PoolUsage\x12\x15\n\rtiles_encoded\x18\x05 \x01(\x04\x12\x0f\n\x07\x62\x61tches\x18\x06 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x07 \x01(\x04\x12\x17\n\x0ftokens_computed\x18\x08 \x01(\x04\x12\x15\n\rrows_received\x18\t \x01(\x04\x12\x1f\n\x04work\x18\n \x01(\x0b\x32\x11.triptych.v1.Work\x12\x12\n\nstore_hits\x18\x0b \x01(\x04\x12&\n\x08\x62\x61\x63klogs\x18\x0c \x03(\x0b\x32\x14.triptych.v1.Backlog\x12,\n\x08requests\x18\r \x03(\x0b\x32\x1a.triptych.v1.StageRequests\x12\x16\n\x0e\x64rafted_tokens\x18\x0e \x01(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x0f \x01(\x04\"9\n\x08\x46\x61stPath\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06in_use\x18\x02 \x01(\x08\x12\x0f\n\x07problem\x18\x03 \x01(\t\"\xd6\x03\n\nWorkerInfo\x12!\n\x05roles\x18\x01 \x03(\x0e\x32\x12.triptych.v1.Stage\x12!\n\x05owner\x18\x02 \x01(\x0b\x32\x12.triptych.v1.Owner\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12%\n\x07\x62\x61\x63kend\x18\x04 \x01(\x0e\x32\x14.triptych.v1.Backend\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12)\n\x05model\x18\x06 \x01(\x0b\x32\x1a.triptych.v1.ModelIdentity\x12/\n\x0c\x63\x61pabilities\x18\x07 \x01(\x0b\x32\x19.triptych.v1.Capabilities\x12\x1f\n\x04load\x18\x08 \x01(\x0b\x32\x11.triptych.v1.Load\x12\x10\n\x08\x64raining\x18\t \x01(\x08\x12\x17\n\x0fmetrics_address\x18\n \x01(\t\x12\r\n\x05stall\x18\x0b \x01(\t\x12)\n\nfast_paths\x18\x0c \x03(\x0b\x32\x15.triptych.v1.FastPath\x12\x11\n\tdevice_id\x18\r \x01(\t\x12\x17\n\x0f\x62\x61\x63kend_version\x18\x0e \x01(\t\x12\x18\n\x10protocol_version\x18\x0f \x01(\r\x12\x16\n\x0e\x62\x61\x63kend_reason\x18\x10 \x01(\t\"\x11\n\x0f\x44\x65scribeRequest\";\n\x10\x44\x65scribeResponse\x12\'\n\x06worker\x18\x01 \x01(\x0b\x32\x17.triptych.v1.WorkerInfo\"\x12\n\x10WatchLoadRequest\",\n\x11WatchLoadResponse\x12\x17\n\x0f\x61\x63tive_requests\x18\x01 \x01(\r\",\n\x12MeasureLinkRequest\x12\x16\n\x0esource_address\x18\x01 \x01(\t\"B\n\x13MeasureLinkResponse\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x18\n\x10\x62ytes_per_second\x18\x02 \x01(\x01\"9\n\x12MatchPrefixRequest\x12#\n\x06prompt\x18\x01 \x01(\x0b\x32\x13.triptych.v1.Prompt\",\n\x13MatchPrefixResponse\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\"\x13\n\x11\x43learCacheRequest\"\x14\n\x12\x43learCacheResponse*V\n\x05Stage\x12\x15\n\x11STAGE_UNSPECIFIED\x10\x00\x12\x11\n\rSTAGE_ENCODER\x10\x01\x12\x11\n\rSTAGE_PREFILL\x10\x02\x12\x10\n\x0cSTAGE_DECODE\x10\x03*F\n\x07\x42\x61\x63kend\x12\x17\n\x13\x42\x41\x43KEND_UNSPECIFIED\x10\x00\x12\x0e\n\nBACKEND_HF\x10\x01\x12\x12\n\x0e\x42\x41\x43KEND_SGLANG\x10\x02*a\n\x0bHandoffKind\x12\x1c\n\x18HANDOFF_KIND_UNSPECIFIED\x10\x00\x12\x17\n\x13HANDOFF_KIND_TICKET\x10\x01\x12\x1b\n\x17HANDOFF_KIND_RENDEZVOUS\x10\x02\x32\x99\x03\n\rWorkerService\x12G\n\x08\x44\x65scribe\x12\x1c.triptych.v1.DescribeRequest\x1a\x1d.triptych.v1.DescribeResponse\x12L\n\tWatchLoad\x12\x1d.triptych.v1.WatchLoadRequest\x1a\x1e.triptych.v1.WatchLoadResponse0\x01\x12P\n\x0bMeasureLink\x12\x1f.triptych.v1.MeasureLinkRequest\x1a .triptych.v1.MeasureLinkResponse\x12P\n\x0bMatchPrefix\x12\x1f.triptych.v1.MatchPrefixRequest\x1a .triptych.v1.MatchPrefixResponse\x12M\n\nClearCache\x12\x1e.triptych.v1.ClearCacheRequest\x1a\x1f.triptych.v1.ClearCacheResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'triptych.v1.worker_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_STAGE']._serialized_start=2339
-  _globals['_STAGE']._serialized_end=2425
-  _globals['_BACKEND']._serialized_start=2427
-  _globals['_BACKEND']._serialized_end=2497
-  _globals['_HANDOFFKIND']._serialized_start=2499
-  _globals['_HANDOFFKIND']._serialized_end=2596
+  _globals['_STAGE']._serialized_start=2388
+  _globals['_STAGE']._serialized_end=2474
+  _globals['_BACKEND']._serialized_start=2476
+  _globals['_BACKEND']._serialized_end=2546
+  _globals['_HANDOFFKIND']._serialized_start=2548
+  _globals['_HANDOFFKIND']._serialized_end=2645
   _globals['_MODELIDENTITY']._serialized_start=94
   _globals['_MODELIDENTITY']._serialized_end=322
   _globals['_CAPABILITIES']._serialized_start=325
@@ -52,31 +52,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STAGEREQUESTS']._serialized_start=951
   _globals['_STAGEREQUESTS']._serialized_end=1034
   _globals['_LOAD']._serialized_start=1037
-  _globals['_LOAD']._serialized_end=1397
-  _globals['_FASTPATH']._serialized_start=1399
-  _globals['_FASTPATH']._serialized_end=1456
-  _globals['_WORKERINFO']._serialized_start=1459
-  _globals['_WORKERINFO']._serialized_end=1929
-  _globals['_DESCRIBEREQUEST']._serialized_start=1931
-  _globals['_DESCRIBEREQUEST']._serialized_end=1948
-  _globals['_DESCRIBERESPONSE']._serialized_start=1950
-  _globals['_DESCRIBERESPONSE']._serialized_end=2009
-  _globals['_WATCHLOADREQUEST']._serialized_start=2011
-  _globals['_WATCHLOADREQUEST']._serialized_end=2029
-  _globals['_WATCHLOADRESPONSE']._serialized_start=2031
-  _globals['_WATCHLOADRESPONSE']._serialized_end=2075
-  _globals['_MEASURELINKREQUEST']._serialized_start=2077
-  _globals['_MEASURELINKREQUEST']._serialized_end=2121
-  _globals['_MEASURELINKRESPONSE']._serialized_start=2123
-  _globals['_MEASURELINKRESPONSE']._serialized_end=2189
-  _globals['_MATCHPREFIXREQUEST']._serialized_start=2191
-  _globals['_MATCHPREFIXREQUEST']._serialized_end=2248
-  _globals['_MATCHPREFIXRESPONSE']._serialized_start=2250
-  _globals['_MATCHPREFIXRESPONSE']._serialized_end=2294
-  _globals['_CLEARCACHEREQUEST']._serialized_start=2296
-  _globals['_CLEARCACHEREQUEST']._serialized_end=2315
-  _globals['_CLEARCACHERESPONSE']._serialized_start=2317
-  _globals['_CLEARCACHERESPONSE']._serialized_end=2337
-  _globals['_WORKERSERVICE']._serialized_start=2599
-  _globals['_WORKERSERVICE']._serialized_end=3008
+  _globals['_LOAD']._serialized_end=1446
+  _globals['_FASTPATH']._serialized_start=1448
+  _globals['_FASTPATH']._serialized_end=1505
+  _globals['_WORKERINFO']._serialized_start=1508
+  _globals['_WORKERINFO']._serialized_end=1978
+  _globals['_DESCRIBEREQUEST']._serialized_start=1980
+  _globals['_DESCRIBEREQUEST']._serialized_end=1997
+  _globals['_DESCRIBERESPONSE']._serialized_start=1999
+  _globals['_DESCRIBERESPONSE']._serialized_end=2058
+  _globals['_WATCHLOADREQUEST']._serialized_start=2060
+  _globals['_WATCHLOADREQUEST']._serialized_end=2078
+  _globals['_WATCHLOADRESPONSE']._serialized_start=2080
+  _globals['_WATCHLOADRESPONSE']._serialized_end=2124
+  _globals['_MEASURELINKREQUEST']._serialized_start=2126
+  _globals['_MEASURELINKREQUEST']._serialized_end=2170
+  _globals['_MEASURELINKRESPONSE']._serialized_start=2172
+  _globals['_MEASURELINKRESPONSE']._serialized_end=2238
+  _globals['_MATCHPREFIXREQUEST']._serialized_start=2240
+  _globals['_MATCHPREFIXREQUEST']._serialized_end=2297
+  _globals['_MATCHPREFIXRESPONSE']._serialized_start=2299
+  _globals['_MATCHPREFIXRESPONSE']._serialized_end=2343
+  _globals['_CLEARCACHEREQUEST']._serialized_start=2345
+  _globals['_CLEARCACHEREQUEST']._serialized_end=2364
+  _globals['_CLEARCACHERESPONSE']._serialized_start=2366
+  _globals['_CLEARCACHERESPONSE']._serialized_end=2386
+  _globals['_WORKERSERVICE']._serialized_start=2648
+  _globals['_WORKERSERVICE']._serialized_end=3057
 # @@protoc_insertion_point(module_scope)

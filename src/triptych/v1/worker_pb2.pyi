@@ -358,6 +358,8 @@ class Load(_message.Message):
     STORE_HITS_FIELD_NUMBER: _builtins.int
     BACKLOGS_FIELD_NUMBER: _builtins.int
     REQUESTS_FIELD_NUMBER: _builtins.int
+    DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     active_requests: _builtins.int
     """Requests in progress, waiting ones included. One that is in two stages counts once."""
     waiting_requests: _builtins.int
@@ -376,6 +378,10 @@ class Load(_message.Message):
     """Rows or blocks that came from other workers."""
     store_hits: _builtins.int
     """Tiles or images that came from the embedding store."""
+    drafted_tokens: _builtins.int
+    """Guessed tokens that a step has checked."""
+    accepted_tokens: _builtins.int
+    """Those of them that the model then wrote."""
     @_builtins.property
     def pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___PoolUsage]:
         """Its pools."""
@@ -408,10 +414,12 @@ class Load(_message.Message):
         store_hits: _builtins.int = ...,
         backlogs: _abc.Iterable[Global___Backlog] | None = ...,
         requests: _abc.Iterable[Global___StageRequests] | None = ...,
+        drafted_tokens: _builtins.int = ...,
+        accepted_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "backlogs", b"backlogs", "batches", b"batches", "leases", b"leases", "pools", b"pools", "preemptions", b"preemptions", "requests", b"requests", "rows_received", b"rows_received", "store_hits", b"store_hits", "tiles_encoded", b"tiles_encoded", "tokens_computed", b"tokens_computed", "waiting_requests", b"waiting_requests", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "active_requests", b"active_requests", "backlogs", b"backlogs", "batches", b"batches", "drafted_tokens", b"drafted_tokens", "leases", b"leases", "pools", b"pools", "preemptions", b"preemptions", "requests", b"requests", "rows_received", b"rows_received", "store_hits", b"store_hits", "tiles_encoded", b"tiles_encoded", "tokens_computed", b"tokens_computed", "waiting_requests", b"waiting_requests", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

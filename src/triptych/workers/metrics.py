@@ -25,6 +25,8 @@ COUNTERS = {
     "store_hits": "Tiles or images that came from the embedding store.",
     "batches": "Forward passes.",
     "tokens_computed": "Tokens that went through the language model.",
+    "drafted_tokens": "Guessed tokens that a step has checked.",
+    "accepted_tokens": "Those of them that the model then wrote.",
     "preemptions": "Sequences moved out of a full KV pool.",
 }
 

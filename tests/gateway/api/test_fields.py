@@ -24,7 +24,7 @@ HARMLESS = {
         fallback_credit_token id_slot inference_geo metadata priority request_id rid
         safety_identifier server_timeout_minutes service_tier session_id storage_routing store
         user user_profile_id workspace_id""",
-    "caches and drafts": """cache_control cache_prompt prediction prompt_cache_key
+    "caches": """cache_control cache_prompt prompt_cache_key
         prompt_cache_options prompt_cache_retention""",
     "how an answer is delivered": """eager_input_streaming generate_summary return_meta_info
         return_cached_tokens_details return_mm_kwargs return_spec_tokens_details

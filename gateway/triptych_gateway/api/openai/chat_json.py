@@ -5,6 +5,8 @@ from typing import Any
 from triptych import v1 as pb
 from triptych.protocol.names import finish_name
 
+COMPLETION_DETAILS = "reasoning_tokens", "accepted_prediction_tokens", "rejected_prediction_tokens"
+
 
 def streamed_choice(response: pb.GenerateResponse, with_logprobs: bool) -> dict[str, Any]:
     logprobs = {"content": list(map(token_logprobs, response.tokens))} if with_logprobs else None
@@ -42,8 +44,8 @@ def tool_call(call: pb.ToolCall) -> dict[str, Any]:
 
 def usage(last: pb.GenerateResponse) -> dict[str, Any]:
     prompt, completion = last.usage.prompt_tokens, last.usage.completion_tokens
-    reasoning = last.usage.reasoning_tokens
-    details = {"completion_tokens_details": {"reasoning_tokens": reasoning}} if reasoning else {}
+    counts = {name: getattr(last.usage, name) for name in COMPLETION_DETAILS}
+    details = {"completion_tokens_details": counts} if any(counts.values()) else {}
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,

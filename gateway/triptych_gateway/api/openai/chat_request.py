@@ -1,30 +1,56 @@
 """Reads an OpenAI chat request. An option that we cannot honour is refused, never ignored."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.protocol.processor_options import read_processor_options
-from triptych.protocol.sampling import NESTED_FIELDS
+from triptych.protocol.sampling import OTHER_FIELDS
 from triptych.settings import Limits
-from triptych_gateway.api.json_body import JsonObject, Shorthand
+from triptych_gateway.api.json_body import JsonObject, Shorthand, text_as_list
 from triptych_gateway.api.openai import unsupported
-from triptych_gateway.api.openai.messages import ChatMessage
+from triptych_gateway.api.openai.messages import ChatMessage, TextPart
 from triptych_gateway.api.openai.output_format import FormatFields, as_written
 from triptych_gateway.api.openai.sampling_fields import Effort, Int32, SamplingFields
 from triptych_gateway.api.openai.tools import ChatTool, ChatToolChoice, choose_tools
 from triptych_gateway.request.generation import GenerationRequest
 
 # These have the same name and meaning in the `Sampling` message.
-SAMPLING = tuple(set(pb.Sampling.DESCRIPTOR.fields_by_name) - {*NESTED_FIELDS, "logprobs"})
+SAMPLING = tuple(set(pb.Sampling.DESCRIPTOR.fields_by_name) - {*OTHER_FIELDS, "logprobs"})
 
 
 class StreamOptions(JsonObject):
     """What a stream carries besides the answer."""
 
     include_usage: bool | None = None
+
+
+class PredictedContent(JsonObject):
+    """Text that the answer is likely to copy."""
+
+    type: Literal["content"] = "content"
+    content: Annotated[list[TextPart], Field(fail_fast=True), text_as_list("text")]
+
+
+class RepetitionOptions(JsonObject):
+    """What counts as a loop, as in the `RepetitionDetection` message."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    max_pattern_size: Int32 = 0
+    min_pattern_size: Int32 = 0
+    min_count: Int32 = 0
+
+
+class VllmExtras(JsonObject):
+    """Options for vLLM's plug-ins. Any that we do not know would change the answer."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    no_repeat_ngram_size: Int32 | None = None
+    debug: bool | None = None  # which MinerU's client sends with it
 
 
 class ChatRequest(FormatFields, SamplingFields):
@@ -45,6 +71,7 @@ class ChatRequest(FormatFields, SamplingFields):
         "mm_processor_kwargs",
         "reasoning_effort",
         "thinking_token_budget",
+        "repetition_detection",
     )
 
     messages: list[ChatMessage] = Field(fail_fast=True)
@@ -65,6 +92,9 @@ class ChatRequest(FormatFields, SamplingFields):
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
     skip_special_tokens: bool | None = None
+    prediction: PredictedContent | None = None
+    repetition_detection: RepetitionOptions | None = None
+    vllm_xargs: VllmExtras | None = None
 
     @property
     def wants_usage(self) -> bool:
@@ -72,7 +102,11 @@ class ChatRequest(FormatFields, SamplingFields):
 
     def to_request(self) -> GenerationRequest:
         options = {name: getattr(self, name) for name in SAMPLING}
+        if self.vllm_xargs and self.no_repeat_ngram_size is None:
+            options["no_repeat_ngram_size"] = self.vllm_xargs.no_repeat_ngram_size
         sampling = pb.Sampling(format=self.output_format(), **options)
+        if self.prediction:
+            sampling.prediction = "".join(part.text for part in self.prediction.content)
         if self.max_completion_tokens is not None:
             sampling.max_tokens = self.max_completion_tokens
         if self.logprobs:
@@ -100,6 +134,7 @@ class ChatRequest(FormatFields, SamplingFields):
             add_generation_prompt=self.add_generation_prompt,
             skip_special_tokens=self.skip_special_tokens is not False,
             mm_processor_kwargs=read_processor_options(self.mm_processor_kwargs),
+            repetition_detection=pb.RepetitionDetection(**dict(self.repetition_detection or {})),
         )
 
     def _template_variables(self) -> str:
@@ -113,4 +148,4 @@ class ChatRequest(FormatFields, SamplingFields):
 def read_chat_request(body: bytes, limits: Limits) -> tuple[ChatRequest, GenerationRequest]:
     chat = ChatRequest.read(body, limits)
     # The response needs only the options, and the images would stay in memory with it.
-    return chat.model_copy(update={"messages": []}), chat.to_request()
+    return chat.model_copy(update={"messages": [], "prediction": None}), chat.to_request()

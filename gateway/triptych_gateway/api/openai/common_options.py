@@ -9,15 +9,18 @@ from triptych_gateway.api.openai.output_format import as_written
 from triptych_gateway.api.openai.sampling_fields import SamplingFields
 
 COMMON_SAMPLING = tuple(set(SAMPLING) - {"max_tokens"})  # each API has its own name for that
+WITHOUT_EFFECT = ("stream_options", "prediction")  # on an answer
 # Any other option of a chat request is refused, unless the API declares a field of that name.
 CHAT_OPTIONS: dict[str, list[Any]] = {
-    **{name: [] for name in ChatRequest.model_fields if name != "stream_options"},
+    **{name: [] for name in ChatRequest.model_fields if name not in WITHOUT_EFFECT},
     **unsupported.IN_REQUEST,
     "logprobs": [False],
     "n": [1],
+    "repetition_detection": [{}],
     "separate_reasoning": [True],
     "skip_special_tokens": [True],
     "top_logprobs": [0],
+    "vllm_xargs": [{}],
 }
 
 

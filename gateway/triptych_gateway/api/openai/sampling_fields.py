@@ -29,6 +29,7 @@ class SamplingFields(JsonObject):
     min_p: float | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     repetition_penalty: float | None = None
+    no_repeat_ngram_size: Int32 | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[TokenId, float] | None = None

@@ -6,6 +6,7 @@ refuse one that is damaged, and to rewrite what PDFium would not draw as other v
 
 import io
 import re
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import cached_property
@@ -22,6 +23,7 @@ from triptych.media.pdf.annotations import has_markup, mend_annotations
 from triptych.media.pdf.damage import DamageCheck
 from triptych.media.pdf.fonts import BorrowedLetters, embed_host_fonts
 from triptych.media.pdf.layers import Layers
+from triptych.media.pdf.text import as_paragraphs, page_text
 
 START_OF_CONTENT = re.compile(rb"\d\s+obj\b|\bxref\b")
 
@@ -64,6 +66,19 @@ class PdfFile:
         """The number and size of each chosen page."""
         numbers = select_pages(choice, len(self.document), most)
         return [(number, self.document.get_page_size(number - 1)) for number in numbers]
+
+    @_refusing_damage()
+    def skim(self, numbers: list[int], characters: int, seconds: float) -> dict[int, str]:
+        """The text layers of as many of the pages as those limits allow, by their numbers."""
+        texts: dict[int, str] = {}
+        deadline = time.process_time() + seconds
+        for number in numbers:
+            if characters <= 0 or time.process_time() > deadline:
+                break
+            with closing(self.document[number - 1]) as page:
+                texts[number] = as_paragraphs(page_text(page, characters))
+            characters -= len(texts[number])
+        return texts
 
     @_refusing_damage()
     def render(self, number: int, dpi: int, is_checked: bool = True) -> RenderedPage:

@@ -40,11 +40,11 @@ typedef struct {
     float epsilon, scale;
 } Model;
 
-enum { PARTS = 16 };
+enum { KEYS_IN_A_PART = 128, KEYS = 16 };
 
 // One head's attention to a part of its keys, before the softmax is divided by its total.
 typedef struct {
-    float sums[HEAD_SIZE], largest, total;
+    float sums[HEAD_SIZE], totals[KEYS], largest, padding[KEYS - 1];
 } Partial;
 
 typedef struct {
@@ -53,10 +53,18 @@ typedef struct {
     const int64_t *slots, *block_tables, *query_starts, *context_ends;
     const int64_t *image_indices, *logit_indices;
     float *narrow, *prepared, *wide;  // scratch: a linear layer's inputs twice, and its outputs
-    Partial *partials;  // scratch: [sequences][PARTS][heads]
+    Partial *partials;  // scratch: for each answer, [parts][tokens][heads]
+    const int64_t *partial_starts;  // where each sequence's begin, counting all heads as one
     float *logits;
     int64_t tokens, sequences, table_width, image_tokens, deepstack_depth, logit_count;
+    int64_t drafting;  // how many of the first sequences are answers with drafts, or without
 } Step;
+
+// Its tokens that attend one by one. A draft's do, so that each gives just what it would alone.
+INLINE int64_t answer_tokens(const Step *s, int64_t sequence) {
+    int64_t tokens = s->query_starts[sequence + 1] - s->query_starts[sequence];
+    return tokens == 1 || sequence < s->drafting ? tokens : 0;
+}
 
 // The place of a token's keys in one layer. Its values follow them.
 INLINE int64_t entry(const Model *m, int64_t layer, int64_t block, int64_t offset) {

@@ -70,7 +70,7 @@ static void attend_prompts(const Model *m, const Step *s, int64_t index) {
     int64_t group = m->heads / m->kv_heads;
     for (int64_t sequence = 0; sequence < s->sequences; sequence++) {
         int64_t start = s->query_starts[sequence], tokens = s->query_starts[sequence + 1] - start;
-        if (tokens == 1) continue;
+        if (answer_tokens(s, sequence)) continue;
         int64_t panels = ceiling(tokens * group, PANEL);
 #pragma omp for collapse(2) schedule(dynamic) nowait
         for (int64_t kv_head = 0; kv_head < m->kv_heads; kv_head++) {

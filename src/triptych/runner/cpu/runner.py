@@ -1,6 +1,8 @@
 """Hands the weights and each batch to step.c."""
 
 import ctypes
+from collections.abc import Iterator
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -11,6 +13,7 @@ from triptych.runner.cpu.compiler import load_library
 from triptych.runner.cpu.decoder_weights import DecoderWeights, Embedder, LayerWeights, Projection
 from triptych.runner.cpu.weights import pack_linear, scratch_for
 from triptych.runner.interface import RunnerInputs
+from triptych.runner.tensors import indices_on
 
 
 class NativeRunner:
@@ -27,7 +30,7 @@ class NativeRunner:
         shape = f"-DHEAD_SIZE={head_size} -DCACHE_ITEM_SIZE={cache.itemsize}"
         library = load_library("step", f"{shape} {more_flags}")
         self._forward = library.forward
-        self._partials_shape = structures.PARTS, weights.heads, head_size + 2
+        self._partials_shape = weights.heads, head_size + structures.PARTIAL_FLOATS
         self._embed = Embedder(inputs)
         self._layers = [_pack_layer(library, layer) for layer in weights.layers]
         self._model = structures.ModelStruct(
@@ -61,6 +64,7 @@ class NativeRunner:
     def __call__(self, batch: Batch) -> Tensor:
         layer_inputs = self._embed(batch)
         tokens = len(batch.token_ids)
+        partial_starts = [0, *accumulate(_partial_counts(batch))]
         logits = torch.empty(len(batch.logit_indices), self._model.head.outputs)
         step = structures.StepStruct(
             **layer_inputs._asdict(),
@@ -73,7 +77,8 @@ class NativeRunner:
             narrow=torch.empty(tokens, self._narrow),
             prepared=scratch_for(tokens, self._narrow),
             wide=torch.empty(tokens, self._wide),
-            partials=torch.empty(len(batch.query_lengths), *self._partials_shape),
+            partials=torch.empty(partial_starts[-1], *self._partials_shape),
+            partial_starts=indices_on(logits.device, partial_starts),
             logits=logits,
             tokens=tokens,
             sequences=batch.block_tables.shape[0],
@@ -81,9 +86,19 @@ class NativeRunner:
             image_tokens=layer_inputs.deepstack.shape[0],
             deepstack_depth=layer_inputs.deepstack.shape[1],
             logit_count=len(logits),
+            drafting=batch.drafting,
         )
         self._forward(ctypes.byref(self._model), ctypes.byref(step), torch.get_num_threads())
         return logits
+
+
+def _partial_counts(batch: Batch) -> Iterator[int]:
+    """An answer has a result for each of its tokens and each part of its keys."""
+    for index, (new, keys) in enumerate(
+        zip(batch.query_lengths, batch.context_lengths, strict=True)
+    ):
+        is_answer = new == 1 or index < batch.drafting
+        yield new * -(-keys // structures.KEYS_IN_A_PART) if is_answer else 0
 
 
 def _pack_layer(library: ctypes.CDLL, layer: LayerWeights) -> structures.LayerStruct:

@@ -5,7 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-PARTS = 16  # as in model.h
+# As in model.h.
+KEYS_IN_A_PART = 128
+PARTIAL_FLOATS = 32  # besides a head's
 
 
 class TensorStruct(ctypes.Structure):
@@ -62,9 +64,8 @@ class StepStruct(TensorStruct):
     _fields_ = (
         *_fields(ctypes.c_void_p, "hidden cos sin deepstack"),
         *_fields(ctypes.c_void_p, "slots block_tables query_starts context_ends"),
-        *_fields(
-            ctypes.c_void_p, "image_indices logit_indices narrow prepared wide partials logits"
-        ),
+        *_fields(ctypes.c_void_p, "image_indices logit_indices narrow prepared wide"),
+        *_fields(ctypes.c_void_p, "partials partial_starts logits"),
         *_fields(ctypes.c_int64, "tokens sequences table_width"),
-        *_fields(ctypes.c_int64, "image_tokens deepstack_depth logit_count"),
+        *_fields(ctypes.c_int64, "image_tokens deepstack_depth logit_count drafting"),
     )

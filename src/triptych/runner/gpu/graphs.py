@@ -88,6 +88,9 @@ class GraphRunner:
         self._replays = {size: record(partial(self._run, size)) for size in reversed(self._sizes)}
 
     def __call__(self, batch: Batch) -> Tensor:
+        has_only_answers = len(batch.logit_indices) == len(batch.token_ids)
+        if batch.drafting and has_only_answers and batch.state_rows is None:
+            batch = batch.token_by_token()
         count = len(batch.query_lengths)
         reads_a_prompt = (
             len(batch.token_ids) > count

@@ -29,7 +29,7 @@ def penalise(scores: Tensor, transcripts: list[Transcript], counts: TokenCounts)
 
 
 def forbid(scores: Tensor, transcripts: list[Transcript]) -> dict[int, TriptychError]:
-    """Rule out, in place, the tokens that a format, `min_tokens` or a budget does not allow.
+    """Rule out, in place, the tokens that a format, a budget or an option does not allow.
 
     Returns, by batch index, the error of each format that cannot go on.
     """
@@ -43,6 +43,13 @@ def forbid(scores: Tensor, transcripts: list[Transcript]) -> dict[int, TriptychE
         ends = [array("q", each.eos_token_ids | each.stop_token_ids) for _, each in too_short]
         # They become the least likely, but not impossible: a format may allow nothing else.
         _add(scores, too_short, ends, -1e30)
+    repeating = {
+        (index, each): array("q", each.repeating_tokens())
+        for index, each in enumerate(transcripts)
+        if each.sampling.no_repeat_ngram_size
+    }
+    if any(repeating.values()):
+        _add(scores, list(repeating), list(repeating.values()), -1e30)
     forced = {
         (index, each): array("q", [token_id])
         for index, each in enumerate(transcripts)

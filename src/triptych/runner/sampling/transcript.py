@@ -63,6 +63,7 @@ class Transcript:
         self.stop_token_ids = self.sampling.stop_token_ids | ends
         self.biased_token_ids = array("q", self.sampling.logit_bias)
         self.biases = array("f", self.sampling.logit_bias.values())
+        self._answer_text = ""  # a character for each token, so that C does the searching
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -78,6 +79,16 @@ class Transcript:
         index = len(self.token_ids) - self.prompt_length - 1
         may_end = token_id in self.stop_token_ids or index + 1 >= self.sampling.max_tokens
         return Token(token_id, index, self.finish if may_end else None, logprobs)
+
+    def repeating_tokens(self) -> set[int]:
+        """Those that would complete an n-gram of `no_repeat_ngram_size` that the answer has."""
+        new = self.token_ids[self.prompt_length + len(self._answer_text) :]
+        answer = self._answer_text = self._answer_text + "".join(map(chr, new))
+        shared = self.sampling.no_repeat_ngram_size - 1
+        opening, found, at = answer[max(0, len(answer) - shared) :], set(), -1
+        while answer and (at := answer.find(opening, at + 1, len(answer) - 1)) >= 0:
+            found.add(ord(answer[at + shared]))
+        return found
 
     def forced_token(self) -> int | None:
         """The token that ends the reasoning, once that has used up its budget."""

@@ -5,6 +5,8 @@ from contextlib import AsyncExitStack
 from functools import partial
 
 from triptych import v1 as pb
+from triptych.engine.drafts.costs import DraftCosts
+from triptych.engine.drafts.drafter import Drafter
 from triptych.engine.engine import Engine
 from triptych.engine.prefix_cache import find_prefix
 from triptych.engine.scheduler import BatchLimits
@@ -18,10 +20,12 @@ from triptych.protocol.ranges import positions_of
 from triptych.runner.executor import DeviceExecutor
 from triptych.runner.hf import ATTENTION
 from triptych.runner.interface import Runner, RunnerInputs
+from triptych.runner.sampling.transcript import Token
 from triptych.settings import LanguageSettings
 from triptych.telemetry.requests import current_request
 from triptych.telemetry.tracing import span
 from triptych.workers.backends.backlog import EngineBacklog
+from triptych.workers.backends.draft_costs import draft_costs
 from triptych.workers.backends.early_starts import EarlyStartBudget
 from triptych.workers.backends.embeddings import EmbeddingInbox, needed_after
 from triptych.workers.backends.hf_load import engine_load
@@ -53,8 +57,10 @@ class HfBackend:
         embeddings = inbox.pool.rows if inbox else None
         inputs_for = partial(RunnerInputs, model, checkpoint.family, embeddings=embeddings)
         kv, runner = await KvPoolBuilder(worker, settings, layout, step_tokens, inputs_for).build()
-        await device.run(warm_up_runner, runner, inputs_for(kv.rows.view(-1, *layout.block_shape)))
-        backend = cls(worker, settings, model, runner, kv, layout, inbox)
+        inputs = inputs_for(kv.rows.view(-1, *layout.block_shape))
+        await device.run(warm_up_runner, runner, inputs)
+        costs = draft_costs(runner, inputs) if settings.speculation else None
+        backend = cls(worker, settings, model, runner, kv, layout, inbox, costs)
         worker.server.tasks.spawn(backend._engine.run(device.cores.pause_after_step))
         return backend
 
@@ -67,6 +73,7 @@ class HfBackend:
         kv: Pool,
         layout: CacheLayout,
         inbox: EmbeddingInbox | None,
+        costs: DraftCosts | None,
     ) -> None:
         self._worker = worker
         self._checkpoint = worker.checkpoint
@@ -86,7 +93,8 @@ class HfBackend:
         # So any request that is accepted fits in the pool by itself.
         self.context_tokens = min(self._checkpoint.context_tokens, self._pool_tokens)
         executor = DeviceExecutor(runner, kv, device.thread, layout)
-        self._engine = Engine(executor, kv.allocator, layout, limits)
+        self._engine = Engine(executor, kv.allocator, layout, limits, costs)
+        self._speculates = costs is not None
         self._kv_cache = self._engine.scheduler.cache
         self._backlog = EngineBacklog()
         self._max_batch_size = settings.max_batch_size
@@ -113,6 +121,8 @@ class HfBackend:
                 batches=self._engine.steps,
                 preemptions=self._engine.preemptions,
                 tokens_computed=self._engine.tokens_computed,
+                drafted_tokens=self._engine.drafted_tokens,
+                accepted_tokens=self._engine.accepted_tokens,
                 work=pb.Work(
                     prefill_seconds=self._engine.prompt_seconds,
                     decode_seconds=self._engine.answer_seconds,
@@ -173,6 +183,9 @@ class HfBackend:
         if has_ticket:
             self._check_ticket(job, handoff.ticket)
         sequence = self._new_sequence(job, prefill_only=False)
+        if self._speculates:
+            vocabulary = self._checkpoint.vocabulary
+            sequence.drafter = Drafter(job.transcript, vocabulary, job.sampling.prediction)
         is_adopted = has_ticket and self._worker.leases.issued(handoff.ticket)
         if is_adopted:
             self._adopt_rows(sequence, handoff.ticket)
@@ -190,8 +203,7 @@ class HfBackend:
             with span("run decode", _span_attributes(sequence, cached_tokens)):
                 async for tokens in self._engine.generate(sequence):
                     sequence.divert = divert
-                    messages = map(token_message, tokens)
-                    yield pb.DecodeResponse(tokens=messages, cached_tokens=cached_tokens)
+                    yield _decode_response(sequence, tokens, cached_tokens)
                     cached_tokens = 0
 
     async def _receive_embeddings(
@@ -265,6 +277,14 @@ class HfBackend:
             token_count=len(prompt.token_ids) + len(generated),
             prompt_digest=prompt_digest(prompt, generated),
         )
+
+
+def _decode_response(sequence: Sequence, tokens: list[Token], cached: int) -> pb.DecodeResponse:
+    response = pb.DecodeResponse(tokens=map(token_message, tokens), cached_tokens=cached)
+    if drafter := sequence.drafter:
+        response.accepted_prediction_tokens = drafter.accepted_prediction_tokens
+        response.rejected_prediction_tokens = drafter.rejected_prediction_tokens
+    return response
 
 
 def _span_attributes(sequence: Sequence, cached_tokens: int) -> dict[str, int]:
