@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
 import typer
 
@@ -46,8 +46,8 @@ class Flag:
         names = [*parameter.opts, *parameter.secondary_opts]
         spelling = _code(name if name.startswith("-") else name.upper() for name in names)
         meaning = re.sub(r"--[a-z][a-z-]*[a-z]", r"`\g<0>`", parameter.help).replace("*", r"\*")
-        if get_origin(kind := parameter.type_descriptor.annotation) is Literal:
-            meaning += f" One of {_code(get_args(kind))}."
+        if len(choices := getattr(parameter.type, "choices", ())) > 1:
+            meaning += f" One of {_code(choices)}."
         return cls(spelling, _default(parameter), meaning.replace("|", r"\|"))
 
 

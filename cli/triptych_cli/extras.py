@@ -29,6 +29,7 @@ MODULES = {
     "hf": HF,
     "sglang": ["sglang", *WORKER],
     "serve": [*GATEWAY, *HF],
+    "docling": ["docling_core"],
 }
 
 

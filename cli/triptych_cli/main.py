@@ -18,6 +18,7 @@ from triptych_cli.commands.ask import ask
 from triptych_cli.commands.batch import batch
 from triptych_cli.commands.cache import cache
 from triptych_cli.commands.chat import chat
+from triptych_cli.commands.convert import convert
 from triptych_cli.commands.encode import encode
 from triptych_cli.commands.health import health
 from triptych_cli.commands.plan import plan
@@ -39,7 +40,7 @@ app = typer.Typer(
 add_command = app.command(cls=PlainHelpCommand)
 add_service = app.command(cls=PlainHelpCommand, rich_help_panel="One service")
 add_command(with_flags(UpSettings)(up))
-for command in (ask, chat, encode, status, plan, doctor, batch):
+for command in (ask, chat, encode, status, plan, doctor, batch, convert):
     add_command(with_flags(Connection)(command))
 add_command(health)
 app.add_typer(cache, name="cache")

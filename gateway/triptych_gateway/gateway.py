@@ -62,6 +62,7 @@ class Gateway:
             backlog.set_function(partial(fleet.backlog_seconds, stage))
 
         self._vocabulary_size = checkpoint.vocabulary_size
+        self._page_recipe = pb.PageRecipe(**checkpoint.family.page_recipe._asdict())
         self._preparer = Preparer(checkpoint, settings, fleet.context_tokens)
         self._detokenizer = Detokenizer(checkpoint)
         self.raw_tokenizer = RawTokenizer(checkpoint)
@@ -144,6 +145,7 @@ class Gateway:
             workers=workers,
             http_port=self.http_port,
             system_fingerprints=sorted(set(fingerprints)),
+            page_recipe=self._page_recipe,
         )
 
     async def metrics_text(self) -> bytes:

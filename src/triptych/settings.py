@@ -13,6 +13,7 @@ MIB = 2**20
 LEAST_QUEUED_TOKENS = 65536
 DEFAULT_MAX_PIXELS = 8192 * 8192
 DEFAULT_PDF_DPI = 144
+MOST_PDF_DPI = 2400
 
 
 def _split_commas(value: object) -> object:
@@ -185,7 +186,7 @@ class FrontSettings(MediaSettings, ServiceSettings):
     """The processor's default options, as JSON such as {"max_pixels": 1000000}."""
     max_image_tokens: int | None = Field(None, gt=0)
     """The most tokens for one image or page. A larger one is read at a lower resolution."""
-    pdf_dpi: int = Field(DEFAULT_PDF_DPI, gt=0, le=2400)
+    pdf_dpi: int = Field(DEFAULT_PDF_DPI, gt=0, le=MOST_PDF_DPI)
     """The resolution at which a PDF's pages are rendered."""
     api_key: str | None = None
     """The bearer token that both fronts demand. Beyond loopback, one is made up by default."""

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import suppress
 from functools import cache
 
 import pytest
@@ -16,7 +17,7 @@ from tests.support.items import measured_item
 from tests.support.pictures import photo, upright_size
 from tests.support.reference import reference_for
 from triptych import message
-from triptych.errors import StartupError
+from triptych.errors import InvalidRequest, StartupError
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.loading import load_encoder, load_language_model
 from triptych.runner.hf import ATTENTION
@@ -51,9 +52,14 @@ def test_prompts_equal_the_processors(tiny, family):
     @example(96, 33)
     def check(width, height):
         messages = [message("user", "Hi", [Image.new("RGB", (width, height))])]
-        assert (
-            prompt_ids(checkpoint, messages) == reference.inputs(messages)["input_ids"][0].tolist()
-        )
+        expected = []
+        with suppress(ValueError):
+            expected = reference.inputs(messages)["input_ids"][0].tolist()
+        if checkpoint.family.images.token_id in expected:
+            assert prompt_ids(checkpoint, messages) == expected
+        else:  # transformers fails on so thin an image, or drops it
+            with pytest.raises(InvalidRequest, match="shrink to nothing"):
+                prompt_ids(checkpoint, messages)
 
     check()
 
@@ -77,8 +83,9 @@ def test_the_halves_share_nothing_and_make_up_the_model(tiny, family):
     vision = load_encoder(checkpoint, torch.float32, CPU).state_dict()
     language = load_language_model(checkpoint, torch.float32, CPU, ATTENTION).state_dict()
     whole = reference_for(tiny(family)).model.state_dict()
-    assert vision.keys() & language.keys() <= {"model.image_newline"}
-    language.pop("model.image_newline", None)
+    for name in vision.keys() & language.keys():
+        assert name in ("model.image_newline", "model.view_separator")
+        del language[name]
     assert all("lm_head" in name or "language" in name or "text" in name for name in language)
     torch.testing.assert_close({**vision, **language}, dict(whole), rtol=0, atol=0)
 

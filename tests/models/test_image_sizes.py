@@ -53,9 +53,11 @@ def test_a_gateway_without_torch_writes_the_processors_prompts(tiny, prompts_wit
     def stock_token_ids(sizes):
         messages = [message("user", "Hi", [Image.new("RGB", size) for size in sizes])]
         try:
-            return reference_for(tiny(family)).inputs(messages)["input_ids"][0].tolist()
+            inputs = reference_for(tiny(family)).inputs(messages)
         except (ValueError, RuntimeError):
             return None
+        is_dropped = family == "lighton_ocr" and inputs["image_sizes"].min() < 28
+        return None if is_dropped else inputs["input_ids"][0].tolist()
 
     for sizes, token_ids in zip(PROMPTS, prompts_without_torch[tiny(family)], strict=True):
         assert token_ids == stock_token_ids(sizes), sizes

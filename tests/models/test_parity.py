@@ -33,6 +33,8 @@ LOW_DETAIL = {
     "glm_ocr": {"size": {"shortest_edge": 2 * 56 * 56, "longest_edge": 2 * 512 * 512}},
     "internvl": {"crop_to_patches": False},
     "mistral3": {"size": {"longest_edge": 512}},
+    "lighton_ocr": {"size": {"longest_edge": 512}},
+    "deepseek_ocr2": {"crop_to_patches": False, "tile_size": 64},
 }
 
 
@@ -67,7 +69,7 @@ async def test_two_images_with_a_chunk_edge_inside_one(family_stack, monkeypatch
     monkeypatch.setattr(executor, "pack", recording_pack)
     await check(family_stack, TWO_IMAGES, tokens=64)
     # Where an image's tokens see each other, it must run in one chunk.
-    assert any(edges) != (family_stack.family == "gemma4_moe")
+    assert any(edges) != (family_stack.family in ("gemma4_moe", "gemma4_unified"))
 
 
 async def test_the_answer_depends_on_the_pixels(family_stack):

@@ -18,6 +18,7 @@ from triptych.runner.hf import HfRunner
 HYBRIDS = ["qwen3_5", "gemma4", "gemma4_moe"]
 TOPOLOGIES = ["e+pd", "ep+d", "epd"]
 OTHERS = ["qwen3_5_moe", "qwen3_vl_moe", "paddleocr_vl", "glm_ocr", "internvl", "mistral3"]
+OTHERS += ["lighton_ocr", "deepseek_ocr2", "gemma4_unified"]
 
 
 # Only the rows of a window or a state are handed over differently from one topology to the next.
@@ -47,7 +48,7 @@ async def test_a_second_question_about_an_image_starts_near_its_end(tiny, family
 async def test_preempted_answers_stay_exact_and_outlive_their_worker(tiny, family):
     requests = [[message("user", f"Number {at}?", [WIDE])] for at in range(4)]
     options = {"temperature": 0, "max_tokens": 80, "min_tokens": 80}
-    pool = {"kv_pool_tokens": 320 if "gemma" in family else 160}
+    pool = {"kv_pool_tokens": 320 if "gemma" in family else 704 if "deepseek" in family else 160}
     async with fleet(tiny(family), [1, 1, 2], **pool) as ours:
         streams = [ours.client.stream(each, **options) for each in requests]
         opening = [await anext(streams[0]) for _ in range(3)]

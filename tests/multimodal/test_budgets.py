@@ -97,8 +97,9 @@ async def test_other_ways_in_which_a_processor_enlarges_a_thin_image(tiny, tmp_p
 
 @pytest.mark.parametrize("name", FAMILIES)
 async def test_a_low_pixel_limit_allows_what_the_model_does_to_every_image(tiny, name):
-    image = pb.Image(data=saved(photo(size=(10, 10))))
-    assert (await load(Checkpoint(tiny(name)).family, image, max_image_pixels=100)).size == (10, 10)
+    side = 28 if name == "lighton_ocr" else 10  # which enlarges nothing to a token's size
+    image, family = pb.Image(data=saved(photo(size=(side, side)))), Checkpoint(tiny(name)).family
+    assert (await load(family, image, max_image_pixels=side**2)).size == (side, side)
 
 
 def test_files_that_would_fill_memory_as_they_are_opened():

@@ -32,6 +32,9 @@ OPTIONS = {
     "gemma4": [{"max_soft_tokens": 70}],
     "internvl": [{"max_patches": 2}, {"crop_to_patches": False}],
     "mistral3": [{"size": {"longest_edge": 100}}],
+    "lighton_ocr": [{"size": {"longest_edge": 100}}],
+    "deepseek_ocr2": [{"min_patches": 1, "max_patches": 2}],
+    "gemma4_unified": [{"max_soft_tokens": 70}],
 }
 family_of = cache(lambda folder: Checkpoint(folder).family)
 
@@ -108,6 +111,7 @@ def test_max_image_tokens_shrinks_only_the_images_that_pass_it(tiny, name):
         ("gemma4", {"max_soft_tokens": 100}, "one of 1120"),
         ("internvl", {"max_patches": 10**6}, "to 128"),
         ("mistral3", {"size": {"longest_edge": 600}}, "at most 560"),
+        ("deepseek_ocr2", {"min_patches": 7}, "must ascend"),
     ],
 )
 def test_a_wrong_option_is_refused_by_name(tiny, name, options, cause):

@@ -14,6 +14,7 @@ from triptych.errors import InvalidRequest
 
 TOKENS = 6
 FAMILIES = ["smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "gemma4", "gemma4_moe"]
+FAMILIES += ["gemma4_unified"]
 WIDE = clips.video(frames=25, size=(96, 48), fps=5)
 TALL = clips.video(frames=7, size=(40, 90), fps=3, seed=1)
 CAT = photo("chelsea", (60, 40))
@@ -85,7 +86,7 @@ async def test_a_short_video_gives_the_frames_that_there_are(clip_stack, frames)
 
 
 async def test_a_videos_audio_follows_it_if_asked(clip_stack):
-    if clip_stack.family != "gemma4":
+    if clip_stack.family not in ("gemma4", "gemma4_unified"):
         pytest.skip("it does not hear")
 
     async def outcome(hears=None, **files):
@@ -124,7 +125,7 @@ async def test_an_embedding_file_stands_for_its_video(clip_stack):
 
 async def test_sounds(clip_stack):
     messages = [message("user", "Which is higher?", [CAT], videos=[TALL], audios=[HUM, WHISTLE])]
-    if clip_stack.family != "gemma4":
+    if clip_stack.family not in ("gemma4", "gemma4_unified"):
         with pytest.raises(InvalidRequest, match="model takes no audio"):
             await clip_stack.client.generate(messages)
         return

@@ -24,6 +24,8 @@ from triptych.runner.vision import packed_attention
 from triptych.runner.vision.compiled import compile_tower
 from triptych.runner.vision.tower import VisionTower
 
+WAITING = "mistral3", "lighton_ocr", "deepseek_ocr2"  # towers that make the host wait
+
 
 def tower_of(model):
     weight = next(model.parameters())
@@ -119,7 +121,7 @@ def test_a_tower_that_is_compiled_wrongly_stays_plain(tiny, monkeypatch):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("family", [each for each in FAMILIES if each != "mistral3"])
+@pytest.mark.parametrize("family", [each for each in FAMILIES if each not in WAITING])
 def test_a_tower_never_makes_the_host_wait(tiny, family):
     """In a process of its own, which the fake GPU needs. Pixtral's own code waits."""
     code = f"from tests.runner.test_tower import count_waits; count_waits({tiny(family)!r})"

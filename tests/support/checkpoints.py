@@ -10,7 +10,7 @@ import transformers as hf
 
 from tests.support.builders import gemma4, internvl, llava, mistral3, ocr, qwen, smolvlm
 
-WITH_EXPERTS = ["qwen3_vl_moe", "qwen3_5_moe", "gemma4_moe"]
+WITH_EXPERTS = ["qwen3_vl_moe", "qwen3_5_moe", "gemma4_moe", "deepseek_ocr2"]
 
 
 def build(family, folder, seed=0):
@@ -19,6 +19,8 @@ def build(family, folder, seed=0):
     model = hf.AutoModelForImageTextToText.from_config(config)
     for name, weight in model.named_parameters():
         if name.endswith("proj.bias"):
+            weight.data.normal_(std=0.2)
+        if name.endswith(("pos_embedding", "view_separator")):  # or they would be all zeros
             weight.data.normal_(std=0.2)
         if name.endswith("A_log"):  # as initialised, a recurrent state forgets within a few tokens
             weight.data.uniform_(-6, -1)
@@ -74,6 +76,9 @@ BUILDERS = {
     "glm_ocr": ocr.glm_ocr,
     "internvl": internvl.internvl,
     "mistral3": mistral3.mistral3,
+    "lighton_ocr": ocr.lighton_ocr,
+    "deepseek_ocr2": ocr.deepseek_ocr2,
+    "gemma4_unified": gemma4.gemma4_unified,
 }
 FAMILIES = list(BUILDERS)
 # One for each kind of cache, of positions and of mask. To the engine, the others are like these.

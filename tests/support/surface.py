@@ -43,8 +43,8 @@ def flags(command=None, name="triptych"):
     for each in command.params:
         for spelling in [*each.opts, *each.secondary_opts]:
             yield f"{name} {spelling} default={each.default}"
-        if typing.get_origin(kind := each.type_descriptor.annotation) is typing.Literal:
-            yield from (f"{name} {each.opts[0]} choice={one}" for one in typing.get_args(kind))
+        for one in getattr(each.type, "choices", ()):
+            yield f"{name} {each.opts[0]} choice={one}"
     for word, child in getattr(command, "commands", {}).items():
         yield from flags(child, f"{name} {word}")
 

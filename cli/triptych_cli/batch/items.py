@@ -39,6 +39,7 @@ class BatchItem:
     page: int | None = None
     span: tuple[int, int] = (0, 0)  # where a line's body starts and ends in the file, in bytes
     wants_json: bool = False  # an answer that is cut short is then of no use
+    is_second_try: bool = False  # after an answer that was cut short
 
 
 class BatchSource(Protocol):
@@ -46,6 +47,7 @@ class BatchSource(Protocol):
 
     options: object  # all that shapes every answer, apart from the model and `max_tokens`
     max_tokens: int | None
+    tries_twice: bool  # whether it has another way to ask, for an answer that is cut short
 
     def items(self) -> AsyncIterator[BatchItem]:
         """Yield every item, the bad ones too."""

@@ -4,7 +4,7 @@ import asyncio
 import resource
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from triptych_cli.batch.endpoint import connect
@@ -12,6 +12,7 @@ from triptych_cli.batch.items import INVALID, UNREADABLE, BatchItem, BatchSource
 from triptych_cli.batch.output import OutputFile
 from triptych_cli.batch.plan import BatchPlan, temporary_plan
 from triptych_cli.batch.progress import BatchProgress
+from triptych_cli.batch.reports import RunReport
 from triptych_cli.batch.results import Outcome, ResultSigner
 from triptych_cli.batch.resume import Resumer
 from triptych_cli.batch.sender import Sender
@@ -36,6 +37,7 @@ class BatchJob:
     retry_failed: bool
     max_concurrency: int
     wait_seconds: float
+    report: RunReport = field(default_factory=RunReport)
 
     async def run(self, progress: BatchProgress) -> None:
         async with connect(self.connection) as endpoint:
@@ -52,9 +54,11 @@ class BatchJob:
                 plan = held.enter_context(temporary_plan())
                 await self._fill(plan, source, progress)
                 output = held.enter_context(closing(OutputFile(self.output_path)))
-                await Resumer(source, plan, output, signer, progress, self.retry_failed).resume()
+                self.report.begin(plan)
+                parts = signer, progress, self.report
+                await Resumer(source, plan, output, *parts, self.retry_failed).resume()
                 progress.total = plan.total
-                dispatcher = Dispatcher(source, sender, signer, output, progress, most)
+                dispatcher = Dispatcher(source, sender, output, *parts, most)
                 await dispatcher.run(plan.pending())
 
     async def _fill(self, plan: BatchPlan, source: BatchSource, progress: BatchProgress) -> None:
@@ -65,8 +69,8 @@ class BatchJob:
             progress.show_step(f"Found {plan.total:,} requests")
             first_problem = first_problem or f"{item.label}: {item.problem}"
             has_good_item = has_good_item or not item.problem
-        for link in self.folder.skipped_links if self.folder else []:
-            progress.tell(f"{link}: skipped, as it leads out of the folder (see --follow-links)")
+        for note in self.folder.skipped if self.folder else []:
+            progress.tell(note)
         if not plan.total:
             raise BatchStopped(f"{self.source_path} holds nothing to send")
         if not (has_good_item or self.folder):
@@ -80,9 +84,10 @@ class Dispatcher:
         self,
         source: BatchSource,
         sender: Sender,
-        signer: ResultSigner,
         output: OutputFile,
+        signer: ResultSigner,
         progress: BatchProgress,
+        report: RunReport,
         most_tasks: int,
     ) -> None:
         self._source = source
@@ -90,6 +95,7 @@ class Dispatcher:
         self._signer = signer
         self._output = output
         self._progress = progress
+        self._report = report
         self._tasks = asyncio.Semaphore(most_tasks)  # one that waits to retry keeps its place
         self._faults_in_a_row = 0
 
@@ -110,6 +116,11 @@ class Dispatcher:
 
     async def _settle(self, item: BatchItem) -> None:
         digest, outcome = await self._attempt(item)
+        if outcome.is_cut and self._source.tries_twice:
+            self._progress.retries += 1
+            again = await self._attempt(replace(item, is_second_try=True))
+            digest, outcome = (digest, outcome) if again[1].is_cut else again
+        self._report.add(item, outcome, is_new=True)
         self._output.append(self._signer.sign(item.custom_id, digest, outcome))
         self._progress.count(item, outcome)
         if self._faults_in_a_row >= MOST_FAULTS_IN_A_ROW:

@@ -47,6 +47,10 @@ class BatchPlan:
         row = self._database.execute(query, [_key(name)]).fetchone()
         return pickle.loads(row[0]) if row else None
 
+    def count_in_file(self, name: str) -> int:
+        query = "SELECT count(*) FROM items WHERE file = ?"
+        return int(self._database.execute(query, [_key(name)]).fetchone()[0])
+
     def mark(self, custom_id: str, state: int) -> None:
         self._database.execute("UPDATE items SET state = ? WHERE key = ?", [state, _key(custom_id)])
 

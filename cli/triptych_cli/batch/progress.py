@@ -25,7 +25,7 @@ class BatchProgress:
         self.total = 0
         self.answered = 0
         self.failed = 0
-        self.cut = 0  # answers that the length limit ended
+        self.cut = 0  # answers that the length limit or a loop ended
         self.retries = 0
         self.earlier = 0  # of the answered and the failed, those that an earlier run recorded
         self.unmatched = 0  # earlier answers whose file or line is not in the input
@@ -83,7 +83,7 @@ class BatchProgress:
         if self.retries:
             sentences.append(f"Requests that were sent again: {self.retries:,}.")
         if self.cut:
-            sentences.append(f"The length limit cut {self.cut:,} of the answers.")
+            sentences.append(f"The length limit or a loop cut {self.cut:,} of the answers.")
         if self.unmatched:
             sentences.append(f"Answers kept for what is not in the input: {self.unmatched:,}.")
         return " ".join(sentences)

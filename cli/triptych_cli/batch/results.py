@@ -25,11 +25,17 @@ class Outcome:
 
     response: dict[str, Any] | None = None
     error: dict[str, Any] | None = None
-    is_cut: bool = False  # by the length limit
+    is_cut: bool = False  # by the length limit, or as a loop
 
     @classmethod
     def failure(cls, code: str, message: str, response: dict[str, Any] | None = None) -> Self:
         return cls(response, {"code": code, "message": message})
+
+    @property
+    def choice(self) -> dict[str, Any]:
+        """The first of a chat completion that has succeeded."""
+        choice: dict[str, Any] = (self.response or {})["body"]["choices"][0]
+        return choice
 
     @property
     def is_transient(self) -> bool:

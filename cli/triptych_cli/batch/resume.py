@@ -7,6 +7,7 @@ from triptych_cli.batch.items import PAGE_MARK, BatchItem, BatchSource, BatchSto
 from triptych_cli.batch.output import OutputFile
 from triptych_cli.batch.plan import DONE, FAILED_BEFORE, BatchPlan
 from triptych_cli.batch.progress import BatchProgress
+from triptych_cli.batch.reports import RunReport
 from triptych_cli.batch.results import OTHER_MODEL, ResultLine, ResultSigner, fingerprint_change
 
 
@@ -19,6 +20,7 @@ class Resumer:
     output: OutputFile
     signer: ResultSigner
     progress: BatchProgress
+    report: RunReport
     retry_failed: bool
 
     async def resume(self) -> None:
@@ -62,6 +64,7 @@ class Resumer:
             holds = await self._is_current(result, item) is not False
         if holds:
             self.plan.mark(result.custom_id, DONE)
+            self.report.add(item, result.outcome, is_new=False)
             self.progress.count_earlier(item, result.outcome)
         return holds
 

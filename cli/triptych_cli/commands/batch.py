@@ -1,11 +1,9 @@
 """`triptych batch` answers a folder of files, or an OpenAI batch file."""
 
-import asyncio
 import json
 import sys
-from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -15,12 +13,16 @@ from triptych_cli.batch.sources.question import MOST_PAGES, FileQuestion, kind_b
 from triptych_cli.commands import question as options
 from triptych_cli.connection import Connection
 
-if TYPE_CHECKING:
-    from triptych_cli.batch.job import BatchJob
-
-EXIT_STOPPED = 1
-EXIT_SOME_FAILED = 3  # 2 is a mistake in the flags
-EXIT_INTERRUPTED = 130
+FollowLinks = Annotated[
+    bool, typer.Option("--follow-links", help="Also send what links lead to outside SOURCE.")
+]
+RetryFailed = Annotated[
+    bool, typer.Option("--retry-failed", help="Also send again what the gateway has refused.")
+]
+MaxConcurrency = Annotated[int, typer.Option(min=1, help="The requests to keep in flight.")]
+WaitSeconds = Annotated[
+    float, typer.Option(min=0, help="How long to wait for a stack that is restarting.")
+]
 
 
 def batch(
@@ -49,24 +51,17 @@ def batch(
     seed: options.Seed = None,
     mm_processor_kwargs: options.ProcessorKwargs = "",
     skip_special_tokens: options.SkipSpecialTokens = True,
-    follow_links: Annotated[
-        bool, typer.Option("--follow-links", help="Also send what links lead to outside SOURCE.")
-    ] = False,
-    retry_failed: Annotated[
-        bool, typer.Option("--retry-failed", help="Also send again what the gateway has refused.")
-    ] = False,
-    max_concurrency: Annotated[
-        int, typer.Option(min=1, help="The requests to keep in flight.")
-    ] = 64,
-    wait_seconds: Annotated[
-        float, typer.Option(min=0, help="How long to wait for a stack that is restarting.")
-    ] = 300,
+    follow_links: FollowLinks = False,
+    retry_failed: RetryFailed = False,
+    max_concurrency: MaxConcurrency = 64,
+    wait_seconds: WaitSeconds = 300,
 ) -> None:
     """Answer every file of a folder, or every line of a batch file. Run it again to carry on."""
     from triptych_cli.batch.job import BatchJob
+    from triptych_cli.batch.running import run_job
     from triptych_cli.batch.sources.folder import FolderSource
 
-    _check_paths(source, output)
+    check_paths(source, output)
     folder = None
     if source.is_dir() or kind_by_name(source.name):
         question = FileQuestion(
@@ -81,7 +76,7 @@ def batch(
             skip_special_tokens=skip_special_tokens,
         )
         if pages:
-            _check_pages(pages)
+            check_pages(pages)
         left_out = [output, schema] if schema else [output]
         folder = FolderSource(source, question, pages, per_page, left_out, follow_links)
     else:
@@ -100,32 +95,10 @@ def batch(
             no_skip_special_tokens=not skip_special_tokens or None,
         )
     job = BatchJob(connection, source, folder, output, retry_failed, max_concurrency, wait_seconds)
-    raise typer.Exit(_run(job))
+    raise typer.Exit(run_job(job, output))
 
 
-def _run(job: "BatchJob") -> int:
-    """Run the job, say how it ended, and return the exit status."""
-    from triptych_cli.batch.items import BatchStopped
-    from triptych_cli.batch.progress import BatchProgress
-
-    progress = BatchProgress()
-    try:
-        with closing(progress):
-            asyncio.run(job.run(progress))
-    except BatchStopped as error:
-        progress.tell(f"error: {error}")
-        status = EXIT_STOPPED
-    except KeyboardInterrupt:
-        status = EXIT_INTERRUPTED
-    else:
-        progress.tell(f"{progress.summary()} The results are in {job.output_path}.")
-        return EXIT_SOME_FAILED if progress.failed else 0
-    if progress.total:
-        progress.tell(f"{progress.summary()} Run the same command to carry on.")
-    return status
-
-
-def _check_paths(source: Path, output: Path) -> None:
+def check_paths(source: Path, output: Path) -> None:
     if not (source.is_dir() or source.is_file()):
         raise typer.BadParameter("it must be a folder or a regular file", param_hint="SOURCE")
     if output.exists() and output.samefile(source):
@@ -157,7 +130,7 @@ def _read_schema(path: Path) -> str:
     return text
 
 
-def _check_pages(choice: str) -> None:
+def check_pages(choice: str) -> None:
     try:
         select_pages(choice, MOST_PAGES, sys.maxsize)
     except InvalidRequest as error:

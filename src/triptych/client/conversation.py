@@ -163,9 +163,9 @@ def message(
     return pb.Message(role=pb.Role.Value(f"ROLE_{role.upper()}"), parts=parts)
 
 
-def document(file: str | os.PathLike[str] | bytes, pages: str = "") -> pb.Document:
+def document(file: str | os.PathLike[str] | bytes, pages: str = "", dpi: int = 0) -> pb.Document:
     """Some pages of a PDF or a TIFF, such as "2-3", to give among `files`."""
-    return pb.Document(pages=pages, **_source(file))
+    return pb.Document(pages=pages, dpi=dpi, **_source(file))
 
 
 def tool(

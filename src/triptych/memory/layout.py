@@ -23,6 +23,7 @@ class FullKv:
 
     kv_heads: int
     head_size: int
+    is_bidirectional: bool = False  # an image's tokens see each other here, as in its windows
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ class CacheLayout:
         self.state, self.state_layers = _group(layers, RecurrentState)
         if full is None:
             raise ValueError("no layer has full attention")
+
+        self.is_full_bidirectional = full.is_bidirectional
 
         # A row is padded, if need be, so that it divides into a windowed layer's entries too.
         padded_layers = len(self.full_layers)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar, cast
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, StartupError
@@ -13,11 +13,23 @@ from triptych.models.encoders.encoder import Encoder
 from triptych.models.encoders.image import ImageEncoder
 from triptych.models.processor import load_processor
 from triptych.protocol.names import modality_name
+from triptych.settings import DEFAULT_PDF_DPI
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Kind = TypeVar("Kind", bound=Encoder)
+
+
+class Recipe(NamedTuple):
+    """The `PageRecipe` message, as plain data. Its defaults suit a general model."""
+
+    prompt: str = (
+        "Convert this page to Markdown. Copy all of its text exactly, in reading order. Write "
+        "tables as Markdown tables, and formulas in LaTeX. Answer with the Markdown alone."
+    )
+    dpi: int = DEFAULT_PDF_DPI
+    format: str = "markdown"
 
 
 class Family:
@@ -45,6 +57,7 @@ class Family:
     runs_on_sglang: ClassVar[bool] = False
     # What that model reads from the config, where its default is not what transformers does.
     sglang_config: ClassVar[dict[str, Any]] = {}
+    page_recipe = Recipe()
 
     def __init__(self, folder: Path, config: Any) -> None:
         self._folder = folder

@@ -29,10 +29,13 @@ class WithoutVideo:
         """Accept any component. The HF check would refuse `False`."""
 
 
-def load_processor(folder: Path, config: Any, stand_in: type | None = None) -> Any:
+def load_processor(
+    folder: Path, config: Any, stand_in: type | None = None, images: Any = None
+) -> Any:
     """Load the processor that `AutoProcessor` would, less its video processor.
 
-    A `stand_in` takes the place of the HF class of the same name, and of no other.
+    A `stand_in` takes the place of the HF class of the same name, and of no other. `images` is a
+    class to use for its image processor.
     """
     try:
         if stand_in and (name := _named_class(folder)) not in (None, stand_in.__name__):
@@ -40,7 +43,8 @@ def load_processor(folder: Path, config: Any, stand_in: type | None = None) -> A
         hf = stand_in or _processor_class(folder, config)
         # transformers reads the class's name, so the subclass keeps it.
         without_video: Any = type(hf.__name__, (WithoutVideo, hf), {})
-        processor = without_video.from_pretrained(folder, video_processor=False)
+        parts = {"image_processor": images.from_pretrained(folder)} if images else {}
+        processor = without_video.from_pretrained(folder, video_processor=False, **parts)
     except (OSError, ValueError) as error:
         raise StartupError(f"cannot load the processor in {folder}: {error}") from error
     # A processor counts an image's tokens from its own copies of some of the config's values.

@@ -11,7 +11,7 @@ from triptych.multimodal.item import MediaFile, MediaItem
 from triptych.multimodal.processor import MediaProcessor
 from triptych.multimodal.resolution import Resolution
 from triptych.protocol.processor_options import sampling_options
-from triptych.settings import DEFAULT_PDF_DPI, FrontSettings
+from triptych.settings import DEFAULT_PDF_DPI, MOST_PDF_DPI, FrontSettings
 
 # Unless a request sets a rate, its videos get this share of the context, or of an encoder's pool.
 VIDEO_SHARE = 0.75
@@ -39,7 +39,7 @@ def files_for_gateway(
             _detail_of(source, default_detail),
             resolution,
             _chosen_pages(source),
-            settings.pdf_dpi,
+            _dpi_of(source) or settings.pdf_dpi,
             modality_of(source),
             no_store=isinstance(source, pb.Image) and source.no_store,
             most_tokens=video_tokens,
@@ -129,6 +129,13 @@ def _detail_of(
     if isinstance(source, pb.Video | pb.Audio):
         return pb.IMAGE_DETAIL_UNSPECIFIED
     return source.detail or default
+
+
+def _dpi_of(source: Attachment) -> int:
+    dpi = source.dpi if isinstance(source, pb.Document) else 0
+    if dpi > MOST_PDF_DPI:
+        raise InvalidRequest(f"a document's dpi must be at most {MOST_PDF_DPI}, not {dpi}")
+    return dpi
 
 
 def _chosen_pages(source: Attachment) -> str:

@@ -7,11 +7,13 @@ from triptych.protocol.names import stage_name
 
 
 def status_document(status: pb.StatusResponse) -> dict[str, Any]:
+    recipe = status.page_recipe
     return {
         "model": status.model,
         "ready": status.ready,
         "problem": status.problem or None,
         "system_fingerprints": list(status.system_fingerprints),
+        "page_recipe": {"prompt": recipe.prompt, "dpi": recipe.dpi, "format": recipe.format},
         "workers": [_worker(worker) for worker in status.workers],
     }
 

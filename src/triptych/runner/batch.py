@@ -33,7 +33,7 @@ class Batch:
     image_rows: Tensor  # their embedding rows
     logit_indices: Tensor  # the tokens to compute logits after
     window_tables: Tensor | None = None  # [lanes, sequences, most blocks]
-    # [tokens]: the index of the last token that each sees in a windowed layer, if not itself.
+    # [tokens]: the index of the last token that each sees in a bidirectional layer.
     horizons: Tensor | None = None
     state_rows: Tensor | None = None  # [sequences, rows of a state]
     blank_state_rows: Tensor | None = None  # those of the sequences that begin in this step

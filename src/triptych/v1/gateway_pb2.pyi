@@ -878,6 +878,7 @@ class StatusResponse(_message.Message):
     WORKERS_FIELD_NUMBER: _builtins.int
     HTTP_PORT_FIELD_NUMBER: _builtins.int
     SYSTEM_FINGERPRINTS_FIELD_NUMBER: _builtins.int
+    PAGE_RECIPE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served model's name."""
     ready: _builtins.bool
@@ -894,6 +895,10 @@ class StatusResponse(_message.Message):
     def system_fingerprints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Those that an answer may have now. There are several only while weights or types change."""
 
+    @_builtins.property
+    def page_recipe(self) -> Global___PageRecipe:
+        """How to have this model write out a page."""
+
     def __init__(
         self,
         *,
@@ -903,14 +908,45 @@ class StatusResponse(_message.Message):
         workers: _abc.Iterable[Global___WorkerStatus] | None = ...,
         http_port: _builtins.int = ...,
         system_fingerprints: _abc.Iterable[_builtins.str] | None = ...,
+        page_recipe: Global___PageRecipe | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["page_recipe", b"page_recipe"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["http_port", b"http_port", "model", b"model", "problem", b"problem", "ready", b"ready", "system_fingerprints", b"system_fingerprints", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["http_port", b"http_port", "model", b"model", "page_recipe", b"page_recipe", "problem", b"problem", "ready", b"ready", "system_fingerprints", b"system_fingerprints", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StatusResponse: _TypeAlias = StatusResponse  # noqa: Y015
+
+@_typing.final
+class PageRecipe(_message.Message):
+    """The request that a model was trained to answer with a whole page's content."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROMPT_FIELD_NUMBER: _builtins.int
+    DPI_FIELD_NUMBER: _builtins.int
+    FORMAT_FIELD_NUMBER: _builtins.int
+    prompt: _builtins.str
+    """The text that follows the page. It may be empty."""
+    dpi: _builtins.int
+    """The resolution at which to render a PDF."""
+    format: _builtins.str
+    """What the answer is written in: "markdown" or "doctags"."""
+    def __init__(
+        self,
+        *,
+        prompt: _builtins.str = ...,
+        dpi: _builtins.int = ...,
+        format: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dpi", b"dpi", "format", b"format", "prompt", b"prompt"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PageRecipe: _TypeAlias = PageRecipe  # noqa: Y015
 
 @_typing.final
 class MeasureLinksRequest(_message.Message):

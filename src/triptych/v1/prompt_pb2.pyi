@@ -323,6 +323,7 @@ class Document(_message.Message):
     URL_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
+    DPI_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """The bytes of its file. Recognised by content."""
     url: _builtins.str
@@ -331,6 +332,8 @@ class Document(_message.Message):
     """How closely to read each page."""
     pages: _builtins.str
     """The pages to read, from 1, such as "2-3", "5-" or "1,4-6". Default: all."""
+    dpi: _builtins.int
+    """The resolution at which a PDF is rendered, up to 2400. Default: the gateway's --pdf-dpi."""
     def __init__(
         self,
         *,
@@ -338,10 +341,11 @@ class Document(_message.Message):
         url: _builtins.str = ...,
         detail: Global___ImageDetail.ValueType = ...,
         pages: _builtins.str = ...,
+        dpi: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "source", b"source", "url", b"url"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "detail", b"detail", "pages", b"pages", "source", b"source", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "detail", b"detail", "dpi", b"dpi", "pages", b"pages", "source", b"source", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["data", "url"]  # noqa: Y015
     _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015

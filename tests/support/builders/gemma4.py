@@ -7,16 +7,16 @@ from tests.support.builders.parts import TOWER, byte_tokenizer, chat_template, t
 NAMES = ["image", "boi", "eoi", "audio", "boa", "eoa"]
 
 
-def gemma4_processor(patch_size, max_soft_tokens):
+def gemma4_processor(patch_size, max_soft_tokens, name="Gemma4"):
     markup = ["<|image|>", "<|image>", "<image|>", "<|audio|>", "<|audio>", "<audio|>"]
     named = {f"{name}_token": token for name, token in zip(NAMES, markup, strict=True)}
-    return hf.Gemma4Processor(
-        feature_extractor=hf.Gemma4AudioFeatureExtractor(),
-        image_processor=hf.Gemma4ImageProcessor(
+    return getattr(hf, f"{name}Processor")(
+        feature_extractor=getattr(hf, f"{name}AudioFeatureExtractor")(),
+        image_processor=getattr(hf, f"{name}ImageProcessor")(
             patch_size=patch_size, max_soft_tokens=max_soft_tokens
         ),
         tokenizer=byte_tokenizer(["<|video|>"], **named),
-        video_processor=hf.Gemma4VideoProcessor(patch_size=patch_size, num_frames=4),
+        video_processor=getattr(hf, f"{name}VideoProcessor")(patch_size=patch_size, num_frames=4),
         chat_template="<s>" + chat_template("<|image|>", video="<|video|>", audio="<|audio|>"),
     )
 
@@ -49,5 +49,23 @@ def gemma4(family):
         audio_config=audio,
         video_token_id=processor.video_token_id,
         tie_word_embeddings=False,
+        **{f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in NAMES[:5]},
+    )
+
+
+def gemma4_unified(family):
+    processor = gemma4_processor(patch_size=4, max_soft_tokens=140, name="Gemma4Unified")
+    tokenizer = processor.tokenizer
+    text = text_config(tokenizer, head_dim=16, global_head_dim=32, sliding_window=144)
+    text |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4}
+    text |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    text |= {"final_logit_softcapping": 3.0, "tie_word_embeddings": False}
+    return processor, hf.Gemma4UnifiedConfig(
+        text_config=text,
+        vision_config={"patch_size": 4, "mm_embed_dim": 32, "output_proj_dims": 32},
+        audio_config={},
+        video_token_id=processor.video_token_id,
+        tie_word_embeddings=False,
+        initializer_range=0.2,
         **{f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in NAMES[:5]},
     )

@@ -1,4 +1,4 @@
-"""The processors and configs of tiny PaddleOCR-VL and GLM-OCR checkpoints."""
+"""The processors and configs of tiny checkpoints of the OCR families."""
 
 import json
 
@@ -83,3 +83,36 @@ def add_glm_ocr_draft_layer(folder):
     last = {name: each for name, each in weights.items() if "language_model.layers.2." in name}
     weights |= {name.replace(".2.", ".3."): -each for name, each in last.items()}
     save_file(weights, file, {"format": "pt"})
+
+
+def lighton_ocr(family):
+    names = {"image_token": "<|image_pad|>", "image_break_token": "<|vision_pad|>"}
+    tokenizer = byte_tokenizer([], image_end_token="<|vision_end|>", **names)
+    processor = hf.LightOnOcrProcessor(
+        image_processor=hf.PixtralImageProcessor(size={"longest_edge": 560}, patch_size=14),
+        tokenizer=tokenizer,
+        chat_template=chat_template(tokenizer.image_token),
+    )
+    return processor, hf.LightOnOcrConfig(
+        text_config=text_config(tokenizer, model_type="qwen3", head_dim=32),
+        vision_config=TOWER | {"model_type": "pixtral", "image_size": 560, "patch_size": 14},
+        image_token_id=tokenizer.image_token_id,
+    )
+
+
+def deepseek_ocr2(family):
+    """The tower's queries fix the sizes at 16 x 16 and 12 x 12 tokens, so its patches are tiny."""
+    tokenizer = byte_tokenizer(["<image>"], adds_bos=True)
+    images = hf.DeepseekOcr2ImageProcessor(size={"height": 64, "width": 64}, tile_size=48)
+    images.image_mean = [0.4, 0.5, 0.6]
+    processor = hf.DeepseekOcr2Processor(images, tokenizer, chat_template("<image>"), patch_size=1)
+    sam = TOWER | {"image_size": 64, "patch_size": 1, "window_size": 8, "global_attn_indexes": []}
+    sam |= {"num_hidden_layers": 1, "output_channels": 8, "downsample_channels": [16, 32]}
+    experts = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    layers = {"mlp_layer_types": ["dense", "sparse", "sparse"], "max_position_embeddings": 4096}
+    encoder = TOWER | {"num_key_value_heads": 2, "vocab_size": 8}
+    return processor, hf.DeepseekOcr2Config(
+        text_config=text_config(tokenizer, **experts, **layers),
+        vision_config={"sam_config": sam, "encoder_config": encoder},
+        image_token_id=processor.image_token_id,
+    )

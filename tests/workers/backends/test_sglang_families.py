@@ -23,10 +23,9 @@ CHUNKS = "--max-batch-tokens=32"  # so that their edges fall inside images
 # On a CPU, SGLang saves recurrent states for its prefix cache only with these.
 SAVING_STATES = ["--block-size=1", "--sglang-arg=disable_overlap_schedule=true"]
 NO_PREFIX_CACHE = "--sglang-arg=disable_radix_cache=true"
+REFUSED = ("gemma4_moe", "gemma4_unified", "deepseek_ocr2")
 FAMILIES = [
-    *(
-        each for each in BUILDERS if each not in ("qwen2_5_vl", "gemma4_moe")
-    ),  # in test_contract; refused
+    *(each for each in BUILDERS if each not in ("qwen2_5_vl", *REFUSED)),  # see test_contract
     "internvl_qwen2",
     "mistral3_mistral",
 ]

@@ -7,6 +7,7 @@ import stat
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
@@ -32,6 +33,8 @@ SMALL_DOCUMENT_BYTES = 2**20  # sending one whole for each page costs less than 
 class FolderSource:
     """The files under a folder, or one file, with what to ask about each."""
 
+    tries_twice = False
+
     def __init__(
         self,
         root: Path,
@@ -44,7 +47,7 @@ class FolderSource:
         self.options: object = [question.identity(), pages, per_page]
         self.max_tokens = question.max_tokens
         self.question = question
-        self.skipped_links: list[str] = []
+        self.skipped: list[str] = []  # each with its reason
         self._root = root
         self._follow_links = follow_links
         self._pages = pages
@@ -57,9 +60,9 @@ class FolderSource:
         is_folder = self._root.is_dir()
         base = self._root if is_folder else self._root.parent
         for path in walk(self._root, self._may_follow) if is_folder else [str(self._root)]:
-            if self._is_left_out(path):
-                continue
             name = _relative_name(path, base)
+            if self._is_left_out(path) or not self._wants(path, name):
+                continue
             item = BatchItem(name, name, path, name, wants_json=bool(self.question.schema))
             if not self._per_page:
                 yield item
@@ -79,22 +82,23 @@ class FolderSource:
             stamp = item.stamp or FileStamp.of(file)
             kind = _kind_of(item.path, file.read(HEAD_BYTES))
             digest = item.digest or await _digest(file)
+            around = partial(_upload, self._question_for(item), digest)
             if not (item.page and stamp.size > SMALL_DOCUMENT_BYTES):
                 pages = str(item.page or self._pages)
-                yield self._upload(file, stamp, digest, kind, pages)
+                yield around(file, stamp, kind, pages)
                 return
             with TemporaryFile(buffering=0) as scratch:
                 if await self._write_page(item.path, item.page, scratch):
                     stamp.check(file)
-                    yield self._upload(scratch, FileStamp.of(scratch), digest, kind, "")
+                    yield around(scratch, FileStamp.of(scratch), kind, "")
                 else:
-                    yield self._upload(file, stamp, digest, kind, str(item.page))
+                    yield around(file, stamp, kind, str(item.page))
 
-    def _upload(
-        self, file: IO[bytes], stamp: FileStamp, digest: str, kind: str, pages: str
-    ) -> Upload:
-        before, after = self.question.around_file(kind, pages)
-        return Upload(file, stamp, digest, (0, stamp.size), True, before, after)
+    def _wants(self, path: str, name: str) -> bool:
+        return True
+
+    def _question_for(self, item: BatchItem) -> FileQuestion:
+        return self.question
 
     async def _write_page(self, path: str, page: int, scratch: IO[bytes]) -> bool:
         """Write a file that holds this page alone, if one can be made that looks the same."""
@@ -127,13 +131,20 @@ class FolderSource:
         target = Path(os.path.realpath(link))
         if self._follow_links or target.is_relative_to(self._root.resolve()):
             return True
-        self.skipped_links.append(_relative_name(link, self._root))
+        name = _relative_name(link, self._root)
+        self.skipped.append(f"{name}: skipped, as it leads out of the folder (see --follow-links)")
         return False
 
     def _is_left_out(self, path: str) -> bool:
         with suppress(OSError):
             return any(os.path.samestat(Path(path).stat(), each) for each in self._left_out)
         return False
+
+
+def _upload(
+    question: FileQuestion, digest: str, file: IO[bytes], stamp: FileStamp, kind: str, pages: str
+) -> Upload:
+    return Upload(file, stamp, digest, (0, stamp.size), True, *question.around_file(kind, pages))
 
 
 def _relative_name(path: str, base: Path) -> str:

@@ -23,6 +23,7 @@ class LinesSource:
 
     options: object = "batch file"
     max_tokens: int | None = None
+    tries_twice = False
 
     def __init__(self, path: Path, served_models: list[str]) -> None:
         self._path = path

@@ -54,6 +54,8 @@ class FileQuestion:
     seed: int | None
     mm_processor_kwargs: dict[str, Any] | None
     skip_special_tokens: bool
+    dpi: int | None = None
+    more: dict[str, Any] | None = None  # other fields of the body
 
     def body(self, parts: list[ContentPart]) -> dict[str, Any]:
         prompt = self.prompt
@@ -71,7 +73,7 @@ class FileQuestion:
             "skip_special_tokens": self.skip_special_tokens,
             "response_format": output_format if self.schema else None,
             "messages": [*opening, {"role": "user", "content": content}],
-        }
+        } | (self.more or {})
 
     def trial_body(self) -> dict[str, Any]:
         """A request that is wrong only if every file's would be."""
@@ -79,7 +81,10 @@ class FileQuestion:
 
     def around_file(self, kind: str, pages: str) -> tuple[bytes, bytes]:
         """The body's JSON before a file's base64, and after it."""
-        text = json.dumps(self.body([PARTS[kind](self.detail, pages)]))
+        part = PARTS[kind](self.detail, pages)
+        if kind == "document" and self.dpi:
+            part["file"]["dpi"] = self.dpi
+        text = json.dumps(self.body([part]))
         # The file comes first in its message, and no quote in the user's own text is bare.
         part_start = text.index('{"role": "user"')
         at = text.index(CONTENT, part_start) + len(CONTENT)

@@ -11,6 +11,7 @@ from pydantic import Field, StrictInt
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.media.data_urls import as_url
+from triptych.settings import MOST_PDF_DPI
 from triptych_gateway.api.json_body import JsonObject, Shorthand, text_as_list
 from triptych_gateway.api.openai import unsupported
 from triptych_gateway.api.openai.media_parts import BARE_URL, AudioPart, InlineAudioPart, VideoPart
@@ -89,6 +90,7 @@ class File(JsonObject):
     file_data: str | None = None
     file_url: str | None = None
     pages: str | StrictInt | None = None
+    dpi: int | None = Field(None, gt=0, le=MOST_PDF_DPI)
     detail: Literal["auto", "low", "high", "original"] | None = None
 
     def write_to(self, part: pb.Part) -> None:
@@ -97,6 +99,7 @@ class File(JsonObject):
             raise InvalidRequest("a file needs either `file_data` or `file_url`")
         part.document.url = as_url(source) if self.file_data else source
         part.document.pages = "" if self.pages is None else str(self.pages)
+        part.document.dpi = self.dpi or 0
         part.document.detail = DETAILS[self.detail or "auto"]
 
 

@@ -15,7 +15,7 @@ from triptych.errors import StartupError
 from triptych.media.headers import VideoHeader
 from triptych.memory.layout import FullKv, LayerCache, SharedKv, WindowKv
 from triptych.models.encoders.audio import AudioEncoder
-from triptych.models.encoders.encoder import Features, Tile
+from triptych.models.encoders.encoder import Encoder, Features, Tile
 from triptych.models.encoders.image import ImageEncoder
 from triptych.models.encoders.pixels import AS_BYTES, PIXELS, Normalisation, upload
 from triptych.models.encoders.placeholders import Placeholders, SampledVideo
@@ -200,10 +200,15 @@ class Gemma4(Family):
     """The Gemma 4 family, dense or with experts. Its smaller sizes have an audio tower too."""
 
     title = "Gemma 4"
-    model_types = ("gemma4",)
-    encoder_classes = (Gemma4Images, Gemma4Video, Gemma4Audio)
+    model_types: ClassVar[tuple[str, ...]] = ("gemma4",)
+    encoder_classes: ClassVar[tuple[type[Encoder], ...]] = (Gemma4Images, Gemma4Video, Gemma4Audio)
     language_models = ("gemma4_text",)
-    encoder_modules = ("vision_tower", "embed_vision", "audio_tower", "embed_audio")
+    encoder_modules: ClassVar[tuple[str, ...]] = (
+        "vision_tower",
+        "embed_vision",
+        "audio_tower",
+        "embed_audio",
+    )
     fits_native_step = False
     runs_on_sglang = True
 
@@ -240,7 +245,7 @@ class Gemma4(Family):
         # The layers that share keys and values read them from the pool, and so are handed none.
         shared = dict.fromkeys(config.text_config.layer_types, (None, None))
         arguments: dict[str, Any] = {"shared_kv_states": shared}
-        if config.text_config.hidden_size_per_layer_input:
+        if getattr(config.text_config, "hidden_size_per_layer_input", 0):
             arguments["per_layer_inputs"] = decoder.get_per_layer_inputs(token_ids.unsqueeze(0))
         return decoder.embed_tokens(token_ids), arguments
 

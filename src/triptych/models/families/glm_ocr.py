@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from triptych.models.families.grid import GridFamily, GridImages
+from triptych.models.family import Recipe
 
 
 class GlmOcrImages(GridImages):
@@ -33,6 +34,7 @@ class GlmOcr(GridFamily):
     """The GLM-OCR family."""
 
     title = "GLM-OCR"
+    page_recipe = Recipe("Text Recognition:", dpi=200)
     model_types = ("glm_ocr",)
     encoder_classes = (GlmOcrImages,)
     language_models = ("glm_ocr_text",)

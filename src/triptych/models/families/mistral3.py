@@ -57,6 +57,11 @@ class PixtralImages(ImageEncoder):
         """The side of the square of pixels that becomes one token."""
         return int(self.config.vision_config.patch_size * self.config.spatial_merge_size)
 
+    @property
+    def _size_step(self) -> int:
+        """What the processor rounds an image's sides up to a multiple of."""
+        return self._token_side
+
     def _apply_options(self, options: pb.ProcessorOptions) -> None:
         # The tower has no positions for a longer side.
         if options.size.longest_edge > (most := self.config.vision_config.image_size):
@@ -70,7 +75,7 @@ class PixtralImages(ImageEncoder):
 
     def _expand(self, width: int, height: int, low_detail: bool) -> Placeholders:
         wide, tall = self.resized_size(width, height, low_detail)
-        if not wide or not tall:
+        if min(wide, tall) < self._token_side:
             raise ValueError("its shorter side would shrink to nothing")
         return self._frame(tall // self._token_side, wide // self._token_side)
 
@@ -81,7 +86,7 @@ class PixtralImages(ImageEncoder):
 
         blank = np.broadcast_to(0, (3, height, width))  # only its shape is read
         tall, wide = get_resize_output_image_size(
-            blank, self._longest_edge(low_detail), self._token_side, "channels_first"
+            blank, self._longest_edge(low_detail), self._size_step, "channels_first"
         )
         return wide, tall
 
@@ -107,7 +112,7 @@ class PixtralImages(ImageEncoder):
         """The pixels are flat, so that images of any sizes can lie end to end in a batch."""
         size = {"longest_edge": self._longest_edge(low_detail)}
         inputs = self.processor.image_processor(
-            images, size=size, patch_size=self._token_side, do_pad=False, **AS_BYTES
+            images, size=size, patch_size=self._size_step, do_pad=False, **AS_BYTES
         )
         flat = np.concatenate([pixels.numpy() for pixels in inputs["pixel_values"]], axis=None)
         sizes = np.array(inputs["image_sizes"])
@@ -120,7 +125,7 @@ class PixtralImages(ImageEncoder):
         features: list[Features] = []
         for pixels, (height, width) in zip(images, sizes, strict=True):
             # The HF method fails on a batch that makes only one embedding row.
-            copies = 2 if height == width == self._token_side else 1
+            copies = 2 if max(height, width) < 2 * self._token_side else 1
             batch = pixels.view(3, height, width).expand(copies, -1, -1, -1)
             output = model.model.get_image_features(
                 pixel_values=batch, image_sizes=[(height, width)] * copies, return_dict=True
@@ -145,11 +150,15 @@ class Mistral3(Family):
 
     @cached_property
     def processor(self) -> Any:
-        processor = load_processor(self._folder, self.config, PixtralProcessor)
-        images = processor.image_processor
-        if images.do_center_crop or not (images.do_resize and images.size.longest_edge):
-            raise StartupError(
-                f"the image processor in {self._folder} must set do_resize and size.longest_edge, "
-                "and must not set do_center_crop"
-            )
-        return processor
+        return checked(load_processor(self._folder, self.config, PixtralProcessor), self._folder)
+
+
+def checked(processor: Any, folder: Path) -> Any:
+    """Refuses a Pixtral image processor whose sizes `PixtralImages` would get wrong."""
+    images = processor.image_processor
+    if images.do_center_crop or not (images.do_resize and images.size.longest_edge):
+        raise StartupError(
+            f"the image processor in {folder} must set do_resize and size.longest_edge, and must "
+            "not set do_center_crop"
+        )
+    return processor

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from triptych.models.families.grid import GridFamily, GridImages
+from triptych.models.family import Recipe
 
 
 class PaddleOcrImages(GridImages):
@@ -37,5 +38,6 @@ class PaddleOcrVl(GridFamily):
     # Given a window, the HF model's mask ignores it while its cache keeps to it.
     refused_options = ("sliding_window",)
     encoder_modules = ("visual", "projector")
+    page_recipe = Recipe("OCR:")
     runs_on_sglang = True
     sglang_config: ClassVar[dict[str, Any]] = {"rope_is_neox_style": True}

@@ -3,9 +3,12 @@
 from typing import Any
 
 from triptych.errors import StartupError
+from triptych.models.families.deepseek_ocr2 import DeepseekOcr2
 from triptych.models.families.gemma4 import Gemma4
+from triptych.models.families.gemma4_unified import Gemma4Unified
 from triptych.models.families.glm_ocr import GlmOcr
 from triptych.models.families.internvl import InternVl
+from triptych.models.families.lighton_ocr import LightOnOcr
 from triptych.models.families.llava import Llava
 from triptych.models.families.llava_next import LlavaNext
 from triptych.models.families.mistral3 import Mistral3
@@ -25,10 +28,13 @@ FAMILIES: tuple[type[Family], ...] = (
     Qwen3VlMoe,
     Qwen35,
     Gemma4,
+    Gemma4Unified,
     PaddleOcrVl,
     GlmOcr,
     InternVl,
     Mistral3,
+    LightOnOcr,
+    DeepseekOcr2,
 )
 
 # LLaVA and Idefics3 can wrap any language model, but paged attention covers only these.
@@ -73,7 +79,9 @@ def check_servable(config: Any) -> None:
             raise StartupError(f"{option} is not supported with {family.title}")
     if config.vision_config is None:
         raise StartupError("the model has no vision_config, and so cannot read images")
-    if ((tower := config.vision_config.model_type) == "pixtral") != (family is Mistral3):
+    if ((tower := config.vision_config.model_type) == "pixtral") != (
+        family in (Mistral3, LightOnOcr)
+    ):
         raise StartupError(f"the {tower} vision tower is not supported with {family.title}")
     # Gemma has a set of parameters for each type of layer.
     by_layer_type = [each for each in text.rope_parameters.values() if isinstance(each, dict)]

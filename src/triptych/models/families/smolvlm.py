@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -16,7 +17,7 @@ from triptych.models.encoders.image import ImageEncoder
 from triptych.models.encoders.pixels import AS_BYTES, PIXELS
 from triptych.models.encoders.placeholders import Placeholders, SampledVideo
 from triptych.models.encoders.video import Frame, VideoEncoder, channels_first
-from triptych.models.family import Family
+from triptych.models.family import Family, Recipe
 from triptych.protocol.processor_options import sampling_options
 
 if TYPE_CHECKING:
@@ -180,6 +181,13 @@ class SmolVlm(Family):
     encoder_classes = (SmolVlmImages, SmolVlmVideo)
     encoder_modules = ("vision_model", "connector")
     language_module = "text_model"
+
+    @cached_property
+    def page_recipe(self) -> Recipe:  # type: ignore[override]
+        """granite-docling and SmolDocling are of this family, and have tokens for DocTags."""
+        if "<doctag>" in self.processor.tokenizer.get_added_vocab():
+            return Recipe("Convert this page to docling.", format="doctags")
+        return Recipe()
 
 
 def _options(low_detail: bool) -> dict[str, Any]:

@@ -16,8 +16,8 @@ class LayerAttention:
 
     def __init__(self, inputs: RunnerInputs, batch: Batch, attention: AttentionFactory) -> None:
         self._layout = inputs.layout
-        # Only windowed layers look ahead within an image.
-        self._full = attention(inputs.cache, replace(batch, horizons=None))
+        horizons = batch.horizons if self._layout.is_full_bidirectional else None
+        self._full = attention(inputs.cache, replace(batch, horizons=horizons))
         self._lanes: list[StepAttention] = []
         if batch.window_tables is not None and (windowed := self._layout.window_kv):
             blocks = self._as_window_blocks(inputs.cache, windowed)

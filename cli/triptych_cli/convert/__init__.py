@@ -1,0 +1,1 @@
+"""`triptych convert`: a batch of pages, whose answers are put together as Markdown files."""
