@@ -21,7 +21,7 @@ LEGIBLE_PIXELS = 2048 * 2048  # under a lower limit, halving could leave a page 
 PAGES_FOR_EACH_READER = 16  # each reader holds a copy of the file, so only long ones get several
 MENDED_REVISION = 2  # as `reading_revision` counts
 # For a file's text layer: the processor time after which no page is begun, and the longest wait.
-SKIM_SECONDS, SKIM_TIMEOUT_SECONDS = 0.1, 2
+SKIM_SECONDS, SKIM_TIMEOUT_SECONDS = 0.1, 10
 
 
 class DocumentProcessor(ImageProcessor):

@@ -1,4 +1,4 @@
-"""What drafts cost each kind of runner. `benchmarks.drafts` checks the figures for a CPU."""
+"""What drafts cost each kind of runner. Only the figures for a CPU are measured."""
 
 from dataclasses import replace
 
