@@ -60,6 +60,7 @@ class BatchJob:
                 progress.total = plan.total
                 dispatcher = Dispatcher(source, sender, output, *parts, most)
                 await dispatcher.run(plan.pending())
+                await self.report.finish()
 
     async def _fill(self, plan: BatchPlan, source: BatchSource, progress: BatchProgress) -> None:
         first_problem, has_good_item = "", False

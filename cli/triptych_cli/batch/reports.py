@@ -16,3 +16,9 @@ class RunReport:
 
     def add(self, item: BatchItem, outcome: Outcome, is_new: bool) -> None:
         """A new outcome comes before it is recorded, so that no crash can leave this behind."""
+
+    async def finish(self) -> None:
+        """Called once every item has an outcome."""
+
+    def summary(self) -> str:
+        return ""

@@ -27,7 +27,7 @@ def run_job(job: BatchJob, results: Path) -> int:
     else:
         for fault in job.report.faults:
             progress.tell(fault)
-        progress.tell(f"{progress.summary()} The results are in {results}.")
+        progress.tell(f"{progress.summary()} {job.report.summary()}The results are in {results}.")
         return EXIT_SOME_FAILED if progress.failed or job.report.faults else 0
     if progress.total:
         progress.tell(f"{progress.summary()} Run the same command to carry on.")

@@ -13,6 +13,11 @@ from triptych_cli.batch.sources.question import MOST_PAGES, FileQuestion, kind_b
 from triptych_cli.commands import question as options
 from triptych_cli.connection import Connection
 
+REVIEW_BELOW = 0.8  # see docs/guides/spreadsheets.md
+
+Upright = Annotated[
+    bool, typer.Option("--upright", help="Turn pages that lie on their side or upside down.")
+]
 FollowLinks = Annotated[
     bool, typer.Option("--follow-links", help="Also send what links lead to outside SOURCE.")
 ]
@@ -34,7 +39,7 @@ def batch(
         ),
     ],
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="The JSONL file of results, to make or carry on.")
+        Path, typer.Option("--output", "-o", help="The results, to make or carry on: .xlsx, .csv, or else JSONL.")
     ],
     prompt: Annotated[str | None, typer.Option(help="What to ask about each file.")] = None,
     schema: Annotated[
@@ -44,6 +49,11 @@ def batch(
         bool, typer.Option("--per-page", help="Ask about each page of a document by itself.")
     ] = False,
     pages: options.Pages = "",
+    text_layer: options.TextLayer = False,
+    upright: Upright = False,
+    review_below: Annotated[
+        float, typer.Option(min=0, max=1, help="A spreadsheet marks values of a lower confidence.")
+    ] = REVIEW_BELOW,
     detail: options.DetailOption = "auto",
     system: options.System = None,
     max_tokens: options.MaxTokens = None,
@@ -60,9 +70,16 @@ def batch(
     from triptych_cli.batch.job import BatchJob
     from triptych_cli.batch.running import run_job
     from triptych_cli.batch.sources.folder import FolderSource
+    from triptych_cli.batch.reports import RunReport
+    from triptych_cli.spreadsheet.fields import FieldLayout
+    from triptych_cli.spreadsheet.formats import WRITERS
+    from triptych_cli.spreadsheet.report import Spreadsheet, results_path
 
     check_paths(source, output)
-    folder = None
+    folder, report, results = None, RunReport(), output
+    is_spreadsheet = output.suffix.lower() in WRITERS
+    if is_spreadsheet and not schema:
+        raise typer.BadParameter("a spreadsheet needs a folder and --schema", param_hint="--output")
     if source.is_dir() or kind_by_name(source.name):
         question = FileQuestion(
             prompt=prompt,
@@ -74,17 +91,24 @@ def batch(
             seed=seed,
             mm_processor_kwargs=options.read_processor_kwargs(mm_processor_kwargs) or None,
             skip_special_tokens=skip_special_tokens,
+            file_fields={"text_layer": True} if text_layer else None,
+            more={"field_confidence": True} if is_spreadsheet else None,
         )
         if pages:
             check_pages(pages)
         left_out = [output, schema] if schema else [output]
-        folder = FolderSource(source, question, pages, per_page, left_out, follow_links)
+        folder = FolderSource(source, question, pages, per_page, left_out, follow_links, upright)
+        if is_spreadsheet and question.schema:
+            layout, results = FieldLayout(json.loads(question.schema)), results_path(output)
+            report = Spreadsheet(output, folder, layout, review_below)
     else:
         _refuse_for_batch_file(
             prompt=prompt,
             schema=schema,
             per_page=per_page or None,
             pages=pages or None,
+            text_layer=text_layer or None,
+            upright=upright or None,
             follow_links=follow_links or None,
             detail=None if detail == "auto" else detail,
             system=system,
@@ -94,8 +118,8 @@ def batch(
             mm_processor_kwargs=mm_processor_kwargs or None,
             no_skip_special_tokens=not skip_special_tokens or None,
         )
-    job = BatchJob(connection, source, folder, output, retry_failed, max_concurrency, wait_seconds)
-    raise typer.Exit(run_job(job, output))
+    pacing = retry_failed, max_concurrency, wait_seconds
+    raise typer.Exit(run_job(BatchJob(connection, source, folder, results, *pacing, report), output))
 
 
 def check_paths(source: Path, output: Path) -> None:

@@ -27,6 +27,7 @@ def convert(
         str | None, typer.Option(help="In place of the one that the model was trained on.")
     ] = None,
     max_tokens: options.MaxTokens = None,
+    upright: batch.Upright = False,
     follow_links: batch.FollowLinks = False,
     retry_failed: batch.RetryFailed = False,
     max_concurrency: batch.MaxConcurrency = 64,
@@ -53,7 +54,7 @@ def convert(
         output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise typer.BadParameter(f"{output}: {error.strerror}", param_hint="--output") from None
-    folder = PageSource(source, page_question(recipe, max_tokens), pages, follow_links)
+    folder = PageSource(source, page_question(recipe, max_tokens), pages, follow_links, upright)
     files = MarkdownFiles(folder, output, READERS[recipe.format])
     pacing = retry_failed, max_concurrency, wait_seconds
     raise typer.Exit(run_job(BatchJob(connection, source, folder, results, *pacing, files), output))

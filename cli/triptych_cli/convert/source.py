@@ -28,7 +28,7 @@ def page_question(recipe: pb.PageRecipe, max_tokens: int | None) -> FileQuestion
         seed=None,
         mm_processor_kwargs=None,
         skip_special_tokens=True,
-        dpi=recipe.dpi,
+        file_fields={"dpi": recipe.dpi},
         more={"repetition_detection": LOOPS, "reasoning_effort": "none"},
     )
 
@@ -38,8 +38,10 @@ class PageSource(FolderSource):
 
     tries_twice = True
 
-    def __init__(self, root: Path, question: FileQuestion, pages: str, follow_links: bool) -> None:
-        super().__init__(root, question, pages, True, [], follow_links)
+    def __init__(
+        self, root: Path, question: FileQuestion, pages: str, follow_links: bool, upright: bool
+    ) -> None:
+        super().__init__(root, question, pages, True, [], follow_links, upright)
         self._stems: Counter[str] = Counter()
 
     def markdown_name(self, name: str) -> str:

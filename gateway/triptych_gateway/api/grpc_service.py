@@ -86,4 +86,5 @@ def _translate(request: pb.GenerateRequest | pb.PrepareRequest) -> GenerationReq
         or not request.HasField("skip_special_tokens"),
         mm_processor_kwargs=request.mm_processor_kwargs,
         repetition_detection=request.repetition_detection,
+        field_confidence=request.field_confidence,
     )

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from triptych import v1 as pb
@@ -27,7 +28,7 @@ from triptych_gateway.inputs.reasoning import (
     effort_variables,
     with_budget,
 )
-from triptych_gateway.inputs.sampling import samplings_for
+from triptych_gateway.inputs.sampling import grammar_of, samplings_for
 from triptych_gateway.inputs.template import TemplateOptions
 from triptych_gateway.inputs.tools import Toolbox, load_object
 from triptych_gateway.outputs.answer_parser import Section
@@ -97,7 +98,9 @@ class Preparer:
             samplings_for, request, prompt, images, context_tokens, self._checkpoint, self._settings
         )
         skipped = markup.control_token_ids if request.skip_special_tokens else frozenset()
-        return PreparedRequest(prompt, images, samplings, parsing, skipped)
+        grammar = partial(grammar_of, samplings[0], self._checkpoint, self._settings)
+        new_grammar = grammar if request.field_confidence else None
+        return PreparedRequest(prompt, images, samplings, parsing, skipped, new_grammar)
 
     async def warm_up(self, memory: Reservation) -> None:
         """Builds one prompt, so that no request is the first to use the template and processor."""
@@ -185,6 +188,8 @@ class Preparer:
             raise InvalidRequest("continue_final_message cannot go with add_generation_prompt")
         if request.sampling.format.HasField("structure"):
             raise InvalidRequest("format.structure is for the workers; give the gateway tools")
+        if request.field_confidence and not request.sampling.HasField("format"):
+            raise InvalidRequest("field_confidence needs structured output, such as a JSON schema")
         check_reasoning(request)
         check_repetition_detection(request.repetition_detection)
         check_stop_strings(request.stop_strings, self._settings)

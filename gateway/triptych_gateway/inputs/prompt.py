@@ -69,6 +69,7 @@ class PromptBuilder:
         images: Sequence[MediaItem],
         options: TemplateOptions | None = None,
     ) -> pb.Prompt:
+        self._check_length([image.text_layer for image in images if image.shows_text])
         own = (self._own_templates.get(image.placeholders.modality) for image in images)
         template = next(filter(None, own), self.template)
         template_ids = template.token_ids(messages, options, images)

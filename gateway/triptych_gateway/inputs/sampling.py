@@ -1,5 +1,7 @@
 """Completes a request's sampling options, once for each of its answers."""
 
+from typing import cast
+
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.models.checkpoint import Checkpoint
@@ -7,7 +9,8 @@ from triptych.multimodal.item import MediaItem
 from triptych.protocol.sampling import PREDICTION_CHARACTERS, complete_sampling
 from triptych.settings import Limits
 from triptych.structured_output.compiling import grammar_spec
-from triptych.structured_output.grammar import Grammar
+from triptych.structured_output.grammar import Grammar, GrammarSpec
+from triptych_gateway.outputs.confidence import ALTERNATIVES
 from triptych_gateway.request.generation import GenerationRequest
 
 
@@ -22,16 +25,24 @@ def samplings_for(
     """They differ only in their seeds. It blocks while it compiles a format."""
     prompt_tokens = len(prompt.token_ids)
     first = complete_sampling(request.sampling, checkpoint, prompt_tokens, context_tokens, limits)
+    if request.field_confidence:
+        first.logprobs = max(first.logprobs, min(ALTERNATIVES, limits.max_logprobs))
     _fit_response(first, request, limits)
     texts = filter(None, [first.prediction, *(item.text_layer for item in items)])
     first.prediction = "\n".join(texts)[:PREDICTION_CHARACTERS]
-    if spec := grammar_spec(first, checkpoint, limits):
-        Grammar(checkpoint.vocabulary, spec).allowed()  # refuses a bad one before any worker runs
+    if first.HasField("format"):
+        grammar_of(first, checkpoint, limits).allowed()  # refuses a bad one before any worker runs
     samplings = [pb.Sampling() for _ in range(request.n)]
     for index, sampling in enumerate(samplings):
         sampling.CopyFrom(first)
         sampling.seed = _wrap_to_int64(first.seed + index)
     return samplings
+
+
+def grammar_of(sampling: pb.Sampling, checkpoint: Checkpoint, limits: Limits) -> Grammar:
+    """For a sampling that has a format."""
+    spec = cast(GrammarSpec, grammar_spec(sampling, checkpoint, limits))
+    return Grammar(checkpoint.vocabulary, spec)
 
 
 def _fit_response(sampling: pb.Sampling, request: GenerationRequest, limits: Limits) -> None:

@@ -32,6 +32,7 @@ from triptych_gateway.inputs.template_probe import (
 from triptych_gateway.inputs.turns import (
     ContentParts,
     Turn,
+    parts_for,
     read_turns,
     shorten_call_ids,
     split_reasoning,
@@ -101,11 +102,11 @@ class ChatTemplate:
     ) -> list[int]:
         """The prompt, with one placeholder for each of the `images`."""
         files = groupby(images, lambda image: image.attachment)
-        kinds = ([modality_name(each.placeholders.modality) for each in file] for _, file in files)
+        file_parts = (parts_for(items) for _, items in files)
         options = options or TemplateOptions()
         if reserved := self._reserved_names & options.variables.keys():
             raise InvalidRequest(f"chat_template_kwargs cannot set {min(reserved)}")
-        turns, tools = read_turns(messages, kinds, self._limits), options.tools
+        turns, tools = read_turns(messages, file_parts, self._limits), options.tools
         if self._probe.splits_reasoning and self.markup.reasoning:
             for turn in turns[:-1] if options.continue_final_message else turns:
                 split_reasoning(turn, self.markup.reasoning)

@@ -1,13 +1,15 @@
 """Turns a conversation's messages into the data that chat templates read."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
+from triptych.multimodal.item import MediaItem
+from triptych.protocol.names import modality_name
 from triptych.settings import Limits
 from triptych_gateway.inputs.tools import check_tool_name, load_object
 from triptych_gateway.outputs.markup import ReasoningMarkup
@@ -36,14 +38,25 @@ def text_part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
 
 
+def parts_for(items: Iterable[MediaItem]) -> ContentParts:
+    """What one file stands for, such as an image for each of its pages."""
+    parts = []
+    for item in items:
+        parts.append({"type": modality_name(item.placeholders.modality)})
+        if item.shows_text and item.text_layer.strip():
+            number = item.message.page.number
+            parts.append(text_part(f"The text of page {number}:\n{item.text_layer}\n\n"))
+    return parts
+
+
 def read_turns(
-    messages: Sequence[pb.Message], kinds: Iterator[list[str]], limits: Limits
+    messages: Sequence[pb.Message], files: Iterator[ContentParts], limits: Limits
 ) -> list[Turn]:
-    """`kinds` gives what each file stands for, such as an image for each of its pages."""
+    """`files` gives `parts_for` each file in turn."""
     turns = []
     names_by_call: dict[str, str] = {}  # of the calls that may be answered next
     for number, message in enumerate(messages, start=1):
-        turn = _read_turn(number, message, kinds, limits)
+        turn = _read_turn(number, message, files, limits)
         if turn.role != "tool":
             names_by_call = {call.id: call.name for call in message.tool_calls}
         elif message.tool_call_id in names_by_call:
@@ -104,7 +117,7 @@ def split_reasoning(turn: Turn, markup: ReasoningMarkup) -> None:
 
 
 def _read_turn(
-    number: int, message: pb.Message, kinds: Iterator[list[str]], limits: Limits
+    number: int, message: pb.Message, files: Iterator[ContentParts], limits: Limits
 ) -> Turn:
     if not (role := ROLES.get(message.role)):
         raise InvalidRequest(f"message {number} has no known role")
@@ -125,7 +138,7 @@ def _read_turn(
             parts.append(text_part(part.text))
         else:
             kind = str(part.WhichOneof("content")).replace("document", "image")
-            parts += ({"type": each} for each in next(kinds, [kind]))
+            parts += next(files, [{"type": kind}])
     turn = Turn(role, parts or [text_part("")])
     if message.reasoning:
         turn.fields["reasoning_content"] = message.reasoning

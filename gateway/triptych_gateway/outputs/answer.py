@@ -1,11 +1,13 @@
 """Turns one answer's tokens into the messages that its client gets."""
 
+import asyncio
 from collections.abc import Sequence
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest, TriptychError
 from triptych_gateway.outputs.answer_parser import AnswerParser
 from triptych_gateway.outputs.call_stream import CallStream
+from triptych_gateway.outputs.confidence import FieldConfidence
 from triptych_gateway.outputs.detokenizer import Detokenizer, TextDecoder
 from triptych_gateway.outputs.loops import LoopDetector
 from triptych_gateway.outputs.outbox import Send
@@ -29,6 +31,7 @@ class AnswerStream:
         send: Send,
         checks: AnswerChecks,
         loops: LoopDetector | None = None,
+        confidence: FieldConfidence | None = None,
     ) -> None:
         self.sampling = sampling
         self.token_ids: list[int] = []
@@ -44,9 +47,10 @@ class AnswerStream:
         self._parser = text if isinstance(text, AnswerParser) else None
         self._calls = CallStream(self._parser, checks.calls) if self._parser else None
         self._checks = checks
-        self._sent_pieces: list[str] = []  # kept only for the schema's check
+        self._sent_pieces: list[str] = []  # kept only for the schema's check, and for confidence
         self._stops = StopFilter(stop_strings)
         self._loops = loops
+        self._confidence = confidence
         self.has_stop_strings = bool(stop_strings)
 
     def extend(self, tokens: Sequence[pb.Token]) -> None:
@@ -92,6 +96,9 @@ class AnswerStream:
             return
         has_calls = bool(self._parser and self._parser.calls)
         await self._check(has_calls)
+        confidence = None
+        if self._confidence and not has_calls and self.finish_reason == pb.FINISH_REASON_STOP:
+            confidence = await asyncio.to_thread(self._confidence.of, self._whole_text())
         self._has_ended = True
         has_called = has_calls and self.finish_reason == pb.FINISH_REASON_STOP
         last = pb.GenerateResponse(
@@ -99,13 +106,14 @@ class AnswerStream:
             text=self._stops.held,
             finish_reason=pb.FINISH_REASON_TOOL_CALLS if has_called else self.finish_reason,
             stop_string=self._stops.found,
+            field_confidence=confidence,
         )
         if self._calls:
             self._calls.add_to(last)
         self._send(last)
 
     def _emit(self, response: pb.GenerateResponse) -> None:
-        if self._checks.text:
+        if self._checks.text or self._confidence:
             self._sent_pieces.append(response.text)
         if self._parser and self._calls:
             response.reasoning = self._parser.reasoning.take()
@@ -118,7 +126,10 @@ class AnswerStream:
         if self._calls:
             await self._calls.verify()
         if self._checks.text and not has_calls and self.finish_reason == pb.FINISH_REASON_STOP:
-            await self._checks.text.check("".join(self._sent_pieces) + self._stops.held)
+            await self._checks.text.check(self._whole_text())
+
+    def _whole_text(self) -> str:
+        return "".join(self._sent_pieces) + self._stops.held
 
     def _add(self, token: pb.Token) -> str:
         """Completes the token for the client, and returns the text that is now safe to send."""
@@ -136,6 +147,8 @@ class AnswerStream:
         if token.HasField("logprob"):
             for logprob in (token.logprob, *token.top_logprobs):
                 logprob.utf8 = self._detokenizer.bytes_of(logprob.id)
+        if self._confidence:
+            self._confidence.take(token)
         return text
 
     def _stop_if_due(self, token: pb.Token) -> str:

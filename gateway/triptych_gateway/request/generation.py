@@ -1,10 +1,11 @@
 """The one internal request, as every API hands it over and as the stages need it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from triptych import v1 as pb
 from triptych.multimodal.item import MediaItem
+from triptych.structured_output.grammar import Grammar
 from triptych_gateway.fleet.needs import WorkerNeeds
 from triptych_gateway.outputs.answer_parser import ParsingPlan
 
@@ -35,6 +36,7 @@ class GenerationRequest:
     skip_special_tokens: bool = True
     mm_processor_kwargs: pb.ProcessorOptions = field(default_factory=pb.ProcessorOptions)
     repetition_detection: pb.RepetitionDetection = field(default_factory=pb.RepetitionDetection)
+    field_confidence: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class PreparedRequest:
     samplings: list[pb.Sampling]  # one for each answer, with every default filled in
     parsing: ParsingPlan | None = None  # if its answers may hold reasoning or calls
     skipped_token_ids: frozenset[int] = frozenset()  # which add nothing to the text
+    new_grammar: Callable[[], Grammar] | None = None  # of its format, if it wants confidence
 
     @property
     def context_tokens(self) -> int:

@@ -16,6 +16,7 @@ from triptych_gateway.fleet.worker_client import WorkerClient
 from triptych_gateway.metrics import GatewayMetrics
 from triptych_gateway.outputs.answer import AnswerStream
 from triptych_gateway.outputs.answer_parser import AnswerParser
+from triptych_gateway.outputs.confidence import FieldConfidence
 from triptych_gateway.outputs.detokenizer import Detokenizer, TextDecoder
 from triptych_gateway.outputs.loops import LoopDetector
 from triptych_gateway.outputs.outbox import Outbox, Send
@@ -98,10 +99,14 @@ class Pipeline:
             wanted, longest = request.repetition_detection, prepared.samplings[0].max_tokens
             return LoopDetector(wanted, longest) if wanted.max_pattern_size else None
 
-        stops = request.stop_strings
+        def confidence() -> FieldConfidence | None:
+            new_grammar = prepared.new_grammar
+            return FieldConfidence(request.sampling, new_grammar) if new_grammar else None
+
+        stops, send = request.stop_strings, stats.send
         return [
-            AnswerStream(index, sampling, stops, detokenizer, text(), stats.send, checks, loops())
-            for index, sampling in enumerate(prepared.samplings)
+            AnswerStream(at, each, stops, detokenizer, text(), send, checks, loops(), confidence())
+            for at, each in enumerate(prepared.samplings)
         ]
 
 

@@ -42,6 +42,7 @@ REQUEST_FIELDS = (
     "add_generation_prompt",
     "skip_special_tokens",
     "repetition_detection",
+    "field_confidence",
 )
 
 
@@ -79,6 +80,7 @@ class Options(TypedDict, total=False):
     no_repeat_ngram_size: int | None
     repetition_detection: dict[str, int] | None
     prediction: str | None
+    field_confidence: bool | None
     json_object: bool | None
     json_schema: str | Mapping[str, Any] | None
     regex: str | None
@@ -110,6 +112,7 @@ class Answer:
     tool_calls: list[pb.ToolCall] = field(default_factory=list)
     system_fingerprint: str = ""  # names the weights and the gateway's defaults
     request_id: str = ""  # finds it in the server's logs and traces
+    field_confidence: dict[str, float] = field(default_factory=dict)  # by JSON pointer
 
     @classmethod
     def join(cls, responses: Sequence[pb.GenerateResponse]) -> Self:
@@ -137,6 +140,7 @@ class Answer:
             tool_calls=[call for response in responses for call in response.tool_calls],
             system_fingerprint=last.system_fingerprint,
             request_id=last.request_id,
+            field_confidence=dict(responses[-1].field_confidence),
         )
 
     def to_message(self) -> pb.Message:
@@ -163,9 +167,9 @@ def message(
     return pb.Message(role=pb.Role.Value(f"ROLE_{role.upper()}"), parts=parts)
 
 
-def document(file: str | os.PathLike[str] | bytes, pages: str = "", dpi: int = 0) -> pb.Document:
+def document(file: str | os.PathLike[str] | bytes, pages: str = "", dpi: int = 0, text_layer: bool = False) -> pb.Document:
     """Some pages of a PDF or a TIFF, such as "2-3", to give among `files`."""
-    return pb.Document(pages=pages, dpi=dpi, **_source(file))
+    return pb.Document(pages=pages, dpi=dpi, text_layer=text_layer, **_source(file))
 
 
 def tool(

@@ -36,8 +36,15 @@ class DocumentProcessor(ImageProcessor):
         pages = [pdf_page(number, points, self.file.dpi, limits) for number, points in sizes]
         keys = CacheKeys(self.data)
         items = await self.context.run(lambda: [self._item(keys, *page) for page in pages])
-        texts = {} if self.context.model else await self._skim([number for number, _ in sizes])
-        return [replace(item, text_layer=texts.get(item.message.page.number, "")) for item in items]
+        if self.context.model:
+            return items
+        numbers, source = [number for number, _ in sizes], self.file.source
+        shows_text = isinstance(source, pb.Document) and source.text_layer
+        texts = await (self.reader.call("read_text", numbers) if shows_text else self._skim(numbers))
+        return [
+            replace(item, text_layer=texts.get(number, ""), shows_text=shows_text)
+            for item, number in zip(items, numbers, strict=True)
+        ]
 
     async def _skim(self, numbers: list[int]) -> dict[int, str]:
         """The text is only for drafts, so trouble in reading it fails no request."""

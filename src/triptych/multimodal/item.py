@@ -60,6 +60,7 @@ class MediaItem:
     # How many tiles or groups of frames it has, if each can be encoded and placed by itself.
     separate_tiles: int = 0
     text_layer: str = ""  # of a PDF's page, if a gateway could read it quickly
+    shows_text: bool = False  # the model is given that text too, which is then whole
 
     @property
     def attachment(self) -> int:

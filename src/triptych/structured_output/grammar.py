@@ -94,6 +94,11 @@ class Grammar:
         bits = np.unpackbits(bitmask.view(np.uint8), count=self.vocabulary_size, bitorder="little")
         return bits.tobytes()
 
+    def forced_bytes(self) -> bytes:
+        """What must come next, whichever tokens spell it."""
+        matcher = self.caught_up_matcher()
+        return matcher.compute_ff_bytes() if matcher else b""
+
     def caught_up_matcher(self) -> LLMatcher | None:
         """The matcher, once it has read every token, or None if the grammar is closed."""
         if matcher := self._matcher:

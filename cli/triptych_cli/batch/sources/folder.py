@@ -16,13 +16,14 @@ from triptych.errors import InvalidRequest, TriptychError
 from triptych.media import pdf
 from triptych.media.sandbox.pool import ReaderPool
 from triptych_cli.batch.items import PAGE_MARK, BatchItem
-from triptych_cli.batch.sources.pages import cut_page, list_pages
+from triptych_cli.batch.sources.pages import cut_page, list_pages, read_texts
 from triptych_cli.batch.sources.question import (
     HEAD_BYTES,
     TIFF_SIGNATURES,
     FileQuestion,
     kind_by_name,
 )
+from triptych_cli.batch.sources.upright import PageTurner
 from triptych_cli.batch.sources.walk import walk
 from triptych_cli.batch.upload import FileStamp, Upload
 
@@ -43,8 +44,9 @@ class FolderSource:
         per_page: bool,
         left_out: Sequence[Path],
         follow_links: bool,
+        upright: bool = False,
     ) -> None:
-        self.options: object = [question.identity(), pages, per_page]
+        self.options: object = [question.identity(), pages, per_page, *["upright"] * upright]
         self.max_tokens = question.max_tokens
         self.question = question
         self.skipped: list[str] = []  # each with its reason
@@ -55,6 +57,7 @@ class FolderSource:
         self._left_out = [path.stat() for path in left_out if os.access(path, os.F_OK)]
         self._readers = ReaderPool(READER_SECONDS)
         self._cutting = asyncio.Semaphore(os.cpu_count() or 1)  # each reader holds the whole file
+        self._turner = PageTurner(self._readers) if upright else None
 
     async def items(self) -> AsyncIterator[BatchItem]:
         is_folder = self._root.is_dir()
@@ -83,16 +86,27 @@ class FolderSource:
             kind = _kind_of(item.path, file.read(HEAD_BYTES))
             digest = item.digest or await _digest(file)
             around = partial(_upload, self._question_for(item), digest)
-            if not (item.page and stamp.size > SMALL_DOCUMENT_BYTES):
-                pages = str(item.page or self._pages)
-                yield around(file, stamp, kind, pages)
+            content = await self._rewritten(item, kind, stamp)
+            if not content:
+                yield around(file, stamp, kind, self._choice(item))
                 return
-            with TemporaryFile(buffering=0) as scratch:
-                if await self._write_page(item.path, item.page, scratch):
-                    stamp.check(file)
-                    yield around(scratch, FileStamp.of(scratch), kind, "")
-                else:
-                    yield around(file, stamp, kind, str(item.page))
+            stamp.check(file)
+            with TemporaryFile() as scratch:
+                scratch.write(content)
+                scratch.flush()
+                del content  # it stays on disk while the request waits
+                yield around(scratch, FileStamp.of(scratch), kind, "")
+
+    async def page_texts(self, item: BatchItem) -> list[str]:
+        """The text layer of each page that the item stands for. Only a PDF has any."""
+        async with self._cutting:
+            with suppress(TriptychError, OSError):
+                if kind_by_name(item.path) in ("document", None):
+                    return await self._readers.call(read_texts, item.path, self._choice(item))
+        return []
+
+    def _choice(self, item: BatchItem) -> str:
+        return str(item.page or self._pages)
 
     def _wants(self, path: str, name: str) -> bool:
         return True
@@ -100,13 +114,19 @@ class FolderSource:
     def _question_for(self, item: BatchItem) -> FileQuestion:
         return self.question
 
-    async def _write_page(self, path: str, page: int, scratch: IO[bytes]) -> bool:
-        """Write a file that holds this page alone, if one can be made that looks the same."""
+    async def _rewritten(self, item: BatchItem, kind: str, stamp: FileStamp) -> bytes | None:
+        """A file of the item's pages alone, if some had to be turned, or if that is far smaller."""
+        turner = self._turner if kind in ("document", "image") else None
+        is_large = item.page and stamp.size > SMALL_DOCUMENT_BYTES
+        if not (turner or is_large):
+            return None
         async with self._cutting:
-            with suppress(TriptychError, OSError):  # the gateway then gets the whole file
-                if content := await self._readers.call(cut_page, path, page):
-                    return scratch.write(content) == len(content)
-        return False
+            with suppress(TriptychError):  # the gateway then gets the file, and names its fault
+                if turner and (turned := await turner.turn(item.path, self._choice(item))):
+                    return turned
+                if is_large and item.page:
+                    return await self._readers.call(cut_page, item.path, item.page)
+        return None
 
     async def _pages_of(self, item: BatchItem) -> AsyncIterator[BatchItem]:
         """A document's pages. Any other file, and a document that cannot be read, is one item."""

@@ -1,4 +1,4 @@
-"""Counts a document's pages, and cuts one out. Call these functions through a `ReaderPool`.
+"""Counts a document's pages, reads them, and cuts one out. Call these through a `ReaderPool`.
 
 Sending a whole file once for each of its pages would cost the square of its length.
 """
@@ -42,6 +42,13 @@ def list_pages(path: str, choice: str) -> list[int]:
     return sorted(set(select_pages(choice, count, MOST_PAGES)))
 
 
+def read_texts(path: str, choice: str) -> list[str]:
+    if not pdf.is_pdf(_head(path)):
+        return []
+    file = open_pdf(path)
+    return list(file.read_text(select_pages(choice, file.count_pages(), MOST_PAGES)).values())
+
+
 def cut_page(path: str, number: int) -> bytes | None:
     """A smaller file that has this page alone, with the same pixels, if one can be made."""
     try:
@@ -55,8 +62,7 @@ def cut_page(path: str, number: int) -> bytes | None:
 def _cut_pdf(path: str, number: int) -> bytes | None:
     """A page can depend on the rest of its file, by a form or a hidden layer, so this compares."""
     scale = DEFAULT_PDF_DPI / pdf.POINTS_PER_INCH
-    status = Path(path).stat()
-    whole = _open_pdf(path, (status.st_ino, status.st_size, status.st_ctime_ns))
+    whole = open_pdf(path)
     [(_, size)] = whole.measure(str(number), 1)
     if math.prod(size) * scale**2 > DEFAULT_MAX_PIXELS:
         return None
@@ -69,6 +75,12 @@ def _cut_pdf(path: str, number: int) -> bytes | None:
         for each, page in [(cut, 1), (whole, number)]
     )
     return content if cut.measure("", 1) == [(1, size)] and one == other else None
+
+
+def open_pdf(path: str) -> PdfFile:
+    """A reader keeps the last one open, for its next page."""
+    status = Path(path).stat()
+    return _open_pdf(path, (status.st_ino, status.st_size, status.st_ctime_ns))
 
 
 @lru_cache(maxsize=1)

@@ -54,7 +54,7 @@ class FileQuestion:
     seed: int | None
     mm_processor_kwargs: dict[str, Any] | None
     skip_special_tokens: bool
-    dpi: int | None = None
+    file_fields: dict[str, Any] | None = None  # other fields of a document's part
     more: dict[str, Any] | None = None  # other fields of the body
 
     def body(self, parts: list[ContentPart]) -> dict[str, Any]:
@@ -82,8 +82,8 @@ class FileQuestion:
     def around_file(self, kind: str, pages: str) -> tuple[bytes, bytes]:
         """The body's JSON before a file's base64, and after it."""
         part = PARTS[kind](self.detail, pages)
-        if kind == "document" and self.dpi:
-            part["file"]["dpi"] = self.dpi
+        if kind == "document":
+            part["file"] |= self.file_fields or {}
         text = json.dumps(self.body([part]))
         # The file comes first in its message, and no quote in the user's own text is bare.
         part_start = text.index('{"role": "user"')

@@ -15,7 +15,13 @@ def streamed_choice(response: pb.GenerateResponse, with_logprobs: bool) -> dict[
         "logprobs": logprobs,
         "finish_reason": finish_name(response.finish_reason) if response.finish_reason else None,
         "delta": _delta(response),
+        **confidence_field(response),
     }
+
+
+def confidence_field(response: pb.GenerateResponse) -> dict[str, Any]:
+    values = dict(sorted(response.field_confidence.items()))
+    return {"field_confidence": values} if values else {}
 
 
 def _delta(response: pb.GenerateResponse) -> dict[str, Any]:

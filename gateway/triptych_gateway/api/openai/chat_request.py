@@ -72,6 +72,7 @@ class ChatRequest(FormatFields, SamplingFields):
         "reasoning_effort",
         "thinking_token_budget",
         "repetition_detection",
+        "field_confidence",
     )
 
     messages: list[ChatMessage] = Field(fail_fast=True)
@@ -94,6 +95,7 @@ class ChatRequest(FormatFields, SamplingFields):
     skip_special_tokens: bool | None = None
     prediction: PredictedContent | None = None
     repetition_detection: RepetitionOptions | None = None
+    field_confidence: bool | None = None
     vllm_xargs: VllmExtras | None = None
 
     @property
@@ -135,6 +137,7 @@ class ChatRequest(FormatFields, SamplingFields):
             skip_special_tokens=self.skip_special_tokens is not False,
             mm_processor_kwargs=read_processor_options(self.mm_processor_kwargs),
             repetition_detection=pb.RepetitionDetection(**dict(self.repetition_detection or {})),
+            field_confidence=bool(self.field_confidence),
         )
 
     def _template_variables(self) -> str:

@@ -14,6 +14,7 @@ WITHOUT_EFFECT = ("stream_options", "prediction")  # on an answer
 CHAT_OPTIONS: dict[str, list[Any]] = {
     **{name: [] for name in ChatRequest.model_fields if name not in WITHOUT_EFFECT},
     **unsupported.IN_REQUEST,
+    "field_confidence": [False],
     "logprobs": [False],
     "n": [1],
     "repetition_detection": [{}],

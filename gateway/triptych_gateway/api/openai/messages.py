@@ -85,13 +85,14 @@ class File(JsonObject):
     """Where a document is, and which of its pages to read. Its content says what kind it is."""
 
     unsupported = unsupported.IN_FILE
-    easily_mistyped = ("pages",)
+    easily_mistyped = ("pages", "text_layer")
 
     file_data: str | None = None
     file_url: str | None = None
     pages: str | StrictInt | None = None
     dpi: int | None = Field(None, gt=0, le=MOST_PDF_DPI)
     detail: Literal["auto", "low", "high", "original"] | None = None
+    text_layer: bool | None = None
 
     def write_to(self, part: pb.Part) -> None:
         source = self.file_data or self.file_url
@@ -99,6 +100,7 @@ class File(JsonObject):
             raise InvalidRequest("a file needs either `file_data` or `file_url`")
         part.document.url = as_url(source) if self.file_data else source
         part.document.pages = "" if self.pages is None else str(self.pages)
+        part.document.text_layer = bool(self.text_layer)
         part.document.dpi = self.dpi or 0
         part.document.detail = DETAILS[self.detail or "auto"]
 

@@ -113,7 +113,8 @@ IN_IMAGE: dict[str, list[Any]] = {
     "resized_width": [],
 }
 IN_FILE: dict[str, list[Any]] = {**IN_IMAGE, "dpi": [], "file_id": [], "page_range": []}
-BESIDE_FILE: dict[str, list[Any]] = {"detail": ["auto"], "dpi": [], "pages": []}  # they go inside
+# These belong inside it.
+BESIDE_FILE: dict[str, list[Any]] = {"detail": ["auto"], "dpi": [], "pages": [], "text_layer": [False]}
 # A video is sampled by the request's `mm_processor_kwargs`, and a file is always read whole.
 IN_MEDIA: dict[str, list[Any]] = {
     **IN_IMAGE,

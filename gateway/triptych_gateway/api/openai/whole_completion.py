@@ -25,6 +25,7 @@ class _GatheredChoice:
     text: StringIO = field(default_factory=StringIO)
     logprobs: bytearray = field(default_factory=bytearray)  # the items of a JSON array
     finish_reason: str = ""
+    confidence: dict[str, Any] = field(default_factory=dict)
     reasoning: StringIO = field(default_factory=StringIO)
     calls: list[pb.ToolCall] = field(default_factory=list)
 
@@ -57,6 +58,7 @@ class WholeCompletion:
         choice.calls += response.tool_calls
         if response.finish_reason:
             choice.finish_reason = finish_name(response.finish_reason)
+            choice.confidence = chat_json.confidence_field(response)
         if self._with_logprobs:
             for token in response.tokens:
                 separator = b"," if choice.logprobs else b""
@@ -83,7 +85,7 @@ class WholeCompletion:
         for index, choice in sorted(self._choices.items()):
             message = choice.message()
             fields = {"index": index, "finish_reason": choice.finish_reason, "message": message}
-            yield (b"," if index else b"") + _open_object(fields)
+            yield (b"," if index else b"") + _open_object(fields | choice.confidence)
             if self._with_logprobs:
                 yield from (b'"logprobs":{"content":[', choice.logprobs, b"]}}")
             else:

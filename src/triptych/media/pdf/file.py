@@ -25,6 +25,7 @@ from triptych.media.pdf.fonts import BorrowedLetters, embed_host_fonts
 from triptych.media.pdf.layers import Layers
 from triptych.media.pdf.text import as_paragraphs, page_text
 
+MOST_TEXT_CHARACTERS = 2**21
 START_OF_CONTENT = re.compile(rb"\d\s+obj\b|\bxref\b")
 
 
@@ -78,6 +79,17 @@ class PdfFile:
             with closing(self.document[number - 1]) as page:
                 texts[number] = as_paragraphs(page_text(page, characters))
             characters -= len(texts[number])
+        return texts
+
+    @_refusing_damage()
+    def read_text(self, numbers: list[int]) -> dict[int, str]:
+        """The pages' whole text layers, line by line."""
+        texts, room = {}, MOST_TEXT_CHARACTERS
+        for number in numbers:
+            with closing(self.document[number - 1]) as page:
+                texts[number] = page_text(page, 2 * MOST_TEXT_CHARACTERS)
+            if (room := room - len(texts[number])) < 0:
+                raise InvalidRequest(f"its text layer has over {MOST_TEXT_CHARACTERS} characters")
         return texts
 
     @_refusing_damage()

@@ -1,0 +1,1 @@
+"""A batch's answers as a spreadsheet, with the doubtful values marked."""
