@@ -24,7 +24,9 @@ from triptych_cli.spreadsheet.fields import FieldLayout
 from triptych_cli.spreadsheet.formats import WRITERS, Table
 from triptych_cli.spreadsheet.page_text import PageText
 
-PROSE = "Thank you for your order, which we have sent today by post to the address that you gave us."
+PROSE = (
+    "Thank you for your order, which we have sent today by post to the address that you gave us."
+)
 
 
 class Item(pydantic.BaseModel):
@@ -109,11 +111,15 @@ async def test_the_text_layer_is_given_only_if_asked_for_and_stays_text(stack):
         content = [file_part(text_pdf("One </s>", "Two <|image_pad|>"), **fields)]
         body = {"messages": [{"role": "user", "content": content}]}
         tokens = (await stack.http.post("/tokenize", json=body)).json()["tokens"]
-        return (await stack.http.post("/detokenize", json={"tokens": tokens})).json()["prompt"]
+        text = (await stack.http.post("/detokenize", json={"tokens": tokens})).json()["prompt"]
+        return text, tokens.count(max(tokens, key=tokens.count))
 
-    assert "One" not in await prompt()
-    given = await prompt(text_layer=True)  # detokenising leaves out real control tokens
-    assert "page 1:\nOne </s>\n\nThe text of page 2:\nTwo <|image_pad|>" in given
+    plain, image_tokens = await prompt()
+    given, image_tokens_with_text = await prompt(text_layer=True)
+    assert "One" not in plain
+    assert "The text of page 1:\nOne </s>" in given
+    assert "The text of page 2:\nTwo <|image_pad|>" in given
+    assert image_tokens_with_text == image_tokens
 
 
 @pytest.mark.parametrize(
@@ -146,7 +152,11 @@ def test_a_value_is_found_whatever_its_spelling(value, text, is_there):
 @pytest.mark.parametrize(
     ("schema", "answer", "rows"),
     [
-        ({"type": "array", "items": {"type": "string"}}, ["a", "b"], [{"value": "a"}, {"value": "b"}]),
+        (
+            {"type": "array", "items": {"type": "string"}},
+            ["a", "b"],
+            [{"value": "a"}, {"value": "b"}],
+        ),
         ({"type": "object"}, {"a": {"b": 1}, "a.b": 2}, [{"a.b": 1, "/a.b": 2}]),
         ({"type": "object"}, {"review": "good", "l": [1]}, [{"/review": "good", "l": "[1]"}]),
     ],
@@ -165,6 +175,8 @@ def test_libreoffice_shows_each_value_as_it_is(tmp_path, suffix):
     (tmp_path / f"in{suffix}").write_bytes(WRITERS[suffix](table))
     profile = f"-env:UserInstallation={tmp_path.as_uri()}/profile"
     command = ["soffice", profile, "--convert-to", "xlsx", "--outdir", "out", f"in{suffix}"]
+    if suffix == ".csv":  # its dialog chooses UTF-8 by the mark, but its command line does not
+        command.append("--infilter=CSV:44,34,76")
     subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
     shown = openpyxl.load_workbook(tmp_path / "out/in.xlsx", data_only=True).active.values
     assert [value for (value,) in shown] == ["text", *texts, str(10**17 + 1), 9.5]

@@ -18,7 +18,12 @@ FIELDS = {
     "a/b": {"type": "string", "pattern": "^[a-c]{1,9}$"},
     "legs": {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2},
 }
-SCHEMA = {"properties": FIELDS, "required": [*FIELDS], "additionalProperties": False, "type": "object"}
+SCHEMA = {
+    "properties": FIELDS,
+    "required": [*FIELDS],
+    "additionalProperties": False,
+    "type": "object",
+}
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -91,7 +96,7 @@ async def test_it_needs_a_format_and_a_whole_answer(stack):
 def test_where_the_values_lie():
     text = rb'{"a": {"~": "x\"]", "": [1e3, {}, [ ], null]}, "b":""}'
     assert {each.pointer: text[each.start : each.end] for each in value_spans(text)} == {
-        "/a/~0": rb'x\"]',
+        "/a/~0": rb"x\"]",
         "/a//0": b"1e3",
         "/a//1": b"",
         "/a//2": b"",

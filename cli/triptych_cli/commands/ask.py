@@ -39,7 +39,9 @@ def ask(
             "it chooses from a --file, and there is none", param_hint="--pages"
         )
     processor_options = options.read_processor_kwargs(mm_processor_kwargs)
-    files = [document(options.read_source(source), pages, text_layer=text_layer) for source in file or ()]
+    files = [
+        document(options.read_source(source), pages, text_layer=text_layer) for source in file or ()
+    ]
     images, videos, audios = map(options.read_sources, (image, video, audio))
     messages = [message("system", system)] if system else []
     text = _read_question() if question == "-" else question

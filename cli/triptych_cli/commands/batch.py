@@ -39,7 +39,10 @@ def batch(
         ),
     ],
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="The results, to make or carry on: .xlsx, .csv, or else JSONL.")
+        Path,
+        typer.Option(
+            "--output", "-o", help="The results, to make or carry on: .xlsx, .csv, or else JSONL."
+        ),
     ],
     prompt: Annotated[str | None, typer.Option(help="What to ask about each file.")] = None,
     schema: Annotated[
@@ -68,9 +71,9 @@ def batch(
 ) -> None:
     """Answer every file of a folder, or every line of a batch file. Run it again to carry on."""
     from triptych_cli.batch.job import BatchJob
+    from triptych_cli.batch.reports import RunReport
     from triptych_cli.batch.running import run_job
     from triptych_cli.batch.sources.folder import FolderSource
-    from triptych_cli.batch.reports import RunReport
     from triptych_cli.spreadsheet.fields import FieldLayout
     from triptych_cli.spreadsheet.formats import WRITERS
     from triptych_cli.spreadsheet.report import Spreadsheet, results_path
@@ -119,7 +122,9 @@ def batch(
             no_skip_special_tokens=not skip_special_tokens or None,
         )
     pacing = retry_failed, max_concurrency, wait_seconds
-    raise typer.Exit(run_job(BatchJob(connection, source, folder, results, *pacing, report), output))
+    raise typer.Exit(
+        run_job(BatchJob(connection, source, folder, results, *pacing, report), output)
+    )
 
 
 def check_paths(source: Path, output: Path) -> None:

@@ -44,7 +44,8 @@ Pages = Annotated[
     str, typer.Option(help="The pages to read of each document, such as 2-3 or 1,5-.")
 ]
 TextLayer = Annotated[
-    bool, typer.Option("--text-layer", help="Give the model each PDF page's text beside its pixels.")
+    bool,
+    typer.Option("--text-layer", help="Give the model each PDF page's text beside its pixels."),
 ]
 ProcessorKwargs = Annotated[
     str, typer.Option(help='Options of the model\'s processor, as JSON: {"max_pixels": 1000000}.')

@@ -36,7 +36,9 @@ class FieldLayout:
         self._list = lists[0] if len(lists) == 1 else None
         self._schemas: dict[Keys, dict[str, Any]] = {}
         for keys, leaf in leaves.items():
-            self._schemas |= self._leaves(leaf["items"], keys) if keys == self._list else {keys: leaf}
+            self._schemas |= (
+                self._leaves(leaf["items"], keys) if keys == self._list else {keys: leaf}
+            )
 
     @property
     def names(self) -> list[str]:
@@ -87,7 +89,9 @@ class FieldLayout:
                     schema = self._root
                     for step in reference.split("/")[1:]:
                         schema = schema.get(step) if isinstance(schema, dict) else None
-                case {"anyOf": [only, {"type": "null"}] | [{"type": "null"}, only]} | {"allOf": [only]}:
+                case {"anyOf": [only, {"type": "null"}] | [{"type": "null"}, only]} | {
+                    "allOf": [only]
+                }:
                     schema = only
         return schema if isinstance(schema, dict) else {}
 
@@ -95,6 +99,10 @@ class FieldLayout:
 def column_name(keys: Keys) -> str:
     """Keys that could be taken for another column's are written as a JSON pointer."""
     name = ".".join(keys) if keys else "value"
-    if name in OWN_COLUMNS or any("." in key or "/" in key for key in keys) or "confidence" in keys[1:]:
+    if (
+        name in OWN_COLUMNS
+        or any("." in key or "/" in key for key in keys)
+        or "confidence" in keys[1:]
+    ):
         return "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in keys)
     return name

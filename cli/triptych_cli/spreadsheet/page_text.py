@@ -69,7 +69,9 @@ def _numbers(spelling: str) -> set[Decimal]:
     """Its value with a decimal point, and with a decimal comma, where each makes sense."""
     found = set()
     for point, groups in (".,", ",."):
-        pattern = rf"(\d+|\d{{1,3}}(?:[{groups}' ]\d{{2,3}})*[{groups}' ]\d{{3}})(?:[{point}](\d+))?"
+        pattern = (
+            rf"(\d+|\d{{1,3}}(?:[{groups}' ]\d{{2,3}})*[{groups}' ]\d{{3}})(?:[{point}](\d+))?"
+        )
         if parts := re.fullmatch(pattern, spelling):
             found.add(Decimal(f"{_letters(parts[1])}.{parts[2] or 0}"))
     return found

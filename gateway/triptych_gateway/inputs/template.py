@@ -16,7 +16,6 @@ from triptych.errors import InvalidRequest, StartupError
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.processor import default_chat_template
 from triptych.multimodal.item import MediaItem
-from triptych.protocol.names import modality_name
 from triptych.settings import Limits
 from triptych_gateway.inputs.control_tokens import ESCAPED_MARKS, ControlTokens
 from triptych_gateway.inputs.described_tools import describe_tools, stand_ins

@@ -167,7 +167,9 @@ def message(
     return pb.Message(role=pb.Role.Value(f"ROLE_{role.upper()}"), parts=parts)
 
 
-def document(file: str | os.PathLike[str] | bytes, pages: str = "", dpi: int = 0, text_layer: bool = False) -> pb.Document:
+def document(
+    file: str | os.PathLike[str] | bytes, pages: str = "", dpi: int = 0, text_layer: bool = False
+) -> pb.Document:
     """Some pages of a PDF or a TIFF, such as "2-3", to give among `files`."""
     return pb.Document(pages=pages, dpi=dpi, text_layer=text_layer, **_source(file))
 

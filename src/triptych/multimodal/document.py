@@ -40,7 +40,9 @@ class DocumentProcessor(ImageProcessor):
             return items
         numbers, source = [number for number, _ in sizes], self.file.source
         shows_text = isinstance(source, pb.Document) and source.text_layer
-        texts = await (self.reader.call("read_text", numbers) if shows_text else self._skim(numbers))
+        texts = await (
+            self.reader.call("read_text", numbers) if shows_text else self._skim(numbers)
+        )
         return [
             replace(item, text_layer=texts.get(number, ""), shows_text=shows_text)
             for item, number in zip(items, numbers, strict=True)

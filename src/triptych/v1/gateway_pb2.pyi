@@ -204,6 +204,7 @@ class GenerateRequest(_message.Message):
     THINKING_TOKEN_BUDGET_FIELD_NUMBER: _builtins.int
     REASONING_IN_TEXT_FIELD_NUMBER: _builtins.int
     REPETITION_DETECTION_FIELD_NUMBER: _builtins.int
+    FIELD_CONFIDENCE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """Optional. A name other than the served model's is NOT_FOUND."""
     n: _builtins.int
@@ -228,6 +229,8 @@ class GenerateRequest(_message.Message):
     """The most tokens of reasoning, after which the answer follows. Default, or -1: no limit."""
     reasoning_in_text: _builtins.bool
     """Leaves reasoning in the text, between its delimiters, unless the request has tools."""
+    field_confidence: _builtins.bool
+    """With sampling.format: asks for GenerateResponse.field_confidence."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
         """The turns so far."""
@@ -278,10 +281,11 @@ class GenerateRequest(_message.Message):
         thinking_token_budget: _builtins.int | None = ...,
         reasoning_in_text: _builtins.bool = ...,
         repetition_detection: Global___RepetitionDetection | None = ...,
+        field_confidence: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "add_generation_prompt", b"add_generation_prompt", "mm_processor_kwargs", b"mm_processor_kwargs", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "repetition_detection", b"repetition_detection", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "thinking_token_budget", b"thinking_token_budget", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "add_generation_prompt", b"add_generation_prompt", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "messages", b"messages", "mm_processor_kwargs", b"mm_processor_kwargs", "model", b"model", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "reasoning_effort", b"reasoning_effort", "reasoning_in_text", b"reasoning_in_text", "repetition_detection", b"repetition_detection", "sampling", b"sampling", "separate_reasoning", b"separate_reasoning", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "thinking_token_budget", b"thinking_token_budget", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "add_generation_prompt", b"add_generation_prompt", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "field_confidence", b"field_confidence", "messages", b"messages", "mm_processor_kwargs", b"mm_processor_kwargs", "model", b"model", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "reasoning_effort", b"reasoning_effort", "reasoning_in_text", b"reasoning_in_text", "repetition_detection", b"repetition_detection", "sampling", b"sampling", "separate_reasoning", b"separate_reasoning", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "thinking_token_budget", b"thinking_token_budget", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_generation_prompt: _TypeAlias = _typing.Literal["add_generation_prompt"]  # noqa: Y015
     _WhichOneofArgType__add_generation_prompt: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]  # noqa: Y015
@@ -406,6 +410,26 @@ class GenerateResponse(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class FieldConfidenceEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     TEXT_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     CHOICE_INDEX_FIELD_NUMBER: _builtins.int
@@ -418,6 +442,7 @@ class GenerateResponse(_message.Message):
     STOP_STRING_FIELD_NUMBER: _builtins.int
     SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
     TOOL_CALL_DELTAS_FIELD_NUMBER: _builtins.int
+    FIELD_CONFIDENCE_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """New text. Empty while a character is incomplete, or a stop string may be beginning."""
     choice_index: _builtins.int
@@ -454,6 +479,12 @@ class GenerateResponse(_message.Message):
         Act only on tool_calls: a call that is cut off or invalid never comes there, but as text.
         """
 
+    @_builtins.property
+    def field_confidence(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """If asked for, on the last message of an answer that is whole: the model's probability of each
+        value, by its JSON pointer. For a regex or choices, that of the whole answer, under "".
+        """
+
     def __init__(
         self,
         *,
@@ -469,10 +500,11 @@ class GenerateResponse(_message.Message):
         stop_string: _builtins.str = ...,
         system_fingerprint: _builtins.str = ...,
         tool_call_deltas: _abc.Iterable[_tools_pb2.ToolCall] | None = ...,
+        field_confidence: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["timings", b"timings", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice_index", b"choice_index", "finish_reason", b"finish_reason", "reasoning", b"reasoning", "request_id", b"request_id", "stop_string", b"stop_string", "system_fingerprint", b"system_fingerprint", "text", b"text", "timings", b"timings", "tokens", b"tokens", "tool_call_deltas", b"tool_call_deltas", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice_index", b"choice_index", "field_confidence", b"field_confidence", "finish_reason", b"finish_reason", "reasoning", b"reasoning", "request_id", b"request_id", "stop_string", b"stop_string", "system_fingerprint", b"system_fingerprint", "text", b"text", "timings", b"timings", "tokens", b"tokens", "tool_call_deltas", b"tool_call_deltas", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -503,6 +535,7 @@ class PrepareRequest(_message.Message):
     THINKING_TOKEN_BUDGET_FIELD_NUMBER: _builtins.int
     REASONING_IN_TEXT_FIELD_NUMBER: _builtins.int
     REPETITION_DETECTION_FIELD_NUMBER: _builtins.int
+    FIELD_CONFIDENCE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """Optional. A name other than the served model's is NOT_FOUND."""
     n: _builtins.int
@@ -527,6 +560,8 @@ class PrepareRequest(_message.Message):
     """The most tokens of reasoning, after which the answer follows. Default, or -1: no limit."""
     reasoning_in_text: _builtins.bool
     """Leaves reasoning in the text, between its delimiters, unless the request has tools."""
+    field_confidence: _builtins.bool
+    """Checked, but only Generate applies it."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
         """The turns so far."""
@@ -577,10 +612,11 @@ class PrepareRequest(_message.Message):
         thinking_token_budget: _builtins.int | None = ...,
         reasoning_in_text: _builtins.bool = ...,
         repetition_detection: Global___RepetitionDetection | None = ...,
+        field_confidence: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "add_generation_prompt", b"add_generation_prompt", "mm_processor_kwargs", b"mm_processor_kwargs", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "repetition_detection", b"repetition_detection", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "thinking_token_budget", b"thinking_token_budget", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "add_generation_prompt", b"add_generation_prompt", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "messages", b"messages", "mm_processor_kwargs", b"mm_processor_kwargs", "model", b"model", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "reasoning_effort", b"reasoning_effort", "reasoning_in_text", b"reasoning_in_text", "repetition_detection", b"repetition_detection", "sampling", b"sampling", "separate_reasoning", b"separate_reasoning", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "thinking_token_budget", b"thinking_token_budget", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "add_generation_prompt", b"add_generation_prompt", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "field_confidence", b"field_confidence", "messages", b"messages", "mm_processor_kwargs", b"mm_processor_kwargs", "model", b"model", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "reasoning_effort", b"reasoning_effort", "reasoning_in_text", b"reasoning_in_text", "repetition_detection", b"repetition_detection", "sampling", b"sampling", "separate_reasoning", b"separate_reasoning", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "thinking_token_budget", b"thinking_token_budget", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_generation_prompt: _TypeAlias = _typing.Literal["add_generation_prompt"]  # noqa: Y015
     _WhichOneofArgType__add_generation_prompt: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]  # noqa: Y015

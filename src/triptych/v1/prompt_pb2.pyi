@@ -324,6 +324,7 @@ class Document(_message.Message):
     DETAIL_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
     DPI_FIELD_NUMBER: _builtins.int
+    TEXT_LAYER_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """The bytes of its file. Recognised by content."""
     url: _builtins.str
@@ -334,6 +335,8 @@ class Document(_message.Message):
     """The pages to read, from 1, such as "2-3", "5-" or "1,4-6". Default: all."""
     dpi: _builtins.int
     """The resolution at which a PDF is rendered, up to 2400. Default: the gateway's --pdf-dpi."""
+    text_layer: _builtins.bool
+    """Whether the model is also given each PDF page's text, after its pixels. It may be hidden text."""
     def __init__(
         self,
         *,
@@ -342,10 +345,11 @@ class Document(_message.Message):
         detail: Global___ImageDetail.ValueType = ...,
         pages: _builtins.str = ...,
         dpi: _builtins.int = ...,
+        text_layer: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "source", b"source", "url", b"url"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "detail", b"detail", "dpi", b"dpi", "pages", b"pages", "source", b"source", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "detail", b"detail", "dpi", b"dpi", "pages", b"pages", "source", b"source", "text_layer", b"text_layer", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["data", "url"]  # noqa: Y015
     _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015

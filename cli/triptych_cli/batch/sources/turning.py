@@ -32,6 +32,10 @@ def previews(path: str, choice: str) -> list[bytes]:
         return list(map(_preview, pages))
 
 
+def turned_preview(preview: bytes, angle: int) -> bytes:
+    return _as_png(Image.open(io.BytesIO(preview)).rotate(-angle, expand=True))
+
+
 def turned(path: str, choice: str, angles: list[int]) -> bytes:
     """The chosen pages, each turned clockwise by its angle, with no loss."""
     file = io.BytesIO()
@@ -54,7 +58,11 @@ def _preview(page: Image.Image) -> bytes:
     scale = min(math.sqrt(PREVIEW_PIXELS / (page.width * page.height)), 2)
     paper = Image.new("RGBA", page.size, "white")
     grey = ImageOps.scale(Image.alpha_composite(paper, page.convert("RGBA")).convert("L"), scale)
-    grey.save(png := io.BytesIO(), "PNG", compress_level=1)
+    return _as_png(grey)
+
+
+def _as_png(page: Image.Image) -> bytes:
+    page.save(png := io.BytesIO(), "PNG", compress_level=1)
     return png.getvalue()
 
 

@@ -114,7 +114,12 @@ IN_IMAGE: dict[str, list[Any]] = {
 }
 IN_FILE: dict[str, list[Any]] = {**IN_IMAGE, "dpi": [], "file_id": [], "page_range": []}
 # These belong inside it.
-BESIDE_FILE: dict[str, list[Any]] = {"detail": ["auto"], "dpi": [], "pages": [], "text_layer": [False]}
+BESIDE_FILE: dict[str, list[Any]] = {
+    "detail": ["auto"],
+    "dpi": [],
+    "pages": [],
+    "text_layer": [False],
+}
 # A video is sampled by the request's `mm_processor_kwargs`, and a file is always read whole.
 IN_MEDIA: dict[str, list[Any]] = {
     **IN_IMAGE,
