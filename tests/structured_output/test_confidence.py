@@ -77,7 +77,7 @@ async def test_through_a_failover(stack):
 
 async def test_after_reasoning_and_for_a_choice(tiny, tmp_path):
     async with scripted_stack(tiny, tmp_path, "json") as stack:
-        stack.say(thought_text("json", '{"b": 2}') + '{"a": [], "n": -1.5}')
+        stack.say(thought_text("json", '{"b": 2}').rstrip() + '{"a": [], "n": -1.5}')
         options = {"field_confidence": True, "separate_reasoning": True, "max_tokens": 99}
         answer = await stack.client.generate(HI, json_object=True, **options)
         assert answer.field_confidence == pytest.approx({"/a": 1, "/n": 1})
