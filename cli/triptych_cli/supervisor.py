@@ -71,6 +71,8 @@ class Supervisor:
         self.children: list[Child] = []
         keyed = with_api_key(settings, settings.host)
         self.made_up_key = None if settings.api_key else keyed.api_key
+        if settings.api_keys and not settings.api_key:  # for our own calls, and told to nobody
+            keyed = keyed.model_copy(update={"api_key": secrets.token_hex(16)})
         # A key on the gateway would be worth little beside open workers.
         token = settings.worker_token or (keyed.api_key and secrets.token_hex(16))
         self._settings = keyed.model_copy(update={"worker_token": token})

@@ -34,6 +34,8 @@ def running_stack(settings: UpSettings) -> Iterator[Supervisor]:
     for number in (*STOP_SIGNALS, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, requests)
+    if settings.lora_modules or settings.allowed_lora_path:
+        settings = settings.model_copy(update={"enable_lora": True})
     _check_backend(settings)
     # Every service gets this commit, so a branch that moves cannot change one that restarts.
     commit = _download(settings)
@@ -77,10 +79,13 @@ def _download(settings: UpSettings) -> str | None:
     quieten_libraries()
     gc.disable()  # it would slow the imports
     from triptych.models.checkpoint import Checkpoint
+    from triptych_gateway.fleet.adapter_files import adapter_folder, named_paths
 
     console.print(f"Fetching {settings.model}")
     checkpoint = Checkpoint.from_settings(settings)
-    backend_spec(settings).check_checkpoint(checkpoint)
+    backend_spec(settings).check_checkpoint(checkpoint, settings)
+    for name, path in named_paths(settings.lora_modules).items():
+        adapter_folder(name, path)  # the services download nothing
     adapter_files = [checkpoint.adapter.weights_file] if checkpoint.adapter else []
     size = sum(file.stat().st_size for file in [*adapter_files, *checkpoint.weight_files])
     gc.enable()

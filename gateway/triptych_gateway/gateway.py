@@ -1,12 +1,13 @@
 """All that the gateway can do, apart from how it is asked."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import replace
 from functools import partial
 
 from triptych import v1 as pb
-from triptych.errors import ContextLengthExceeded, Unavailable
+from triptych.errors import CacheMiss, ContextLengthExceeded, Unavailable
 from triptych.media.sources import Attachment
 from triptych.models.checkpoint import Checkpoint
 from triptych.multimodal.messages import only_item
@@ -16,7 +17,11 @@ from triptych.rpc.admission import Reservation
 from triptych.rpc.tasks import BackgroundTasks
 from triptych.settings import FrontSettings
 from triptych.telemetry.requests import current_request
+from triptych_gateway.callers.keys import CallerKeys
+from triptych_gateway.callers.quotas import Quotas, TokenBucket
+from triptych_gateway.catalog import ChosenModel, ModelCatalog
 from triptych_gateway.fleet.fleet import Fleet
+from triptych_gateway.fleet.link_speeds import measure_links
 from triptych_gateway.fleet.needs import WorkerNeeds
 from triptych_gateway.fleet.replica import STAGES
 from triptych_gateway.inputs.preparer import Preparer
@@ -47,6 +52,8 @@ class Gateway:
     ) -> None:
         self._siblings = siblings
         self.fleet = fleet
+        self.keys = CallerKeys(settings)
+        self._quotas = Quotas(siblings)
         self.queues = RequestQueues(settings, fleet, siblings)
         self.active_requests = 0
         self.is_draining = False
@@ -67,12 +74,11 @@ class Gateway:
         self._detokenizer = Detokenizer(checkpoint)
         self.raw_tokenizer = RawTokenizer(checkpoint)
         self._router = Router(fleet, settings.recovery_seconds)
-        self.model_names = self._preparer.model_names
-        self.check_model = self._preparer.check_model
+        own_template = checkpoint.family.processor.chat_template
+        templates = {self._preparer.chat_template, str(own_template)}
+        self.models = ModelCatalog(settings, templates, fleet, self.keys)
         self._pipeline = Pipeline(
-            model_name=self.model_names[0],
             system_fingerprint=self._preparer.system_fingerprint,
-            prepare=self._prepare,
             queues=self.queues,
             recovery=Recovery(self._router, settings),
             detokenizer=self._detokenizer,
@@ -87,8 +93,10 @@ class Gateway:
             await self._preparer.warm_up(memory)
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[pb.GenerateResponse]:
-        with self._under_way():
-            async with aclosing(self._pipeline.generate(request)) as responses:
+        async with self._under_way(request.model) as (model, bucket):
+            request = replace(request, model=model.name)
+            prepare = partial(self._prepare, request, model)
+            async with aclosing(self._pipeline.generate(request, prepare, bucket)) as responses:
                 async for response in responses:
                     yield response
 
@@ -98,8 +106,9 @@ class Gateway:
 
     async def prepare(self, request: GenerationRequest) -> PreparedRequest:
         """Checks a request in full, without calling a worker."""
+        model = await self.models.choose(request.model)
         with self.queues.memory.reserve() as memory:
-            prepared = await self._prepare(request, memory)
+            prepared = await self._prepare(request, model, memory)
             await self._preparer.verify_images(prepared, memory)
             return prepared
 
@@ -108,18 +117,32 @@ class Gateway:
 
         It may be past the context, since clients count tokens to learn how much to trim.
         """
+        await self.models.choose(request.model)
         with self.queues.memory.reserve() as memory:
             prepared = await self._preparer.prepare(request, ENDLESS_CONTEXT, memory)
             return prepared.prompt.token_ids
 
-    async def embed(self, source: Attachment, options: pb.ProcessorOptions) -> bytes:
+    async def embed(self, source: Attachment, options: pb.ProcessorOptions, model: str) -> bytes:
         """The embeddings of an image, a video or audio, as a file that can stand in for it."""
-        with self._under_way(), self.queues.memory.reserve() as memory:
-            item = only_item(await self._preparer.load_images([source], options, memory))
-            current_request().is_admitted = True
-            needs = WorkerNeeds(encoder=True)
-            encoder = await self._router.least_busy_encoder(needs, item.placeholders.rows)
-            return await encoder.export(item)
+        record = current_request()
+        async with self._under_way(model) as (chosen, bucket):
+            with self.queues.memory.reserve() as memory:
+                item = only_item(await self._preparer.load_images([source], options, memory))
+                bucket.spend(rows := item.placeholders.rows)
+                record.is_admitted, record.figures["prompt_tokens"] = True, rows
+                needs = WorkerNeeds(encoder=True, adapter=chosen.adapter)
+                encoder = await self._router.least_busy_encoder(needs, rows)
+                with suppress(CacheMiss):  # it has let the adapter go, and is now sent it again
+                    return await encoder.export(item, record.caller_name or "")
+                return await encoder.export(item, record.caller_name or "")
+
+    async def clear_caches(self) -> int:
+        self.keys.check_admin()
+        return await self.fleet.clear_caches()
+
+    async def measure_links(self) -> list[pb.Link]:
+        self.keys.check_admin()
+        return await measure_links(self.fleet.replicas())
 
     async def count_pages(self, document: bytes) -> int:
         with self.queues.memory.reserve() as memory:
@@ -136,10 +159,13 @@ class Gateway:
 
     async def status(self) -> pb.StatusResponse:
         workers = await self.fleet.statuses()
+        if not self.keys.current().admin:
+            workers = list(map(_without_load, workers))
         problem = self.problem()
         fingerprints = map(self._preparer.system_fingerprint, self.fleet.models())
         return pb.StatusResponse(
-            model=self.model_names[0],
+            model=self.models.default_name,
+            models=await self.models.listing(),
             ready=not problem,
             problem=problem,
             workers=workers,
@@ -152,21 +178,37 @@ class Gateway:
         await self.fleet.refresh()
         return self.metrics.exposition(await self._siblings.reports() if self._siblings else [])
 
-    @contextmanager
-    def _under_way(self) -> Iterator[None]:
+    @asynccontextmanager
+    async def _under_way(self, model: str) -> AsyncIterator[tuple[ChosenModel, TokenBucket]]:
         """Admits a request that needs workers, and makes a drain wait for it."""
         if self.refuses_requests:
             raise Unavailable("the server is stopping, and takes no new requests")
         self.active_requests += 1
         try:
-            yield
+            record, chosen = current_request(), await self.models.choose(model)
+            record.model = chosen.name
+            with self._quotas.running(record.caller_name or "", self.keys.current()) as bucket:
+                yield chosen, bucket
         finally:
             self.active_requests -= 1
 
-    async def _prepare(self, request: GenerationRequest, memory: Reservation) -> PreparedRequest:
+    async def _prepare(
+        self, request: GenerationRequest, model: ChosenModel, memory: Reservation
+    ) -> PreparedRequest:
         try:
-            return await self._preparer.prepare(request, self.fleet.context_tokens(), memory)
+            prepared = await self._preparer.prepare(request, self.fleet.context_tokens(), memory)
         except ContextLengthExceeded as error:
             if self.fleet.is_context_reduced():
                 raise Unavailable(f"a worker that holds more tokens is away: {error}") from None
             raise
+        prepared.prompt.caller = current_request().caller_name or ""
+        if model.adapter:
+            prepared.prompt.adapter.CopyFrom(model.adapter.message)
+        return replace(prepared, adapter=model.adapter)
+
+
+def _without_load(worker: pb.WorkerStatus) -> pb.WorkerStatus:
+    """A worker's counts would show one caller what the others are doing."""
+    info = pb.WorkerInfo(model=worker.info.model, capabilities=worker.info.capabilities)
+    worker.info.CopyFrom(info)
+    return worker

@@ -35,6 +35,12 @@ class GatewayMetrics:
         )
         self.tokens = self._counter("tokens", "Prompt, cached and completion tokens.", "kind")
         self.completion_tokens = self.tokens.labels("completion")
+        self._caller_requests = self._counter(
+            "usage_requests", "Finished requests for a model.", "caller", "model", "code"
+        )
+        self._caller_tokens = self._counter(
+            "usage_tokens", "The tokens of finished requests.", "caller", "model", "kind"
+        )
         self.active = self._gauge("active_requests", "Requests in progress.", "stage")
         self.workers = self._gauge("healthy_workers", "Workers that can be used.", "stage")
         self.backlog = self._gauge(
@@ -48,6 +54,12 @@ class GatewayMetrics:
             self._requests.labels(code).inc()
             if code not in ("OK", "CANCELLED"):
                 self._errors.labels(request.failed_stage, code).inc()
+        if request.model:
+            labels = request.caller_name or "", request.model
+            self._caller_requests.labels(*labels, code).inc()
+            for kind in ("prompt", "cached", "completion") if request.is_admitted else ():
+                tokens = request.figures.get(f"{kind}_tokens", 0)
+                self._caller_tokens.labels(*labels, kind).inc(tokens)
 
     def report(self) -> Report:
         return {

@@ -43,6 +43,7 @@ async def serve(
     await gateway.warm_up()
     app = create_app(gateway, settings)
     server.add(GatewayService(gateway))
+    server.calls.identify = gateway.keys.identify
     server.calls.on_end = gateway.metrics.count_request
     await server.set_healthy(False)
     if siblings and siblings.index == 0:
@@ -55,6 +56,8 @@ async def serve(
         gateway.http_port = int(url.rpartition(":")[2])
         await server.start(settings.grpc_port)
         server.tasks.spawn(fleet.watch(server.set_healthy))
+        server.tasks.spawn(gateway.models.check_fixed())
+        server.tasks.spawn(gateway.models.keep_in_step())
         logger.info("serving on %s and, for gRPC, %s", url, server.address)
         try:
             yield RunningGateway(server, url, fleet, gateway.cut_answers)

@@ -24,11 +24,15 @@ class Siblings:
     index: int  # 0 for the first, which starts the others
     count: int
 
-    def tally(self, name: str) -> Tally:
-        """A total over all the processes, in shared memory."""
+    def tally(self, name: str, is_one_cell: bool = False) -> Tally:
+        """A total over all the processes, in shared memory.
+
+        With one cell, two additions at the same instant may count as one.
+        """
         with (self.folder / name).open("a+b") as file:
             file.truncate(self.count * CELL_BYTES)
-            return Tally(memoryview(mmap.mmap(file.fileno(), 0)).cast("q"), self.index)
+            cells = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
+        return Tally(cells, 0 if is_one_cell else self.index)
 
     @asynccontextmanager
     async def reporting(self, report: Callable[[], Any]) -> AsyncIterator[None]:

@@ -61,7 +61,7 @@ class NotFound(TriptychError):
 
 
 class CacheMiss(TriptychError):
-    """The request counted on a cached prefix that is not there. Send it in full."""
+    """The request counted on a cached prefix, or on an adapter, that the worker does not hold."""
 
     code = "OUT_OF_RANGE"
 
@@ -107,9 +107,18 @@ class Cancelled(TriptychError):
 
 
 class Overloaded(TriptychError):
-    """A queue is full. Send the request again after `RETRY_AFTER_SECONDS`."""
+    """A queue is full. Send the request again after `retry_after_seconds`."""
 
     code = "RESOURCE_EXHAUSTED"
+    retry_after_seconds = RETRY_AFTER_SECONDS
+
+
+class OverQuota(Overloaded):
+    """The caller is past a limit of its own, however idle the server is."""
+
+    def __init__(self, message: str, retry_after_seconds: int = RETRY_AFTER_SECONDS) -> None:
+        super().__init__(message)
+        self.retry_after_seconds = retry_after_seconds
 
 
 class Abandoned(TriptychError):

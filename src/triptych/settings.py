@@ -14,6 +14,7 @@ LEAST_QUEUED_TOKENS = 65536
 DEFAULT_MAX_PIXELS = 8192 * 8192
 DEFAULT_PDF_DPI = 144
 MOST_PDF_DPI = 2400
+DEFAULT_MAX_LORAS = 16
 
 
 def _split_commas(value: object) -> object:
@@ -188,8 +189,14 @@ class FrontSettings(MediaSettings, ServiceSettings):
     """The most tokens for one image or page. A larger one is read at a lower resolution."""
     pdf_dpi: int = Field(DEFAULT_PDF_DPI, gt=0, le=MOST_PDF_DPI)
     """The resolution at which a PDF's pages are rendered."""
+    lora_modules: Repeated = ()
+    """NAME=PATH: a LoRA adapter's folder or hub name, which a request's model may choose."""
+    allowed_lora_path: Path | None = None
+    """The folder from which an admin may load adapters at run time. By default there is none."""
     api_key: str | None = None
     """The bearer token that both fronts demand. Beyond loopback, one is made up by default."""
+    api_keys: Path | None = None
+    """A TOML file with each caller's key, models and limits. A change needs no restart."""
     no_api_key: bool = False
     """Listen beyond loopback without a key, open to anyone who can reach the ports."""
     allowed_hosts: HostPatterns = []
@@ -252,6 +259,8 @@ class ComputeSettings(Settings):
     """Whether a tensor's owner writes it or its consumer reads it. read is refused over TCP."""
     step_timeout_seconds: float = Field(600, ge=1)
     """A worker exits when one forward pass takes longer than this."""
+    max_cpu_loras: int = Field(64, gt=0)
+    """The adapters that a worker keeps in host memory. A gateway sends it any other again."""
 
 
 class EmbeddingPoolSettings(Settings):
@@ -292,6 +301,12 @@ class EngineSettings(Settings):
     """The KV pool's size, in place of the share. On a CPU, at most 20480 by default."""
     max_batch_size: int = Field(256, gt=0)
     """The most sequences that run at once."""
+    max_loras: int = Field(DEFAULT_MAX_LORAS, gt=0)
+    """The most adapters on the device, and so in one step. Requests for others wait their turn."""
+    enable_lora: bool = False
+    """On SGLang, make room for adapters. `up` does so if it may have any, and HF always does."""
+    max_lora_rank: int = Field(64, gt=0)
+    """On SGLang, the highest rank that an adapter may have."""
     max_tail_tokens: int = Field(256, ge=0)
     """The most uncached tokens of text that decode reads itself, skipping prefill."""
     speculation: bool = True

@@ -41,10 +41,6 @@ class Endpoint:
     async def status(self) -> Status:
         return await self._call("GET", "/status", expected="workers")
 
-    async def served_models(self) -> list[str]:
-        models = await self._call("GET", "/v1/models", expected="data")
-        return [model["id"] for model in models["data"]]
-
     async def check_request(self, body: dict[str, Any]) -> None:
         """Have the gateway check a chat request in full, without running the model."""
         try:

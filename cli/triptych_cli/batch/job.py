@@ -2,7 +2,7 @@
 
 import asyncio
 import resource
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -44,12 +44,14 @@ class BatchJob:
             most = _fit_descriptors(self.max_concurrency)
             sender = Sender(endpoint, progress, self.wait_seconds)
             await sender.wait_until_ready()
+            if model := self.folder.question.model if self.folder else None:
+                _check_is_served(model, sender.adapters)
             if self.folder:
                 await endpoint.check_request(self.folder.question.trial_body())
-            source = self.folder or LinesSource(self.source_path, await endpoint.served_models())
-            signer = ResultSigner(
-                sender.model, sender.system_fingerprint, source.options, source.max_tokens
-            )
+            source = self.folder or LinesSource(self.source_path, sender.adapters)
+            # Each line of a batch file has its own model, whose adapter is in its digest.
+            fingerprint = sender.fingerprint_of(model) if self.folder else sender.system_fingerprint
+            signer = ResultSigner(sender.model, fingerprint, source.options, source.max_tokens)
             with ExitStack() as held:
                 plan = held.enter_context(temporary_plan())
                 await self._fill(plan, source, progress)
@@ -141,6 +143,12 @@ class Dispatcher:
             return "", Outcome.failure(UNREADABLE, "it changed while it was being read")
         self._faults_in_a_row = self._faults_in_a_row + 1 if outcome.is_stack_fault else 0
         return upload.digest, outcome
+
+
+def _check_is_served(model: str, served: Collection[str | None]) -> None:
+    if model not in served:
+        names = ", ".join(map(repr, filter(None, served)))
+        raise BatchStopped(f"model {model!r} is not served, only {names}")
 
 
 def _fit_descriptors(concurrency: int) -> int:

@@ -123,9 +123,12 @@ def _hash(value: object) -> str:
 
 
 def fingerprint_change(before: str, now: str) -> str:
-    """What differs between two system fingerprints, whose last part names the defaults."""
-    if before.rpartition("_")[0] != now.rpartition("_")[0]:
+    """What differs between two system fingerprints, which name the weights, defaults and adapter."""
+    old, new = before.split("_"), now.split("_")
+    if old[:2] != new[:2]:
         return OTHER_MODEL
+    if old[3:] != new[3:]:
+        return "another adapter"
     return (
         "a gateway with other defaults: its chat template, --image-detail, --max-image-tokens, "
         "--mm-processor-kwargs, --pdf-dpi or --separate-reasoning"

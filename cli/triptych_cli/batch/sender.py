@@ -11,6 +11,7 @@ import httpx2
 
 from triptych.client.http_transport import reply_error
 from triptych.errors import RETRY_AFTER_SECONDS, InvalidRequest, Unavailable
+from triptych.protocol.status import adapted_fingerprint
 from triptych_cli.batch.endpoint import Endpoint, json_body
 from triptych_cli.batch.items import ANSWER_CUT, PROXY_LIMIT, BatchItem, BatchStopped
 from triptych_cli.batch.progress import BatchProgress
@@ -30,7 +31,10 @@ class Sender:
 
     def __init__(self, endpoint: Endpoint, progress: BatchProgress, wait_seconds: float) -> None:
         self.model = ""  # the workers' fingerprint
-        self.system_fingerprint = ""  # which every answer of the run must have
+        self.system_fingerprint = ""  # the base model's, which must last for the whole run
+        # Each name's adapter's digest, as at the start. None stands for the caller's default.
+        self.adapters: dict[str | None, str] = {}
+        self._used_names: set[str] = set()
         self._endpoint = endpoint
         self._progress = progress
         self._wait_seconds = wait_seconds
@@ -55,19 +59,27 @@ class Sender:
             if time.monotonic() >= deadline:
                 raise BatchStopped(f"gave up after {self._wait_seconds:g} s of waiting: {problem}")
             await asyncio.sleep(POLL_SECONDS)
-        if not (serving := status.get("system_fingerprints")):
+        if not (serving := status.get("system_fingerprints")) or "models" not in status:
             raise BatchStopped("the gateway does not say which weights it serves; upgrade it")
         if not self.model:
             self.model = min(each["fingerprint"] for each in status["workers"] if each["healthy"])
             self.system_fingerprint = serving[0]
+            self.adapters = {name: digest or "" for name, digest in status["models"].items()}
+            self.adapters[None] = self.adapters.get(status["model"], "")
             if len(serving) > 1:
                 raise BatchStopped("the gateway serves several weights or dtypes under one name")
         for fingerprint in serving:
-            self._check_unchanged(fingerprint)
+            self._check_unchanged(fingerprint, self.system_fingerprint)
+        for name in self._used_names:
+            if (status["models"].get(name) or "") != self.adapters.get(name, ""):
+                raise BatchStopped(f"the adapter {name!r} has been unloaded or replaced")
 
-    def _check_unchanged(self, fingerprint: str) -> None:
-        if fingerprint != self.system_fingerprint:
-            change = fingerprint_change(self.system_fingerprint, fingerprint)
+    def fingerprint_of(self, model: str | None) -> str:
+        return adapted_fingerprint(self.system_fingerprint, self.adapters.get(model, ""))
+
+    def _check_unchanged(self, found: str, expected: str) -> None:
+        if found != expected:
+            change = fingerprint_change(expected, found)
             raise BatchStopped(f"the answers would now come from {change}")
 
     async def watch(self) -> NoReturn:
@@ -109,7 +121,10 @@ class Sender:
             self._in_flight -= 1
         body = json_body(response)
         # A poll could miss a change, or meet only one of the gateways behind a load balancer.
-        self._check_unchanged(body.get("system_fingerprint", self.system_fingerprint))
+        if model := body.get("model"):
+            self._used_names.add(model)
+            expected = self.fingerprint_of(model)
+            self._check_unchanged(body.get("system_fingerprint", expected), expected)
         return _outcome(item, response, body), response.headers
 
 

@@ -24,6 +24,7 @@ def ask(
     detail: options.DetailOption = "auto",
     mm_processor_kwargs: options.ProcessorKwargs = "",
     skip_special_tokens: options.SkipSpecialTokens = True,
+    model: options.Model = None,
     system: options.System = None,
     max_tokens: options.MaxTokens = None,
     temperature: options.Temperature = 0,
@@ -49,6 +50,7 @@ def ask(
     with connection.open() as client:
         stream = client.stream(
             messages,
+            model=model,
             max_tokens=max_tokens,
             temperature=temperature,
             seed=seed,

@@ -58,6 +58,7 @@ def batch(
         float, typer.Option(min=0, max=1, help="A spreadsheet marks values of a lower confidence.")
     ] = REVIEW_BELOW,
     detail: options.DetailOption = "auto",
+    model: options.Model = None,
     system: options.System = None,
     max_tokens: options.MaxTokens = None,
     temperature: Annotated[float | None, typer.Option(help="0, the default, is greedy.")] = None,
@@ -95,6 +96,7 @@ def batch(
             mm_processor_kwargs=options.read_processor_kwargs(mm_processor_kwargs) or None,
             skip_special_tokens=skip_special_tokens,
             file_fields={"text_layer": True} if text_layer else None,
+            model=model,
             more={"field_confidence": True} if is_spreadsheet else None,
         )
         if pages:
@@ -114,6 +116,7 @@ def batch(
             upright=upright or None,
             follow_links=follow_links or None,
             detail=None if detail == "auto" else detail,
+            model=model,
             system=system,
             max_tokens=max_tokens,
             temperature=temperature,

@@ -26,6 +26,7 @@ def chat(
     audio: options.Audios = None,
     detail: options.DetailOption = "auto",
     mm_processor_kwargs: options.ProcessorKwargs = "",
+    model: options.Model = None,
     system: options.System = None,
     max_tokens: options.MaxTokens = None,
     temperature: options.Temperature = 0,
@@ -38,7 +39,8 @@ def chat(
     opening = [message("system", system)] if system else []
     history = opening
     with connection.open() as client:
-        _tell(f"{client.status().model}. {HELP}")
+        default = client.status().model
+        _tell(f"{model or default}. {HELP}")
         for line in _lines():
             try:
                 match line.split(maxsplit=1):
@@ -57,6 +59,7 @@ def chat(
                         _clear(waiting.values())
                         stream = client.stream(
                             asked,
+                            model=model,
                             max_tokens=max_tokens,
                             temperature=temperature,
                             seed=seed,

@@ -22,6 +22,7 @@ def encode(
     ] = False,
     detail: options.DetailOption = "auto",
     mm_processor_kwargs: options.ProcessorKwargs = "",
+    model: options.Model = None,
 ) -> None:
     """Save the embeddings of an image, a video or audio, which can then stand in for it."""
     if video and audio:
@@ -32,11 +33,11 @@ def encode(
     source = options.read_source(image)
     with connection.open() as client:
         if audio or (not video and timed_kind(image) == "audio"):
-            content = client.embed_audio(source)
+            content = client.embed_audio(source, model)
         elif video or timed_kind(image) == "video":
-            content = client.embed_video(source, processor_options)
+            content = client.embed_video(source, processor_options, model)
         else:
-            content = client.embed(source, detail, processor_options)
+            content = client.embed(source, detail, processor_options, model)
     try:
         output.write_bytes(content)
     except OSError as error:

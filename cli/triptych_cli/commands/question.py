@@ -58,6 +58,9 @@ DetailOption = Annotated[
     Detail,
     typer.Option(help="low reads each image as one tile, high in full, auto as the gateway says."),
 ]
+Model = Annotated[
+    str | None, typer.Option(help="An adapter that the gateway serves, in place of its base model.")
+]
 System = Annotated[str | None, typer.Option(help="A system message.")]
 MaxTokens = Annotated[int | None, typer.Option(max=2**31 - 1, min=1, help="The longest answer.")]
 Temperature = Annotated[float, typer.Option(help="0 is greedy.")]

@@ -17,7 +17,7 @@ LOOPS = {"min_pattern_size": 48, "max_pattern_size": 400, "min_count": 8}
 SECOND_TRY = {"temperature": 0.4, "seed": 1}
 
 
-def page_question(recipe: pb.PageRecipe, max_tokens: int | None) -> FileQuestion:
+def page_question(recipe: pb.PageRecipe, model: str | None, max_tokens: int | None) -> FileQuestion:
     return FileQuestion(
         prompt=recipe.prompt,
         system=None,
@@ -28,6 +28,7 @@ def page_question(recipe: pb.PageRecipe, max_tokens: int | None) -> FileQuestion
         seed=None,
         mm_processor_kwargs=None,
         skip_special_tokens=True,
+        model=model,
         file_fields={"dpi": recipe.dpi},
         more={"repetition_detection": LOOPS, "reasoning_effort": "none"},
     )

@@ -34,7 +34,7 @@ def _reason_against_sglang(settings: Any, is_beside_an_encoder: bool) -> str:
     from triptych.models.checkpoint import Checkpoint
     from triptych.workers.backends.sglang.support import sglang_problem
 
-    problem = sglang_problem(Checkpoint.from_settings(settings))
+    problem = sglang_problem(Checkpoint.from_settings(settings), settings.enable_lora)
     return problem and f"SGLang cannot serve this model, since {problem}"
 
 

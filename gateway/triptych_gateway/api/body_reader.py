@@ -2,7 +2,7 @@
 
 import asyncio
 import io
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from typing import TypeVar
 
@@ -27,7 +27,7 @@ class BodyReader:
         self,
         settings: FrontSettings,
         memory: QueueLimit,
-        check_model: Callable[[str | None], None],
+        check_model: Callable[[str | None], Awaitable[object]],
     ) -> None:
         self._check_model = check_model
         self._settings = settings
@@ -42,7 +42,7 @@ class BodyReader:
                 try:
                     return await asyncio.to_thread(parse, body, self._settings)
                 except RefusedBody as error:
-                    self._check_model(error.model)
+                    await self._check_model(error.model)
                     raise
 
     async def _receive(self, request: Request, memory: Reservation) -> bytes:

@@ -27,6 +27,7 @@ class EmbedBody(JsonObject):
 
     part: ImagePart | VideoPart | AudioPart | InlineAudioPart
     mm_processor_kwargs: dict[str, Any] | None = None
+    model: str | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -36,8 +37,7 @@ class EmbedBody(JsonObject):
         kinds = [kind for name, kind in PARTS.items() if given.get(name) is not None]
         if len(kinds) != 1:
             raise InvalidRequest(f"the body needs exactly one of {', '.join(PARTS)}")
-        options = given.get("mm_processor_kwargs")
-        return {"part": kinds[0].model_validate(given), "mm_processor_kwargs": options}
+        return given | {"part": kinds[0].model_validate(given)}
 
     @classmethod
     def __get_pydantic_json_schema__(cls, schema: Any, handler: GetJsonSchemaHandler) -> Any:
@@ -48,10 +48,10 @@ class EmbedBody(JsonObject):
         return described
 
 
-def read_embed_body(body: bytes, limits: Limits) -> tuple[Embeddable, pb.ProcessorOptions]:
+def read_embed_body(body: bytes, limits: Limits) -> tuple[Embeddable, pb.ProcessorOptions, str]:
     embed, part = EmbedBody.read(body, limits), pb.Part()
     embed.part.write_to(part)
-    return embeddable_in(part), read_processor_options(embed.mm_processor_kwargs)
+    return embeddable_in(part), read_processor_options(embed.mm_processor_kwargs), embed.model or ""
 
 
 def embeddable_in(message: pb.EmbedRequest | pb.Part) -> Embeddable:

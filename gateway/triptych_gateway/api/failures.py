@@ -3,9 +3,9 @@
 import logging
 
 from triptych.errors import (
-    RETRY_AFTER_SECONDS,
     Abandoned,
     DeadlineExceeded,
+    Forbidden,
     InvalidRequest,
     NotFound,
     Overloaded,
@@ -30,7 +30,6 @@ HTTP_STATUSES = {
 }
 HEADERS = {
     Unauthenticated.code: {"www-authenticate": "Bearer"},
-    Overloaded.code: {"retry-after": str(RETRY_AFTER_SECONDS)},
     Abandoned.code: {"x-should-retry": "false"},  # the SDKs retry a 500 unless told not to
 }
 
@@ -45,8 +44,12 @@ def reportable(error: Exception) -> TriptychError:
 
 
 def status_for(error: TriptychError) -> int:
+    if isinstance(error, Forbidden) and not error.peer_addresses:  # and so not a worker's refusal
+        return 403
     return HTTP_STATUSES.get(error.code, 500)
 
 
 def headers_for(error: Exception) -> dict[str, str]:
+    if isinstance(error, Overloaded):
+        return {"retry-after": str(error.retry_after_seconds)}
     return HEADERS.get(error_code(error), {})

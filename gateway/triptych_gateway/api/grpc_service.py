@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator
 from triptych import v1 as pb
 from triptych.rpc.interceptor import Context
 from triptych_gateway.api.embedding import embeddable_in
-from triptych_gateway.fleet.link_speeds import measure_links
 from triptych_gateway.gateway import Gateway
 from triptych_gateway.request.generation import GenerationRequest
 
@@ -29,7 +28,7 @@ class GatewayService(pb.GatewayServiceServicer):
         )
 
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
-        file = await self._gateway.embed(embeddable_in(request), request.mm_processor_kwargs)
+        file = await self._gateway.embed(embeddable_in(request), request.mm_processor_kwargs, request.model)
         return pb.EmbedResponse(safetensors=file)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
@@ -50,12 +49,24 @@ class GatewayService(pb.GatewayServiceServicer):
     async def ClearCaches(
         self, request: pb.ClearCachesRequest, context: Context
     ) -> pb.ClearCachesResponse:
-        return pb.ClearCachesResponse(workers=await self._gateway.fleet.clear_caches())
+        return pb.ClearCachesResponse(workers=await self._gateway.clear_caches())
 
     async def MeasureLinks(
         self, request: pb.MeasureLinksRequest, context: Context
     ) -> pb.MeasureLinksResponse:
-        return pb.MeasureLinksResponse(links=await measure_links(self._gateway.fleet.replicas()))
+        return pb.MeasureLinksResponse(links=await self._gateway.measure_links())
+
+    async def LoadLoraAdapter(
+        self, request: pb.LoadLoraAdapterRequest, context: Context
+    ) -> pb.LoadLoraAdapterResponse:
+        await self._gateway.models.load(request.lora_name, request.lora_path, request.load_inplace)
+        return pb.LoadLoraAdapterResponse()
+
+    async def UnloadLoraAdapter(
+        self, request: pb.UnloadLoraAdapterRequest, context: Context
+    ) -> pb.UnloadLoraAdapterResponse:
+        await self._gateway.models.unload(request.lora_name)
+        return pb.UnloadLoraAdapterResponse()
 
 
 def _translate(request: pb.GenerateRequest | pb.PrepareRequest) -> GenerationRequest:

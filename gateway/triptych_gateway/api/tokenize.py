@@ -73,13 +73,13 @@ def vllm_routes(gateway: Gateway, bodies: BodyReader) -> APIRouter:
     @routes.post("/tokenize", openapi_extra=json_body(TokenizeBody, ChatRequest))
     async def tokenize(request: Request) -> Response:
         options, source = await bodies.read(request, read_tokenize_request)
-        gateway.check_model(options.model)
+        await gateway.models.choose(options.model)
         return ComputedResponse(partial(tokens_of, options, source), error_response)
 
     @routes.post("/detokenize", openapi_extra=json_body(DetokenizeBody))
     async def detokenize(request: Request) -> dict[str, str]:
         options = await bodies.read(request, DetokenizeBody.read)
-        gateway.check_model(options.model)
+        await gateway.models.choose(options.model)
         return {"prompt": await tokenizer.decode(options.tokens)}
 
     return routes

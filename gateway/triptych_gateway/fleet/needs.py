@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from triptych import v1 as pb
+from triptych_gateway.fleet.adapter_files import ServedAdapter
 
 
 @dataclass(frozen=True)
@@ -13,3 +14,10 @@ class WorkerNeeds:
     context_tokens: int = 0  # its prompt and its longest answer
     # Once an answer has begun, only that model may carry it on.
     model: pb.ModelIdentity | None = None
+    adapter: ServedAdapter | None = None
+
+    def adapter_for(self, stage: "pb.Stage.ValueType") -> ServedAdapter | None:
+        """The adapter that a worker in this stage must hold, if any."""
+        if stage == pb.STAGE_ENCODER and self.adapter and not self.adapter.message.encoder_digest:
+            return None
+        return self.adapter

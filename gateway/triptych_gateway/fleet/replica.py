@@ -166,6 +166,7 @@ class Replica:
         if self.session.has_ended and not problem:
             self.session = Session(str(self))
             self._tasks.spawn_isolated(self._watch(self.session))
+        self.session.adapters = set(info.adapters)
         self._set_problem(problem or ("it is draining" if info.draining else ""))
 
     async def _watch(self, session: Session) -> None:

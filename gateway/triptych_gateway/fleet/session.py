@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -21,6 +22,8 @@ class Session:
         self.end_reason = ""  # empty while it lasts
         self.crashed = False  # it ended without a drain
         self.feed = TokenFeed()  # only a decode worker fills it
+        self.adapters: set[str] = set()  # the digests of those that the worker is thought to hold
+        self.sending: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # likewise
         self._worker_name = worker_name
         self._waits: set[asyncio.Timeout] = set()
 

@@ -1,17 +1,19 @@
 """Every call that the gateway makes to a worker on a request's behalf."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Self
 
 from triptych import v1 as pb
+from triptych.errors import CacheMiss
 from triptych.multimodal.item import MediaItem
 from triptych.multimodal.messages import add_items
 from triptych.multimodal.processor import MediaProcessor
 from triptych.protocol.pieces import PIECE_BYTES, in_pieces
 from triptych.rpc.calls import calling
 from triptych.rpc.security import Metadata
+from triptych_gateway.fleet.adapter_files import ServedAdapter
 from triptych_gateway.fleet.replica import Replica
 from triptych_gateway.fleet.session import Session
 
@@ -26,10 +28,11 @@ class WorkerClient:
 
     replica: Replica
     session: Session
+    adapter: ServedAdapter | None = None  # which it is sent before any work, unless it holds it
 
     @classmethod
-    def of(cls, replica: Replica) -> Self:
-        return cls(replica, replica.session)
+    def of(cls, replica: Replica, adapter: ServedAdapter | None = None) -> Self:
+        return cls(replica, replica.session, adapter)
 
     @property
     def capabilities(self) -> pb.Capabilities:
@@ -63,9 +66,9 @@ class WorkerClient:
             reply = await stub.Await(pb.AwaitRequest(lease_ids=lease_ids), metadata=metadata)
         return reply.work_seconds
 
-    async def export(self, item: MediaItem) -> bytes:
+    async def export(self, item: MediaItem, caller: str) -> bytes:
         add_items(encode := pb.EncodeRequest(), [item])
-        request = pb.ExportRequest(image=encode.images[0], files=[item.processor.data_to_send()])
+        request = pb.ExportRequest(image=encode.images[0], files=[item.processor.data_to_send()], adapter=self.adapter.message if self.adapter else None, caller=caller)
         async with self._call() as metadata:
             stub = pb.EncoderServiceStub(self.replica.channel)
             reply = await stub.Export(request, metadata=metadata)
@@ -103,6 +106,19 @@ class WorkerClient:
             stub = pb.WorkerServiceStub(self.replica.channel)
             await stub.ClearCache(pb.ClearCacheRequest(), metadata=metadata)
 
+    async def check_adapter(self) -> None:
+        """Raises `InvalidRequest` if the adapter does not fit the worker's model."""
+        async with self._call():
+            pass
+
+    async def sync_adapters(
+        self, records: Iterable[pb.AdapterRecord], seconds: float
+    ) -> Sequence[pb.AdapterRecord]:
+        request = pb.SyncAdaptersRequest(records=records)
+        async with self._call(is_load=False) as metadata:
+            stub = pb.WorkerServiceStub(self.replica.channel)
+            return (await stub.SyncAdapters(request, timeout=seconds, metadata=metadata)).records
+
     async def measure_link(self, source: Replica, seconds: float) -> pb.MeasureLinkResponse:
         request = pb.MeasureLinkRequest(source_address=source.info.owner.address)
         async with self._call(is_load=False) as metadata:
@@ -119,6 +135,19 @@ class WorkerClient:
         try:
             async with self.session.cancel_if_lost():
                 with calling(str(replica), replica.address):
+                    if is_load and self.adapter:
+                        await self._send_if_lacking(self.adapter)
                     yield replica.dialer.metadata()
+        except CacheMiss:  # it may have let the adapter go
+            self.session.adapters.discard(self.adapter.message.digest if self.adapter else "")
+            raise
         finally:
             replica.active_calls -= is_load
+
+    async def _send_if_lacking(self, adapter: ServedAdapter) -> None:
+        digest, session = adapter.message.digest, self.session
+        async with session.sending[digest]:
+            if digest not in session.adapters:
+                stub = pb.WorkerServiceStub(self.replica.channel)
+                await stub.ReceiveAdapter(adapter.pieces(), metadata=self.replica.dialer.metadata())
+                session.adapters.add(digest)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from triptych import v1 as pb
-from triptych.errors import InvalidRequest, NotFound, TriptychError
+from triptych.errors import InvalidRequest, TriptychError
 from triptych.media.image.decoding import sample_image
 from triptych.media.sources import Attachment
 from triptych.models.checkpoint import Checkpoint
@@ -60,14 +60,14 @@ class Preparer:
         served_context: Callable[[], int] | None = None,
     ) -> None:
         self._served_context = served_context or (lambda: checkpoint.context_tokens)
-        self.model_names = list(settings.served_model_name or [checkpoint.name])
         self.loader = MediaLoader(checkpoint.family, settings)
         self._resolution = Resolution.from_settings(checkpoint.family, settings)
         self._checkpoint = checkpoint
         self._settings = settings
         self._prompts = PromptBuilder(checkpoint, settings.chat_template, settings)
+        self.chat_template = self._prompts.template.source
         defaults = settings.model_dump_json(include=ANSWER_DEFAULTS)
-        self._defaults_digest = digest_text(f"{defaults} {self._prompts.template.source}")
+        self._defaults_digest = digest_text(f"{defaults} {self.chat_template}")
 
     def system_fingerprint(self, model: pb.ModelIdentity) -> str:
         """One name for all that shapes an answer, and is not in its request."""
@@ -171,13 +171,7 @@ class Preparer:
         chosen = self._separate_reasoning(request)
         return bool(request.tools or (asks if chosen is None else chosen))
 
-    def check_model(self, name: str | None) -> None:
-        if name and name not in self.model_names:
-            served = ", ".join(map(repr, self.model_names))
-            raise NotFound(f"model {name[:200]!r} is not served, only {served}")
-
     def _check(self, request: GenerationRequest) -> None:
-        self.check_model(request.model)
         if not 1 <= request.n <= self._settings.max_choices:
             raise InvalidRequest(
                 f"n must be from 1 to {self._settings.max_choices} (--max-choices), not {request.n}"

@@ -44,6 +44,7 @@ async def _decode(
             async with worker.decode(request) as responses:
                 first = await _take_over(responses, handoff)
                 attempt.request.admission.queued_tokens.release(len(attempt.prompt.token_ids))
+                attempt.request.admission.turn.close()
                 attempt.turns.reached_decode(answer, worker)
                 attempt.on_progress()
                 if first:

@@ -111,6 +111,8 @@ class Encoding:
             layouts=[attempt.prompt.images[index] for index in tiles],
             tiles=[pb.TileSelection(indices=indices) for indices in tiles.values()],
             cache_salt=attempt.prompt.cache_salt,
+            adapter=attempt.prompt.adapter,
+            caller=attempt.prompt.caller,
             # At a rendezvous, decode would hold its blocks through the whole encode.
             defer=not attempt.meets_at_rendezvous,
             fail_if_full=is_spread,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from triptych import v1 as pb
 from triptych.multimodal.item import MediaItem
 from triptych.structured_output.grammar import Grammar
+from triptych_gateway.fleet.adapter_files import ServedAdapter
 from triptych_gateway.fleet.needs import WorkerNeeds
 from triptych_gateway.outputs.answer_parser import ParsingPlan
 
@@ -16,7 +17,7 @@ class GenerationRequest:
 
     messages: Sequence[pb.Message]
     sampling: pb.Sampling
-    model: str = ""  # empty for whichever is served
+    model: str = ""  # empty for the caller's default
     stop_strings: Sequence[str] = ()
     n: int = 1
     cache_salt: str = ""
@@ -49,6 +50,7 @@ class PreparedRequest:
     parsing: ParsingPlan | None = None  # if its answers may hold reasoning or calls
     skipped_token_ids: frozenset[int] = frozenset()  # which add nothing to the text
     new_grammar: Callable[[], Grammar] | None = None  # of its format, if it wants confidence
+    adapter: ServedAdapter | None = None
 
     @property
     def context_tokens(self) -> int:
@@ -57,4 +59,4 @@ class PreparedRequest:
 
     @property
     def needs(self) -> WorkerNeeds:
-        return WorkerNeeds(bool(self.images), self.context_tokens)
+        return WorkerNeeds(bool(self.images), self.context_tokens, adapter=self.adapter)

@@ -12,6 +12,7 @@ from triptych import v1 as pb
 from triptych.rpc.admission import Reservation
 from triptych.rpc.tasks import BackgroundTasks, all_of
 from triptych.settings import Limits
+from triptych_gateway.callers.quotas import TokenBucket
 from triptych_gateway.fleet.worker_client import WorkerClient
 from triptych_gateway.metrics import GatewayMetrics
 from triptych_gateway.outputs.answer import AnswerStream
@@ -37,14 +38,14 @@ from triptych_gateway.request.shortcuts import (
 )
 from triptych_gateway.request.stats import Fingerprint, RequestStats
 
+Prepare = Callable[[Reservation], Awaitable[PreparedRequest]]
+
 
 @dataclass(frozen=True)
 class Pipeline:
     """The way from a request to its streamed answers, with the parts that all requests share."""
 
-    model_name: str
     system_fingerprint: Fingerprint
-    prepare: Callable[[GenerationRequest, Reservation], Awaitable[PreparedRequest]]
     queues: RequestQueues
     recovery: Recovery
     detokenizer: Detokenizer
@@ -54,24 +55,25 @@ class Pipeline:
     limits: Limits
     outboxes: WeakSet[Outbox] = field(default_factory=WeakSet)
 
-    def generate(self, request: GenerationRequest) -> AsyncGenerator[pb.GenerateResponse]:
+    def generate(self, request: GenerationRequest, prepare: Prepare, bucket: TokenBucket) -> AsyncGenerator[pb.GenerateResponse]:
         """Streams the answers. Closing the stream stops the work."""
         self.outboxes.add(outbox := Outbox())
-        return outbox.relay(partial(self._serve, request))
+        return outbox.relay(partial(self._serve, request, prepare, bucket))
 
-    async def _serve(self, request: GenerationRequest, send: Send) -> None:
-        stats = RequestStats(self.metrics, send, self.system_fingerprint)
+    async def _serve(self, request: GenerationRequest, prepare: Prepare, bucket: TokenBucket, send: Send) -> None:
+        stats = RequestStats(self.metrics, send, self.system_fingerprint, bucket)
         with (
-            stats.request(self.model_name),
+            stats.request(request.model),
             self.progress.showing(request.progress_id, stats.current_stage),
             self.queues.memory.reserve() as memory,
         ):
             with stats.stage("prepare"):
-                prepared = await self.prepare(request, memory)
+                prepared = await prepare(memory)
             stats.record_prepared(prepared)
             answers = self._open_answers(request, prepared, stats)
             with self.queues.admit(prepared) as admission:
                 stats.record_admitted()
+                await self.queues.starts.wait_for_turn(prepared, admission.turn)
                 active = ActiveRequest(prepared, answers, stats, admission, self.tasks)
                 await self.recovery.run(active, _run_stages)
 

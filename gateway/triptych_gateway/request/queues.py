@@ -1,13 +1,14 @@
 """Bounds what waits in the gateway, so that an overload is refused and not stored."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from triptych import v1 as pb
 from triptych.rpc.admission import QueueLimit, Reservation, Tally
 from triptych.settings import Limits
 from triptych_gateway.fleet.fleet import Fleet
+from triptych_gateway.request.fairness import FairStarts
 from triptych_gateway.request.generation import PreparedRequest
 from triptych_gateway.siblings import Siblings
 
@@ -18,6 +19,7 @@ class Admission:
 
     queued_tokens: Reservation
     most_starting: int  # how many answers may be on their way to decode at once
+    turn: ExitStack  # holds its place in its caller's window, until decode has it
 
 
 class RequestQueues:
@@ -29,6 +31,7 @@ class RequestQueues:
     def __init__(self, limits: Limits, fleet: Fleet, siblings: Siblings | None) -> None:
         self._limits = limits
         self._fleet = fleet
+        self.starts = FairStarts(fleet)
 
         def tally(name: str) -> Tally | None:
             return siblings.tally(name) if siblings else None
@@ -48,9 +51,9 @@ class RequestQueues:
         answers_that_fit = max(1, min(self._tokens_by_worker()) // 2 // prompt_tokens)
         most_starting = min(len(prepared.samplings), answers_that_fit)
         queue = self._images if prepared.images else self._text
-        with queue.reserve() as tokens:
+        with queue.reserve() as tokens, ExitStack() as turn:
             tokens.add_leaving_room(prompt_tokens * most_starting)
-            yield Admission(tokens, most_starting)
+            yield Admission(tokens, most_starting, turn)
 
     def _most_tokens(self) -> int:
         return sum(self._tokens_by_worker())

@@ -7,8 +7,10 @@ from contextlib import contextmanager
 from triptych import v1 as pb
 from triptych.multimodal.messages import span_attributes
 from triptych.protocol.names import finish_name
+from triptych.protocol.status import adapted_fingerprint
 from triptych.telemetry.requests import current_request
 from triptych.telemetry.tracing import span
+from triptych_gateway.callers.quotas import TokenBucket
 from triptych_gateway.metrics import GatewayMetrics
 from triptych_gateway.outputs.outbox import Send
 from triptych_gateway.request.generation import PreparedRequest
@@ -33,9 +35,11 @@ class RequestStats:
     The span's attribute names follow OpenTelemetry's GenAI semantic conventions.
     """
 
-    def __init__(self, metrics: GatewayMetrics, send: Send, fingerprint: Fingerprint) -> None:
+    def __init__(self, metrics: GatewayMetrics, send: Send, fingerprint: Fingerprint, bucket: TokenBucket) -> None:
         self.model = pb.ModelIdentity()  # of the workers that answer
         self._fingerprint = fingerprint
+        self._adapter_digest = ""
+        self._bucket = bucket
         self._send = send
         self._record = current_request()
         self.request_id = self._record.own_id  # by which workers know its calls from any other's
@@ -110,9 +114,12 @@ class RequestStats:
         self._timer.write_off_attempt(max(self._last_token_at.values(), default=self._started))
 
     def record_admitted(self) -> None:
+        self._bucket.check()  # again, since a burst of requests all passed before any was counted
+        self._bucket.spend(self._usage.prompt_tokens)
         self._record.is_admitted = True
 
     def record_prepared(self, prepared: PreparedRequest) -> None:
+        self._adapter_digest = prepared.prompt.adapter.digest
         self._choices = len(prepared.samplings)
         self._usage.prompt_tokens = len(prepared.prompt.token_ids)
         self._metrics.tokens.labels("prompt").inc(self._usage.prompt_tokens)
@@ -134,16 +141,19 @@ class RequestStats:
             self._complete_last(response)
         self._send(response)
 
+    def _system_fingerprint(self) -> str:
+        return adapted_fingerprint(self._fingerprint(self.model), self._adapter_digest)
+
     def _complete_first(self, response: pb.GenerateResponse) -> None:
         response.request_id = self._record.id
-        response.system_fingerprint = self._fingerprint(self.model)
+        response.system_fingerprint = self._system_fingerprint()
         seconds = time.perf_counter() - self._started
         self._metrics.first_token.observe(seconds)
         self._span.set_attribute("gen_ai.response.time_to_first_chunk", seconds)
 
     def _complete_last(self, response: pb.GenerateResponse) -> None:
         response.request_id = self._record.id
-        response.system_fingerprint = self._fingerprint(self.model)
+        response.system_fingerprint = self._system_fingerprint()
         usage = self._usage  # decode may have gone on past a stop string
         usage.accepted_prediction_tokens = min(
             usage.accepted_prediction_tokens, usage.completion_tokens
@@ -161,4 +171,5 @@ class RequestStats:
                 self._metrics.inter_token.observe((now - self._last_token_at[choice]) / count)
         self._last_token_at[choice] = now
         self._usage.completion_tokens += count
+        self._bucket.spend(count)
         self._metrics.completion_tokens.inc(count)

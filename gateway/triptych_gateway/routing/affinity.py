@@ -52,7 +52,7 @@ class CacheAffinity:
             last_seen_at[key] = replica.address
 
     def for_images(
-        self, encoders: list[Replica], images: dict[int, MediaItem], salt: str
+        self, encoders: list[Replica], images: dict[int, MediaItem], scope: bytes
     ) -> EncoderShares:
         """Spreads a request's images, and the separate tiles of each, over the encoders."""
         shares: EncoderShares = defaultdict(dict)
@@ -68,7 +68,7 @@ class CacheAffinity:
                     encoder = ring[(first + tile) % len(ring)]
                     shares[encoder].setdefault(index, []).append(tile)
             else:
-                encoder = self._for_whole_image(encoders, _image_key(image, salt), tokens_given)
+                encoder = self._for_whole_image(encoders, _image_key(image, scope), tokens_given)
                 tokens_given[encoder] += image.placeholders.rows
                 shares[encoder][index] = []
         return shares
@@ -84,9 +84,9 @@ class CacheAffinity:
         return encoder
 
 
-def _image_key(image: MediaItem, salt: str) -> bytes:
-    """An encoder caches an image apart for each salt, so another's copy is of no use."""
-    return hashlib.sha256((image.key + salt).encode()).digest()[:8]
+def _image_key(image: MediaItem, scope: bytes) -> bytes:
+    """An encoder caches an image apart for each scope, so another's copy is of no use."""
+    return hashlib.sha256(image.key.encode() + scope).digest()[:8]
 
 
 def _prefix_keys(prompt: pb.Prompt, answer: Sequence[int]) -> list[bytes]:

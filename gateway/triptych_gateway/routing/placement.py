@@ -7,6 +7,7 @@ from functools import partial
 from triptych import v1 as pb
 from triptych.multimodal.item import MediaItem
 from triptych.protocol.ranges import total_count
+from triptych.protocol.scopes import embedding_scope
 from triptych_gateway.fleet.groups import WorkerGroup
 from triptych_gateway.fleet.replica import Replica
 from triptych_gateway.fleet.worker_client import WorkerClient
@@ -67,7 +68,7 @@ class Placement:
             encoders = [combined]
         else:
             encoders = self._shortlist(pb.STAGE_ENCODER, self._is_cut_off_from(prefill.replica))
-        shares = self._affinity.for_images(encoders, images, self._prompt.cache_salt)
+        shares = self._affinity.for_images(encoders, images, embedding_scope(self._prompt))
         return {self._use(encoder): tiles for encoder, tiles in shares.items()}
 
     def remember_cached(self, worker: WorkerClient, answer: Sequence[int] = ()) -> None:
@@ -75,7 +76,7 @@ class Placement:
         self._affinity.remember(worker.replica, self._prompt, answer)
 
     def _use(self, replica: Replica) -> WorkerClient:
-        worker = WorkerClient.of(replica)
+        worker = WorkerClient.of(replica, self.group.needs.adapter_for(replica.stage))
         self.workers.add(worker)
         return worker
 
@@ -85,7 +86,11 @@ class Placement:
     def _shortlist(self, stage: "pb.Stage.ValueType", is_unfit: IsUnfit) -> list[Replica]:
         """When all are unfit, all are tried: a broken link may have healed."""
         members = holding_images(self.group.members(stage), self._image_tokens)
-        return shortlist(if_possible_without(members, is_unfit), self._failures)
+        best = shortlist(if_possible_without(members, is_unfit), self._failures)
+        if adapter := self.group.needs.adapter_for(stage):
+            digest = adapter.message.digest
+            return if_possible_without(best, lambda each: digest not in each.session.adapters)
+        return best
 
     def _is_cut_off_from(self, prefill: Replica) -> IsUnfit:
         return partial(self._broken_links.is_broken, prefill)

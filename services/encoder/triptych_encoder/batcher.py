@@ -11,7 +11,8 @@ from itertools import islice
 
 from triptych.errors import InvalidRequest, TriptychError
 from triptych.memory.allocator import Allocator
-from triptych.multimodal.item import Pixels, TowerInput
+from triptych.models.weights.lora import LoraAdapter
+from triptych.multimodal.item import Pixels, TowerInput, Units
 from triptych.runner.vision.tower import VisionTower
 from triptych.telemetry.requests import current_request
 from triptych.telemetry.work import BusyClock, WorkClock
@@ -28,6 +29,7 @@ class EncodeJob:
     key: bytes
     input: "TowerInput | None"  # until it has been encoded
     rows: list[int]
+    adapter: LoraAdapter | None
     claims: list[WorkClock] = field(default_factory=list)  # a request's clock for each
     request_rows: float = math.inf  # of the smallest request that has claimed it
     started: asyncio.Event = field(default_factory=asyncio.Event)
@@ -78,14 +80,14 @@ class Batcher:
         """Whether the unit is cached, waiting or being encoded."""
         return key in self._jobs or self._allocator.find(key) is not None
 
-    def submit(self, key: bytes, unit: TowerInput, spare_rows: Iterator[int], count: int) -> None:
-        """Queue a unit unless we have it already, taking `count` of `spare_rows` for it.
+    def submit(self, key: bytes, unit: TowerInput, spare_rows: Iterator[int], among: Units) -> None:
+        """Queue a unit unless we have it already, taking its rows from `spare_rows`.
 
         The caller must `claim` it before it next awaits, since only its last claim can withdraw a
         job.
         """
         if not self.has(key):
-            job = EncodeJob(key, unit, list(islice(spare_rows, count)))
+            job = EncodeJob(key, unit, list(islice(spare_rows, among.unit_rows)), among.adapter)
             self._jobs[key] = job
             self._allocator.retain(job.rows)  # for the tower, whichever requests leave meanwhile
             self.waiting.append(job)
@@ -132,7 +134,8 @@ class Batcher:
         batch, budget = order[:1], self._max_tokens - len(order[0].rows)
         for job in order[1:]:
             budget -= len(job.rows)
-            if budget < 0 or not _can_share_batch(batch[0].input, job.input):
+            is_alike = job.adapter is batch[0].adapter
+            if budget < 0 or not (is_alike and _can_share_batch(batch[0].input, job.input)):
                 break
             batch.append(job)
         for job in batch:
@@ -145,7 +148,7 @@ class Batcher:
         destinations = [job.rows for job in batch]
         try:
             with self._timing(batch):
-                await self._device.run(self._tower.encode, inputs, destinations)
+                await self._device.run(self._tower.encode, inputs, destinations, batch[0].adapter)
         except Exception as error:
             await self._device.run(self._tower.check_device)
             if len(batch) == 1:

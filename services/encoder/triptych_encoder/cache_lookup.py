@@ -81,7 +81,7 @@ class CacheLookup:
                             async with concurrency:
                                 inputs, share = await self._decode(units, memory)
                         for key, tower_input in inputs:
-                            self._batcher.submit(key, tower_input, spare, units.unit_rows)
+                            self._batcher.submit(key, tower_input, spare, units)
                             claims[index].append(claim(key))
                         _keep_until_encoded(share, claims[index][-len(inputs) :])
 

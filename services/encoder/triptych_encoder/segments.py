@@ -41,6 +41,7 @@ def issue_segments(
         content = pb.EmbeddingContent(
             grid=units.item.placeholders.grid,
             image_key=units.item.key,
+            encoder_digest=units.encoder_digest,
             first_row=first_row,
             pending=outcome is not None,
         )

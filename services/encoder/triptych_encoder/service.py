@@ -12,12 +12,14 @@ from triptych.media.sources import naming_in_errors
 from triptych.memory.pool import Pool
 from triptych.models.digests import whole_fingerprint
 from triptych.models.loading import load_encoder
+from triptych.models.weights.lora import LoraAdapter
 from triptych.multimodal.item import MediaFile, MediaItem, Units
 from triptych.multimodal.loader import MediaLoader
 from triptych.multimodal.messages import files_for_encoder
 from triptych.multimodal.resolution import Resolution
 from triptych.protocol.pieces import join_pieces
 from triptych.protocol.ranges import total_count
+from triptych.protocol.scopes import embedding_scope
 from triptych.rpc.admission import QueueLimit
 from triptych.rpc.interceptor import Context
 from triptych.rpc.tasks import first_of
@@ -93,13 +95,18 @@ class EncoderService(pb.EncoderServiceServicer):
             raise
 
     async def Export(self, request: pb.ExportRequest, context: Context) -> pb.ExportResponse:
-        encode = pb.EncodeRequest(request_id=request.request_id, images=[request.image])
+        encode = pb.EncodeRequest(
+            request_id=request.request_id,
+            images=[request.image],
+            adapter=request.adapter,
+            caller=request.caller,
+        )
         async with self._admitted(encode, list(request.files)) as ([units], [claims]):
             await _wait_until_encoded(claims)
             rows = [row for claim in claims for row in claim.rows]
             worker = self._worker
             file = await worker.device.run(
-                export_file, self._pool, rows, units.item.placeholders, worker.checkpoint
+                export_file, self._pool, rows, units, worker.checkpoint
             )
         return pb.ExportResponse(safetensors=file)
 
@@ -166,11 +173,13 @@ class EncoderService(pb.EncoderServiceServicer):
             self._worker.handling(pb.STAGE_ENCODER, request.request_id) as in_queue,
             self._queued_bytes.reserve() as in_memory,
         ):
+            changes_tower = request.adapter.encoder_digest
+            adapter = self._worker.adapters.find(request.adapter) if changes_tower else None
             with current_request().work.running():
                 images = await self._loader.load(
                     files_for_encoder(request, files, self._resolution), in_memory
                 )
-            image_units = _requested_units(request, images)
+            image_units = _requested_units(request, images, adapter)
             in_queue.add_leaving_room(sum(units.rows for units in image_units))
             async with self._cache_lookup.claimed(
                 image_units, in_memory, may_wait=not request.fail_if_full
@@ -215,7 +224,7 @@ async def _wait_until_encoded(claims: list[Claim]) -> None:
                 raise TriptychError.with_code(error.code, str(error))
 
 
-def _requested_units(request: pb.EncodeRequest, images: list[MediaItem]) -> list[Units]:
+def _requested_units(request: pb.EncodeRequest, images: list[MediaItem], adapter: LoraAdapter | None) -> list[Units]:
     if len(images) != len(request.images):
         raise InvalidRequest("a file has several pages; give one image for each, with its `page`")
     image_units = []
@@ -224,7 +233,7 @@ def _requested_units(request: pb.EncodeRequest, images: list[MediaItem]) -> list
             if request.layouts:
                 _check_layout(request.layouts[index], image)
             tiles: Sequence[int] = request.tiles[index].indices if request.tiles else ()
-            image_units.append(Units.select(image, tiles, request.cache_salt))
+            image_units.append(Units.select(image, tiles, embedding_scope(request), adapter))
     return image_units
 
 
@@ -260,7 +269,7 @@ async def _warm_up(worker: Worker, settings: EncoderSettings, tower: VisionTower
     try:
         with queue.reserve() as memory:
             [item] = await MediaLoader(family, settings).load([file], memory)
-        [(_, first), *_] = await item.processor.pixels(Units.select(item, [], ""), lambda _: None)
+        [(_, first), *_] = await item.processor.pixels(Units.select(item, [], b""), lambda _: None)
         await worker.device.run(tower.rehearse, first)
     except (InvalidRequest, Overloaded, ValueError) as error:  # the last is a tower's refusal
         logger.info("no warm-up, since its image was refused: %s", error)

@@ -45,11 +45,11 @@ def _checked_segments(request: pb.PrefillRequest) -> list[pb.Segment]:
     for index, (image, layout) in enumerate(zip(request.images, layouts, strict=True)):
         if image.segments:  # one without must turn out to be cached
             with naming_in_errors(f"image {index + 1}"):
-                _check_image(image, layout)
+                _check_image(image, layout, request.prompt.adapter)
     return [segment for image in request.images for segment in image.segments]
 
 
-def _check_image(image: pb.EncodedImage, layout: pb.ImageLayout) -> None:
+def _check_image(image: pb.EncodedImage, layout: pb.ImageLayout, adapter: pb.Adapter) -> None:
     spans = [span for segment in image.segments for span in segment.spans]
     same_count = total_count(spans) == total_count(layout.spans)
     if not same_count or positions_of(spans) != positions_of(layout.spans):
@@ -65,6 +65,8 @@ def _check_image(image: pb.EncodedImage, layout: pb.ImageLayout) -> None:
             raise InvalidRequest("a segment must have one row for each position in its spans")
         if content.grid != layout.grid:
             raise InvalidRequest("it was encoded at another grid than the prompt's")
+        if content.encoder_digest != adapter.encoder_digest:
+            raise InvalidRequest("it was encoded with another adapter; give Encode the prompt's")
         # Blocks are cached under the key, so a caller's word is not enough.
         if layout.key and content.image_key != layout.key:
             raise InvalidRequest("a ticket is for another image than the prompt's key names")

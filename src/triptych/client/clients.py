@@ -87,19 +87,20 @@ class Client:
         image: ImageInput,
         detail: Detail = "auto",
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        model: str | None = None,
     ) -> bytes:
         """Encode an image, and return a safetensors file that can stand in for it."""
-        return self._embed(embed_request(image, detail, mm_processor_kwargs))
+        return self._embed(embed_request(image, detail, mm_processor_kwargs), model)
 
     def embed_video(
-        self, video: MediaInput, mm_processor_kwargs: Mapping[str, Any] | None = None
+        self, video: MediaInput, mm_processor_kwargs: Mapping[str, Any] | None = None, model: str | None = None
     ) -> bytes:
         """As `embed`, for a file to give among `videos`."""
-        return self._embed(embed_video_request(video, mm_processor_kwargs))
+        return self._embed(embed_video_request(video, mm_processor_kwargs), model)
 
-    def embed_audio(self, audio: MediaInput) -> bytes:
+    def embed_audio(self, audio: MediaInput, model: str | None = None) -> bytes:
         """As `embed`, for a file to give among `audios`."""
-        return self._embed(embed_audio_request(audio))
+        return self._embed(embed_audio_request(audio), model)
 
     def status(self) -> pb.StatusResponse:
         return self._call(pb.StatusRequest(), pb.StatusResponse)
@@ -111,10 +112,19 @@ class Client:
         """Empty every worker's caches, and return how many workers there are."""
         return self._call(pb.ClearCachesRequest(), pb.ClearCachesResponse).workers
 
+    def load_lora_adapter(self, name: str, path: str, load_inplace: bool = False) -> None:
+        """Serve one more adapter. `path` is within the gateway's --allowed-lora-path."""
+        request = pb.LoadLoraAdapterRequest(lora_name=name, lora_path=path, load_inplace=load_inplace)
+        self._call(request, pb.LoadLoraAdapterResponse)
+
+    def unload_lora_adapter(self, name: str) -> None:
+        self._call(pb.UnloadLoraAdapterRequest(lora_name=name), pb.UnloadLoraAdapterResponse)
+
     def close(self) -> None:
         self._transport.close()
 
-    def _embed(self, request: pb.EmbedRequest) -> bytes:
+    def _embed(self, request: pb.EmbedRequest, model: str | None) -> bytes:
+        request.model = model or ""
         return self._call(request, pb.EmbedResponse).safetensors
 
     def _call(self, request: object, kind: type[Reply]) -> Reply:
@@ -164,18 +174,19 @@ class AsyncClient:
         image: ImageInput,
         detail: Detail = "auto",
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        model: str | None = None,
     ) -> bytes:
         request = await asyncio.to_thread(embed_request, image, detail, mm_processor_kwargs)
-        return await self._embed(request)
+        return await self._embed(request, model)
 
     async def embed_video(
-        self, video: MediaInput, mm_processor_kwargs: Mapping[str, Any] | None = None
+        self, video: MediaInput, mm_processor_kwargs: Mapping[str, Any] | None = None, model: str | None = None
     ) -> bytes:
         request = await asyncio.to_thread(embed_video_request, video, mm_processor_kwargs)
-        return await self._embed(request)
+        return await self._embed(request, model)
 
-    async def embed_audio(self, audio: MediaInput) -> bytes:
-        return await self._embed(await asyncio.to_thread(embed_audio_request, audio))
+    async def embed_audio(self, audio: MediaInput, model: str | None = None) -> bytes:
+        return await self._embed(await asyncio.to_thread(embed_audio_request, audio), model)
 
     async def status(self) -> pb.StatusResponse:
         return await self._call(pb.StatusRequest(), pb.StatusResponse)
@@ -186,10 +197,18 @@ class AsyncClient:
     async def clear_caches(self) -> int:
         return (await self._call(pb.ClearCachesRequest(), pb.ClearCachesResponse)).workers
 
+    async def load_lora_adapter(self, name: str, path: str, load_inplace: bool = False) -> None:
+        request = pb.LoadLoraAdapterRequest(lora_name=name, lora_path=path, load_inplace=load_inplace)
+        await self._call(request, pb.LoadLoraAdapterResponse)
+
+    async def unload_lora_adapter(self, name: str) -> None:
+        await self._call(pb.UnloadLoraAdapterRequest(lora_name=name), pb.UnloadLoraAdapterResponse)
+
     async def close(self) -> None:
         await self._transport.close()
 
-    async def _embed(self, request: pb.EmbedRequest) -> bytes:
+    async def _embed(self, request: pb.EmbedRequest, model: str | None) -> bytes:
+        request.model = model or ""
         return (await self._call(request, pb.EmbedResponse)).safetensors
 
     async def _call(self, request: object, kind: type[Reply]) -> Reply:

@@ -31,6 +31,7 @@ FORMATS = ("json_object", "json_schema", "regex", "choices")
 MESSAGE_OPTIONS = ("images", "files", "videos", "audios", "detail")
 # The options that are fields of the request itself, as they are given.
 REQUEST_FIELDS = (
+    "model",
     "n",
     "cache_salt",
     "tools",
@@ -59,6 +60,7 @@ class Options(TypedDict, total=False):
     audios: Iterable[MediaInput]
     detail: Detail
     mm_processor_kwargs: Mapping[str, Any] | None
+    model: str | None
     cache_salt: str | None
     request_id: str | None
     n: int | None

@@ -16,6 +16,7 @@ from triptych import v1 as pb
 from triptych.errors import (
     ConnectionFailed,
     DeadlineExceeded,
+    Overloaded,
     StartupError,
     TriptychError,
     Unavailable,
@@ -131,7 +132,10 @@ def http_options(url: str, tls: Tls | None) -> dict[str, Any]:
 def reply_error(reply: httpx2.Response) -> TriptychError:
     """The error that a reply stands for, which is the gateway's own or else a proxy's."""
     with suppress(ValueError, LookupError, TypeError, AttributeError):
-        return _gateway_error(reply.json()["error"])
+        error = _gateway_error(reply.json()["error"])
+        if isinstance(error, Overloaded) and (wait := reply.headers.get("retry-after", "")).isdigit():
+            error.retry_after_seconds = int(wait)
+        return error
     if reply.status_code == 413:
         size = int(reply.request.headers["content-length"]) / 1e6
         return Unavailable(

@@ -11,6 +11,7 @@ from triptych.errors import Unavailable
 from triptych.memory.allocator import Allocator
 from triptych.memory.layout import CacheLayout
 from triptych.runner.plan import Chunk, Plan, SwapIn, SwapOut
+from triptych.settings import DEFAULT_MAX_LORAS
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class BatchLimits:
     sequences: int
     tokens: int  # in one step
     prompt_tokens_beside_answers: int  # in a step that answers are waiting for
+    adapters: int = DEFAULT_MAX_LORAS  # in one step
 
 
 class Scheduler:
@@ -129,7 +131,12 @@ class Scheduler:
         """Take a token of each answer, then only as much of the prompts as will not stall them."""
         answering: list[Sequence] = []
         prefilling: list[Sequence] = []
+        adapters = set()  # the oldest sequences' come first, so each gets its turn
         for sequence in running:
+            if sequence.adapter and sequence.adapter not in adapters:
+                if len(adapters) == self._limits.adapters:
+                    continue
+                adapters.add(sequence.adapter)
             if sequence.is_answering:
                 answering.append(sequence)
             else:

@@ -16,6 +16,7 @@ from triptych.models.digests import (
     digest_sampled_weights,
     digest_text,
     digest_whole_weights,
+    with_adapter,
 )
 from triptych.models.families.registry import check_servable, family_for
 from triptych.models.generation import end_token_ids, read_generation_config, sampling_defaults
@@ -135,7 +136,7 @@ class Checkpoint:
         return self._with_adapter(digest_whole_weights(self.weight_files))
 
     def _with_adapter(self, digest: str) -> str:
-        return digest_text(f"{digest} {self.adapter.digest}") if self.adapter else digest
+        return with_adapter(digest, self.adapter.digest if self.adapter else "")
 
     def _context_tokens(self, max_model_len: int | None) -> int:
         own: int = self.config.text_config.max_position_embeddings

@@ -63,6 +63,11 @@ def whole_fingerprint(model: pb.ModelIdentity) -> str:
     return digest_text(f"{model.fingerprint} {model.whole_weights_digest}")
 
 
+def with_adapter(digest: str, adapter_digest: str) -> str:
+    """The digest of some weights as an adapter changes them, if there is one."""
+    return digest_text(f"{digest} {adapter_digest}") if adapter_digest else digest
+
+
 def digest_text(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:DIGEST_LENGTH]
 

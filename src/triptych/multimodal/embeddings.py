@@ -17,6 +17,7 @@ from safetensors import SafetensorError, deserialize
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.media.pages import select_pages
+from triptych.models.digests import with_adapter
 from triptych.models.encoders.audio import AudioEncoder
 from triptych.models.encoders.placeholders import Placeholders, SampledVideo
 from triptych.models.encoders.video import VideoEncoder
@@ -46,10 +47,11 @@ class EmbeddingFile:
     weights_digest: str | None  # of the model that made them, where the file says
     whole_weights_digest: str | None  # likewise; files of the first release have none
 
-    def may_come_from(self, model: pb.ModelIdentity) -> bool:
+    def may_come_from(self, model: pb.ModelIdentity, encoder_digest: str = "") -> bool:
         if self.whole_weights_digest is not None:
-            return self.whole_weights_digest == model.whole_weights_digest
-        return self.weights_digest in (None, model.weights_digest)
+            ours = with_adapter(model.whole_weights_digest, encoder_digest)
+            return self.whole_weights_digest == ours
+        return self.weights_digest in (None, with_adapter(model.weights_digest, encoder_digest))
 
 
 class EmbeddingsProcessor(MediaProcessor):
@@ -63,8 +65,6 @@ class EmbeddingsProcessor(MediaProcessor):
             embeddings = read_embedding_file(self.data, context.family, file.modality)
             if not file.modality:
                 file.resolution.check_tokens(embeddings.placeholders)
-            if context.model and not embeddings.may_come_from(context.model):
-                raise InvalidRequest("its embeddings were made with other weights")
             message = pb.Image(detail=file.detail, modality=file.modality)
             key = CacheKeys(self.data).of(message)
             return embeddings, MediaItem(self, message, embeddings.placeholders, key)
@@ -72,15 +72,18 @@ class EmbeddingsProcessor(MediaProcessor):
         with await context.pixel_memory.take(READING_BYTES_PER_FILE_BYTE * len(self.data), memory):
             embeddings, item = await context.run(read)
         if context.model:  # a gateway has no use for them
-            self._rows = embeddings.rows
-            memory.add_regardless(self._rows.nbytes)
+            self._embeddings = embeddings
+            memory.add_regardless(embeddings.rows.nbytes)
         return [item]
 
     def memory_bytes(self, units: Units) -> int:
         return 0  # they were counted when they were measured
 
     async def pixels(self, units: Units, read_store: ReadStore) -> list[tuple[bytes, TowerInput]]:
-        return [(units.key, self._rows)]
+        model = self.context.model
+        if model and not self._embeddings.may_come_from(model, units.encoder_digest):
+            raise InvalidRequest("its embeddings were made with other weights")
+        return [(units.key, self._embeddings.rows)]
 
 
 def file_metadata(

@@ -124,7 +124,7 @@ class ImageProcessor(MediaProcessor):
         """Embedding stores hold tiles by their floats."""
         encoder = self.context.family.images
         floats = encoder.normalised(tile[PIXELS], encoder.normalisation)
-        return tile_key(tile | {PIXELS: floats}, units.salt)
+        return tile_key(tile | {PIXELS: floats}, units.scope)
 
     def _preprocess(self, item: MediaItem, image: Image) -> list[Tile]:
         try:

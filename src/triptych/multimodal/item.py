@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor
 
+    from triptych.models.weights.lora import LoraAdapter
     from triptych.multimodal.processor import MediaProcessor
 
 
@@ -84,15 +85,18 @@ class Units:
 
     item: MediaItem
     indices: list[int]
-    salt: str
+    scope: bytes
+    adapter: LoraAdapter | None = None  # if it changes the tower or the projector
 
     @classmethod
-    def select(cls, item: MediaItem, tiles: Sequence[int], salt: str) -> Units:
+    def select(
+        cls, item: MediaItem, tiles: Sequence[int], scope: bytes, adapter: LoraAdapter | None = None
+    ) -> Units:
         """Those that `tiles` names, or all if it is empty."""
         count = item.separate_tiles
         if list(tiles) != sorted(set(tiles)) or max(tiles, default=-1) >= count:
             raise InvalidRequest(f"tiles must ascend, within its {count} separate ones")
-        return cls(item, list(tiles or range(count or 1)), salt)
+        return cls(item, list(tiles or range(count or 1)), scope, adapter)
 
     @property
     def unit_rows(self) -> int:
@@ -103,8 +107,12 @@ class Units:
         return self.unit_rows * len(self.indices)
 
     @property
+    def encoder_digest(self) -> str:
+        return self.adapter.encoder_digest if self.adapter else ""
+
+    @property
     def key(self) -> bytes:
-        return image_key(self.item.key, self.salt)
+        return image_key(self.item.key, self.scope)
 
 
 @dataclass(frozen=True)

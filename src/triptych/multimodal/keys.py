@@ -26,14 +26,14 @@ class CacheKeys:
         return hashlib.sha256(b"\xff" + key.encode() + reading).hexdigest()  # no detail is 255
 
 
-def image_key(content_key: str, salt: str) -> bytes:
+def image_key(content_key: str, scope: bytes) -> bytes:
     """The cache key of a whole image, from the hash of its file and its detail."""
-    return _salted(salt, f"image {content_key}".encode()).digest()
+    return _scoped(scope, f"image {content_key}".encode()).digest()
 
 
-def frames_key(frames: str, salt: str) -> bytes:
+def frames_key(frames: str, scope: bytes) -> bytes:
     """The cache key of a group of a video's frames, from all that their pixels depend on."""
-    return _salted(salt, f"frames {frames}".encode()).digest()
+    return _scoped(scope, f"frames {frames}".encode()).digest()
 
 
 def revised_image_key(key: bytes, revision: int) -> bytes:
@@ -43,17 +43,17 @@ def revised_image_key(key: bytes, revision: int) -> bytes:
     return key
 
 
-def tile_key(tile: Tile, salt: str) -> bytes:
+def tile_key(tile: Tile, scope: bytes) -> bytes:
     """The cache key of a tile, from what the tower would read.
 
     Equal tiles therefore share a key, whatever images they come from.
     """
-    digest = _salted(salt, b"tile")
+    digest = _scoped(scope, b"tile")
     for name, tensor in sorted(tile.items()):
         digest.update(f"{name} {tensor.shape} {tensor.dtype}".encode())
         digest.update(tensor.contiguous().numpy().data)
     return digest.digest()
 
 
-def _salted(salt: str, content: bytes) -> "hashlib._Hash":
-    return hashlib.sha256(hashlib.sha256(salt.encode()).digest() + content)
+def _scoped(scope: bytes, content: bytes) -> "hashlib._Hash":
+    return hashlib.sha256(hashlib.sha256(scope).digest() + content)

@@ -103,7 +103,7 @@ class VideoProcessor(MediaProcessor):
 
     def _unchecked_keys(self, units: Units) -> list[bytes]:
         """Under these a store may hold damaged frames, so they count only once those decode."""
-        return [frames_key(f"{self._key} {group}", units.salt) for group in self._groups(units)]
+        return [frames_key(f"{self._key} {group}", units.scope) for group in self._groups(units)]
 
     def _item(self, header: VideoHeader, heard_tokens: int) -> MediaItem:
         self._clock, options = FrameClock(header), self.file.resolution.video_options

@@ -8,14 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 class BlockKeys:
     """The prefix-cache keys of one sequence's KV blocks, as a chain of hashes.
 
-    Each key covers the salt, and every token and image up to its block's end. `images` maps each
+    Each key covers the scope, and every token and image up to its block's end. `images` maps each
     image's first position to what identifies it, or to None if nothing does. No block from an
     unidentified image onwards has a key.
     """
 
-    def __init__(self, block_size: int, salt: str, images: Mapping[int, bytes | None]) -> None:
+    def __init__(self, block_size: int, scope: bytes, images: Mapping[int, bytes | None]) -> None:
         self.block_size = block_size
-        self._chain = [hashlib.sha256(salt.encode()).digest()]
+        self._chain = [hashlib.sha256(scope).digest()]
         self._images: dict[int, bytes] = {}  # the digests of the images that begin in each block
         unidentified = [position for position, identity in images.items() if identity is None]
         self._end = min(unidentified, default=2**62)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.protocol.block_keys import BlockKeys
+from triptych.protocol.scopes import kv_scope
 
 
 def check_token_ids(token_ids: Iterable[int], vocabulary_size: int) -> None:
@@ -15,9 +16,9 @@ def check_token_ids(token_ids: Iterable[int], vocabulary_size: int) -> None:
 
 
 def prompt_digest(prompt: pb.Prompt, generated_token_ids: Sequence[int]) -> str:
-    """Hash all that a KV cache is computed from: the salt, the images and the tokens."""
-    salt_and_images = [prompt.cache_salt, *map(_describe, prompt.images)]
-    digest = hashlib.sha256(repr(salt_and_images).encode())
+    """Hash all that a KV cache is computed from: its scope, the images and the tokens."""
+    scope_and_images = [kv_scope(prompt), *map(_describe, prompt.images)]
+    digest = hashlib.sha256(repr(scope_and_images).encode())
     digest.update(array("I", [*prompt.token_ids, *generated_token_ids]))
     return digest.hexdigest()
 
@@ -25,7 +26,7 @@ def prompt_digest(prompt: pb.Prompt, generated_token_ids: Sequence[int]) -> str:
 def block_keys(prompt: pb.Prompt, block_size: int) -> BlockKeys:
     """Make the prefix-cache keys for a checked prompt, and for whatever answer follows it."""
     images = {image.spans[0].start: image_identity(image) for image in prompt.images}
-    return BlockKeys(block_size, prompt.cache_salt, images)
+    return BlockKeys(block_size, kv_scope(prompt), images)
 
 
 def image_identity(image: pb.ImageLayout) -> bytes | None:

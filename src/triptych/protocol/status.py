@@ -6,10 +6,16 @@ from triptych import v1 as pb
 from triptych.protocol.names import stage_name
 
 
+def adapted_fingerprint(system_fingerprint: str, adapter_digest: str) -> str:
+    """An answer's, from the base model's and from the digest of its adapter, if it has one."""
+    return f"{system_fingerprint}_{adapter_digest[:12]}" if adapter_digest else system_fingerprint
+
+
 def status_document(status: pb.StatusResponse) -> dict[str, Any]:
     recipe = status.page_recipe
     return {
         "model": status.model,
+        "models": {each.name: each.digest or None for each in status.models},
         "ready": status.ready,
         "problem": status.problem or None,
         "system_fingerprints": list(status.system_fingerprints),
@@ -43,6 +49,7 @@ def _worker(worker: pb.WorkerStatus) -> dict[str, Any]:
         "active_requests": requests.active,
         "waiting_requests": requests.waiting,
         "backlog_seconds": round(backlog.tokens / rate, 1) if rate else None,
+        "adapters": len(info.adapters),
         "leases": load.leases,
         "tiles_encoded": load.tiles_encoded if worker.role == pb.STAGE_ENCODER else 0,
         "store_hits": load.store_hits if worker.role == pb.STAGE_ENCODER else 0,

@@ -2,10 +2,12 @@
 
 import asyncio
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from triptych.errors import Overloaded
+from triptych.telemetry.requests import current_request
 
 
 class Tally:
@@ -34,6 +36,7 @@ class QueueLimit:
     ) -> None:
         self.tally = tally or Tally()
         self.limit = limit
+        self.by_caller: Counter[str] = Counter()  # in this process
         self.refusal = f"too many {unit} are waiting ({flag}); try again soon"
 
     @property
@@ -56,11 +59,12 @@ class Reservation:
     def __init__(self, queue: QueueLimit) -> None:
         self.size = 0
         self._queue = queue
+        self._caller = current_request().caller_name or ""
 
     def add(self, size: int) -> None:
         """Raises `Overloaded` past the limit, unless the request is alone: no wait would help."""
         is_alone = self._queue.used == self.size
-        if not is_alone and not self.fits(size):
+        if not is_alone and (not self.fits(size) or self._crowds_others_out(size)):
             raise Overloaded(self._queue.refusal)
         self.add_regardless(size)
 
@@ -74,12 +78,16 @@ class Reservation:
     def add_regardless(self, size: int) -> None:
         """For what an admitted request needs to go on. Newcomers are refused in its place."""
         self.size += size
+        self._queue.by_caller[self._caller] += size
         self._queue.tally.add(size)
 
     def release(self, size: int) -> None:
-        size = min(size, self.size)
-        self.size -= size
-        self._queue.tally.add(-size)
+        self.add_regardless(-min(size, self.size))
+
+    def _crowds_others_out(self, size: int) -> bool:
+        """A named caller's further requests may bring its share up to what is left for others."""
+        held = self._queue.by_caller[self._caller]
+        return bool(self._caller) and held > self.size and not self.fits(held + 2 * size)
 
 
 class WaitingLine:

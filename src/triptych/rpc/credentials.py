@@ -18,7 +18,10 @@ def with_api_key(settings: Front, reachable_at: str) -> Front:
     """The settings, with a key unless only this machine or a certificate's holder can call."""
     if settings.api_key and settings.no_api_key:
         raise StartupError("--no-api-key contradicts --api-key or TRIPTYCH_API_KEY; give only one")
-    is_closed = settings.api_key or settings.tls_client_ca or is_loopback(reachable_at)
+    if settings.api_keys and settings.no_api_key:
+        raise StartupError("--no-api-key contradicts --api-keys; give only one")
+    has_keys = settings.api_key or settings.api_keys
+    is_closed = has_keys or settings.tls_client_ca or is_loopback(reachable_at)
     if is_closed or settings.no_api_key:
         return settings
     key = _kept_secret(settings.secrets_folder, "api-key")

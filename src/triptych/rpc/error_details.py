@@ -7,13 +7,7 @@ from google.rpc import status_pb2
 from grpc_status import rpc_status
 
 from triptych import v1 as pb
-from triptych.errors import (
-    RETRY_AFTER_SECONDS,
-    ConnectionFailed,
-    InvalidRequest,
-    Overloaded,
-    TriptychError,
-)
+from triptych.errors import ConnectionFailed, InvalidRequest, Overloaded, TriptychError
 
 RETRY_TRAILER = "retry-after"
 # The message travels twice, once percent-encoded, and gRPC may refuse over 8 KiB of trailers.
@@ -33,8 +27,8 @@ def to_status(
     detail = pb.ErrorDetail(peer_addresses=error.peer_addresses, request_id=request_id, cause=cause)
     trailers: Trailers = (("x-request-id", request_id),)
     if isinstance(error, Overloaded):
-        detail.retry_after_seconds = RETRY_AFTER_SECONDS
-        trailers += ((RETRY_TRAILER, str(RETRY_AFTER_SECONDS)),)
+        detail.retry_after_seconds = error.retry_after_seconds
+        trailers += ((RETRY_TRAILER, str(error.retry_after_seconds)),)
     # A proxy may trim the header's copy of the message, which must equal this one.
     status = status_pb2.Status(code=code.value[0], message=message.strip())
     status.details.add().Pack(detail)
@@ -59,6 +53,8 @@ def from_status(failure: grpc.RpcError, callee: str, address: str) -> TriptychEr
     else:
         error = TriptychError.with_code(code.name, message, detail.cause)
     error.request_id = detail.request_id
+    if isinstance(error, Overloaded) and detail.retry_after_seconds:
+        error.retry_after_seconds = detail.retry_after_seconds
 
     nearest = [address] if address else []
     return error.with_peers(*nearest, *detail.peer_addresses)

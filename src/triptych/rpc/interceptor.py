@@ -41,7 +41,10 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
     """Wraps each of our own handlers. Health and reflection pass through untouched."""
 
     def __init__(self, token: str | None, token_flag: str, most_fields: int) -> None:
-        self._token = token
+        # Takes the `authorization` header, and returns a `RequestRecord.caller_name`.
+        self.identify: Callable[[str | None], str | None] = lambda header: (
+            "" if is_authorised(header, token) else None
+        )
         self._most_fields = most_fields
         self._refusal = f"send the server's {token_flag} as `authorization: Bearer ...`"
         self.on_end: Callable[[RequestRecord], None] = lambda record: None
@@ -57,7 +60,7 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
         if handler is None or not method.startswith("triptych."):
             return handler
         header = dict(handler_call_details.invocation_metadata).get("authorization")
-        if not is_authorised(header, self._token):
+        if (caller_name := self.identify(header)) is None:
             refuse = partial(self._serve, method, self._refuse)  # which reads no message
             return grpc.stream_unary_rpc_method_handler(refuse)
 
@@ -75,6 +78,7 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
                 yield request
 
         async def respond(context: Context) -> Any:
+            current_request().caller_name = caller_name
             if handler.request_streaming:
                 return await handler.stream_unary(receive_all(context), context)
             if (request := await receive(context)) is None:

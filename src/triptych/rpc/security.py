@@ -47,11 +47,14 @@ def bearer(token: str | None) -> Metadata:
     return (("authorization", f"Bearer {token}"),) if token else ()
 
 
-def is_authorised(header: str | bytes | None, token: str | None) -> bool:
-    if not token:
-        return True
+def token_in(header: str | bytes | None) -> bytes:
+    """The bearer token of an `authorization` header; empty if it has none."""
     scheme, _, given = os.fsencode(header or "").partition(b" ")
-    return scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), token.encode())
+    return given.strip() if scheme.lower() == b"bearer" else b""
+
+
+def is_authorised(header: str | bytes | None, token: str | None) -> bool:
+    return not token or hmac.compare_digest(token_in(header), token.encode())
 
 
 def _read(file: File) -> bytes | None:

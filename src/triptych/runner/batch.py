@@ -1,7 +1,7 @@
 """Packs a step's chunks into the flat tensors that a runner takes."""
 
 from bisect import bisect_left
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from triptych.models.weights.lora import LoraAdapter
 from triptych.runner.block_tables import BlockTables
 from triptych.runner.plan import AnySequence, Chunk, SequenceData
 from triptych.runner.tensors import indices_on
@@ -39,6 +40,8 @@ class Batch:
     blank_state_rows: Tensor | None = None  # those of the sequences that begin in this step
     # Up to the last sequence with a draft, how many there are. All of their tokens give logits.
     drafting: int = 0
+    # The tokens that each adapter is for. Any others are the base model's.
+    adapters: dict[LoraAdapter, list[int]] = field(default_factory=dict)
 
     @property
     def position_ids(self) -> Tensor:
@@ -113,7 +116,18 @@ def pack(
         state_rows=tensor(state_rows) if state_rows else None,
         blank_state_rows=tensor(blank_rows) if blank_rows else None,
         drafting=drafting,
+        adapters=_adapted_tokens(chunks, query_starts),
     )
+
+
+def _adapted_tokens(
+    chunks: list[Chunk[AnySequence]], query_starts: list[int]
+) -> dict[LoraAdapter, list[int]]:
+    tokens: dict[LoraAdapter, list[int]] = {}
+    for at, chunk in enumerate(chunks):
+        if adapter := chunk.sequence.adapter:
+            tokens.setdefault(adapter, []).extend(range(query_starts[at], query_starts[at + 1]))
+    return tokens
 
 
 def _token_ids(chunks: list[Chunk[AnySequence]], drawn_at: dict[SequenceData, int]) -> list[int]:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib import import_module
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -24,6 +25,17 @@ INDUCTOR_OPTIONS = {
     "shape_padding": False,  # it would copy a weight at every step
     "combo_kernels": True,
 }
+_is_paused = ContextVar("is_paused", default=False)
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """For a model that has been given hooks, which its compiled code would skip in silence."""
+    token = _is_paused.set(True)
+    try:
+        yield
+    finally:
+        _is_paused.reset(token)
 
 
 class Compiled(Generic[Arguments, Result]):
@@ -37,6 +49,8 @@ class Compiled(Generic[Arguments, Result]):
         self._is_warming_up = False
 
     def __call__(self, *arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        if _is_paused.get():
+            return self.plain(*arguments, **options)
         if self._is_warming_up or self._function is self.plain:
             return self._function(*arguments, **options)
         with torch.compiler.set_stance("eager_on_recompile"):

@@ -1,7 +1,7 @@
 """The forward step on transformers' own layers, with the paged pool plugged in."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from triptych.runner.adapters import AdapterBank
 from triptych.runner.attention.layers import LayerAttention
 from triptych.runner.attention.paged import PagedAttention
 from triptych.runner.batch import Batch
@@ -43,6 +44,7 @@ class HfRunner:
     attention: AttentionFactory = PagedAttention
     states: Callable[[RunnerInputs, Batch], PagedStates] = PagedStates
     call_layer: Callable[..., Tensor] = call_layer
+    bank: AdapterBank = field(default_factory=AdapterBank)
 
     def __post_init__(self) -> None:
         decoder, layout = self.inputs.model.get_decoder(), self.inputs.layout
@@ -54,6 +56,13 @@ class HfRunner:
                 module.forward = partial(_recurrent_forward, module)
 
     def __call__(self, batch: Batch) -> Tensor:
+        if not batch.adapters:
+            return self._forward(batch)
+        self.bank.load(list(batch.adapters), self.inputs.most_adapters, like=self.inputs.cache)
+        with self.bank.applied(self.inputs.model, batch.adapters, batch.token_ids):
+            return self._forward(batch)
+
+    def _forward(self, batch: Batch) -> Tensor:
         model, family, embeddings = self.inputs.model, self.inputs.family, self.inputs.embeddings
         decoder, state_layers = model.get_decoder(), self.inputs.layout.state_layers
         attention = LayerAttention(self.inputs, batch, self.attention)

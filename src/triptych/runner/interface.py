@@ -10,6 +10,7 @@ from torch import Tensor
 from triptych.memory.layout import CacheLayout
 from triptych.models.family import Family
 from triptych.runner.batch import Batch
+from triptych.settings import DEFAULT_MAX_LORAS
 
 
 class Runner(Protocol):
@@ -44,6 +45,7 @@ class RunnerInputs:
     family: Family
     cache: Tensor  # the KV pool, as `[blocks, *block_shape]`
     embeddings: Tensor | None  # the embedding pool's rows
+    most_adapters: int = DEFAULT_MAX_LORAS  # on the device
 
     @cached_property
     def layout(self) -> CacheLayout:

@@ -4,10 +4,13 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from itertools import count
-from typing import Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from triptych.errors import TriptychError
 from triptych.runner.sampling.transcript import Token, Transcript
+
+if TYPE_CHECKING:
+    from triptych.models.weights.lora import LoraAdapter
 
 
 @dataclass(eq=False)
@@ -21,6 +24,7 @@ class SequenceData:
     transcript: Transcript
     prompt_positions: list[list[int]]  # [axes][prompt tokens]
     _: KW_ONLY
+    adapter: "LoraAdapter | None" = None  # if it changes the language model
     # Prompt positions that hold images, ascending, and the embedding row of each.
     image_positions: list[int] = field(default_factory=list)
     image_rows: list[int] = field(default_factory=list)

@@ -14,6 +14,7 @@ from triptych.structured_output.answer_structure import structure_expression
 from triptych.structured_output.format_writer import FormatWriter
 from triptych.structured_output.grammar import GrammarSpec, ServedModel, lark_source
 from triptych.structured_output.trial_compile import MEMORY_MIB, compiles_within
+from triptych.telemetry.requests import current_request
 
 CACHED_CHARACTERS = 16 * MIB
 
@@ -39,17 +40,18 @@ def grammar_spec(
         return None
     if not model.eos_token_ids:
         raise InvalidRequest("a format needs an end-of-text token, and this model names none")
-    source = _source(sampling.format, limits)
+    source = _source(sampling.format, limits, current_request().caller_name or "")
     return GrammarSpec(source, limits.max_format_states, request_id or secrets.token_hex())
 
 
-def _cache_key(output: pb.OutputFormat, limits: Limits) -> Hashable:
+def _cache_key(output: pb.OutputFormat, limits: Limits, caller: str) -> Hashable:
+    """By caller, since a quick reply would tell one that another has used the same schema."""
     digest = hashlib.sha256(output.SerializeToString()).digest()
-    return digest, limits.max_json_depth, limits.max_json_items, limits.max_format_seconds
+    return caller, digest, limits.max_json_depth, limits.max_json_items, limits.max_format_seconds
 
 
 @cached(LRUCache(CACHED_CHARACTERS, getsizeof=len), _cache_key, condition=threading.Condition())
-def _source(output: pb.OutputFormat, limits: Limits) -> str:
+def _source(output: pb.OutputFormat, limits: Limits, caller: str) -> str:
     writer = FormatWriter(limits)
     if output.HasField("structure"):
         start = structure_expression(output.structure, writer)

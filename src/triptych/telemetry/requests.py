@@ -30,11 +30,14 @@ class RequestRecord:
     """What a service knows of one HTTP request or gRPC call. It never holds the content."""
 
     route: str = ""
-    caller: str = ""
+    caller: str = ""  # its address
     given_id: str = ""
     is_routine: bool = False  # such as a poll, which is logged only for debugging
     # A caller may use one id twice, so whatever must be unique takes this one.
     own_id: str = field(default_factory=lambda: secrets.token_hex(12))
+    # As in --api-keys, or empty for the operator. None until it has shown a key that is known.
+    caller_name: str | None = None
+    model: str = ""  # once it is known to be served
     code: str = "OK"
     http_status: int | None = None
     cause: str = ""
@@ -60,6 +63,8 @@ class RequestRecord:
         fields = {
             "route": self.route,
             "caller": self.caller,
+            "caller_name": self.caller_name,
+            "model": self.model,
             "status": self.http_status,
             "cause": self.cause,
             "failed_stage": self.failed_stage != "gateway" and self.failed_stage,

@@ -29,6 +29,7 @@ from triptych.transfer.redeemer import TicketRedeemer
 from triptych.transfer.service import TransferService
 from triptych.transfer.tensor_specs import DATA_TYPES
 from triptych.workers.active_requests import ActiveRequests, StageCall
+from triptych.workers.adapters import AdapterStore
 from triptych.workers.device import Device, device_id
 from triptych.workers.metrics import WorkerMetrics
 from triptych.workers.watchdog import Watchdog
@@ -78,6 +79,9 @@ class Worker(pb.WorkerServiceServicer):
         self.device = Device(settings, self.checkpoint.context_tokens, roles)
         self._device_id = device_id(self.device.torch)
         self.model = _identify(self.checkpoint, self.device)
+        self.adapters = AdapterStore(
+            self.checkpoint, self.device.dtype, roles, settings.max_cpu_loras
+        )
         self.server = Server(settings, settings.worker_token, "--worker-token")
         self.watchdog = Watchdog(settings.step_timeout_seconds, self.server.set_healthy)
         self._queue = QueueLimit("tokens", "--max-queued-tokens", self._queue_tokens)
@@ -196,8 +200,20 @@ class Worker(pb.WorkerServiceServicer):
             await stage.clear_cache()
         return pb.ClearCacheResponse()
 
+    async def ReceiveAdapter(
+        self, pieces: AsyncIterator[pb.ReceiveAdapterRequest], context: Context
+    ) -> pb.ReceiveAdapterResponse:
+        await self.adapters.receive(pieces)
+        return pb.ReceiveAdapterResponse()
+
+    async def SyncAdapters(
+        self, request: pb.SyncAdaptersRequest, context: Context
+    ) -> pb.SyncAdaptersResponse:
+        return pb.SyncAdaptersResponse(records=self.adapters.sync(request.records))
+
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
         info = self.describe()
+        info.adapters.extend(self.adapters.digests)
         backlogs = [backlog for stage in self.stages for backlog in stage.backlogs()]
         info.load.backlogs.extend(each for each in backlogs if each.stage in self.roles)
         return pb.DescribeResponse(worker=info)

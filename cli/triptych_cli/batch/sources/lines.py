@@ -25,9 +25,11 @@ class LinesSource:
     max_tokens: int | None = None
     tries_twice = False
 
-    def __init__(self, path: Path, served_models: list[str]) -> None:
+    def __init__(self, path: Path, adapters: dict[str | None, str]) -> None:
+        """`adapters` is as in `Sender`."""
         self._path = path
-        self._served_models = served_models
+        self._adapters = adapters
+        self._served_models = list(filter(None, adapters))
 
     async def items(self) -> AsyncIterator[BatchItem]:
         with self._path.open("rb") as file:
@@ -69,11 +71,13 @@ class LinesSource:
         body = text[first:last].encode()
         body_end = end - len(text[last:].encode())
         route = request.get("url", CHAT_COMPLETIONS)
+        model = request["body"].get("model")
+        adapter = self._adapters.get(str(model) if model else None, "")
         return replace(
             item,
             route=route,
             problem=self._find_problem(request),
-            digest=hashlib.sha256(ascii(route).encode() + body).hexdigest(),
+            digest=hashlib.sha256(ascii(route).encode() + body + adapter.encode()).hexdigest(),
             span=(body_end - len(body), body_end),
             wants_json=_wants_json(request["body"]),
         )

@@ -54,6 +54,7 @@ class FileQuestion:
     seed: int | None
     mm_processor_kwargs: dict[str, Any] | None
     skip_special_tokens: bool
+    model: str | None = None
     file_fields: dict[str, Any] | None = None  # other fields of a document's part
     more: dict[str, Any] | None = None  # other fields of the body
 
@@ -73,7 +74,7 @@ class FileQuestion:
             "skip_special_tokens": self.skip_special_tokens,
             "response_format": output_format if self.schema else None,
             "messages": [*opening, {"role": "user", "content": content}],
-        } | (self.more or {})
+        } | ({"model": self.model} if self.model else {}) | (self.more or {})
 
     def trial_body(self) -> dict[str, Any]:
         """A request that is wrong only if every file's would be."""
@@ -93,9 +94,9 @@ class FileQuestion:
     def identity(self) -> object:
         """What two runs must share for their answers to go into one file.
 
-        It leaves out `max_tokens`, the schema's layout, and options that are unset, so that a
-        release which adds one can carry on an older output.
+        It leaves out `max_tokens`, the schema's layout, the model's name, and options that are
+        unset, so that a release which adds one can carry on an older output.
         """
         schema = self.schema and repr(json.loads(self.schema, parse_float=Decimal))
-        options = vars(replace(self, max_tokens=None, schema=schema))
+        options = vars(replace(self, max_tokens=None, model=None, schema=schema))
         return {name: value for name, value in options.items() if value is not None}

@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from triptych.errors import ContextLengthExceeded, Overloaded
+from triptych.errors import ContextLengthExceeded, Overloaded, OverQuota
 from triptych.telemetry.requests import current_request_id
 from triptych_gateway.api.failures import headers_for, reportable, status_for
 from triptych_gateway.api.json_body import RefusedBody
@@ -16,6 +16,7 @@ ERROR_TYPES = {
     404: "not_found_error",
     408: "timeout_error",
     413: "request_too_large",
+    429: "rate_limit_error",
     504: "timeout_error",
     OVERLOADED: "overloaded_error",
 }
@@ -23,7 +24,8 @@ ERROR_TYPES = {
 
 def error_body(error: Exception, status: int | None = None) -> tuple[int, dict[str, Any]]:
     error = reportable(error)
-    status = status or (OVERLOADED if isinstance(error, Overloaded) else status_for(error))
+    is_full = isinstance(error, Overloaded) and not isinstance(error, OverQuota)
+    status = status or (OVERLOADED if is_full else status_for(error))
     kind = ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
     message = _too_long(error) if isinstance(error, ContextLengthExceeded) else str(error)
     fields: dict[str, Any] = {"type": kind, "message": message}

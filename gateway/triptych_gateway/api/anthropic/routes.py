@@ -20,7 +20,7 @@ def anthropic_routes(gateway: Gateway, bodies: BodyReader) -> APIRouter:
     @routes.post(MESSAGES, openapi_extra=json_body(MessagesRequest), responses=STREAM)
     async def messages(request: Request) -> Response:
         options, generation = await bodies.read(request, read_messages_request)
-        model_name = options.model or gateway.model_names[0]
+        model_name = options.model or gateway.models.default_name
         return MessagesReply(options, model_name, gateway.generate(generation))
 
     @routes.post(f"{MESSAGES}/count_tokens", openapi_extra=json_body(MessagesRequest))

@@ -10,8 +10,9 @@ from fastapi import HTTPException, Request
 
 from triptych.errors import Unauthenticated
 from triptych.rpc.addresses import matches_host
-from triptych.rpc.security import is_authorised
 from triptych.settings import FrontSettings
+from triptych.telemetry.requests import current_request
+from triptych_gateway.callers.keys import CallerKeys
 
 IPV4 = re.compile(r"[0-9.]+")
 PRIVATE_DOMAINS = ["*.localhost", "*.local", "*.internal"]  # which nobody can register
@@ -22,11 +23,11 @@ PAGE_HEADER = "x-triptych-page"
 class HttpAccess:
     """The checks that come before a route."""
 
-    def __init__(self, settings: FrontSettings) -> None:
-        self._key = settings.api_key
+    def __init__(self, settings: FrontSettings, keys: CallerKeys) -> None:
+        self._keys = keys
         self._origins = settings.allowed_origins
         # A stranger's page gains nothing from reaching a gateway whose key it lacks.
-        hosts = settings.allowed_hosts or (["*"] if settings.api_key else [])
+        hosts = settings.allowed_hosts or ([] if keys.is_open else ["*"])
         self._hosts = [*hosts, *PRIVATE_DOMAINS, socket.gethostname().lower(), settings.host]
 
     async def check_host(self, request: Request) -> None:
@@ -42,10 +43,16 @@ class HttpAccess:
         # Anthropic's clients may send both headers, with a placeholder in one.
         bearer = request.headers.get("authorization")
         x_api_key = f"Bearer {request.headers.get('x-api-key', '')}"
-        if not any(is_authorised(each, self._key) for each in (bearer, x_api_key)):
+        names = map(self._keys.identify, (bearer, x_api_key))
+        current_request().caller_name = next((each for each in names if each is not None), None)
+        if current_request().caller_name is None:
             raise Unauthenticated(
                 "send the server's --api-key as `Authorization: Bearer ...` or `x-api-key: ...`"
             )
+
+    async def check_admin(self, request: Request) -> None:
+        await self.check_caller(request)
+        self._keys.check_admin()
 
     def _allows(self, origin: str, request: Request) -> bool:
         headers = request.headers

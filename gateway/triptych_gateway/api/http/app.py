@@ -20,6 +20,7 @@ from triptych.errors import (
 )
 from triptych.protocol.status import status_document
 from triptych.settings import FrontSettings
+from triptych_gateway.api.adapters import adapter_routes
 from triptych_gateway.api.anthropic import errors as anthropic_errors
 from triptych_gateway.api.anthropic.routes import MESSAGES, anthropic_routes
 from triptych_gateway.api.body_reader import BodyReader, as_it_is
@@ -40,9 +41,10 @@ SIZE_LIMITS = {f"max_{kind}_bytes" for kind in ("request", "image", "document", 
 
 
 def create_app(gateway: Gateway, settings: FrontSettings) -> ASGIApp:
-    access = HttpAccess(settings)
+    access = HttpAccess(settings, gateway.keys)
     guarded = [Depends(access.check_caller)]
-    bodies = BodyReader(settings, gateway.queues.memory, gateway.check_model)
+    for_admins = [Depends(access.check_admin)]
+    bodies = BodyReader(settings, gateway.queues.memory, gateway.models.choose)
 
     app = FastAPI(
         title="Triptych",
@@ -60,7 +62,7 @@ def create_app(gateway: Gateway, settings: FrontSettings) -> ASGIApp:
             allow_private_network=True,
             expose_headers=["retry-after", "x-should-retry", *ID_HEADERS],
         )
-    for routes in (openai_routes, anthropic_routes, vllm_routes):
+    for routes in (openai_routes, anthropic_routes, vllm_routes, adapter_routes):
         app.include_router(routes(gateway, bodies), dependencies=guarded)
     app.include_router(rpc_routes(GatewayService(gateway), bodies, settings), dependencies=guarded)
     app.include_router(page_routes())
@@ -73,8 +75,7 @@ def create_app(gateway: Gateway, settings: FrontSettings) -> ASGIApp:
         responses={200: FILE},
     )
     async def embed(request: Request) -> Response:
-        source, options = await bodies.read(request, read_embed_body)
-        file = await gateway.embed(source, options)
+        file = await gateway.embed(*await bodies.read(request, read_embed_body))
         return Response(file, media_type="application/octet-stream")
 
     @app.post("/pages", dependencies=guarded, openapi_extra={"requestBody": FILE})
@@ -113,13 +114,18 @@ def create_app(gateway: Gateway, settings: FrontSettings) -> ASGIApp:
 
     @app.post("/cache/clear", dependencies=guarded)
     async def clear_caches() -> dict[str, int]:
-        return {"workers": await gateway.fleet.clear_caches()}
+        return {"workers": await gateway.clear_caches()}
 
-    @app.get("/metrics", response_class=PlainTextResponse)
+    # They count each caller's work.
+    @app.get(
+        "/metrics",
+        dependencies=for_admins if settings.api_keys else [],
+        response_class=PlainTextResponse,
+    )
     async def metrics() -> Response:
         return Response(await gateway.metrics_text(), media_type=CONTENT_TYPE_LATEST)
 
-    @app.get("/metrics/targets", dependencies=guarded)
+    @app.get("/metrics/targets", dependencies=for_admins)
     async def metrics_targets() -> list[dict[str, Any]]:
         """The workers, for Prometheus's HTTP service discovery."""
         addresses = {replica.info.metrics_address for replica in gateway.fleet.replicas()}

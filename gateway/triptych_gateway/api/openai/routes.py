@@ -7,6 +7,7 @@ from typing import Any
 from fastapi import APIRouter, Request
 from fastapi.responses import Response
 
+from triptych import v1 as pb
 from triptych.errors import NotFound
 from triptych_gateway.api.body_reader import BodyReader
 from triptych_gateway.api.openai.chat_request import ChatRequest, read_chat_request
@@ -28,13 +29,13 @@ def openai_routes(gateway: Gateway, bodies: BodyReader) -> APIRouter:
     @routes.post("/v1/chat/completions", openapi_extra=json_body(ChatRequest), responses=STREAM)
     async def chat_completions(request: Request) -> Response:
         chat, generation = await bodies.read(request, read_chat_request)
-        model_name = chat.model or gateway.model_names[0]
+        model_name = chat.model or gateway.models.default_name
         return ChatResponse(chat, model_name, gateway.generate(generation))
 
     @routes.post("/v1/responses", openapi_extra=json_body(ResponsesRequest), responses=STREAM)
     async def responses(request: Request) -> Response:
         options, generation = await bodies.read(request, partial(read_responses_request, recent))
-        model_name = options.model or gateway.model_names[0]
+        model_name = options.model or gateway.models.default_name
         return ResponsesReply(options, model_name, gateway.generate(generation), recent)
 
     @routes.post("/v1/responses/input_tokens", openapi_extra=json_body(ResponsesRequest))
@@ -47,20 +48,24 @@ def openai_routes(gateway: Gateway, bodies: BodyReader) -> APIRouter:
 
         return ComputedResponse(count, error_response)
 
-    @routes.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [await model(name) for name in gateway.model_names]}
-
-    @routes.get("/v1/models/{name:path}")
-    async def model(name: str) -> dict[str, Any]:
-        if name not in gateway.model_names:
-            raise NotFound(f"model {name[:200]!r} is not served")
+    def described(model: pb.Adapter) -> dict[str, Any]:
         return {
-            "id": name,
+            "id": model.name,
             "object": "model",
             "created": started,
             "owned_by": "triptych",
             "max_model_len": gateway.fleet.context_tokens(),
-        }
+        } | ({"parent": gateway.models.base_names[0]} if model.digest else {})
+
+    @routes.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": list(map(described, await gateway.models.listing()))}
+
+    @routes.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        for each in await gateway.models.listing():
+            if each.name == name:
+                return described(each)
+        raise NotFound(f"model {name[:200]!r} is not served")
 
     return routes

@@ -41,6 +41,8 @@ FAMILIES: tuple[type[Family], ...] = (
 LANGUAGE_MODELS = ("llama", "mistral", "qwen2", "qwen2_5_vl_text", "qwen3_vl_text")
 # Those that one model of ours runs on SGLang, in any family, and the scaling compared there.
 PLAIN_DECODERS = ("llama", "mistral", "ministral3", "qwen2", "qwen3")
+# Those on which SGLang's own LoRA layers have been compared with peft.
+LORA_ON_SGLANG = (*PLAIN_DECODERS, "qwen2_5_vl_text", "qwen3_vl_text")
 SCALED_ROPE_ON_SGLANG = {"ministral3": "yarn"}
 # These scale by the longest sequence in the batch, so one request would change another's answer.
 BATCH_DEPENDENT_ROPE = ("dynamic", "longrope")

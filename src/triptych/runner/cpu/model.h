@@ -2,7 +2,7 @@
 // The compiler is given HEAD_SIZE and CACHE_ITEM_SIZE, so that a whole head can stay in registers.
 #pragma once
 
-#include "linear.h"
+#include "adapters.h"
 
 // A head is read in pieces of the widest vector that divides it.
 enum { PIECE = HEAD_SIZE % LANES ? HEAD_SIZE & -HEAD_SIZE : LANES, PIECES = HEAD_SIZE / PIECE };
@@ -58,6 +58,7 @@ typedef struct {
     float *logits;
     int64_t tokens, sequences, table_width, image_tokens, deepstack_depth, logit_count;
     int64_t drafting;  // how many of the first sequences are answers with drafts, or without
+    Adapters adapters;
 } Step;
 
 // Its tokens that attend one by one. A draft's do, so that each gives just what it would alone.

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from triptych.runner.batch import Batch
 from triptych.runner.cpu import structures
+from triptych.runner.cpu.adapters import NativeAdapters
 from triptych.runner.cpu.compiler import load_library
 from triptych.runner.cpu.decoder_weights import DecoderWeights, Embedder, LayerWeights, Projection
 from triptych.runner.cpu.weights import pack_linear, scratch_for
@@ -32,6 +33,7 @@ class NativeRunner:
         self._forward = library.forward
         self._partials_shape = weights.heads, head_size + structures.PARTIAL_FLOATS
         self._embed = Embedder(inputs)
+        self._adapters = NativeAdapters(inputs.model)
         self._layers = [_pack_layer(library, layer) for layer in weights.layers]
         self._model = structures.ModelStruct(
             layers=(structures.LayerStruct * layer_count)(*self._layers),
@@ -87,6 +89,7 @@ class NativeRunner:
             deepstack_depth=layer_inputs.deepstack.shape[1],
             logit_count=len(logits),
             drafting=batch.drafting,
+            adapters=self._adapters.for_step(batch.adapters),
         )
         self._forward(ctypes.byref(self._model), ctypes.byref(step), torch.get_num_threads())
         return logits

@@ -65,16 +65,21 @@ void forward(const Model *m, const Step *s, int threads) {
     {
         for (int64_t index = 0; index < m->layer_count; index++) {
             const Layer *layer = &m->layers[index];
+            int64_t updates = index * LAYER_UPDATES;
             normalise(m, s, layer->attention_norm, NULL, s->tokens);
             linear(&layer->qkv, s->narrow, s->tokens, s->wide, STORE, s->prepared);
+            adapt(&s->adapters, &layer->qkv, updates + QKV, 3, s->narrow, s->wide);
             rotate_and_store(m, s, index);
             attend_prompts(m, s, index);
             attend_tokens(m, s, index);
             linear(&layer->output, s->narrow, s->tokens, s->hidden, ADD, s->prepared);
+            adapt(&s->adapters, &layer->output, updates + OUTPUT, 1, s->narrow, s->hidden);
             normalise(m, s, layer->mlp_norm, NULL, s->tokens);
             linear(&layer->gate_up, s->narrow, s->tokens, s->wide, STORE, s->prepared);
+            adapt(&s->adapters, &layer->gate_up, updates + GATE_UP, 2, s->narrow, s->wide);
             gate(s, layer->down.inputs);
             linear(&layer->down, s->narrow, s->tokens, s->hidden, ADD, s->prepared);
+            adapt(&s->adapters, &layer->down, updates + DOWN, 1, s->narrow, s->hidden);
             if (index < s->deepstack_depth) add_deepstack(s, index, m->head.inputs);
         }
         normalise(m, s, m->norm, s->logit_indices, s->logit_count);

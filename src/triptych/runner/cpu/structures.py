@@ -1,4 +1,4 @@
-"""The structs of linear.h and model.h, field for field."""
+"""The structs of linear.h, adapters.h and model.h, field for field."""
 
 import ctypes
 from typing import Any
@@ -58,6 +58,22 @@ class ModelStruct(TensorStruct):
     )
 
 
+class UpdateStruct(TensorStruct):
+    """adapters.h's `Update`: what one adapter adds to one projection."""
+
+    _fields_ = (
+        ("rows", ctypes.c_void_p),
+        *_fields(ctypes.c_int64, "rank outputs first_output format"),
+        ("scale", ctypes.c_float),
+    )
+
+
+class AdaptersStruct(TensorStruct):
+    """adapters.h's `Adapters`. A `TokenGroup` is a row of three 64-bit numbers."""
+
+    _fields_ = (*_fields(ctypes.c_void_p, "groups tokens"), ("group_count", ctypes.c_int64))
+
+
 class StepStruct(TensorStruct):
     """model.h's `Step`: one batch's inputs, scratch buffers and logits."""
 
@@ -68,4 +84,5 @@ class StepStruct(TensorStruct):
         *_fields(ctypes.c_void_p, "partials partial_starts logits"),
         *_fields(ctypes.c_int64, "tokens sequences table_width"),
         *_fields(ctypes.c_int64, "image_tokens deepstack_depth logit_count drafting"),
+        ("adapters", AdaptersStruct),
     )

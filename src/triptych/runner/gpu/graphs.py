@@ -97,7 +97,7 @@ class GraphRunner:
             or len(batch.image_rows)
             or batch.blank_state_rows is not None
         )
-        if reads_a_prompt or count > self._sizes[-1]:
+        if reads_a_prompt or batch.adapters or count > self._sizes[-1]:
             return self._step(batch)
         size = self._sizes[bisect_left(self._sizes, count)]
         self._copy_inputs(batch, count, size)

@@ -7,14 +7,13 @@ from safetensors.torch import save
 
 from triptych.memory.pool import Pool
 from triptych.models.checkpoint import Checkpoint
-from triptych.models.encoders.placeholders import Placeholders
+from triptych.models.digests import with_adapter
 from triptych.multimodal.embeddings import file_metadata
+from triptych.multimodal.item import Units
 
 
-def export_file(
-    pool: Pool, rows: list[int], placeholders: Placeholders, checkpoint: Checkpoint
-) -> bytes:
-    shapes = pool.row_shapes
+def export_file(pool: Pool, rows: list[int], units: Units, checkpoint: Checkpoint) -> bytes:
+    shapes, placeholders = pool.row_shapes, units.item.placeholders
     widths = [math.prod(shape) for shape in shapes.values()]
     columns = pool.rows[rows].cpu().split(widths, dim=1)
     tensors = {
@@ -23,5 +22,6 @@ def export_file(
     }
     if name := checkpoint.family.encoder(placeholders.modality).grid_name:
         tensors[name] = torch.tensor(placeholders.stored_grid)
-    digests = checkpoint.weights_digest, checkpoint.whole_weights_digest
+    of_base = checkpoint.weights_digest, checkpoint.whole_weights_digest
+    digests = (with_adapter(each, units.encoder_digest) for each in of_base)
     return save(tensors, file_metadata(placeholders, *digests))

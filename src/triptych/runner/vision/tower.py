@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, cast
 
 import torch
@@ -13,7 +14,9 @@ from triptych.memory.pool import Pool
 from triptych.models.encoders.encoder import Encoder, Tile, Tiling
 from triptych.models.encoders.image import ImageEncoder
 from triptych.models.encoders.pixels import PIXELS, upload
+from triptych.models.weights.lora import LoraAdapter
 from triptych.multimodal.item import Pixels, TowerInput
+from triptych.runner.adapters import adapted_encoders
 from triptych.runner.tensors import indices_on
 
 # Is called with the cache key of newly encoded embeddings, and a copy of them in host memory.
@@ -49,14 +52,21 @@ class VisionTower:
         self._tiles.clear()
 
     @torch.inference_mode()
-    def encode(self, inputs: list[TowerInput], destinations: list[list[int]]) -> None:
+    def encode(
+        self,
+        inputs: list[TowerInput],
+        destinations: list[list[int]],
+        adapter: LoraAdapter | None = None,
+    ) -> None:
         """Write each input's embeddings into its destination, a list of embedding rows.
 
         All the inputs must be for one encoder, or all be embeddings already.
         """
         pool = self._pool.rows
         started = time.perf_counter()
-        for destination, embeddings in zip(destinations, self._embed(inputs), strict=True):
+        with adapted_encoders(self.model, adapter) if adapter else nullcontext():
+            outputs = self._embed(inputs)
+        for destination, embeddings in zip(destinations, outputs, strict=True):
             if len(embeddings) != len(destination):
                 raise TriptychError(
                     f"the vision tower gave {len(embeddings)} rows where the processor counts "

@@ -55,7 +55,7 @@ class HfBackend:
         step_tokens = device.batch_tokens(on_cpu=CPU_BATCH_TOKENS)
         model = await device.load(load_language_model, checkpoint, ATTENTION)
         embeddings = inbox.pool.rows if inbox else None
-        inputs_for = partial(RunnerInputs, model, checkpoint.family, embeddings=embeddings)
+        inputs_for = partial(RunnerInputs, model, checkpoint.family, embeddings=embeddings, most_adapters=settings.max_loras)
         kv, runner = await KvPoolBuilder(worker, settings, layout, step_tokens, inputs_for).build()
         inputs = inputs_for(kv.rows.view(-1, *layout.block_shape))
         await device.run(warm_up_runner, runner, inputs)
@@ -88,7 +88,9 @@ class HfBackend:
             sequences=settings.max_batch_size,
             tokens=device.batch_tokens(on_cpu=CPU_BATCH_TOKENS),
             prompt_tokens_beside_answers=settings.prompt_tokens_beside_answers or beside,
+            adapters=settings.max_loras,
         )
+        self._step_tokens = limits.tokens
         self._pool_tokens = layout.longest_sequence(kv.allocator.capacity, limits.tokens)
         # So any request that is accepted fits in the pool by itself.
         self.context_tokens = min(self._checkpoint.context_tokens, self._pool_tokens)
@@ -115,6 +117,7 @@ class HfBackend:
                 pool_tokens=self._pool_tokens,
                 block_size_tokens=self._block_size,
                 max_tail_tokens=self._max_tail_tokens,
+                step_tokens=self._step_tokens,
                 handoff_kind=pb.HANDOFF_KIND_TICKET,
             ),
             load=pb.Load(
@@ -264,9 +267,15 @@ class HfBackend:
         ]
         spans = [span for image in whole for span in image.spans]
         image_spans = [range(span.start, span.start + span.count) for span in spans]
-        work = current_request().work
+        adapter = self._worker.adapters.find(job.prompt.adapter)
         return Sequence(
-            job.transcript, positions, keys, prefill_only, image_spans=image_spans, work=work
+            job.transcript,
+            positions,
+            keys,
+            prefill_only,
+            adapter=adapter if adapter and adapter.language else None,
+            image_spans=image_spans,
+            work=current_request().work,
         )
 
     def _kv_content(self, prompt: pb.Prompt, generated: list[int]) -> pb.KvContent:

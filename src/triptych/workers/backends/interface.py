@@ -62,6 +62,7 @@ class GenerationJob:
                 job.transcript.grammar.allowed()  # raises on a fault in the format or the answer
             return job
 
+        current_request().caller_name = request.prompt.caller
         with current_request().work.running():
             return await asyncio.to_thread(checked)
 

@@ -28,7 +28,9 @@ class BackendSpec(ABC):
     def check_settings(self, settings: EngineSettings) -> None:  # noqa: B027 (optional)
         """Raise `StartupError` for settings that it would refuse, before anything starts."""
 
-    def check_checkpoint(self, checkpoint: "Checkpoint") -> None:  # noqa: B027 (optional)
+    def check_checkpoint(  # noqa: B027 (optional)
+        self, checkpoint: "Checkpoint", settings: EngineSettings
+    ) -> None:
         """Raise `StartupError` for a model that it cannot serve. This needs no torch."""
 
     @abstractmethod
@@ -64,10 +66,10 @@ class SglangSpec(BackendSpec):
     def check_settings(self, settings: EngineSettings) -> None:
         parse_arguments(settings.sglang_arg)
 
-    def check_checkpoint(self, checkpoint: "Checkpoint") -> None:
+    def check_checkpoint(self, checkpoint: "Checkpoint", settings: EngineSettings) -> None:
         from triptych.workers.backends.sglang.support import check_runs_on_sglang
 
-        check_runs_on_sglang(checkpoint)
+        check_runs_on_sglang(checkpoint, settings.enable_lora)
 
     async def load(
         self, worker: "Worker", settings: LanguageSettings, inbox: "EmbeddingInbox | None"

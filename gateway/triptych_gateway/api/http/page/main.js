@@ -25,7 +25,10 @@ byId("new-chat").addEventListener("click", () => {
 const workers = new WorkersPanel();
 const keyForm = new KeyForm(() => composer.focus());
 pollStatus({
-  onStatus: (status) => workers.show(status),
+  onStatus(status) {
+    workers.show(status);
+    composer.offerModels(status);
+  },
   onFailure(error) {
     workers.showUnknown(error);
     if (error.needsKey) keyForm.ask();

@@ -29,6 +29,9 @@ FLAGS = {
     "host": "--host",
     "disaggregation_bootstrap_port": "--rendezvous-port",
     "disaggregation_mode": "the command",
+    "enable_lora": "--enable-lora",
+    "lora_paths": "--lora-modules",
+    "max_lora_rank": "--max-lora-rank",
 }
 VARIABLES = {
     "UCX_CUDA_IPC_CACHE": "n",  # as for our own agent

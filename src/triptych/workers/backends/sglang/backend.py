@@ -16,6 +16,7 @@ from triptych.models.digests import whole_fingerprint
 from triptych.models.loading import load_skeleton
 from triptych.protocol.names import stage_name
 from triptych.protocol.prompts import prompt_digest
+from triptych.protocol.scopes import kv_scope
 from triptych.rpc.addresses import check_allowed, free_port, is_loopback, join_address
 from triptych.settings import LanguageSettings, PrefillSettings
 from triptych.telemetry.requests import current_request
@@ -23,6 +24,7 @@ from triptych.telemetry.tracing import span
 from triptych.workers.backends.backlog import EngineBacklog
 from triptych.workers.backends.embeddings import EmbeddingInbox, needed_after
 from triptych.workers.backends.interface import Divert, GenerationJob, token_message
+from triptych.workers.backends.sglang.adapters import SglangAdapters, lora_arguments
 from triptych.workers.backends.sglang.arguments import (
     FIXED,
     parse_arguments,
@@ -36,6 +38,7 @@ from triptych.workers.backends.sglang.sizes import check_engine_fits, context_ma
 from triptych.workers.backends.sglang.support import check_runs_on_sglang, config_overrides
 from triptych.workers.backends.sglang.warm_up import EngineWarmUp
 from triptych.workers.backends.sglang.weights import check_weights_are_whole
+from triptych.workers.device import GPU_BATCH_TOKENS
 from triptych.workers.worker import Worker
 
 CONNECT_SECONDS = 6
@@ -50,7 +53,7 @@ class SglangBackend:
     def __init__(
         self, worker: Worker, settings: LanguageSettings, inbox: EmbeddingInbox | None
     ) -> None:
-        check_runs_on_sglang(worker.checkpoint)
+        check_runs_on_sglang(worker.checkpoint, settings.enable_lora)
         self._skeleton = load_skeleton(worker.checkpoint)
         check_weights_are_whole(worker.checkpoint, self._skeleton)
         options = parse_arguments(settings.sglang_arg)
@@ -63,6 +66,7 @@ class SglangBackend:
         self._local_rendezvous = LocalRendezvous() if len(worker.roles) > 1 else None
         arguments = _engine_arguments(worker, settings)
         arguments |= pool_arguments(worker.checkpoint, worker.device, settings, options)
+        arguments |= lora_arguments(settings, worker.device.is_gpu)
         if isinstance(settings, PrefillSettings):
             port = settings.rendezvous_port or free_port(settings.host)
             self._rendezvous = pb.Rendezvous(host=worker.host, port=port)
@@ -70,6 +74,11 @@ class SglangBackend:
         set_variables(worker.host, is_loopback(settings.host), arguments["dtype"])
         arguments |= options
         self._engine = SglangEngine(worker.checkpoint, arguments)
+        self._adapters = SglangAdapters(
+            self._engine, self._skeleton, worker.device.dtype, settings, worker.server.tasks
+        )
+        worker.adapters.on_arrival = self._adapters.load
+        self._step_tokens = worker.device.batch_tokens(on_cpu=GPU_BATCH_TOKENS)
         self.context_tokens = min(worker.checkpoint.context_tokens, self._engine.context_tokens)
         worker.server.tasks.spawn(self._engine.watch())
         worker.server.tasks.spawn(worker.watchdog.watch("SGLang engine", self._engine.activity))
@@ -88,6 +97,7 @@ class SglangBackend:
                 max_image_tokens=self._inbox.pool.allocator.capacity if self._inbox else 0,
                 pool_tokens=sum(load.max_total_num_tokens for load in self._engine.loads()),
                 block_size_tokens=self._engine.page_size,
+                step_tokens=self._step_tokens,
                 handoff_kind=pb.HANDOFF_KIND_RENDEZVOUS,
                 rendezvous=self._rendezvous,
             ),
@@ -177,7 +187,7 @@ class SglangBackend:
         await _check_reachable(rendezvous)
         return self._generate(job, rendezvous, None, prefill_address=address)
 
-    def _generate(
+    async def _generate(
         self,
         job: GenerationJob,
         rendezvous: pb.Rendezvous,
@@ -189,13 +199,18 @@ class SglangBackend:
             "bootstrap_port": rendezvous.port,
             "bootstrap_room": self._rendezvous_id(job, rendezvous),
         }
-        return self._engine.generate(
+        adapter = self._worker.adapters.find(job.prompt.adapter)  # held until the stream ends
+        stream = self._engine.generate(
             job,
             prefill_address,
             image_data=image_data(job, embeddings, self._worker.checkpoint.family, self._skeleton),
-            cache_salt=job.prompt.cache_salt or None,
+            cache_salt=kv_scope(job.prompt).hex() or None,
+            lora_path=self._adapters.names.get(adapter) if adapter else None,
             **({} if self._local_rendezvous else bootstrap),
         )
+        async with aclosing(stream):
+            async for output in stream:
+                yield output
 
     def _rendezvous_id(self, job: GenerationJob, rendezvous: pb.Rendezvous) -> int:
         """The number under which a prefill call and a decode call find each other.

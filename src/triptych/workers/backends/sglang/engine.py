@@ -105,6 +105,14 @@ class SglangEngine:
                 "SGLang clears its cache only when idle, and has requests in progress"
             )
 
+    async def load_adapter(self, name: str, folder: str) -> None:
+        result = await self._engine.async_load_lora_adapter(name, folder)
+        if not result.success:
+            raise ValueError(f"SGLang refuses it: {result.error_message}")
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._engine.async_unload_lora_adapter(name)
+
     async def watch(self) -> None:
         """Wait for one of the engine's processes to die, and then crash the worker."""
         await self._died.wait()

@@ -6,23 +6,25 @@ from typing import Any
 from triptych.errors import StartupError
 from triptych.memory.layout import RecurrentState
 from triptych.models.checkpoint import Checkpoint
-from triptych.models.families.registry import PLAIN_DECODERS, SCALED_ROPE_ON_SGLANG
+from triptych.models.families.registry import LORA_ON_SGLANG, PLAIN_DECODERS, SCALED_ROPE_ON_SGLANG
 from triptych.models.weight_files import read_headers
 from triptych.workers.backends.sglang.arguments import PLAIN_DECODER
 
 
-def check_runs_on_sglang(checkpoint: Checkpoint) -> None:
-    if problem := sglang_problem(checkpoint):
+def check_runs_on_sglang(checkpoint: Checkpoint, with_adapters: bool = False) -> None:
+    if problem := sglang_problem(checkpoint, with_adapters):
         raise StartupError(f"cannot use the SGLang back end: {problem}. Use --backend hf")
 
 
-def sglang_problem(checkpoint: Checkpoint) -> str:
+def sglang_problem(checkpoint: Checkpoint, with_adapters: bool = False) -> str:
     """Why SGLang may not serve a checkpoint, by its config; empty if it may."""
     family, text = checkpoint.family, checkpoint.config.text_config
     layout = family.cache_layout(1, 2)
     has_experts = bool(getattr(text, "num_experts", None))
     if not (family.runs_on_sglang or _is_plain(checkpoint)):
         return f"it has not been compared with transformers on {family.title}"
+    if with_adapters and text.model_type not in LORA_ON_SGLANG:
+        return f"its adapters by request have not been compared with peft on {family.title}"
     if checkpoint.adapter and has_experts:
         return "an adapter is not merged into experts for it"
     if checkpoint.quantisation and _is_plain(checkpoint):

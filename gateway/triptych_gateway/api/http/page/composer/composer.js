@@ -42,6 +42,10 @@ export class Composer {
     });
   }
 
+  offerModels(status) {
+    this.#options.offerModels(status);
+  }
+
   focus() {
     this.#question.focus();
   }

@@ -1,11 +1,13 @@
-// The options under the question box: detail, length and tools.
+// The options under the question box: model, detail, length and tools.
 
-import { byId } from "../dom.js";
+import { byId, element } from "../dom.js";
 import { count } from "../format.js";
 
 export class Options {
   #panel = byId("options");
   #toggle = byId("show-options");
+  #model = byId("model-choice");
+  #defaultModel = "";
   #lowDetail = byId("low-detail");
   #maxTokens = byId("max-tokens");
   #tools = byId("tools");
@@ -15,6 +17,24 @@ export class Options {
     this.#toggle.addEventListener("click", () => this.#setOpen(this.#panel.hidden));
     this.#panel.addEventListener("input", () => this.#summarise());
     this.#summarise();
+  }
+
+  /** Takes /status. A chosen model that has gone stays chosen, or another would answer unasked. */
+  offerModels({ model, models }) {
+    const chosen = this.#chosenModel;
+    const names = [...new Set([model, ...Object.keys(models), chosen || model])];
+    const shown = [...this.#model.options].map((option) => option.value);
+    if (JSON.stringify(names) === JSON.stringify(shown)) return;
+    this.#model.replaceChildren(...names.map((name) => element("option", { value: name }, name)));
+    this.#model.value = chosen || model;
+    this.#defaultModel = model;
+    byId("model-field").hidden = names.length < 2;
+    this.#summarise();
+  }
+
+  /** Empty unless it is another than the gateway's default. */
+  get #chosenModel() {
+    return this.#model.value === this.#defaultModel ? "" : this.#model.value;
   }
 
   get detail() {
@@ -42,6 +62,7 @@ export class Options {
     // After a call's result the model must be free to answer, or it would call for ever.
     const isForced = this.#forceCall.checked && !prompt.results;
     return {
+      ...(this.#chosenModel && { model: this.#chosenModel }),
       ...(this.#maxTokens.value && { max_tokens: this.#maxTokens.valueAsNumber }),
       ...(tools.length && { tools, tool_choice: isForced ? "required" : "auto" }),
     };
@@ -66,6 +87,7 @@ export class Options {
   /** Options that change the answer stay in sight while the panel is closed. */
   #summarise() {
     const inForce = [
+      this.#chosenModel,
       this.#lowDetail.checked && "low detail",
       this.#maxTokens.value && `at most ${count(this.#maxTokens.valueAsNumber, "token")}`,
       this.#tools.value.trim() && "tools",
