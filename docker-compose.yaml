@@ -25,6 +25,9 @@ x-worker-environment: &worker-environment
 x-language-environment: &language-environment
   <<: *worker-environment
   TRIPTYCH_BACKEND: ${TRIPTYCH_BACKEND:-auto}
+  TRIPTYCH_ENABLE_LORA: ${TRIPTYCH_ENABLE_LORA:-${TRIPTYCH_LORA_MODULES:+true}}
+  TRIPTYCH_MAX_LORAS: ${TRIPTYCH_MAX_LORAS:-}
+  TRIPTYCH_MAX_LORA_RANK: ${TRIPTYCH_MAX_LORA_RANK:-}
 
 x-healthcheck: &healthcheck
   interval: 10s
@@ -79,6 +82,10 @@ services:
       <<: *environment
       TRIPTYCH_API_KEY: ${TRIPTYCH_API_KEY:-}
       TRIPTYCH_NO_API_KEY: ${TRIPTYCH_NO_API_KEY:-}
+      # Paths in these are the container's, such as within /models.
+      TRIPTYCH_API_KEYS: ${TRIPTYCH_API_KEYS:-}
+      TRIPTYCH_LORA_MODULES: ${TRIPTYCH_LORA_MODULES:-}
+      TRIPTYCH_ALLOWED_LORA_PATH: ${TRIPTYCH_ALLOWED_LORA_PATH:-}
       TRIPTYCH_PUBLISHED_HOST: ${PUBLISH_HOST:-127.0.0.1}
       TRIPTYCH_ALLOWED_HOSTS: ${TRIPTYCH_ALLOWED_HOSTS:-}
       TRIPTYCH_ALLOWED_ORIGINS: ${TRIPTYCH_ALLOWED_ORIGINS:-}

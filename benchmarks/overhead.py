@@ -146,7 +146,7 @@ async def step_seconds(size: int) -> float:
             transcript = Transcript([number] * PROMPT_TOKENS, PROMPT_TOKENS, sampling, frozenset())
             positions = [list(range(PROMPT_TOKENS))]
             sequences.append(
-                sequence := Sequence(transcript, positions, BlockKeys(BLOCK_SIZE, "", {}))
+                sequence := Sequence(transcript, positions, BlockKeys(BLOCK_SIZE, b"", {}))
             )
             await held.enter_async_context(engine.admit(sequence))
             sequence.computed = PROMPT_TOKENS - 1

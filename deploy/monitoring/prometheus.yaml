@@ -9,12 +9,13 @@ scrape_configs:
   - job_name: gateway
     static_configs:
       - targets: ["gateway:8000"]
+    authorization: &key
+      type: Bearer # older releases of Prometheus have no default here
+      # Compose writes TRIPTYCH_API_KEY to this file inside the container. The one in the
+      # repository is a placeholder, which a gateway without a key ignores.
+      credentials_file: api-key
   - job_name: workers
     http_sd_configs:
       - url: http://gateway:8000/metrics/targets
         refresh_interval: 10s
-        authorization:
-          type: Bearer # older releases of Prometheus have no default here
-          # Compose writes TRIPTYCH_API_KEY to this file inside the container. The one in the
-          # repository is a placeholder, which a gateway without a key ignores.
-          credentials_file: api-key
+        authorization: *key

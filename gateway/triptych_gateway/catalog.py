@@ -89,7 +89,9 @@ class ModelCatalog:
         for name, record in sorted(self._records.items()):
             if record.digest:
                 digests.setdefault(name, record.digest)
-        return [pb.Adapter(name=name, digest=digests[name]) for name in filter(self._may_use, digests)]
+        return [
+            pb.Adapter(name=name, digest=digests[name]) for name in filter(self._may_use, digests)
+        ]
 
     async def choose(self, name: str | None) -> ChosenModel:
         name = name or self.default_name
@@ -139,7 +141,7 @@ class ModelCatalog:
                 pass
 
     async def keep_in_step(self) -> None:
-        """Tells workers that join of the loads so far, and takes a copy of other gateways' loads."""
+        """Tells workers that join of the loads so far, and copies other gateways' loads."""
         failed: set[tuple[str, int]] = set()
         while self._allowed_path:
             await self._sync()
@@ -208,7 +210,9 @@ class ModelCatalog:
     async def _announce(self, name: str, path: str, digest: str) -> None:
         latest = max((each.version for each in self._records.values()), default=0)
         version = max(time.time_ns(), latest + 1)  # whatever another gateway's clock has said
-        self._records.merge([pb.AdapterRecord(name=name, path=path, digest=digest, version=version)])
+        self._records.merge(
+            [pb.AdapterRecord(name=name, path=path, digest=digest, version=version)]
+        )
         if not await self._sync():
             raise Unavailable("no worker answers, so other gateways have yet to hear of the change")
 
@@ -218,7 +222,9 @@ class ModelCatalog:
         async def exchange(replica: Replica) -> bool:
             with suppress(TriptychError):
                 ours = list(self._records.values())
-                self._records.merge(await WorkerClient.of(replica).sync_adapters(ours, SYNC_SECONDS))
+                self._records.merge(
+                    await WorkerClient.of(replica).sync_adapters(ours, SYNC_SECONDS)
+                )
                 return True
             return False
 

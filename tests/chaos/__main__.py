@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack, aclosing
+from contextlib import AsyncExitStack, ExitStack, aclosing
 from pathlib import Path
 
 import httpx
@@ -16,7 +16,8 @@ from transformers.utils import logging
 
 from tests.chaos.faults import DNS_FAULTS, MID_ENCODE, READER_KILL, ROLES, Faults, plan_faults
 from tests.chaos.gateway import Gateway, gateway_with_hosts
-from tests.chaos.workload import make_cases, make_slow_document
+from tests.chaos.workload import ADMIN_KEY, CALLERS, make_cases, make_slow_document, save_adapters
+from tests.support.adapters import lora_modules
 from tests.support.checkpoints import build
 from tests.support.processes import is_gone, triptych_up
 from tests.support.stack import eventually
@@ -29,10 +30,10 @@ LEFT_THE_FLEET = "it has left the fleet"  # the reason in the gateway's log, whe
 
 
 class Run:
-    def __init__(self, client, cases, slow_document, rng):
+    def __init__(self, callers, cases, slow_document, rng):
         self.counts = Counter()
         self.longest_pause = 0
-        self._client = client
+        self._callers = callers
         self._cases = cases
         self._slow_document = slow_document
         self._rng = rng
@@ -69,7 +70,7 @@ class Run:
     async def _ask(self, case, salt, patience):
         token_ids, last, outcome = [], time.monotonic(), "answered"
         try:
-            stream = self._client.stream(case.messages, cache_salt=salt, **case.options)
+            stream = self._rng.choice(self._callers).stream(case.messages, cache_salt=salt, **case.options)
             async with asyncio.timeout(patience), aclosing(stream):
                 async for response in stream:
                     token_ids += [token.id for token in response.tokens]
@@ -129,11 +130,25 @@ async def send_under_fault(run, faults, role, kind, count):
     await run.start(count - before)
 
 
-async def chaos(up, gateway, model, arguments):
+def serving_flags(adapters, folder):
+    """Half of the adapters are left for `chaos` to load."""
+    (folder / "keys.toml").write_text("".join(f'[{name}]\nkey = "{name}"\n' for name in CALLERS))
+    flags = [f"--api-key={ADMIN_KEY}", f"--api-keys={folder / 'keys.toml'}"]
+    flags += [f"--allowed-lora-path={folder}", "--max-loras=4", "--max-cpu-loras=8"]
+    return flags + [f"--lora-modules={each}" for each in lora_modules(adapters)[::2]]
+
+
+async def chaos(up, gateway, model, adapters, arguments):
     rng = random.Random(arguments.seed)
-    async with AsyncClient(gateway.address, timeout=600) as client:
-        cases = await make_cases(model, client, rng, min(60, arguments.requests // 5))
-        run = Run(client, cases, await make_slow_document(client), rng)
+    async with AsyncExitStack() as clients:
+        client, *callers = [
+            await clients.enter_async_context(AsyncClient(gateway.address, api_key=key, timeout=600))
+            for key in (ADMIN_KEY, *CALLERS)
+        ]
+        for name in list(adapters)[1::2]:
+            await client.load_lora_adapter(name, name)
+        cases = await make_cases(model, adapters, client, rng, min(68, arguments.requests // 5))
+        run = Run(callers, cases, await make_slow_document(client), rng)
         faults = Faults(up, gateway.hosts, client, rng)
         plan = plan_faults(arguments.faults, arguments.dns_faults, rng)
         share, warm_up = divmod(arguments.requests, len(plan) + 2)
@@ -147,7 +162,7 @@ async def chaos(up, gateway, model, arguments):
         await run.start(share)
         await run.finish()
         leases, rows = await held(client)
-        async with httpx.AsyncClient(trust_env=False) as http:
+        async with httpx.AsyncClient(headers={"x-api-key": ADMIN_KEY}, trust_env=False) as http:
             metrics = (await http.get(f"{gateway.url}/metrics")).text
         after, counts = memory(up, gateway), run.counts
         async with faults.drain_gateway(gateway.process):
@@ -180,6 +195,7 @@ def main():
     parser.add_argument("--requests", type=int, default=1000)
     parser.add_argument("--faults", type=int, default=30)
     parser.add_argument("--dns-faults", type=int, default=len(DNS_FAULTS))
+    parser.add_argument("--adapters", type=int, default=16)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--backend", choices=["hf", "sglang"], default="hf")
     arguments, more = parser.parse_known_args()  # the rest go to `triptych up`
@@ -193,14 +209,15 @@ def main():
     with ExitStack() as running:
         folder = Path(running.enter_context(tempfile.TemporaryDirectory()))
         model = build("qwen2_5_vl", folder / "model")
-        flags += [f"--model={model}", *more]
+        adapters = save_adapters(model, folder, arguments.adapters)
+        flags += [f"--model={model}", *serving_flags(adapters, folder), *more]
         up = running.enter_context(triptych_up(folder, *flags, **environment))
         faulty = True
         try:
             gateway = Gateway.of(up.wait_until_ready(seconds=900))
             if arguments.dns_faults:
                 gateway = running.enter_context(gateway_with_hosts(up, folder))
-            faulty = asyncio.run(chaos(up, gateway, model, arguments))
+            faulty = asyncio.run(chaos(up, gateway, model, adapters, arguments))
         finally:
             if faulty:
                 for log in folder.glob("*.log"):

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from tests.chaos.faults import ROLES
+from tests.chaos.workload import ADMIN_KEY
 from tests.support.processes import wait_until
 from triptych import Client, TriptychError
 from triptych.rpc.addresses import free_port, split_address
@@ -99,7 +100,7 @@ def _with_mounts(command, *files):
 
 
 def _has_every_worker(address):
-    with suppress(TriptychError), Client(address, timeout=10) as client:
+    with suppress(TriptychError), Client(address, api_key=ADMIN_KEY, timeout=10) as client:
         status = client.status()
         return status.ready and all(each.healthy for each in status.workers)
     return False

@@ -86,7 +86,7 @@ class PoolMachine(RuleBasedStateMachine):
         prompt = [1] * opening + rest
         transcript = Transcript(prompt, len(prompt), SamplingParams(12, 0), frozenset())
         self.live.append(
-            Sequence(transcript, [list(range(len(prompt)))], BlockKeys(BLOCK_SIZE, "", {}))
+            Sequence(transcript, [list(range(len(prompt)))], BlockKeys(BLOCK_SIZE, b"", {}))
         )
         self.scheduler.add(self.live[-1])
         self.ever.append(self.live[-1])

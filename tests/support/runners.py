@@ -53,7 +53,7 @@ def sequence(length, max_tokens=1, seed=0, axes=1, **sampling):
     return Sequence(
         transcript(length, max_tokens, seed, **sampling),
         [list(range(axis, axis + length)) for axis in range(axes)],
-        BlockKeys(4, "", {}),
+        BlockKeys(4, b"", {}),
     )
 
 

@@ -122,6 +122,12 @@ async def running_stack(model, running=None, topology="e+p+d", **options):
         yield Stack(model, **services, client=client, http=http, channels=channels)
 
 
+def beside(stack, **options):
+    """Another gateway on the same workers."""
+    workers = {role: getattr(stack, role) for role in WORKERS}
+    return running_stack(stack.model, running=workers, **options)
+
+
 @asynccontextmanager
 async def fleet(model, counts, topology="e+p+d", **options):
     """Several workers in each role, as lists."""

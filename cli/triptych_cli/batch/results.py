@@ -123,7 +123,7 @@ def _hash(value: object) -> str:
 
 
 def fingerprint_change(before: str, now: str) -> str:
-    """What differs between two system fingerprints, which name the weights, defaults and adapter."""
+    """What differs between two system fingerprints: the weights, the defaults or the adapter."""
     old, new = before.split("_"), now.split("_")
     if old[:2] != new[:2]:
         return OTHER_MODEL

@@ -55,7 +55,9 @@ def convert(
         output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise typer.BadParameter(f"{output}: {error.strerror}", param_hint="--output") from None
-    folder = PageSource(source, page_question(recipe, model, max_tokens), pages, follow_links, upright)
+    folder = PageSource(
+        source, page_question(recipe, model, max_tokens), pages, follow_links, upright
+    )
     files = MarkdownFiles(folder, output, READERS[recipe.format])
     pacing = retry_failed, max_concurrency, wait_seconds
     raise typer.Exit(run_job(BatchJob(connection, source, folder, results, *pacing, files), output))

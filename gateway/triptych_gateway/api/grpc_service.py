@@ -28,7 +28,9 @@ class GatewayService(pb.GatewayServiceServicer):
         )
 
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
-        file = await self._gateway.embed(embeddable_in(request), request.mm_processor_kwargs, request.model)
+        file = await self._gateway.embed(
+            embeddable_in(request), request.mm_processor_kwargs, request.model
+        )
         return pb.EmbedResponse(safetensors=file)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:

@@ -1,4 +1,4 @@
-"""Holds each caller to its `max_running` and `tokens_per_minute`, over all of a gateway's processes."""
+"""Holds each caller to its `max_running` and `tokens_per_minute`, across a gateway's processes."""
 
 import math
 import time

@@ -47,7 +47,9 @@ class ServedAdapter:
 
 def _check_template(file: Path, served: Collection[str]) -> None:
     """An adapter that was trained on other prompts would answer ours badly, and nobody be told."""
-    if file.exists() and file.read_text("utf-8-sig").split() not in [each.split() for each in served]:
+    if file.exists() and file.read_text("utf-8-sig").split() not in [
+        each.split() for each in served
+    ]:
         raise ValueError(
             f"its {TEMPLATE_FILE} is not the base model's. {SERVE_ALONE}, or delete that file"
         )

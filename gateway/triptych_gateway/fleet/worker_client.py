@@ -68,7 +68,12 @@ class WorkerClient:
 
     async def export(self, item: MediaItem, caller: str) -> bytes:
         add_items(encode := pb.EncodeRequest(), [item])
-        request = pb.ExportRequest(image=encode.images[0], files=[item.processor.data_to_send()], adapter=self.adapter.message if self.adapter else None, caller=caller)
+        request = pb.ExportRequest(
+            image=encode.images[0],
+            files=[item.processor.data_to_send()],
+            adapter=self.adapter.message if self.adapter else None,
+            caller=caller,
+        )
         async with self._call() as metadata:
             stub = pb.EncoderServiceStub(self.replica.channel)
             reply = await stub.Export(request, metadata=metadata)

@@ -55,12 +55,16 @@ class Pipeline:
     limits: Limits
     outboxes: WeakSet[Outbox] = field(default_factory=WeakSet)
 
-    def generate(self, request: GenerationRequest, prepare: Prepare, bucket: TokenBucket) -> AsyncGenerator[pb.GenerateResponse]:
+    def generate(
+        self, request: GenerationRequest, prepare: Prepare, bucket: TokenBucket
+    ) -> AsyncGenerator[pb.GenerateResponse]:
         """Streams the answers. Closing the stream stops the work."""
         self.outboxes.add(outbox := Outbox())
         return outbox.relay(partial(self._serve, request, prepare, bucket))
 
-    async def _serve(self, request: GenerationRequest, prepare: Prepare, bucket: TokenBucket, send: Send) -> None:
+    async def _serve(
+        self, request: GenerationRequest, prepare: Prepare, bucket: TokenBucket, send: Send
+    ) -> None:
         stats = RequestStats(self.metrics, send, self.system_fingerprint, bucket)
         with (
             stats.request(request.model),

@@ -35,7 +35,9 @@ class RequestStats:
     The span's attribute names follow OpenTelemetry's GenAI semantic conventions.
     """
 
-    def __init__(self, metrics: GatewayMetrics, send: Send, fingerprint: Fingerprint, bucket: TokenBucket) -> None:
+    def __init__(
+        self, metrics: GatewayMetrics, send: Send, fingerprint: Fingerprint, bucket: TokenBucket
+    ) -> None:
         self.model = pb.ModelIdentity()  # of the workers that answer
         self._fingerprint = fingerprint
         self._adapter_digest = ""

@@ -31,4 +31,6 @@ class Router:
     async def least_busy_encoder(self, needs: WorkerNeeds, image_tokens: int) -> WorkerClient:
         group = await self.fleet.wait_for_group(needs)
         encoders = holding_images(group.members(pb.STAGE_ENCODER), image_tokens)
-        return WorkerClient.of(shortlist(encoders, failures=Counter())[0], needs.adapter_for(pb.STAGE_ENCODER))
+        return WorkerClient.of(
+            shortlist(encoders, failures=Counter())[0], needs.adapter_for(pb.STAGE_ENCODER)
+        )

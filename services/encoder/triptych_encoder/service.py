@@ -105,9 +105,7 @@ class EncoderService(pb.EncoderServiceServicer):
             await _wait_until_encoded(claims)
             rows = [row for claim in claims for row in claim.rows]
             worker = self._worker
-            file = await worker.device.run(
-                export_file, self._pool, rows, units, worker.checkpoint
-            )
+            file = await worker.device.run(export_file, self._pool, rows, units, worker.checkpoint)
         return pb.ExportResponse(safetensors=file)
 
     def describe(self) -> pb.WorkerInfo:
@@ -224,7 +222,9 @@ async def _wait_until_encoded(claims: list[Claim]) -> None:
                 raise TriptychError.with_code(error.code, str(error))
 
 
-def _requested_units(request: pb.EncodeRequest, images: list[MediaItem], adapter: LoraAdapter | None) -> list[Units]:
+def _requested_units(
+    request: pb.EncodeRequest, images: list[MediaItem], adapter: LoraAdapter | None
+) -> list[Units]:
     if len(images) != len(request.images):
         raise InvalidRequest("a file has several pages; give one image for each, with its `page`")
     image_units = []

@@ -93,7 +93,10 @@ class Client:
         return self._embed(embed_request(image, detail, mm_processor_kwargs), model)
 
     def embed_video(
-        self, video: MediaInput, mm_processor_kwargs: Mapping[str, Any] | None = None, model: str | None = None
+        self,
+        video: MediaInput,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        model: str | None = None,
     ) -> bytes:
         """As `embed`, for a file to give among `videos`."""
         return self._embed(embed_video_request(video, mm_processor_kwargs), model)
@@ -114,7 +117,9 @@ class Client:
 
     def load_lora_adapter(self, name: str, path: str, load_inplace: bool = False) -> None:
         """Serve one more adapter. `path` is within the gateway's --allowed-lora-path."""
-        request = pb.LoadLoraAdapterRequest(lora_name=name, lora_path=path, load_inplace=load_inplace)
+        request = pb.LoadLoraAdapterRequest(
+            lora_name=name, lora_path=path, load_inplace=load_inplace
+        )
         self._call(request, pb.LoadLoraAdapterResponse)
 
     def unload_lora_adapter(self, name: str) -> None:
@@ -180,7 +185,10 @@ class AsyncClient:
         return await self._embed(request, model)
 
     async def embed_video(
-        self, video: MediaInput, mm_processor_kwargs: Mapping[str, Any] | None = None, model: str | None = None
+        self,
+        video: MediaInput,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        model: str | None = None,
     ) -> bytes:
         request = await asyncio.to_thread(embed_video_request, video, mm_processor_kwargs)
         return await self._embed(request, model)
@@ -198,7 +206,9 @@ class AsyncClient:
         return (await self._call(pb.ClearCachesRequest(), pb.ClearCachesResponse)).workers
 
     async def load_lora_adapter(self, name: str, path: str, load_inplace: bool = False) -> None:
-        request = pb.LoadLoraAdapterRequest(lora_name=name, lora_path=path, load_inplace=load_inplace)
+        request = pb.LoadLoraAdapterRequest(
+            lora_name=name, lora_path=path, load_inplace=load_inplace
+        )
         await self._call(request, pb.LoadLoraAdapterResponse)
 
     async def unload_lora_adapter(self, name: str) -> None:

@@ -133,7 +133,10 @@ def reply_error(reply: httpx2.Response) -> TriptychError:
     """The error that a reply stands for, which is the gateway's own or else a proxy's."""
     with suppress(ValueError, LookupError, TypeError, AttributeError):
         error = _gateway_error(reply.json()["error"])
-        if isinstance(error, Overloaded) and (wait := reply.headers.get("retry-after", "")).isdigit():
+        if (
+            isinstance(error, Overloaded)
+            and (wait := reply.headers.get("retry-after", "")).isdigit()
+        ):
             error.retry_after_seconds = int(wait)
         return error
     if reply.status_code == 413:

@@ -131,7 +131,7 @@ class Scheduler:
         """Take a token of each answer, then only as much of the prompts as will not stall them."""
         answering: list[Sequence] = []
         prefilling: list[Sequence] = []
-        adapters = set()  # the oldest sequences' come first, so each gets its turn
+        adapters: set[object] = set()  # the oldest sequences' come first, so each gets its turn
         for sequence in running:
             if sequence.adapter and sequence.adapter not in adapters:
                 if len(adapters) == self._limits.adapters:

@@ -30,7 +30,9 @@ KNOWN_OPTIONS = {
 PEFT_PREFIX = "base_model.model."
 FACTOR = re.compile(r"(.+)\.lora_[AB]\.weight")
 # Under any version of transformers. A worker checks this against the model's own names.
-IN_LANGUAGE_MODEL = re.compile(r"(model\.)?(language_model|text_model|layers|embed_tokens|lm_head)\.")
+IN_LANGUAGE_MODEL = re.compile(
+    r"(model\.)?(language_model|text_model|layers|embed_tokens|lm_head)\."
+)
 STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}  # NumPy has no bfloat16
 
 

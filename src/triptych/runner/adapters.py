@@ -46,7 +46,7 @@ class AdapterBank:
         numbers = dict(self._numbers)
         missing = [each for each in adapters if each.digest not in numbers]
         for each in adapters:
-            numbers[each.digest] = numbers.pop(each.digest, None) or self._new_number()
+            numbers[each.digest] = numbers.pop(each.digest, 0) or self._new_number()
         if missing:
             numbers = dict(list(numbers.items())[-max(capacity, len(adapters)) :])
             arriving = {numbers[each.digest]: each.language for each in missing}
@@ -80,7 +80,9 @@ class AdapterBank:
                 _hook(model.get_submodule(name), partial(correct, name), hooks)
             yield
         if skipped := [name for name, rest in unread.items() if 0 < len(rest) < len(owners)]:
-            raise NotImplementedError(f"{skipped[0]} takes only some tokens, so it cannot be adapted")
+            raise NotImplementedError(
+                f"{skipped[0]} takes only some tokens, so it cannot be adapted"
+            )
 
 
 def _restacked(

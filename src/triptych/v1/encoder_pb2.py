@@ -26,7 +26,7 @@ from triptych.v1 import prompt_pb2 as triptych_dot_v1_dot_prompt__pb2
 from triptych.v1 import ticket_pb2 as triptych_dot_v1_dot_ticket__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19triptych/v1/encoder.proto\x12\x0btriptych.v1\x1a\x18triptych/v1/prompt.proto\x1a\x18triptych/v1/ticket.proto\"\x8f\x02\n\rEncodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x11\n\tholder_id\x18\x02 \x01(\t\x12\"\n\x06images\x18\x03 \x03(\x0b\x32\x12.triptych.v1.Image\x12)\n\x07layouts\x18\x04 \x03(\x0b\x32\x18.triptych.v1.ImageLayout\x12\r\n\x05\x64\x65\x66\x65r\x18\x05 \x01(\x08\x12\x12\n\ncache_salt\x18\x06 \x01(\t\x12)\n\x05tiles\x18\x07 \x03(\x0b\x32\x1a.triptych.v1.TileSelection\x12\x14\n\x0c\x66\x61il_if_full\x18\x08 \x01(\x08\x12\x15\n\rimage_indices\x18\t \x03(\r\x12\r\n\x05\x66iles\x18\n \x03(\x0c\" \n\rTileSelection\x12\x0f\n\x07indices\x18\x01 \x03(\r\";\n\x0e\x45ncodeResponse\x12)\n\x06images\x18\x01 \x03(\x0b\x32\x19.triptych.v1.EncodedImage\"s\n\x15\x45ncodeInPiecesRequest\x12-\n\x07request\x18\x01 \x01(\x0b\x32\x1a.triptych.v1.EncodeRequestH\x00\x12\x12\n\x08new_file\x18\x02 \x01(\x0cH\x00\x12\x0e\n\x04more\x18\x03 \x01(\x0cH\x00\x42\x07\n\x05piece\"C\n\x16\x45ncodeInPiecesResponse\x12)\n\x06images\x18\x01 \x03(\x0b\x32\x19.triptych.v1.EncodedImage\"U\n\rExportRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12!\n\x05image\x18\x02 \x01(\x0b\x32\x12.triptych.v1.Image\x12\r\n\x05\x66iles\x18\x03 \x03(\x0c\"%\n\x0e\x45xportResponse\x12\x13\n\x0bsafetensors\x18\x01 \x01(\x0c\x32\xf3\x01\n\x0e\x45ncoderService\x12\x41\n\x06\x45ncode\x12\x1a.triptych.v1.EncodeRequest\x1a\x1b.triptych.v1.EncodeResponse\x12[\n\x0e\x45ncodeInPieces\x12\".triptych.v1.EncodeInPiecesRequest\x1a#.triptych.v1.EncodeInPiecesResponse(\x01\x12\x41\n\x06\x45xport\x12\x1a.triptych.v1.ExportRequest\x1a\x1b.triptych.v1.ExportResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19triptych/v1/encoder.proto\x12\x0btriptych.v1\x1a\x18triptych/v1/prompt.proto\x1a\x18triptych/v1/ticket.proto\"\xc6\x02\n\rEncodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x11\n\tholder_id\x18\x02 \x01(\t\x12\"\n\x06images\x18\x03 \x03(\x0b\x32\x12.triptych.v1.Image\x12)\n\x07layouts\x18\x04 \x03(\x0b\x32\x18.triptych.v1.ImageLayout\x12\r\n\x05\x64\x65\x66\x65r\x18\x05 \x01(\x08\x12\x12\n\ncache_salt\x18\x06 \x01(\t\x12)\n\x05tiles\x18\x07 \x03(\x0b\x32\x1a.triptych.v1.TileSelection\x12\x14\n\x0c\x66\x61il_if_full\x18\x08 \x01(\x08\x12\x15\n\rimage_indices\x18\t \x03(\r\x12\r\n\x05\x66iles\x18\n \x03(\x0c\x12%\n\x07\x61\x64\x61pter\x18\x0b \x01(\x0b\x32\x14.triptych.v1.Adapter\x12\x0e\n\x06\x63\x61ller\x18\x0c \x01(\t\" \n\rTileSelection\x12\x0f\n\x07indices\x18\x01 \x03(\r\";\n\x0e\x45ncodeResponse\x12)\n\x06images\x18\x01 \x03(\x0b\x32\x19.triptych.v1.EncodedImage\"s\n\x15\x45ncodeInPiecesRequest\x12-\n\x07request\x18\x01 \x01(\x0b\x32\x1a.triptych.v1.EncodeRequestH\x00\x12\x12\n\x08new_file\x18\x02 \x01(\x0cH\x00\x12\x0e\n\x04more\x18\x03 \x01(\x0cH\x00\x42\x07\n\x05piece\"C\n\x16\x45ncodeInPiecesResponse\x12)\n\x06images\x18\x01 \x03(\x0b\x32\x19.triptych.v1.EncodedImage\"\x8c\x01\n\rExportRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12!\n\x05image\x18\x02 \x01(\x0b\x32\x12.triptych.v1.Image\x12\r\n\x05\x66iles\x18\x03 \x03(\x0c\x12%\n\x07\x61\x64\x61pter\x18\x04 \x01(\x0b\x32\x14.triptych.v1.Adapter\x12\x0e\n\x06\x63\x61ller\x18\x05 \x01(\t\"%\n\x0e\x45xportResponse\x12\x13\n\x0bsafetensors\x18\x01 \x01(\x0c\x32\xf3\x01\n\x0e\x45ncoderService\x12\x41\n\x06\x45ncode\x12\x1a.triptych.v1.EncodeRequest\x1a\x1b.triptych.v1.EncodeResponse\x12[\n\x0e\x45ncodeInPieces\x12\".triptych.v1.EncodeInPiecesRequest\x1a#.triptych.v1.EncodeInPiecesResponse(\x01\x12\x41\n\x06\x45xport\x12\x1a.triptych.v1.ExportRequest\x1a\x1b.triptych.v1.ExportResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,19 +34,19 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'triptych.v1.encoder_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_ENCODEREQUEST']._serialized_start=95
-  _globals['_ENCODEREQUEST']._serialized_end=366
-  _globals['_TILESELECTION']._serialized_start=368
-  _globals['_TILESELECTION']._serialized_end=400
-  _globals['_ENCODERESPONSE']._serialized_start=402
-  _globals['_ENCODERESPONSE']._serialized_end=461
-  _globals['_ENCODEINPIECESREQUEST']._serialized_start=463
-  _globals['_ENCODEINPIECESREQUEST']._serialized_end=578
-  _globals['_ENCODEINPIECESRESPONSE']._serialized_start=580
-  _globals['_ENCODEINPIECESRESPONSE']._serialized_end=647
-  _globals['_EXPORTREQUEST']._serialized_start=649
-  _globals['_EXPORTREQUEST']._serialized_end=734
-  _globals['_EXPORTRESPONSE']._serialized_start=736
-  _globals['_EXPORTRESPONSE']._serialized_end=773
-  _globals['_ENCODERSERVICE']._serialized_start=776
-  _globals['_ENCODERSERVICE']._serialized_end=1019
+  _globals['_ENCODEREQUEST']._serialized_end=421
+  _globals['_TILESELECTION']._serialized_start=423
+  _globals['_TILESELECTION']._serialized_end=455
+  _globals['_ENCODERESPONSE']._serialized_start=457
+  _globals['_ENCODERESPONSE']._serialized_end=516
+  _globals['_ENCODEINPIECESREQUEST']._serialized_start=518
+  _globals['_ENCODEINPIECESREQUEST']._serialized_end=633
+  _globals['_ENCODEINPIECESRESPONSE']._serialized_start=635
+  _globals['_ENCODEINPIECESRESPONSE']._serialized_end=702
+  _globals['_EXPORTREQUEST']._serialized_start=705
+  _globals['_EXPORTREQUEST']._serialized_end=845
+  _globals['_EXPORTRESPONSE']._serialized_start=847
+  _globals['_EXPORTRESPONSE']._serialized_end=884
+  _globals['_ENCODERSERVICE']._serialized_start=887
+  _globals['_ENCODERSERVICE']._serialized_end=1130
 # @@protoc_insertion_point(module_scope)

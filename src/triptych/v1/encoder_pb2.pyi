@@ -36,6 +36,8 @@ class EncodeRequest(_message.Message):
     FAIL_IF_FULL_FIELD_NUMBER: _builtins.int
     IMAGE_INDICES_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    CALLER_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The same in all calls of one request, and in no other. Logs use it, unless x-request-id is set."""
     holder_id: _builtins.str
@@ -46,6 +48,8 @@ class EncodeRequest(_message.Message):
     """Only requests with the same salt share cached embeddings."""
     fail_if_full: _builtins.bool
     """Fail with RESOURCE_EXHAUSTED rather than wait for a full pool. For callers that hold rows elsewhere."""
+    caller: _builtins.str
+    """As in Prompt."""
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_prompt_pb2.Image]:
         """The images."""
@@ -66,6 +70,10 @@ class EncodeRequest(_message.Message):
     def files(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """Files that images name by file_index, so that a document travels once for all its pages."""
 
+    @_builtins.property
+    def adapter(self) -> _prompt_pb2.Adapter:
+        """As in Prompt. It matters only if it has an encoder_digest."""
+
     def __init__(
         self,
         *,
@@ -79,10 +87,12 @@ class EncodeRequest(_message.Message):
         fail_if_full: _builtins.bool = ...,
         image_indices: _abc.Iterable[_builtins.int] | None = ...,
         files: _abc.Iterable[_builtins.bytes] | None = ...,
+        adapter: _prompt_pb2.Adapter | None = ...,
+        caller: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "defer", b"defer", "fail_if_full", b"fail_if_full", "files", b"files", "holder_id", b"holder_id", "image_indices", b"image_indices", "images", b"images", "layouts", b"layouts", "request_id", b"request_id", "tiles", b"tiles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "caller", b"caller", "defer", b"defer", "fail_if_full", b"fail_if_full", "files", b"files", "holder_id", b"holder_id", "image_indices", b"image_indices", "images", b"images", "layouts", b"layouts", "request_id", b"request_id", "tiles", b"tiles"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -203,8 +213,12 @@ class ExportRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     IMAGE_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    CALLER_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The same in all calls of one request, and in no other. Logs use it, unless x-request-id is set."""
+    caller: _builtins.str
+    """As in EncodeRequest."""
     @_builtins.property
     def image(self) -> _prompt_pb2.Image:
         """The image."""
@@ -213,16 +227,22 @@ class ExportRequest(_message.Message):
     def files(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """As in EncodeRequest."""
 
+    @_builtins.property
+    def adapter(self) -> _prompt_pb2.Adapter:
+        """As in EncodeRequest."""
+
     def __init__(
         self,
         *,
         request_id: _builtins.str = ...,
         image: _prompt_pb2.Image | None = ...,
         files: _abc.Iterable[_builtins.bytes] | None = ...,
+        adapter: _prompt_pb2.Adapter | None = ...,
+        caller: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "image", b"image"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "image", b"image", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "caller", b"caller", "files", b"files", "image", b"image", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

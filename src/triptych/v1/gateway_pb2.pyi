@@ -206,7 +206,7 @@ class GenerateRequest(_message.Message):
     REPETITION_DETECTION_FIELD_NUMBER: _builtins.int
     FIELD_CONFIDENCE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """Optional. A name other than the served model's is NOT_FOUND."""
+    """Optional. The served model or one of its adapters. Any other name is NOT_FOUND."""
     n: _builtins.int
     """How many answers to give. Answer i uses the seed plus i. Default: 1."""
     cache_salt: _builtins.str
@@ -537,7 +537,7 @@ class PrepareRequest(_message.Message):
     REPETITION_DETECTION_FIELD_NUMBER: _builtins.int
     FIELD_CONFIDENCE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """Optional. A name other than the served model's is NOT_FOUND."""
+    """Optional. The served model or one of its adapters. Any other name is NOT_FOUND."""
     n: _builtins.int
     """Checked, but only Generate applies it."""
     cache_salt: _builtins.str
@@ -689,6 +689,9 @@ class EmbedRequest(_message.Message):
     MM_PROCESSOR_KWARGS_FIELD_NUMBER: _builtins.int
     VIDEO_FIELD_NUMBER: _builtins.int
     AUDIO_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """As in GenerateRequest. It matters only for an adapter that changes the tower or the projector."""
     @_builtins.property
     def image(self) -> _prompt_pb2.Image:
         """The image."""
@@ -712,10 +715,11 @@ class EmbedRequest(_message.Message):
         mm_processor_kwargs: _prompt_pb2.ProcessorOptions | None = ...,
         video: _prompt_pb2.Video | None = ...,
         audio: _prompt_pb2.Audio | None = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "image", b"image", "mm_processor_kwargs", b"mm_processor_kwargs", "video", b"video"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "image", b"image", "mm_processor_kwargs", b"mm_processor_kwargs", "video", b"video"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "image", b"image", "mm_processor_kwargs", b"mm_processor_kwargs", "model", b"model", "video", b"video"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -915,8 +919,9 @@ class StatusResponse(_message.Message):
     HTTP_PORT_FIELD_NUMBER: _builtins.int
     SYSTEM_FINGERPRINTS_FIELD_NUMBER: _builtins.int
     PAGE_RECIPE_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """The served model's name."""
+    """The model that answers this caller's requests if they name none."""
     ready: _builtins.bool
     """Whether a request with images can be served."""
     problem: _builtins.str
@@ -925,15 +930,19 @@ class StatusResponse(_message.Message):
     """The port on which the gateway serves HTTP."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]:
-        """Every worker."""
+        """Every worker. Only an admin is told of their load."""
 
     @_builtins.property
     def system_fingerprints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Those that an answer may have now. There are several only while weights or types change."""
+        """Those that the base model's answers may have now. There are several only while weights or types change."""
 
     @_builtins.property
     def page_recipe(self) -> Global___PageRecipe:
         """How to have this model write out a page."""
+
+    @_builtins.property
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[_prompt_pb2.Adapter]:
+        """Each name that this caller may give as `model`. The base model's have no digest."""
 
     def __init__(
         self,
@@ -945,10 +954,11 @@ class StatusResponse(_message.Message):
         http_port: _builtins.int = ...,
         system_fingerprints: _abc.Iterable[_builtins.str] | None = ...,
         page_recipe: Global___PageRecipe | None = ...,
+        models: _abc.Iterable[_prompt_pb2.Adapter] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["page_recipe", b"page_recipe"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["http_port", b"http_port", "model", b"model", "page_recipe", b"page_recipe", "problem", b"problem", "ready", b"ready", "system_fingerprints", b"system_fingerprints", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["http_port", b"http_port", "model", b"model", "models", b"models", "page_recipe", b"page_recipe", "problem", b"problem", "ready", b"ready", "system_fingerprints", b"system_fingerprints", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1105,3 +1115,89 @@ class ClearCachesResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ClearCachesResponse: _TypeAlias = ClearCachesResponse  # noqa: Y015
+
+@_typing.final
+class LoadLoraAdapterRequest(_message.Message):
+    """An adapter to serve."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LORA_NAME_FIELD_NUMBER: _builtins.int
+    LORA_PATH_FIELD_NUMBER: _builtins.int
+    LOAD_INPLACE_FIELD_NUMBER: _builtins.int
+    lora_name: _builtins.str
+    """What callers are to give as `model`."""
+    lora_path: _builtins.str
+    """Its folder, which must lie in the gateway's --allowed-lora-path, and may be relative to that."""
+    load_inplace: _builtins.bool
+    """Replace an adapter that has this name, with no moment in which neither is served."""
+    def __init__(
+        self,
+        *,
+        lora_name: _builtins.str = ...,
+        lora_path: _builtins.str = ...,
+        load_inplace: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["load_inplace", b"load_inplace", "lora_name", b"lora_name", "lora_path", b"lora_path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoadLoraAdapterRequest: _TypeAlias = LoadLoraAdapterRequest  # noqa: Y015
+
+@_typing.final
+class LoadLoraAdapterResponse(_message.Message):
+    """It is served."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoadLoraAdapterResponse: _TypeAlias = LoadLoraAdapterResponse  # noqa: Y015
+
+@_typing.final
+class UnloadLoraAdapterRequest(_message.Message):
+    """An adapter to stop serving."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LORA_NAME_FIELD_NUMBER: _builtins.int
+    lora_name: _builtins.str
+    """Its name."""
+    def __init__(
+        self,
+        *,
+        lora_name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lora_name", b"lora_name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UnloadLoraAdapterRequest: _TypeAlias = UnloadLoraAdapterRequest  # noqa: Y015
+
+@_typing.final
+class UnloadLoraAdapterResponse(_message.Message):
+    """It is no longer served."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UnloadLoraAdapterResponse: _TypeAlias = UnloadLoraAdapterResponse  # noqa: Y015

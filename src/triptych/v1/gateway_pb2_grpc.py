@@ -75,6 +75,16 @@ class GatewayServiceStub:
                 request_serializer=triptych_dot_v1_dot_gateway__pb2.ClearCachesRequest.SerializeToString,
                 response_deserializer=triptych_dot_v1_dot_gateway__pb2.ClearCachesResponse.FromString,
                 _registered_method=True)
+        self.LoadLoraAdapter = channel.unary_unary(
+                '/triptych.v1.GatewayService/LoadLoraAdapter',
+                request_serializer=triptych_dot_v1_dot_gateway__pb2.LoadLoraAdapterRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_gateway__pb2.LoadLoraAdapterResponse.FromString,
+                _registered_method=True)
+        self.UnloadLoraAdapter = channel.unary_unary(
+                '/triptych.v1.GatewayService/UnloadLoraAdapter',
+                request_serializer=triptych_dot_v1_dot_gateway__pb2.UnloadLoraAdapterRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_gateway__pb2.UnloadLoraAdapterResponse.FromString,
+                _registered_method=True)
 
 
 class GatewayServiceServicer:
@@ -137,6 +147,20 @@ class GatewayServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadLoraAdapter(self, request, context):
+        """Serves one more adapter, on every gateway and worker. It needs an admin's key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadLoraAdapter(self, request, context):
+        """Stops serving one that was loaded so. Answers in progress finish with it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_GatewayServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -179,6 +203,16 @@ def add_GatewayServiceServicer_to_server(servicer, server):
                     servicer.ClearCaches,
                     request_deserializer=triptych_dot_v1_dot_gateway__pb2.ClearCachesRequest.FromString,
                     response_serializer=triptych_dot_v1_dot_gateway__pb2.ClearCachesResponse.SerializeToString,
+            ),
+            'LoadLoraAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadLoraAdapter,
+                    request_deserializer=triptych_dot_v1_dot_gateway__pb2.LoadLoraAdapterRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_gateway__pb2.LoadLoraAdapterResponse.SerializeToString,
+            ),
+            'UnloadLoraAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadLoraAdapter,
+                    request_deserializer=triptych_dot_v1_dot_gateway__pb2.UnloadLoraAdapterRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_gateway__pb2.UnloadLoraAdapterResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -398,6 +432,60 @@ class GatewayService:
             '/triptych.v1.GatewayService/ClearCaches',
             triptych_dot_v1_dot_gateway__pb2.ClearCachesRequest.SerializeToString,
             triptych_dot_v1_dot_gateway__pb2.ClearCachesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadLoraAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.GatewayService/LoadLoraAdapter',
+            triptych_dot_v1_dot_gateway__pb2.LoadLoraAdapterRequest.SerializeToString,
+            triptych_dot_v1_dot_gateway__pb2.LoadLoraAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadLoraAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.GatewayService/UnloadLoraAdapter',
+            triptych_dot_v1_dot_gateway__pb2.UnloadLoraAdapterRequest.SerializeToString,
+            triptych_dot_v1_dot_gateway__pb2.UnloadLoraAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -49,6 +49,10 @@ class GatewayServiceStub:
     """Measures the NIXL link from each encoder to each prefill worker, and from those to each decode worker."""
     ClearCaches: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.ClearCachesRequest, _gateway_pb2.ClearCachesResponse]
     """Empties every worker's caches. Fails, naming them, if some cannot be reached."""
+    LoadLoraAdapter: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.LoadLoraAdapterRequest, _gateway_pb2.LoadLoraAdapterResponse]
+    """Serves one more adapter, on every gateway and worker. It needs an admin's key."""
+    UnloadLoraAdapter: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.UnloadLoraAdapterRequest, _gateway_pb2.UnloadLoraAdapterResponse]
+    """Stops serving one that was loaded so. Answers in progress finish with it."""
 
 @_typing.type_check_only
 class GatewayServiceAsyncStub(GatewayServiceStub):
@@ -71,6 +75,10 @@ class GatewayServiceAsyncStub(GatewayServiceStub):
     """Measures the NIXL link from each encoder to each prefill worker, and from those to each decode worker."""
     ClearCaches: _aio.UnaryUnaryMultiCallable[_gateway_pb2.ClearCachesRequest, _gateway_pb2.ClearCachesResponse]  # type: ignore[assignment]
     """Empties every worker's caches. Fails, naming them, if some cannot be reached."""
+    LoadLoraAdapter: _aio.UnaryUnaryMultiCallable[_gateway_pb2.LoadLoraAdapterRequest, _gateway_pb2.LoadLoraAdapterResponse]  # type: ignore[assignment]
+    """Serves one more adapter, on every gateway and worker. It needs an admin's key."""
+    UnloadLoraAdapter: _aio.UnaryUnaryMultiCallable[_gateway_pb2.UnloadLoraAdapterRequest, _gateway_pb2.UnloadLoraAdapterResponse]  # type: ignore[assignment]
+    """Stops serving one that was loaded so. Answers in progress finish with it."""
 
 class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
     """The front door."""
@@ -138,5 +146,21 @@ class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_gateway_pb2.ClearCachesResponse, _abc.Awaitable[_gateway_pb2.ClearCachesResponse]]:
         """Empties every worker's caches. Fails, naming them, if some cannot be reached."""
+
+    @_abc_1.abstractmethod
+    def LoadLoraAdapter(
+        self,
+        request: _gateway_pb2.LoadLoraAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_gateway_pb2.LoadLoraAdapterResponse, _abc.Awaitable[_gateway_pb2.LoadLoraAdapterResponse]]:
+        """Serves one more adapter, on every gateway and worker. It needs an admin's key."""
+
+    @_abc_1.abstractmethod
+    def UnloadLoraAdapter(
+        self,
+        request: _gateway_pb2.UnloadLoraAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_gateway_pb2.UnloadLoraAdapterResponse, _abc.Awaitable[_gateway_pb2.UnloadLoraAdapterResponse]]:
+        """Stops serving one that was loaded so. Answers in progress finish with it."""
 
 def add_GatewayServiceServicer_to_server(servicer: GatewayServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -488,6 +488,36 @@ class ImageLayout(_message.Message):
 Global___ImageLayout: _TypeAlias = ImageLayout  # noqa: Y015
 
 @_typing.final
+class Adapter(_message.Message):
+    """A LoRA adapter, as the gateway names it to workers."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    ENCODER_DIGEST_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """What callers give as `model`."""
+    digest: _builtins.str
+    """A hash of all that it changes. Workers hold it under this."""
+    encoder_digest: _builtins.str
+    """A hash of what it changes in the towers and projectors. Empty if it leaves them alone."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        digest: _builtins.str = ...,
+        encoder_digest: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "encoder_digest", b"encoder_digest", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Adapter: _TypeAlias = Adapter  # noqa: Y015
+
+@_typing.final
 class Prompt(_message.Message):
     """A conversation as the language model reads it."""
 
@@ -496,8 +526,12 @@ class Prompt(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    CALLER_FIELD_NUMBER: _builtins.int
     cache_salt: _builtins.str
     """Only prompts with the same salt share cached blocks."""
+    caller: _builtins.str
+    """Whose it is, by the name in --api-keys. Callers share no cached work."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The tokens, with each image expanded to one placeholder per embedding row."""
@@ -506,16 +540,22 @@ class Prompt(_message.Message):
     def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___ImageLayout]:
         """The images, in the order in which they appear."""
 
+    @_builtins.property
+    def adapter(self) -> Global___Adapter:
+        """The adapter that reads and answers it, if any. A worker that lacks it fails with OUT_OF_RANGE."""
+
     def __init__(
         self,
         *,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         images: _abc.Iterable[Global___ImageLayout] | None = ...,
         cache_salt: _builtins.str = ...,
+        adapter: Global___Adapter | None = ...,
+        caller: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "images", b"images", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "caller", b"caller", "images", b"images", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,35 +25,35 @@ _sym_db = _symbol_database.Default()
 from triptych.v1 import prompt_pb2 as triptych_dot_v1_dot_prompt__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18triptych/v1/ticket.proto\x12\x0btriptych.v1\x1a\x18triptych/v1/prompt.proto\"-\n\x05Owner\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\"O\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x05\x64type\x18\x02 \x01(\x0e\x32\x15.triptych.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\r\"j\n\x10\x45mbeddingContent\x12\x1f\n\x04grid\x18\x01 \x01(\x0b\x32\x11.triptych.v1.Grid\x12\x11\n\timage_key\x18\x02 \x01(\t\x12\x11\n\tfirst_row\x18\x03 \x01(\r\x12\x0f\n\x07pending\x18\x04 \x01(\x08\"y\n\tKvContent\x12\x19\n\x11\x62lock_size_tokens\x18\x01 \x01(\r\x12%\n\x06layout\x18\x02 \x01(\x0e\x32\x15.triptych.v1.KvLayout\x12\x13\n\x0btoken_count\x18\x03 \x01(\r\x12\x15\n\rprompt_digest\x18\x04 \x01(\t\"D\n\nReadSource\x12\x14\n\x0cpool_address\x18\x01 \x01(\x04\x12 \n\x04rows\x18\x02 \x03(\x0b\x32\x12.triptych.v1.Range\"\xae\x02\n\x06Ticket\x12!\n\x05owner\x18\x01 \x01(\x0b\x32\x12.triptych.v1.Owner\x12\x10\n\x08lease_id\x18\x02 \x01(\t\x12\x19\n\x11model_fingerprint\x18\x03 \x01(\t\x12(\n\x07tensors\x18\x04 \x03(\x0b\x32\x17.triptych.v1.TensorSpec\x12\x32\n\tembedding\x18\x05 \x01(\x0b\x32\x1d.triptych.v1.EmbeddingContentH\x00\x12$\n\x02kv\x18\x06 \x01(\x0b\x32\x16.triptych.v1.KvContentH\x00\x12\'\n\x06source\x18\x07 \x01(\x0b\x32\x17.triptych.v1.ReadSource\x12\x1c\n\x14whole_weights_digest\x18\x08 \x01(\tB\t\n\x07\x63ontent\"s\n\x07Segment\x12#\n\x06ticket\x18\x01 \x01(\x0b\x32\x13.triptych.v1.Ticket\x12 \n\x04rows\x18\x02 \x01(\x0b\x32\x12.triptych.v1.Range\x12!\n\x05spans\x18\x03 \x03(\x0b\x32\x12.triptych.v1.Range\"L\n\x0c\x45ncodedImage\x12&\n\x08segments\x18\x01 \x03(\x0b\x32\x14.triptych.v1.Segment\x12\x14\n\x0cwork_seconds\x18\x02 \x01(\x01\"6\n\nRendezvous\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x0c\n\x04room\x18\x03 \x01(\x04\"i\n\tKvHandoff\x12%\n\x06ticket\x18\x01 \x01(\x0b\x32\x13.triptych.v1.TicketH\x00\x12-\n\nrendezvous\x18\x02 \x01(\x0b\x32\x17.triptych.v1.RendezvousH\x00\x42\x06\n\x04kind*k\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x01\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\x02\x12\x16\n\x12\x44\x41TA_TYPE_BFLOAT16\x10\x03*^\n\x08KvLayout\x12\x19\n\x15KV_LAYOUT_UNSPECIFIED\x10\x00\x12!\n\x1dKV_LAYOUT_LAYER_TOKEN_KV_HEAD\x10\x01\x12\x14\n\x10KV_LAYOUT_HYBRID\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18triptych/v1/ticket.proto\x12\x0btriptych.v1\x1a\x18triptych/v1/prompt.proto\"-\n\x05Owner\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\"O\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x05\x64type\x18\x02 \x01(\x0e\x32\x15.triptych.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\r\"\x82\x01\n\x10\x45mbeddingContent\x12\x1f\n\x04grid\x18\x01 \x01(\x0b\x32\x11.triptych.v1.Grid\x12\x11\n\timage_key\x18\x02 \x01(\t\x12\x11\n\tfirst_row\x18\x03 \x01(\r\x12\x0f\n\x07pending\x18\x04 \x01(\x08\x12\x16\n\x0e\x65ncoder_digest\x18\x05 \x01(\t\"y\n\tKvContent\x12\x19\n\x11\x62lock_size_tokens\x18\x01 \x01(\r\x12%\n\x06layout\x18\x02 \x01(\x0e\x32\x15.triptych.v1.KvLayout\x12\x13\n\x0btoken_count\x18\x03 \x01(\r\x12\x15\n\rprompt_digest\x18\x04 \x01(\t\"D\n\nReadSource\x12\x14\n\x0cpool_address\x18\x01 \x01(\x04\x12 \n\x04rows\x18\x02 \x03(\x0b\x32\x12.triptych.v1.Range\"\xae\x02\n\x06Ticket\x12!\n\x05owner\x18\x01 \x01(\x0b\x32\x12.triptych.v1.Owner\x12\x10\n\x08lease_id\x18\x02 \x01(\t\x12\x19\n\x11model_fingerprint\x18\x03 \x01(\t\x12(\n\x07tensors\x18\x04 \x03(\x0b\x32\x17.triptych.v1.TensorSpec\x12\x32\n\tembedding\x18\x05 \x01(\x0b\x32\x1d.triptych.v1.EmbeddingContentH\x00\x12$\n\x02kv\x18\x06 \x01(\x0b\x32\x16.triptych.v1.KvContentH\x00\x12\'\n\x06source\x18\x07 \x01(\x0b\x32\x17.triptych.v1.ReadSource\x12\x1c\n\x14whole_weights_digest\x18\x08 \x01(\tB\t\n\x07\x63ontent\"s\n\x07Segment\x12#\n\x06ticket\x18\x01 \x01(\x0b\x32\x13.triptych.v1.Ticket\x12 \n\x04rows\x18\x02 \x01(\x0b\x32\x12.triptych.v1.Range\x12!\n\x05spans\x18\x03 \x03(\x0b\x32\x12.triptych.v1.Range\"L\n\x0c\x45ncodedImage\x12&\n\x08segments\x18\x01 \x03(\x0b\x32\x14.triptych.v1.Segment\x12\x14\n\x0cwork_seconds\x18\x02 \x01(\x01\"6\n\nRendezvous\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x0c\n\x04room\x18\x03 \x01(\x04\"i\n\tKvHandoff\x12%\n\x06ticket\x18\x01 \x01(\x0b\x32\x13.triptych.v1.TicketH\x00\x12-\n\nrendezvous\x18\x02 \x01(\x0b\x32\x17.triptych.v1.RendezvousH\x00\x42\x06\n\x04kind*k\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x01\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\x02\x12\x16\n\x12\x44\x41TA_TYPE_BFLOAT16\x10\x03*^\n\x08KvLayout\x12\x19\n\x15KV_LAYOUT_UNSPECIFIED\x10\x00\x12!\n\x1dKV_LAYOUT_LAYER_TOKEN_KV_HEAD\x10\x01\x12\x14\n\x10KV_LAYOUT_HYBRID\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'triptych.v1.ticket_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_DATATYPE']._serialized_start=1159
-  _globals['_DATATYPE']._serialized_end=1266
-  _globals['_KVLAYOUT']._serialized_start=1268
-  _globals['_KVLAYOUT']._serialized_end=1362
+  _globals['_DATATYPE']._serialized_start=1184
+  _globals['_DATATYPE']._serialized_end=1291
+  _globals['_KVLAYOUT']._serialized_start=1293
+  _globals['_KVLAYOUT']._serialized_end=1387
   _globals['_OWNER']._serialized_start=67
   _globals['_OWNER']._serialized_end=112
   _globals['_TENSORSPEC']._serialized_start=114
   _globals['_TENSORSPEC']._serialized_end=193
-  _globals['_EMBEDDINGCONTENT']._serialized_start=195
-  _globals['_EMBEDDINGCONTENT']._serialized_end=301
-  _globals['_KVCONTENT']._serialized_start=303
-  _globals['_KVCONTENT']._serialized_end=424
-  _globals['_READSOURCE']._serialized_start=426
-  _globals['_READSOURCE']._serialized_end=494
-  _globals['_TICKET']._serialized_start=497
-  _globals['_TICKET']._serialized_end=799
-  _globals['_SEGMENT']._serialized_start=801
-  _globals['_SEGMENT']._serialized_end=916
-  _globals['_ENCODEDIMAGE']._serialized_start=918
-  _globals['_ENCODEDIMAGE']._serialized_end=994
-  _globals['_RENDEZVOUS']._serialized_start=996
-  _globals['_RENDEZVOUS']._serialized_end=1050
-  _globals['_KVHANDOFF']._serialized_start=1052
-  _globals['_KVHANDOFF']._serialized_end=1157
+  _globals['_EMBEDDINGCONTENT']._serialized_start=196
+  _globals['_EMBEDDINGCONTENT']._serialized_end=326
+  _globals['_KVCONTENT']._serialized_start=328
+  _globals['_KVCONTENT']._serialized_end=449
+  _globals['_READSOURCE']._serialized_start=451
+  _globals['_READSOURCE']._serialized_end=519
+  _globals['_TICKET']._serialized_start=522
+  _globals['_TICKET']._serialized_end=824
+  _globals['_SEGMENT']._serialized_start=826
+  _globals['_SEGMENT']._serialized_end=941
+  _globals['_ENCODEDIMAGE']._serialized_start=943
+  _globals['_ENCODEDIMAGE']._serialized_end=1019
+  _globals['_RENDEZVOUS']._serialized_start=1021
+  _globals['_RENDEZVOUS']._serialized_end=1075
+  _globals['_KVHANDOFF']._serialized_start=1077
+  _globals['_KVHANDOFF']._serialized_end=1182
 # @@protoc_insertion_point(module_scope)

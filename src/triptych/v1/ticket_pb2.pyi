@@ -144,12 +144,15 @@ class EmbeddingContent(_message.Message):
     IMAGE_KEY_FIELD_NUMBER: _builtins.int
     FIRST_ROW_FIELD_NUMBER: _builtins.int
     PENDING_FIELD_NUMBER: _builtins.int
+    ENCODER_DIGEST_FIELD_NUMBER: _builtins.int
     image_key: _builtins.str
     """As in ImageLayout.key."""
     first_row: _builtins.int
     """Which of the image's rows is this ticket's first."""
     pending: _builtins.bool
     """The rows were still to be encoded when the ticket was issued."""
+    encoder_digest: _builtins.str
+    """As in the Adapter that it was encoded with."""
     @_builtins.property
     def grid(self) -> _prompt_pb2.Grid:
         """The grid that the image was encoded at. Set for Qwen-VL models only."""
@@ -161,10 +164,11 @@ class EmbeddingContent(_message.Message):
         image_key: _builtins.str = ...,
         first_row: _builtins.int = ...,
         pending: _builtins.bool = ...,
+        encoder_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grid", b"grid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_row", b"first_row", "grid", b"grid", "image_key", b"image_key", "pending", b"pending"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["encoder_digest", b"encoder_digest", "first_row", b"first_row", "grid", b"grid", "image_key", b"image_key", "pending", b"pending"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -168,6 +168,7 @@ class Capabilities(_message.Message):
     POOL_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_TAIL_TOKENS_FIELD_NUMBER: _builtins.int
     MODALITIES_FIELD_NUMBER: _builtins.int
+    STEP_TOKENS_FIELD_NUMBER: _builtins.int
     max_context_tokens: _builtins.int
     """The most tokens of one request that it can hold, prompt and answer together. 0 on an encoder."""
     max_image_tokens: _builtins.int
@@ -182,6 +183,8 @@ class Capabilities(_message.Message):
     """The tokens that its KV pool holds. 0 on an encoder."""
     max_tail_tokens: _builtins.int
     """The longest uncached tail that Decode reads without a hand-off."""
+    step_tokens: _builtins.int
+    """The most tokens in one forward pass of its language model. 0 on an encoder."""
     @_builtins.property
     def rendezvous(self) -> _ticket_pb2.Rendezvous:
         """On a prefill worker that hands off by rendezvous: its host and port. The caller chooses the `room`."""
@@ -202,10 +205,11 @@ class Capabilities(_message.Message):
         pool_tokens: _builtins.int = ...,
         max_tail_tokens: _builtins.int = ...,
         modalities: _abc.Iterable[_prompt_pb2.Modality.ValueType] | None = ...,
+        step_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["rendezvous", b"rendezvous"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size_tokens", b"block_size_tokens", "handoff_kind", b"handoff_kind", "lease_ttl_seconds", b"lease_ttl_seconds", "max_context_tokens", b"max_context_tokens", "max_image_tokens", b"max_image_tokens", "max_tail_tokens", b"max_tail_tokens", "modalities", b"modalities", "pool_tokens", b"pool_tokens", "rendezvous", b"rendezvous"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size_tokens", b"block_size_tokens", "handoff_kind", b"handoff_kind", "lease_ttl_seconds", b"lease_ttl_seconds", "max_context_tokens", b"max_context_tokens", "max_image_tokens", b"max_image_tokens", "max_tail_tokens", b"max_tail_tokens", "modalities", b"modalities", "pool_tokens", b"pool_tokens", "rendezvous", b"rendezvous", "step_tokens", b"step_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -477,6 +481,7 @@ class WorkerInfo(_message.Message):
     BACKEND_VERSION_FIELD_NUMBER: _builtins.int
     PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     BACKEND_REASON_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     """Its process id."""
     backend: Global___Backend.ValueType
@@ -521,6 +526,10 @@ class WorkerInfo(_message.Message):
     def fast_paths(self) -> _containers.RepeatedCompositeFieldContainer[Global___FastPath]:
         """The fast paths that apply to its device and type. None on SGLang, which has its own."""
 
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The digests of the adapters that it holds."""
+
     def __init__(
         self,
         *,
@@ -540,10 +549,11 @@ class WorkerInfo(_message.Message):
         backend_version: _builtins.str = ...,
         protocol_version: _builtins.int = ...,
         backend_reason: _builtins.str = ...,
+        adapters: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capabilities", b"capabilities", "load", b"load", "model", b"model", "owner", b"owner"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "backend_reason", b"backend_reason", "backend_version", b"backend_version", "capabilities", b"capabilities", "device", b"device", "device_id", b"device_id", "draining", b"draining", "fast_paths", b"fast_paths", "load", b"load", "metrics_address", b"metrics_address", "model", b"model", "owner", b"owner", "pid", b"pid", "protocol_version", b"protocol_version", "roles", b"roles", "stall", b"stall"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "backend", b"backend", "backend_reason", b"backend_reason", "backend_version", b"backend_version", "capabilities", b"capabilities", "device", b"device", "device_id", b"device_id", "draining", b"draining", "fast_paths", b"fast_paths", "load", b"load", "metrics_address", b"metrics_address", "model", b"model", "owner", b"owner", "pid", b"pid", "protocol_version", b"protocol_version", "roles", b"roles", "stall", b"stall"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -756,3 +766,134 @@ class ClearCacheResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ClearCacheResponse: _TypeAlias = ClearCacheResponse  # noqa: Y015
+
+@_typing.final
+class ReceiveAdapterRequest(_message.Message):
+    """A piece of an adapter."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    CONFIG_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    config: _builtins.bytes
+    """In the first message: its adapter_config.json."""
+    weights: _builtins.bytes
+    """More of its adapter_model.safetensors."""
+    @_builtins.property
+    def adapter(self) -> _prompt_pb2.Adapter:
+        """In the first message: which adapter it is."""
+
+    def __init__(
+        self,
+        *,
+        adapter: _prompt_pb2.Adapter | None = ...,
+        config: _builtins.bytes = ...,
+        weights: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "config", b"config", "weights", b"weights"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReceiveAdapterRequest: _TypeAlias = ReceiveAdapterRequest  # noqa: Y015
+
+@_typing.final
+class ReceiveAdapterResponse(_message.Message):
+    """The worker holds it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReceiveAdapterResponse: _TypeAlias = ReceiveAdapterResponse  # noqa: Y015
+
+@_typing.final
+class AdapterRecord(_message.Message):
+    """That a name was given to an adapter at run time, or taken from it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The name."""
+    path: _builtins.str
+    """The adapter's folder, within --allowed-lora-path."""
+    digest: _builtins.str
+    """As in Adapter. Empty once it has been unloaded."""
+    version: _builtins.int
+    """Of two records for one name, that with the higher version holds."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        path: _builtins.str = ...,
+        digest: _builtins.str = ...,
+        version: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "name", b"name", "path", b"path", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterRecord: _TypeAlias = AdapterRecord  # noqa: Y015
+
+@_typing.final
+class SyncAdaptersRequest(_message.Message):
+    """What a gateway knows."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RECORDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def records(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterRecord]:
+        """One for each name."""
+
+    def __init__(
+        self,
+        *,
+        records: _abc.Iterable[Global___AdapterRecord] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["records", b"records"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SyncAdaptersRequest: _TypeAlias = SyncAdaptersRequest  # noqa: Y015
+
+@_typing.final
+class SyncAdaptersResponse(_message.Message):
+    """What the worker now knows."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RECORDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def records(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterRecord]:
+        """One for each name."""
+
+    def __init__(
+        self,
+        *,
+        records: _abc.Iterable[Global___AdapterRecord] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["records", b"records"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SyncAdaptersResponse: _TypeAlias = SyncAdaptersResponse  # noqa: Y015

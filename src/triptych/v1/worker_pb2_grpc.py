@@ -60,6 +60,16 @@ class WorkerServiceStub:
                 request_serializer=triptych_dot_v1_dot_worker__pb2.ClearCacheRequest.SerializeToString,
                 response_deserializer=triptych_dot_v1_dot_worker__pb2.ClearCacheResponse.FromString,
                 _registered_method=True)
+        self.ReceiveAdapter = channel.stream_unary(
+                '/triptych.v1.WorkerService/ReceiveAdapter',
+                request_serializer=triptych_dot_v1_dot_worker__pb2.ReceiveAdapterRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_worker__pb2.ReceiveAdapterResponse.FromString,
+                _registered_method=True)
+        self.SyncAdapters = channel.unary_unary(
+                '/triptych.v1.WorkerService/SyncAdapters',
+                request_serializer=triptych_dot_v1_dot_worker__pb2.SyncAdaptersRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_worker__pb2.SyncAdaptersResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer:
@@ -101,6 +111,20 @@ class WorkerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReceiveAdapter(self, request_iterator, context):
+        """Takes an adapter's files, and checks them against the model. The least recently used make way.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SyncAdapters(self, request, context):
+        """Exchanges records of the adapters that were loaded at run time, which is how gateways learn of them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -128,6 +152,16 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.ClearCache,
                     request_deserializer=triptych_dot_v1_dot_worker__pb2.ClearCacheRequest.FromString,
                     response_serializer=triptych_dot_v1_dot_worker__pb2.ClearCacheResponse.SerializeToString,
+            ),
+            'ReceiveAdapter': grpc.stream_unary_rpc_method_handler(
+                    servicer.ReceiveAdapter,
+                    request_deserializer=triptych_dot_v1_dot_worker__pb2.ReceiveAdapterRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_worker__pb2.ReceiveAdapterResponse.SerializeToString,
+            ),
+            'SyncAdapters': grpc.unary_unary_rpc_method_handler(
+                    servicer.SyncAdapters,
+                    request_deserializer=triptych_dot_v1_dot_worker__pb2.SyncAdaptersRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_worker__pb2.SyncAdaptersResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -266,6 +300,60 @@ class WorkerService:
             '/triptych.v1.WorkerService/ClearCache',
             triptych_dot_v1_dot_worker__pb2.ClearCacheRequest.SerializeToString,
             triptych_dot_v1_dot_worker__pb2.ClearCacheResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReceiveAdapter(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/triptych.v1.WorkerService/ReceiveAdapter',
+            triptych_dot_v1_dot_worker__pb2.ReceiveAdapterRequest.SerializeToString,
+            triptych_dot_v1_dot_worker__pb2.ReceiveAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SyncAdapters(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.WorkerService/SyncAdapters',
+            triptych_dot_v1_dot_worker__pb2.SyncAdaptersRequest.SerializeToString,
+            triptych_dot_v1_dot_worker__pb2.SyncAdaptersResponse.FromString,
             options,
             channel_credentials,
             insecure,

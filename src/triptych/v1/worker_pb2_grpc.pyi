@@ -43,6 +43,10 @@ class WorkerServiceStub:
     """Says how much of a prompt is cached here, and makes those blocks the last to be evicted."""
     ClearCache: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ClearCacheRequest, _worker_pb2.ClearCacheResponse]
     """Empties this worker's caches."""
+    ReceiveAdapter: _grpc.StreamUnaryMultiCallable[_worker_pb2.ReceiveAdapterRequest, _worker_pb2.ReceiveAdapterResponse]
+    """Takes an adapter's files, and checks them against the model. The least recently used make way."""
+    SyncAdapters: _grpc.UnaryUnaryMultiCallable[_worker_pb2.SyncAdaptersRequest, _worker_pb2.SyncAdaptersResponse]
+    """Exchanges records of the adapters that were loaded at run time, which is how gateways learn of them."""
 
 @_typing.type_check_only
 class WorkerServiceAsyncStub(WorkerServiceStub):
@@ -59,6 +63,10 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     """Says how much of a prompt is cached here, and makes those blocks the last to be evicted."""
     ClearCache: _aio.UnaryUnaryMultiCallable[_worker_pb2.ClearCacheRequest, _worker_pb2.ClearCacheResponse]  # type: ignore[assignment]
     """Empties this worker's caches."""
+    ReceiveAdapter: _aio.StreamUnaryMultiCallable[_worker_pb2.ReceiveAdapterRequest, _worker_pb2.ReceiveAdapterResponse]  # type: ignore[assignment]
+    """Takes an adapter's files, and checks them against the model. The least recently used make way."""
+    SyncAdapters: _aio.UnaryUnaryMultiCallable[_worker_pb2.SyncAdaptersRequest, _worker_pb2.SyncAdaptersResponse]  # type: ignore[assignment]
+    """Exchanges records of the adapters that were loaded at run time, which is how gateways learn of them."""
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
     """Served by every encoder, prefill and decode worker."""
@@ -102,5 +110,21 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.ClearCacheResponse, _abc.Awaitable[_worker_pb2.ClearCacheResponse]]:
         """Empties this worker's caches."""
+
+    @_abc_1.abstractmethod
+    def ReceiveAdapter(
+        self,
+        request_iterator: _MaybeAsyncIterator[_worker_pb2.ReceiveAdapterRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.ReceiveAdapterResponse, _abc.Awaitable[_worker_pb2.ReceiveAdapterResponse]]:
+        """Takes an adapter's files, and checks them against the model. The least recently used make way."""
+
+    @_abc_1.abstractmethod
+    def SyncAdapters(
+        self,
+        request: _worker_pb2.SyncAdaptersRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.SyncAdaptersResponse, _abc.Awaitable[_worker_pb2.SyncAdaptersResponse]]:
+        """Exchanges records of the adapters that were loaded at run time, which is how gateways learn of them."""
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -11,6 +11,7 @@ from PIL import Image
 from playwright.async_api import expect
 
 from tests.gateway.page.chat_page import images_in, picture, texts_of
+from tests.support.adapters import save_language_adapter
 from tests.support.stack import WORKERS, eventually, paused
 from triptych_gateway.api.openai import chat_response
 
@@ -213,3 +214,19 @@ async def test_a_wait_is_shown_apart_from_the_work(chat, stack):
         turn = await chat.send("Hi")
         await expect(turn.locator(".progress")).to_contain_text("Prefill")
     await expect(turn.locator(".timings")).to_contain_text("waiting for prefill")
+
+
+async def test_a_model_can_be_chosen_where_there_are_several(chat, stack, other_gateway, tmp_path):
+    await chat.open()
+    await chat.button("Options").click()
+    await expect(chat.page.get_by_label("Model")).to_be_hidden()
+    adapter = save_language_adapter(stack.model, tmp_path)
+    async with other_gateway(lora_modules=[f"invoices={adapter.folder}"]) as other:
+        await chat.open(other.gateway.url)
+        await chat.set_options({"Most tokens": "2"})
+        await chat.button("Options").click()
+        await chat.page.get_by_label("Model").select_option("invoices")
+        await chat.send("Hi")
+        await eventually(lambda: chat.requests)
+        assert chat.requests[0]["model"] == "invoices"
+        await chat.open()

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoProcessor
 
+from tests.support.adapters import WEIGHTS, edit_weights, save_adapter
 from tests.support.checkpoints import FAMILIES, edit_json
 from tests.support.pictures import photo
 from tests.support.reference import Reference, reference_for
@@ -26,22 +27,6 @@ PICTURE = photo("chelsea", (200, 90))
 CAT = [message("user", "What is this?", [PICTURE])]
 GREEDY = {"temperature": 0, "max_tokens": 12}
 CPU = torch.device("cpu")
-WEIGHTS = "adapter_model.safetensors"
-
-
-def save_adapter(base, folder, kind=peft.LoraConfig, **options):
-    """Save an adapter whose every weight has moved, as if by training."""
-    torch.manual_seed(0)
-    config = kind(**{"target_modules": "all-linear"} | options)
-    model = peft.get_peft_model(Reference(base).model, config)
-    for weight in model.parameters():
-        if weight.requires_grad:
-            weight.data += 0.1 * torch.randn_like(weight)
-    model.save_pretrained(folder)
-    (folder / "README.md").unlink()
-    reference = Reference(base)
-    reference.model = peft.PeftModel.from_pretrained(reference.model, folder)
-    return SimpleNamespace(folder=folder, reference=reference)
 
 
 def load_halves(folder):
@@ -62,10 +47,6 @@ def assert_same_logits(folder, reference, base):
     expected = reference.model(**inputs).logits
     torch.testing.assert_close(language(**inputs).logits, expected, atol=2e-3, rtol=0)
     assert (reference_for(base).model(**inputs).logits - expected).abs().max() > 0.05
-
-
-def edit_weights(folder, change):
-    save_file(change(load_file(folder / WEIGHTS)), folder / WEIGHTS)
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ async def backend_stack(backend, tiny, tmp_path_factory):
     model, folder = tiny("qwen2_5_vl"), tmp_path_factory.mktemp(backend)
     flags, options = [], {}
     if backend == "sglang":
-        flags = sglang_on_cpu.FLAGS
+        flags = [*sglang_on_cpu.FLAGS, "--enable-lora", "--max-loras=2", "--max-lora-rank=8"]
         options = {"python": sglang_on_cpu.python(), **sglang_on_cpu.environment()}
     with ExitStack() as processes:
         workers = {

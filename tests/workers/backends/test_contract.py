@@ -9,6 +9,9 @@ import pytest
 from tests.scaling.loads import assert_backlog_names
 from tests.support import clips
 from tests.support.builders.parts import CONTEXT_TOKENS
+from tests.models.test_adapters_by_request import assert_all_at_once
+from tests.support.adapters import lora_modules, save_several
+from tests.support.stack import beside
 from tests.support.by_hand import ByHand
 from tests.support.pictures import photo
 from tests.support.processes import is_gone
@@ -258,3 +261,10 @@ async def test_a_worker_that_freezes_while_unused_is_noticed(stack):
     finally:
         stack.prefill.process.send_signal(signal.SIGCONT)
     await check(stack, HELLO)
+
+
+async def test_more_adapters_than_slots_beside_the_base_model(stack, tmp_path):
+    adapters = save_several(stack.model, tmp_path)
+    async with beside(stack, lora_modules=lora_modules(adapters), recovery_seconds=600) as front:
+        answers = await assert_all_at_once(front, adapters)
+        assert not any(each.usage.cached_tokens for each in answers)

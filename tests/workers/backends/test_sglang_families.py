@@ -6,7 +6,8 @@ from contextlib import asynccontextmanager
 import pytest
 
 from tests.models.loading.quantised import as_published, quantise
-from tests.models.loading.test_adapters import save_adapter
+from tests.models.test_adapters_by_request import assert_all_at_once
+from tests.support.adapters import lora_modules, save_adapter, save_several
 from tests.support.builders.qwen import QWEN_HYBRID_LAYERS
 from tests.support.checkpoints import BUILDERS, VARIANTS, build
 from tests.support.pictures import photo
@@ -159,3 +160,14 @@ async def test_an_adapter(tiny, tmp_path, family):
     adapter = save_adapter(tiny(family), tmp_path / "adapter", use_dora=family == "smolvlm")
     async with one_worker(str(adapter.folder), tmp_path) as stack:
         await check_parity(stack, adapter.reference)
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "qwen3_vl", "internvl", "internvl_qwen2", "mistral3", "mistral3_mistral"])
+async def test_adapters_by_request(tmp_path, family):
+    model = published(family, tmp_path)
+    adapters = save_several(model, tmp_path)
+    async with (
+        one_worker(model, tmp_path, "--enable-lora") as stack,
+        running_stack(model, running={"encoder": stack.encoder, "worker": stack.decode}, topology="e+pd", lora_modules=lora_modules(adapters)) as front,
+    ):
+        await assert_all_at_once(front, adapters)

@@ -66,15 +66,19 @@ class FileQuestion:
         content = [*parts, {"type": "text", "text": prompt}] if prompt else parts
         opening = [{"role": "system", "content": self.system}] if self.system else []
         output_format = {"type": "json_schema", "json_schema": {"schema": self.schema}}
-        return {
-            "max_tokens": self.max_tokens,
-            "temperature": self.temperature,
-            "seed": self.seed,
-            "mm_processor_kwargs": self.mm_processor_kwargs,
-            "skip_special_tokens": self.skip_special_tokens,
-            "response_format": output_format if self.schema else None,
-            "messages": [*opening, {"role": "user", "content": content}],
-        } | ({"model": self.model} if self.model else {}) | (self.more or {})
+        return (
+            {
+                "max_tokens": self.max_tokens,
+                "temperature": self.temperature,
+                "seed": self.seed,
+                "mm_processor_kwargs": self.mm_processor_kwargs,
+                "skip_special_tokens": self.skip_special_tokens,
+                "response_format": output_format if self.schema else None,
+                "messages": [*opening, {"role": "user", "content": content}],
+            }
+            | ({"model": self.model} if self.model else {})
+            | (self.more or {})
+        )
 
     def trial_body(self) -> dict[str, Any]:
         """A request that is wrong only if every file's would be."""

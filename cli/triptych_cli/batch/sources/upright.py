@@ -49,7 +49,9 @@ class PageTurner:
             if not any(each.is_fluent for each in readings.values()):
                 readings[angle] = await read(await self._readers.call(turned_preview, png, angle))
         best = max(readings, key=lambda angle: readings[angle].sure)
-        return best if readings[best].sure >= max(LEAST_CHARACTERS, MARGIN * readings[0].sure) else 0
+        return (
+            best if readings[best].sure >= max(LEAST_CHARACTERS, MARGIN * readings[0].sure) else 0
+        )
 
 
 async def read(png: bytes) -> Reading:

@@ -57,7 +57,9 @@ class LoraFitter:
                 raise ValueError(f"its weight {stored} fits no layer of this model")
             self._is_of_encoders(stored, name)
             siblings = self._modules[name.rpartition(".")[0]].named_parameters(recurse=False)
-            if any(f"{stored.rpartition('.')[0]}.{own}" not in lora.replaced for own, _ in siblings):
+            if any(
+                f"{stored.rpartition('.')[0]}.{own}" not in lora.replaced for own, _ in siblings
+            ):
                 raise ValueError(f"it replaces {name}, but not the rest of that layer")
             self._check_finite(name, tensor, 1)
             adapter.replaced[name] = _as_tensor(tensor)

@@ -55,7 +55,13 @@ class HfBackend:
         step_tokens = device.batch_tokens(on_cpu=CPU_BATCH_TOKENS)
         model = await device.load(load_language_model, checkpoint, ATTENTION)
         embeddings = inbox.pool.rows if inbox else None
-        inputs_for = partial(RunnerInputs, model, checkpoint.family, embeddings=embeddings, most_adapters=settings.max_loras)
+        inputs_for = partial(
+            RunnerInputs,
+            model,
+            checkpoint.family,
+            embeddings=embeddings,
+            most_adapters=settings.max_loras,
+        )
         kv, runner = await KvPoolBuilder(worker, settings, layout, step_tokens, inputs_for).build()
         inputs = inputs_for(kv.rows.view(-1, *layout.block_shape))
         await device.run(warm_up_runner, runner, inputs)

@@ -77,7 +77,7 @@ class SglangAdapters:
             loop.call_soon_threadsafe(lambda: spawn(unload(name)))
 
     def _save(self, updates: dict[str, LowRankUpdate], folder: Path) -> None:
-        """SGLang has one rank and one scale for an adapter, and ignores peft's exceptions to them."""
+        """SGLang has one rank and scale for an adapter, and ignores peft's exceptions to them."""
         rank, most = max(len(each.rows) for each in updates.values()), self._settings.max_lora_rank
         if rank > most:
             raise ValueError(f"its rank is {rank}, which is over {most} (--max-lora-rank)")
