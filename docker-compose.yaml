@@ -5,6 +5,7 @@ x-environment: &environment
   TRIPTYCH_MODEL: ${TRIPTYCH_MODEL:-Qwen/Qwen2.5-VL-7B-Instruct}
   TRIPTYCH_REVISION: ${TRIPTYCH_REVISION:-}
   TRIPTYCH_MAX_MODEL_LEN: ${TRIPTYCH_MAX_MODEL_LEN:-}
+  TRIPTYCH_RUNNER: ${TRIPTYCH_RUNNER:-}
   TRIPTYCH_HOST: 0.0.0.0
   HF_TOKEN: ${HF_TOKEN:-}
   # Without a token, the services make one up and share it in the folder.

@@ -67,7 +67,9 @@ class Supervisor:
     The gateway listens on `--host`. The workers stay on loopback, without TLS.
     """
 
-    def __init__(self, settings: UpSettings) -> None:
+    def __init__(self, settings: UpSettings, stages: str = "epd") -> None:
+        """`stages` are the first letters of those that the model needs."""
+        self.stages = stages
         self.children: list[Child] = []
         keyed = with_api_key(settings, settings.host)
         self.made_up_key = None if settings.api_key else keyed.api_key
@@ -76,9 +78,11 @@ class Supervisor:
         # A key on the gateway would be worth little beside open workers.
         token = settings.worker_token or (keyed.api_key and secrets.token_hex(16))
         self._settings = keyed.model_copy(update={"worker_token": token})
+        self.api_key = keyed.api_key
         self._reservations = ExitStack()
         folder = self._reservations.enter_context(TemporaryDirectory(prefix="triptych-"))
         self._socket_file = f"{folder}/gateway"
+        self.local_address = f"unix:{self._socket_file}"
         self._cores_file = f"{folder}/cores"
 
     def __enter__(self) -> Self:
@@ -86,7 +90,7 @@ class Supervisor:
 
     def client(self, timeout: float | None = None) -> Client:
         """A client on the gateway's socket file, which works whatever its TLS settings."""
-        return Client(f"unix:{self._socket_file}", timeout, self._settings.api_key)
+        return Client(self.local_address, timeout, self.api_key)
 
     def start(self) -> None:
         self._start_gateway(self._start_workers())
@@ -97,7 +101,8 @@ class Supervisor:
         counts = {"e": settings.encoders, "p": settings.prefills, "d": settings.decoders}
         devices = cycle(settings.device.split(","))
         addresses = {}
-        for stages in settings.topology.split("+"):
+        needed = "".join(each for each in settings.topology if each in f"{self.stages}+")
+        for stages in filter(None, needed.split("+")):
             count = max(counts[letter] for letter in stages)
             workers = [self._start_worker(stages, next(devices).strip()) for _ in range(count)]
             for letter in stages:

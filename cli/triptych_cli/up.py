@@ -6,7 +6,8 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
+from triptych.protocol.names import stage_name
 
 from rich.console import Console
 
@@ -19,6 +20,9 @@ from triptych_cli.launch.backend import choose_backend, sglang_python
 from triptych_cli.launch.process import hide_torch, quieten_libraries
 from triptych_cli.launch.signals import STOP_SIGNALS, StopAtOnce, StopRequests
 from triptych_cli.supervisor import Supervisor, UpSettings
+
+if TYPE_CHECKING:
+    from triptych.models.checkpoint import Checkpoint
 
 console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
 
@@ -38,17 +42,28 @@ def running_stack(settings: UpSettings) -> Iterator[Supervisor]:
         settings = settings.model_copy(update={"enable_lora": True})
     _check_backend(settings)
     # Every service gets this commit, so a branch that moves cannot change one that restarts.
-    commit = _download(settings)
-    settings = settings.model_copy(update={"revision": commit})
+    checkpoint = _download(settings)
+    settings = settings.model_copy(update={"revision": checkpoint.commit})
+    stages = "".join(stage_name(each)[0] for each in checkpoint.stages)
+    del checkpoint
     if settings.backend == "auto":  # once for all, since prefill and decode must agree
         settings = choose_backend(settings, not settings.topology.startswith("e+"))
         console.print(
             f"The back end is {backend_spec(settings).title}: {os.environ[BACKEND_REASON]}"
         )
-    with Supervisor(settings) as stack:
+    with Supervisor(settings, stages) as stack:
         stack.start()
         _wait_until_ready(stack)
         yield stack
+
+
+def keep_alive(stack: Supervisor) -> NoReturn:
+    """Restart each service that ends."""
+    while True:
+        for child in stack.children:
+            if news := child.keep_alive():
+                console.print(news)
+        time.sleep(0.25)
 
 
 def _interrupt() -> NoReturn:
@@ -73,8 +88,7 @@ def _check_backend(settings: UpSettings) -> None:
         )
 
 
-def _download(settings: UpSettings) -> str | None:
-    """Returns the model's commit, if it is on the hub."""
+def _download(settings: UpSettings) -> "Checkpoint":
     hide_torch()
     quieten_libraries()
     gc.disable()  # it would slow the imports
@@ -91,7 +105,7 @@ def _download(settings: UpSettings) -> str | None:
     gc.enable()
     gc.collect()  # the hub's progress bars close only then, and would draw over our output
     console.print(f"Starting {checkpoint.family.title} ({size / 1e6:,.0f} MB of weights)")
-    return checkpoint.commit
+    return checkpoint
 
 
 def _wait_until_ready(stack: Supervisor) -> None:

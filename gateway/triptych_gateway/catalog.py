@@ -203,7 +203,7 @@ class ModelCatalog:
         """On one of each stage, since a gateway does not know the model's shapes."""
         needs = WorkerNeeds(encoder=bool(adapter.message.encoder_digest))
         group = await self._fleet.wait_for_group(needs)
-        for stage in [pb.STAGE_PREFILL, pb.STAGE_DECODE] + [pb.STAGE_ENCODER] * needs.encoder:
+        for stage in group.needs.stages:
             replica = min(group.members(stage), key=lambda each: each.busyness)
             await WorkerClient.of(replica, adapter).check_adapter()
 

@@ -23,14 +23,16 @@ from triptych_gateway.catalog import ChosenModel, ModelCatalog
 from triptych_gateway.fleet.fleet import Fleet
 from triptych_gateway.fleet.link_speeds import measure_links
 from triptych_gateway.fleet.needs import WorkerNeeds
-from triptych_gateway.fleet.replica import STAGES
+from triptych.models.processor import default_chat_template
 from triptych_gateway.inputs.preparer import Preparer
 from triptych_gateway.inputs.raw_text import RawTokenizer
 from triptych_gateway.metrics import GatewayMetrics
 from triptych_gateway.outputs.detokenizer import Detokenizer
 from triptych_gateway.progress import ProgressBoard
 from triptych_gateway.request.generation import GenerationRequest, PreparedRequest
-from triptych_gateway.request.pipeline import Pipeline
+from triptych_gateway.request.pipeline import Call, Pipeline
+from triptych_gateway.request.stats import total_usage
+from triptych_gateway.retrieval import Pooled, Retrieval
 from triptych_gateway.request.queues import RequestQueues
 from triptych_gateway.request.recovery.retries import Recovery
 from triptych_gateway.routing.router import Router
@@ -62,26 +64,28 @@ class Gateway:
         self.progress = ProgressBoard()
         self.metrics = GatewayMetrics()
         self.metrics.active.labels("gateway").set_function(lambda: self.active_requests)
-        for stage in STAGES:
+        for stage in fleet.stages:
             healthy = self.metrics.workers.labels(stage_name(stage))
             healthy.set_function(partial(fleet.count_healthy, stage))
             backlog = self.metrics.backlog.labels(stage_name(stage))
             backlog.set_function(partial(fleet.backlog_seconds, stage))
 
+        self._task = checkpoint.task
         self._vocabulary_size = checkpoint.vocabulary_size
         self._page_recipe = pb.PageRecipe(**checkpoint.family.page_recipe._asdict())
         self._preparer = Preparer(checkpoint, settings, fleet.context_tokens)
-        self._detokenizer = Detokenizer(checkpoint)
+        self.detokenizer = Detokenizer(checkpoint)
         self.raw_tokenizer = RawTokenizer(checkpoint)
         self._router = Router(fleet, settings.recovery_seconds)
-        own_template = checkpoint.family.processor.chat_template
+        own_template = default_chat_template(checkpoint.family.processor)
         templates = {self._preparer.chat_template, str(own_template)}
         self.models = ModelCatalog(settings, templates, fleet, self.keys)
+        self.retrieval = Retrieval(checkpoint, settings.max_inputs, self._pool)
         self._pipeline = Pipeline(
             system_fingerprint=self._preparer.system_fingerprint,
             queues=self.queues,
             recovery=Recovery(self._router, settings),
-            detokenizer=self._detokenizer,
+            detokenizer=self.detokenizer,
             metrics=self.metrics,
             progress=self.progress,
             tasks=tasks,
@@ -92,13 +96,20 @@ class Gateway:
         with self.queues.memory.reserve() as memory:
             await self._preparer.warm_up(memory)
 
-    async def generate(self, request: GenerationRequest) -> AsyncGenerator[pb.GenerateResponse]:
-        async with self._under_way(request.model) as (model, bucket):
-            request = replace(request, model=model.name)
-            prepare = partial(self._prepare, request, model)
-            async with aclosing(self._pipeline.generate(request, prepare, bucket)) as responses:
-                async for response in responses:
-                    yield response
+    async def generate(self, *requests: GenerationRequest) -> AsyncGenerator[pb.GenerateResponse]:
+        """Several prompts count as one request, and their answers are numbered on."""
+        async with self._calling(requests) as call, aclosing(self._pipeline.run(call)) as responses:
+            async for response in responses:
+                yield response
+
+    async def _pool(self, requests: list[GenerationRequest]) -> Pooled:
+        async with self._calling(requests) as call, aclosing(self._pipeline.run(call)) as responses:
+            ends = [response async for response in responses]
+        [fingerprint, *others] = {each.system_fingerprint for each in ends}
+        if others:  # two models' vectors cannot be compared
+            raise Unavailable("the workers' weights changed during the request; send it again")
+        values = [call.pooled[index] for index in range(len(requests))]
+        return Pooled(values, total_usage(each.usage for each in ends), fingerprint)
 
     def cut_answers(self) -> None:
         for outbox in self._pipeline.outboxes:
@@ -108,7 +119,7 @@ class Gateway:
         """Checks a request in full, without calling a worker."""
         model = await self.models.choose(request.model)
         with self.queues.memory.reserve() as memory:
-            prepared = await self._prepare(request, model, memory)
+            prepared = await self._prepare(model, request, memory)
             await self._preparer.verify_images(prepared, memory)
             return prepared
 
@@ -151,7 +162,7 @@ class Gateway:
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         check_token_ids(token_ids, self._vocabulary_size)
-        return await asyncio.to_thread(self._detokenizer.text_of, token_ids)
+        return await asyncio.to_thread(self.detokenizer.text_of, token_ids)
 
     def problem(self) -> str:
         """Why no new request should be sent here; empty if one may."""
@@ -166,6 +177,7 @@ class Gateway:
         return pb.StatusResponse(
             model=self.models.default_name,
             models=await self.models.listing(),
+            task=self._task,
             ready=not problem,
             problem=problem,
             workers=workers,
@@ -177,6 +189,12 @@ class Gateway:
     async def metrics_text(self) -> bytes:
         await self.fleet.refresh()
         return self.metrics.exposition(await self._siblings.reports() if self._siblings else [])
+
+    @asynccontextmanager
+    async def _calling(self, requests: Sequence[GenerationRequest]) -> AsyncIterator[Call]:
+        async with self._under_way(requests[0].model) as (model, bucket):
+            named = [replace(each, model=model.name) for each in requests]
+            yield Call(named, partial(self._prepare, model), bucket)
 
     @asynccontextmanager
     async def _under_way(self, model: str) -> AsyncIterator[tuple[ChosenModel, TokenBucket]]:
@@ -193,7 +211,7 @@ class Gateway:
             self.active_requests -= 1
 
     async def _prepare(
-        self, request: GenerationRequest, model: ChosenModel, memory: Reservation
+        self, model: ChosenModel, request: GenerationRequest, memory: Reservation
     ) -> PreparedRequest:
         try:
             prepared = await self._preparer.prepare(request, self.fleet.context_tokens(), memory)

@@ -14,7 +14,10 @@ from triptych.telemetry.requests import ACCESS_CODES, RequestRecord
 Report = dict[str, list[Any]]
 # Every process sees the same workers, so these are not added up.
 FLEET_METRICS = ("triptych_healthy_workers", "triptych_backlog_seconds")
-ANSWER_ROUTES = ("/completions", "/responses", "/messages", "/Generate")
+ANSWER_ROUTES = (
+    *("/completions", "/responses", "/messages", "/embeddings", "/score", "/rerank"),
+    *("/Generate", "/Embeddings", "/Score"),
+)
 
 
 class GatewayMetrics:

@@ -45,6 +45,7 @@ CommaList = Annotated[list[str], NoDecode, BeforeValidator(_split_commas)]
 HostPatterns = Annotated[CommaList, AfterValidator(_as_host_patterns)]
 # A flag that may be repeated. Its variable holds the values as a shell would split them.
 Repeated = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split_words)]
+RunnerChoice = Literal["auto", "generate", "pooling"]
 Port = Annotated[int, Field(ge=0, le=65535)]
 
 
@@ -105,6 +106,8 @@ class Limits(Settings):
     """The most alternatives to report for each token."""
     max_choices: int = Field(128, gt=0)
     """The largest n."""
+    max_inputs: int = Field(2048, gt=0)
+    """The most inputs to embed, documents to score or prompts to complete in one request."""
     max_response_tokens: int = Field(10_000_000, gt=0)
     """The most tokens in all of a request's answers, counting each alternative in logprobs."""
     max_queued_tokens: int | None = Field(None, gt=0)
@@ -141,6 +144,8 @@ class ServiceSettings(Limits):
     """The model's branch, tag or commit on the hub. Give every service the same one."""
     max_model_len: int | None = Field(None, gt=0)
     """The most tokens in a prompt and its answer together. By default, the model's context."""
+    runner: RunnerChoice = "auto"
+    """pooling embeds or reranks; auto goes by the model's files. Give every service the same."""
     host: str = "127.0.0.1"
     """The address to listen on."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"

@@ -70,7 +70,9 @@ class Run:
     async def _ask(self, case, salt, patience):
         token_ids, last, outcome = [], time.monotonic(), "answered"
         try:
-            stream = self._rng.choice(self._callers).stream(case.messages, cache_salt=salt, **case.options)
+            stream = self._rng.choice(self._callers).stream(
+                case.messages, cache_salt=salt, **case.options
+            )
             async with asyncio.timeout(patience), aclosing(stream):
                 async for response in stream:
                     token_ids += [token.id for token in response.tokens]
@@ -142,7 +144,9 @@ async def chaos(up, gateway, model, adapters, arguments):
     rng = random.Random(arguments.seed)
     async with AsyncExitStack() as clients:
         client, *callers = [
-            await clients.enter_async_context(AsyncClient(gateway.address, api_key=key, timeout=600))
+            await clients.enter_async_context(
+                AsyncClient(gateway.address, api_key=key, timeout=600)
+            )
             for key in (ADMIN_KEY, *CALLERS)
         ]
         for name in list(adapters)[1::2]:

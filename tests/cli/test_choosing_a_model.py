@@ -53,14 +53,20 @@ async def test_batch_never_mixes_two_models_in_one_output(front, tmp_path):
     assert (await command(front, f"{line} --model a")).exit_code == 0
     assert text_of(results_in(tmp_path / "out.jsonl")["cat.png"]) == await expected(front, "a")
     before = (tmp_path / "out.jsonl").read_text()
-    for flags, cause in [("--model b", "another adapter"), ("", "another adapter"), ("--model c", "'c' is not served")]:
+    for flags, cause in [
+        ("--model b", "another adapter"),
+        ("", "another adapter"),
+        ("--model c", "'c' is not served"),
+    ]:
         result = await command(front, f"{line} {flags}")
         assert (result.exit_code, cause in result.stderr) == (1, True), result.stderr
     assert (await command(front, f"{line} --model a")).exit_code == 0
     assert (tmp_path / "out.jsonl").read_text() == before
 
 
-async def test_a_batch_files_lines_choose_and_are_asked_again_of_new_weights(stack, front, adapters, tmp_path):
+async def test_a_batch_files_lines_choose_and_are_asked_again_of_new_weights(
+    stack, front, adapters, tmp_path
+):
     lines = [request_line(name, model=name, temperature=0) for name in adapters]
     (tmp_path / "in.jsonl").write_text("\n".join(lines))
 
@@ -70,7 +76,9 @@ async def test_a_batch_files_lines_choose_and_are_asked_again_of_new_weights(sta
 
     first = await answers(front)
     assert first["a"] != first["b"]
-    async with beside(stack, lora_modules=lora_modules(dict.fromkeys("ab", adapters["b"]))) as other:
+    async with beside(
+        stack, lora_modules=lora_modules(dict.fromkeys("ab", adapters["b"]))
+    ) as other:
         assert await answers(other) == dict.fromkeys("ab", first["b"])
 
 

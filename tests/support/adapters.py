@@ -45,7 +45,11 @@ def save_language_adapter(base, folder, **options):
 def save_several(base, folder):
     """Of different ranks, scales and layers."""
     patterns = {"rank_pattern": {"q_proj": 3}, "alpha_pattern": {"up_proj": 3}, "use_rslora": True}
-    kinds = {"plain": {"r": 4}, "patterns": patterns, "values": {"target_modules": r".*\.layers\.1\.self_attn\.v_proj"}}
+    kinds = {
+        "plain": {"r": 4},
+        "patterns": patterns,
+        "values": {"target_modules": r".*\.layers\.1\.self_attn\.v_proj"},
+    }
     return {
         name: save_language_adapter(base, folder / name, seed=seed, **options)
         for seed, (name, options) in enumerate(kinds.items(), 10)

@@ -41,9 +41,13 @@ class Endpoint:
     async def status(self) -> Status:
         return await self._call("GET", "/status", expected="workers")
 
-    async def check_request(self, body: dict[str, Any]) -> None:
-        """Have the gateway check a chat request in full, without running the model."""
+    async def check_request(self, body: dict[str, Any], route: str | None) -> None:
+        """Have the gateway check a request in full. For a chat, the model is not run."""
         try:
+            if route:
+                with suppress(Unavailable):  # a busy stack says nothing against the request
+                    await self._call("POST", route, expected="data", content=json.dumps(body))
+                return
             tokens = await self._call(
                 "POST", "/tokenize", expected="count", content=json.dumps(body)
             )

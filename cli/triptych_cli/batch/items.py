@@ -9,7 +9,11 @@ from triptych.errors import InvalidRequest
 from triptych_cli.batch.upload import FileStamp, Upload
 
 CHAT_COMPLETIONS = "/v1/chat/completions"
-RESPONSES = "/v1/responses"
+EMBEDDINGS = "/v1/embeddings"
+ROUTES = (
+    *(CHAT_COMPLETIONS, "/v1/responses", "/v1/completions", EMBEDDINGS),
+    *("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"),
+)
 PAGE_MARK = "#page="  # between a file's path and a page's number, as in a link to a PDF's page
 
 # The codes of errors. A rerun does not send a request again after a permanent one.

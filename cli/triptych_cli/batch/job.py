@@ -46,8 +46,8 @@ class BatchJob:
             await sender.wait_until_ready()
             if model := self.folder.question.model if self.folder else None:
                 _check_is_served(model, sender.adapters)
-            if self.folder:
-                await endpoint.check_request(self.folder.question.trial_body())
+            if question := self.folder and self.folder.question:
+                await endpoint.check_request(question.trial_body(), question.route)
             source = self.folder or LinesSource(self.source_path, sender.adapters)
             # Each line of a batch file has its own model, whose adapter is in its digest.
             fingerprint = sender.fingerprint_of(model) if self.folder else sender.system_fingerprint

@@ -142,7 +142,7 @@ def _outcome(item: BatchItem, response: httpx2.Response, body: dict[str, Any]) -
     status = response.status_code
     request_id = response.headers.get("x-request-id")
     record = {"status_code": status, "request_id": request_id, "body": body}
-    if status == 200 and ("choices" in body or "output" in body):
+    if status == 200 and body.keys() & {"choices", "output", "data", "results"}:
         if not (is_cut(body) and item.wants_json):
             return Outcome(record, is_cut=is_cut(body))
         # It has no `response`, since a reader that checks only the status would take it as good.

@@ -9,6 +9,7 @@ import typer
 
 from triptych.errors import InvalidRequest
 from triptych.media.pages import select_pages
+from triptych_cli.batch.items import EMBEDDINGS
 from triptych_cli.batch.sources.question import MOST_PAGES, FileQuestion, kind_by_name
 from triptych_cli.commands import question as options
 from triptych_cli.connection import Connection
@@ -48,6 +49,9 @@ def batch(
     schema: Annotated[
         Path | None, typer.Option(help="A file with the JSON schema that answers must fit.")
     ] = None,
+    embed: Annotated[
+        bool, typer.Option("--embed", help="Give each file's vector, by an embedding model.")
+    ] = False,
     per_page: Annotated[
         bool, typer.Option("--per-page", help="Ask about each page of a document by itself.")
     ] = False,
@@ -84,6 +88,10 @@ def batch(
     is_spreadsheet = output.suffix.lower() in WRITERS
     if is_spreadsheet and not schema:
         raise typer.BadParameter("a spreadsheet needs a folder and --schema", param_hint="--output")
+    if embed and (schema or max_tokens or temperature or seed is not None):
+        raise typer.BadParameter(
+            "it writes no answer, so it takes no schema or sampling", param_hint="--embed"
+        )
     if source.is_dir() or kind_by_name(source.name):
         question = FileQuestion(
             prompt=prompt,
@@ -98,6 +106,7 @@ def batch(
             file_fields={"text_layer": True} if text_layer else None,
             model=model,
             more={"field_confidence": True} if is_spreadsheet else None,
+            route=EMBEDDINGS if embed else None,
         )
         if pages:
             check_pages(pages)
@@ -110,6 +119,7 @@ def batch(
         _refuse_for_batch_file(
             prompt=prompt,
             schema=schema,
+            embed=embed or None,
             per_page=per_page or None,
             pages=pages or None,
             text_layer=text_layer or None,

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from triptych.client import DEFAULT_ADDRESS
 from triptych_cli.supervisor import Supervisor, UpSettings
-from triptych_cli.up import console, running_stack
+from triptych_cli.up import console, keep_alive, running_stack
 
 STOPPING = "Stopping. Answers under way have {seconds:g} s to finish; Ctrl-C stops them at once."
 
@@ -23,16 +23,16 @@ def up(settings: UpSettings) -> None:
             console.print(f"  API key     {key}")
             console.print("Callers need this made-up key, as --api-key or TRIPTYCH_API_KEY.")
             flag += f" --api-key {key}"
-        console.print(f'Try: triptych ask{flag} --image photo.jpg "What is this?"')
+        console.print(f"Try: {_first_command(stack, flag)}")
         with suppress(KeyboardInterrupt):
-            _keep_alive(stack)
+            keep_alive(stack)
         with suppress(OSError):  # the terminal has closed, or Ctrl-C has ended a pipe's reader
             print(STOPPING.format(seconds=settings.drain_seconds), file=sys.stderr)
 
 
-def _keep_alive(stack: Supervisor) -> NoReturn:
-    while True:
-        for child in stack.children:
-            if news := child.keep_alive():
-                console.print(news)
-        time.sleep(0.25)
+def _first_command(stack: Supervisor, flag: str) -> str:
+    if "d" not in stack.stages:
+        body = '{"query": "A cat", "documents": ["A kitten", "A bus"]}'
+        return f"curl {stack.url}/rerank --json '{body}'"
+    question = '--image photo.jpg "What is this?"' if "e" in stack.stages else '"Hello"'
+    return f"triptych ask{flag} {question}"

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 from typing import ClassVar, Generic, TypeVar
 
 from starlette.datastructures import Headers
@@ -10,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from triptych import v1 as pb
 from triptych.telemetry.requests import current_request
-from triptych_gateway.api.keep_alive import KEEP_ALIVE_HEADER, EventStream, LateJson
+from triptych_gateway.api.keep_alive import EventStream, send_whole
 from triptych_gateway.api.stoppable import ErrorResponder, StoppableResponse
 
 Piece = TypeVar("Piece")
@@ -85,11 +86,8 @@ class AnswerResponse(EventResponse[pb.GenerateResponse]):
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._is_streamed:
             await super()._respond(scope, receive, send)
-        elif KEEP_ALIVE_HEADER in Headers(scope=scope):
-            late = LateJson(send, "\n")
-            await late.keep_alive_during(self._send_whole(scope, receive, late.forward))
         else:
-            await self._send_whole(scope, receive, send)
+            await send_whole(partial(self._send_whole, scope, receive), scope, send)
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._answer):

@@ -27,6 +27,14 @@ class GatewayService(pb.GatewayServiceServicer):
             prompt=prepared.prompt, sampling=prepared.samplings[0], images=images
         )
 
+    async def Embeddings(
+        self, request: pb.EmbeddingsRequest, context: Context
+    ) -> pb.EmbeddingsResponse:
+        return await self._gateway.retrieval.embeddings(request)
+
+    async def Score(self, request: pb.ScoreRequest, context: Context) -> pb.ScoreResponse:
+        return await self._gateway.retrieval.score(request)
+
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
         file = await self._gateway.embed(
             embeddable_in(request), request.mm_processor_kwargs, request.model
@@ -100,4 +108,5 @@ def _translate(request: pb.GenerateRequest | pb.PrepareRequest) -> GenerationReq
         mm_processor_kwargs=request.mm_processor_kwargs,
         repetition_detection=request.repetition_detection,
         field_confidence=request.field_confidence,
+        raw_prompt=request.raw_prompt if request.HasField("raw_prompt") else None,
     )

@@ -4,10 +4,11 @@ import asyncio
 import json
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import ClassVar
 
-from starlette.types import Message, Send
+from starlette.datastructures import Headers
+from starlette.types import Message, Scope, Send
 
 from triptych.telemetry.requests import current_request
 
@@ -93,6 +94,15 @@ class LateJson(KeptAlive):
         else:
             is_last = not message.get("more_body")
             await self._send(_body(message["body"] + b"}" * is_last, is_last))
+
+
+async def send_whole(respond: Callable[[Send], Awaitable[None]], scope: Scope, send: Send) -> None:
+    """Runs what makes and sends a JSON response, with keep-alives if its caller asked for them."""
+    if KEEP_ALIVE_HEADER in Headers(scope=scope):
+        late = LateJson(send, "\n")
+        await late.keep_alive_during(respond(late.forward))
+    else:
+        await respond(send)
 
 
 def _body(body: bytes, is_last: bool) -> Message:

@@ -1,11 +1,13 @@
 """HTTP responses whose work stops when their client leaves."""
 
 import asyncio
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from fastapi.responses import JSONResponse, Response
+from fastapi.responses import Response
+from triptych_gateway.api.keep_alive import send_whole
 from starlette.types import Receive, Scope, Send
 
 # Puts an error in one dialect's shape.
@@ -39,12 +41,31 @@ class ComputedResponse(StoppableResponse):
         self._error_response = error_response
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        response: Response
-        try:
-            response = JSONResponse(await self._compute())
-        except Exception as error:
-            response = self._error_response(error)
-        await response(scope, receive, send)
+        async def respond(send: Send) -> None:
+            response: Response
+            try:
+                response = await whole_json(await self._compute())
+            except Exception as error:
+                response = self._error_response(error)
+            await response(scope, receive, send)
+
+        await send_whole(respond, scope, send)
+
+
+async def whole_json(document: dict[str, Any]) -> Response:
+    """A long list is written an entry at a time, or it would hold up every other request."""
+    pieces = []
+    for name, value in document.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            entries = await asyncio.to_thread(list, map(dump_json, value))
+            pieces.append(b"%b:[%b]" % (dump_json(name), b",".join(entries)))
+        else:
+            pieces.append(b"%b:%b" % (dump_json(name), dump_json(value)))
+    return Response(b"{%b}" % b",".join(pieces), media_type="application/json")
+
+
+def dump_json(value: object) -> bytes:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
 
 
 async def _wait_for(receive: Receive) -> None:

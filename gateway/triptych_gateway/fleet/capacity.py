@@ -11,12 +11,16 @@ class CapacityCheck:
 
     def __init__(self, checkpoint: Checkpoint, settings: FrontSettings) -> None:
         resolution = Resolution.from_settings(checkpoint.family, settings)
-        size = checkpoint.family.images.largest_size(settings.max_image_pixels)
-        self._largest = resolution.within_tokens(size, low_detail=False).placeholders
+        self._largest = None
+        if checkpoint.family.encoders:
+            size = checkpoint.family.images.largest_size(settings.max_image_pixels)
+            self._largest = resolution.within_tokens(size, low_detail=False).placeholders
         self._model_context = checkpoint.context_tokens
 
     def shortfall(self, capabilities: pb.Capabilities) -> str:
         """What to change so that the largest image is served; empty if it is already."""
+        if not self._largest:
+            return ""
         tokens = len(self._largest.token_ids)
         if 0 < capabilities.max_image_tokens < self._largest.rows:
             held, flag = capabilities.max_image_tokens, "--embedding-pool-tokens"

@@ -14,12 +14,13 @@ ReplicaKey = tuple["pb.Stage.ValueType", str]  # a stage, and an address that se
 class Discovery:
     """Service discovery by DNS: each `--*-addresses` name may stand for many replicas."""
 
-    def __init__(self, settings: GatewaySettings) -> None:
-        self._names = {
+    def __init__(self, settings: GatewaySettings, stages: list["pb.Stage.ValueType"]) -> None:
+        names_by_stage = {
             pb.STAGE_ENCODER: settings.encoder_addresses,
             pb.STAGE_PREFILL: settings.prefill_addresses,
             pb.STAGE_DECODE: settings.decode_addresses,
         }
+        self._names = {stage: names_by_stage[stage] for stage in stages}
         self._resolved: dict[str, list[str]] = {}
         try:
             self._hosts = {

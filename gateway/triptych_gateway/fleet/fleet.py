@@ -4,7 +4,8 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
 from contextlib import suppress
 from statistics import fmean
 
@@ -39,7 +40,8 @@ class Fleet:
         self._model = ModelCheck(checkpoint, settings.allowed_weights)
         self._capacity = CapacityCheck(checkpoint, settings)
         self._dialer = Dialer(settings)
-        self._discovery = Discovery(settings)
+        self.stages = checkpoint.stages
+        self._discovery = Discovery(settings, self.stages)
         self._recovery_seconds = settings.recovery_seconds
         self._tasks = tasks
         self._replicas: dict[ReplicaKey, Replica] = {}
@@ -58,7 +60,7 @@ class Fleet:
     def models(self) -> list[pb.ModelIdentity]:
         """Those that could answer a request now."""
         with suppress(Unavailable):
-            return [group.decode_info.model for group in find_groups(self.replicas, WorkerNeeds())]
+            return [group.leader.model for group in self._groups(WorkerNeeds())]
         return []
 
     def backlog_seconds(self, stage: "pb.Stage.ValueType") -> float:
@@ -72,7 +74,7 @@ class Fleet:
     def context_tokens(self) -> int:
         """The longest request that the fleet can serve. During an outage it is as it last was."""
         with suppress(Unavailable):
-            groups = find_groups(self.replicas, WorkerNeeds())
+            groups = self._groups(WorkerNeeds())
             self._context_tokens = max(group.context_tokens for group in groups)
         return min(self._context_tokens, self._own_context_tokens)
 
@@ -99,7 +101,7 @@ class Fleet:
             await asyncio.sleep(OUTAGE_POLL_SECONDS)
 
     def problem(self) -> str:
-        """Why a request with images cannot be served; empty when it can."""
+        """Why a request that needs every stage cannot be served; empty when it can."""
         try:
             self._find_group(WorkerNeeds(encoder=False))
             self._find_group(WorkerNeeds(encoder=True))
@@ -140,9 +142,15 @@ class Fleet:
         for replica in self._replicas.values():
             await replica.close()
 
+    def _groups(self, needs: WorkerNeeds) -> Iterator[WorkerGroup]:
+        """No request needs a stage that its model lacks."""
+        encoder = needs.encoder and pb.STAGE_ENCODER in self.stages
+        decode = pb.STAGE_DECODE in self.stages
+        return find_groups(self.replicas, replace(needs, encoder=encoder, decode=decode))
+
     def _find_group(self, needs: WorkerNeeds) -> WorkerGroup:
         try:
-            group = next(find_groups(self.replicas, needs))
+            group = next(self._groups(needs))
         except Unavailable as error:
             if self._was_replaced(needs.model):  # no wait will bring the old model back
                 raise Mismatch("the workers' model was replaced during the answer") from error
@@ -155,7 +163,7 @@ class Fleet:
         if model is None or self.problem():
             return False
         try:
-            next(find_groups(self.replicas, WorkerNeeds(encoder=True, model=model)))
+            next(self._groups(WorkerNeeds(encoder=True, model=model)))
         except Unavailable:
             return True
         return False

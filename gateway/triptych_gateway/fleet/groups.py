@@ -11,30 +11,31 @@ from triptych_gateway.fleet.needs import WorkerNeeds
 from triptych_gateway.fleet.replica import Replica
 
 ListReplicas = Callable[[], list[Replica]]
-LANGUAGE_STAGES = [pb.STAGE_PREFILL, pb.STAGE_DECODE]
 
 
 @dataclass(frozen=True)
 class WorkerGroup:
-    """The healthy workers that agree with one decode worker on the model and the KV hand-off.
+    """The healthy workers that agree with one of the last stage on the model and the KV hand-off.
 
     A worker whose KV pool is too small for the request, or that cannot take all that it holds, is
     no member. The members are looked up at each use, since they may change while a request runs.
     """
 
     list_replicas: ListReplicas
-    decode_info: pb.WorkerInfo  # what the others must agree with
+    leader: pb.WorkerInfo  # what the others must agree with
     needs: WorkerNeeds
 
     @property
     def context_tokens(self) -> int:
         """The longest request that some prefill worker and some decode worker both hold."""
-        return min(max(map(_context_of, self.members(stage))) for stage in LANGUAGE_STAGES)
+        return min(
+            max(map(_context_of, self.members(stage))) for stage in self.needs.language_stages
+        )
 
     def members(self, stage: "pb.Stage.ValueType") -> list[Replica]:
         """Raises `Unavailable`, with the reason, where it would be empty."""
         able = self._agreeing(stage)
-        if stage not in LANGUAGE_STAGES:
+        if stage == pb.STAGE_ENCODER:
             return able
         tokens = self.needs.context_tokens
         if large_enough := [replica for replica in able if _context_of(replica) >= tokens]:
@@ -46,8 +47,9 @@ class WorkerGroup:
         differences = {replica: self._differences(replica) for replica in healthy}
         if agreeing := [replica for replica in healthy if not differences[replica]]:
             return agreeing
+        leader = f"{stage_name(self.needs.language_stages[-1])} {self.leader.owner.address}"
         raise Unavailable(
-            f"no {stage_name(stage)} worker agrees with decode {self.decode_info.owner.address}: "
+            f"no {stage_name(stage)} worker agrees with {leader}: "
             + "; ".join(f"{replica} has {found}" for replica, found in differences.items())
         )
 
@@ -61,7 +63,7 @@ class WorkerGroup:
         return next((each for each in self.members(stage) if each.address == replica.address), None)
 
     def _differences(self, replica: Replica) -> str:
-        expected = _traits(self.decode_info, replica.stage)
+        expected = _traits(self.leader, replica.stage)
         return ", ".join(
             f"{name} {value}, not {expected[name]}"
             for name, value in _traits(replica.info, replica.stage).items()
@@ -70,22 +72,21 @@ class WorkerGroup:
 
 
 def find_groups(list_replicas: ListReplicas, needs: WorkerNeeds) -> Iterator[WorkerGroup]:
-    """Each group that can serve a request, from that of the least busy decode worker on.
+    """Each group that can serve a request, from that of the last stage's least busy worker on.
 
     Raises `Unavailable`, with the reason, if there is none.
     """
-    stages = [*LANGUAGE_STAGES, pb.STAGE_ENCODER] if needs.encoder else LANGUAGE_STAGES
-    decoders = _healthy(list_replicas(), pb.STAGE_DECODE)
+    leaders = _healthy(list_replicas(), needs.language_stages[-1])
     wanted = needs.model and whole_fingerprint(needs.model)
     found: list[WorkerGroup] = []
     problems = []
-    for decode in sorted(decoders, key=lambda replica: replica.busyness):
-        is_other_model = wanted and wanted != whole_fingerprint(decode.info.model)
-        if is_other_model or any(group.agrees_with(decode) for group in found):
+    for leader in sorted(leaders, key=lambda replica: replica.busyness):
+        is_other_model = wanted and wanted != whole_fingerprint(leader.info.model)
+        if is_other_model or any(group.agrees_with(leader) for group in found):
             continue
-        group = WorkerGroup(list_replicas, decode.info, needs)
+        group = WorkerGroup(list_replicas, leader.info, needs)
         try:
-            for stage in stages:
+            for stage in needs.stages:
                 group.members(stage)
         except Unavailable as problem:
             problems.append(str(problem))

@@ -28,7 +28,9 @@ class ModelCheck:
                 f", and the gateway's is {PROTOCOL_VERSION}"
             )
         if model.config_digest != self._pairing_digest:
-            return f"its model, {model.name}, has other files than the gateway's"
+            return (
+                f"its model, {model.name}, has other files or another --runner than the gateway's"
+            )
         if not self._weights and self._has_our_origin(model):
             self._weights = model.whole_weights_digest
         if {model.whole_weights_digest, "*"} & {self._weights, *self._allowed_weights}:

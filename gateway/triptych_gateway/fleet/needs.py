@@ -15,6 +15,15 @@ class WorkerNeeds:
     # Once an answer has begun, only that model may carry it on.
     model: pb.ModelIdentity | None = None
     adapter: ServedAdapter | None = None
+    decode: bool = True
+
+    @property
+    def language_stages(self) -> list["pb.Stage.ValueType"]:
+        return [pb.STAGE_PREFILL, pb.STAGE_DECODE] if self.decode else [pb.STAGE_PREFILL]
+
+    @property
+    def stages(self) -> list["pb.Stage.ValueType"]:
+        return [*self.language_stages, *([pb.STAGE_ENCODER] if self.encoder else [])]
 
     def adapter_for(self, stage: "pb.Stage.ValueType") -> ServedAdapter | None:
         """The adapter that a worker in this stage must hold, if any."""

@@ -84,6 +84,12 @@ class WorkerClient:
             stub = pb.PrefillServiceStub(self.replica.channel)
             return await stub.Prefill(request, metadata=metadata)
 
+    async def pool(self, request: pb.PoolRequest) -> pb.PoolResponse:
+        async with self._call() as metadata:
+            return await pb.PrefillServiceStub(self.replica.channel).Pool(
+                request, metadata=metadata
+            )
+
     @asynccontextmanager
     async def decode(
         self, request: pb.DecodeRequest

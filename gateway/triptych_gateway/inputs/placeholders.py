@@ -24,7 +24,8 @@ class PlaceholderWriter:
         self._family = family
         self._encoders = {modality_name(kind): each for kind, each in family.encoders.items()}
         added = family.processor.tokenizer.added_tokens_decoder.values()
-        guarded = [family.images.markups[0], *(token.content for token in added if token.special)]
+        guarded = [token.content for token in added if token.special]
+        guarded += family.images.markups[:1] if family.encoders else []
         # Markup that holds no special token is not guarded where a user types it. So the template
         # is made to write a secret in its place.
         self._secrets = {
@@ -60,7 +61,7 @@ class PlaceholderWriter:
     def expand(self, template_ids: list[int], items: Sequence[MediaItem]) -> pb.Prompt:
         """The prompt, from tokens that have one placeholder for each item."""
         own_ids = [self._family.encoder(item.placeholders.modality).token_id for item in items]
-        placeholder_ids = {self._family.images.token_id, *own_ids}
+        placeholder_ids = {*self._family.image_token_ids, *own_ids}
         if (found := sum(map(template_ids.count, placeholder_ids))) != len(items):
             raise InvalidRequest(
                 f"the model's chat template places {found} of the {len(items)} images; "

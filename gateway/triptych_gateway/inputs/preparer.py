@@ -31,12 +31,22 @@ from triptych_gateway.inputs.reasoning import (
 from triptych_gateway.inputs.sampling import grammar_of, samplings_for
 from triptych_gateway.inputs.template import TemplateOptions
 from triptych_gateway.inputs.tools import Toolbox, load_object
-from triptych_gateway.outputs.answer_parser import Section
+from triptych.models.processor import default_chat_template
+from triptych.protocol.prompts import check_prompt_fits, check_token_ids
+from triptych_gateway.inputs.pooling_prompt import PoolingPromptBuilder
+from triptych_gateway.inputs.prompt_limits import PromptLimits
+from triptych_gateway.outputs.markup import ResponseMarkup
+from triptych_gateway.outputs.answer_parser import ParsingPlan, Section
 from triptych_gateway.outputs.loops import check_repetition_detection
 from triptych_gateway.outputs.stop_strings import check_stop_strings
 from triptych_gateway.request.generation import GenerationRequest, PreparedRequest
 
 MAX_SALT_CHARACTERS = 1024
+SERVED_FOR = {
+    "generate": "this model is served to write answers; to embed with it, give --runner pooling",
+    "embed": "this is an embedding model, for /v1/embeddings, /score, /rerank and `batch --embed`",
+    "score": "this is a reranker, for /score and /rerank",
+}
 # Besides the chat template, the settings that change what a request is answered with.
 ANSWER_DEFAULTS = {
     "image_detail",
@@ -64,10 +74,28 @@ class Preparer:
         self._resolution = Resolution.from_settings(checkpoint.family, settings)
         self._checkpoint = checkpoint
         self._settings = settings
-        self._prompts = PromptBuilder(checkpoint, settings.chat_template, settings)
-        self.chat_template = self._prompts.template.source
+        self._limits = PromptLimits(checkpoint)
+        family, pooling = checkpoint.family, checkpoint.pooling
+        has_template = (
+            family.encoders or settings.chat_template or default_chat_template(family.processor)
+        )
+        self._pooled = pooling and PoolingPromptBuilder(checkpoint, pooling, settings)
+        self._chat = None
+        if has_template and not pooling:
+            self._chat = PromptBuilder(checkpoint, settings.chat_template, settings)
+        builder = self._pooled or self._chat
+        self.chat_template = builder.template.source if builder else ""
+        self._markup = self._chat.template.markup if self._chat else ResponseMarkup(checkpoint)
         defaults = settings.model_dump_json(include=ANSWER_DEFAULTS)
-        self._defaults_digest = digest_text(f"{defaults} {self.chat_template}")
+        self._defaults_digest = digest_text(f"{defaults} {self.chat_template}{pooling or ''}")
+
+    @property
+    def _prompts(self) -> PromptBuilder:
+        if not self._chat:
+            raise InvalidRequest(
+                "this model has no chat template; use /v1/completions, or give --chat-template"
+            )
+        return self._chat
 
     def system_fingerprint(self, model: pb.ModelIdentity) -> str:
         """One name for all that shapes an answer, and is not in its request."""
@@ -77,10 +105,18 @@ class Preparer:
         self, request: GenerationRequest, context_tokens: int, memory: Reservation
     ) -> PreparedRequest:
         self._check(request)
+        if request.raw_prompt is not None:
+            return await asyncio.to_thread(
+                self._prepare_raw, request, request.raw_prompt, context_tokens
+            )
         with span("load images"):
             sources = await asyncio.to_thread(self._find_images, request)
             images = await self.load_images(sources, request.mm_processor_kwargs, memory)
         with span("expand prompt"):
+            if self._pooled:
+                prompt = await asyncio.to_thread(self._build_pooled, self._pooled, request, images)
+                check_prompt_fits(len(prompt.token_ids), context_tokens)
+                return PreparedRequest(prompt, images, [pb.Sampling()])
             prompt, toolbox, first_section = await asyncio.to_thread(
                 self._build_prompt, request, images
             )
@@ -94,22 +130,22 @@ class Preparer:
         if request.tools or (separates and may_reason):
             sampling, parsing = plan_answers(request, toolbox, template, first_section)
             request = replace(request, sampling=sampling)
-        samplings = await asyncio.to_thread(
-            samplings_for, request, prompt, images, context_tokens, self._checkpoint, self._settings
+        return await asyncio.to_thread(
+            self._complete, request, prompt, images, parsing, context_tokens
         )
-        skipped = markup.control_token_ids if request.skip_special_tokens else frozenset()
-        grammar = partial(grammar_of, samplings[0], self._checkpoint, self._settings)
-        new_grammar = grammar if request.field_confidence else None
-        return PreparedRequest(prompt, images, samplings, parsing, skipped, new_grammar)
 
     async def warm_up(self, memory: Reservation) -> None:
         """Builds one prompt, so that no request is the first to use the template and processor."""
-        parts = [pb.Part(image=pb.Image(data=sample_image())), pb.Part(text="What is this?")]
-        request = GenerationRequest([pb.Message(role=pb.ROLE_USER, parts=parts)], pb.Sampling())
+        parts = (
+            [pb.Part(image=pb.Image(data=sample_image()))]
+            if self._checkpoint.family.encoders
+            else []
+        )
+        message = pb.Message(role=pb.ROLE_USER, parts=[*parts, pb.Part(text="What is this?")])
+        task = self._checkpoint.task
+        request = GenerationRequest([message] * (1 + (task == "score")), pb.Sampling(), task=task)
         with suppress(TriptychError):  # the limits, or the operator's template, may refuse it
-            sources = await asyncio.to_thread(self._find_images, request)
-            images = await self.load_images(sources, request.mm_processor_kwargs, memory)
-            await asyncio.to_thread(self._build_prompt, request, images)
+            await self.prepare(request, self._checkpoint.context_tokens, memory)
 
     async def verify_images(self, prepared: PreparedRequest, memory: Reservation) -> None:
         await self.loader.verify(prepared.images, memory)
@@ -118,20 +154,70 @@ class Preparer:
         self, sources: list[Attachment], options: pb.ProcessorOptions, memory: Reservation
     ) -> list[MediaItem]:
         """Reads only their headers. An encoder decodes each, and finds any damage further in."""
+        if not self._checkpoint.family.encoders:
+            if sources or options.ByteSize():
+                raise InvalidRequest("this model reads only text, since it has no tower")
+            return []
         context = self._served_context()
         files = files_for_gateway(sources, options, self._resolution, self._settings, context)
         return await self.loader.load(files, memory)
 
     def _find_images(self, request: GenerationRequest) -> list[Attachment]:
         tool_texts = [tool.name + tool.description + tool.parameters for tool in request.tools]
-        return self._prompts.attachments(
-            request.messages, [*tool_texts, request.chat_template_kwargs]
-        )
+        others = [*tool_texts, request.chat_template_kwargs, request.instruction or ""]
+        return self._limits.attachments(request.messages, others)
+
+    def _prepare_raw(
+        self, request: GenerationRequest, raw: pb.RawPrompt, context_tokens: int
+    ) -> PreparedRequest:
+        family, token_ids = self._checkpoint.family, list(raw.token_ids)
+        if request.messages or request.tools or (raw.text and token_ids):
+            raise InvalidRequest("a raw prompt is a text or tokens, with no messages and no tools")
+        if not token_ids:
+            self._limits.check_length([raw.text])
+            adds = raw.add_special_tokens or not raw.HasField("add_special_tokens")
+            token_ids = family.processor.tokenizer.encode(
+                raw.text, add_special_tokens=adds, verbose=False
+            )
+        if not token_ids:
+            raise InvalidRequest("the prompt is empty")
+        check_token_ids(token_ids, self._checkpoint.vocabulary_size)
+        if not family.image_token_ids.isdisjoint(token_ids):
+            raise InvalidRequest("the prompt has an image's placeholder; send images in messages")
+        prompt = pb.Prompt(token_ids=token_ids, cache_salt=request.cache_salt)
+        return self._complete(request, prompt, [], None, context_tokens)
+
+    def _complete(
+        self,
+        request: GenerationRequest,
+        prompt: pb.Prompt,
+        images: list[MediaItem],
+        parsing: ParsingPlan | None,
+        context_tokens: int,
+    ) -> PreparedRequest:
+        model, limits = self._checkpoint, self._settings
+        samplings = samplings_for(request, prompt, images, context_tokens, model, limits)
+        skipped = self._markup.control_token_ids if request.skip_special_tokens else frozenset()
+        grammar = partial(grammar_of, samplings[0], model, limits)
+        new_grammar = grammar if request.field_confidence else None
+        return PreparedRequest(prompt, images, samplings, parsing, skipped, new_grammar)
+
+    def _build_pooled(
+        self, builder: PoolingPromptBuilder, request: GenerationRequest, images: list[MediaItem]
+    ) -> pb.Prompt:
+        self._check_text_layers(images)
+        prompt = builder.build(request, images)
+        prompt.cache_salt = request.cache_salt
+        return prompt
+
+    def _check_text_layers(self, images: list[MediaItem]) -> None:
+        self._limits.check_length([image.text_layer for image in images if image.shows_text])
 
     def _build_prompt(
         self, request: GenerationRequest, images: list[MediaItem]
     ) -> tuple[pb.Prompt, Toolbox, Section]:
         """Also returns the part of its answer that the model begins in."""
+        self._check_text_layers(images)
         toolbox, template = Toolbox.read(request, self._settings), self._prompts.template
         variables = effort_variables(request.reasoning_effort, template.effort_levels)
         variables |= load_object(
@@ -172,6 +258,8 @@ class Preparer:
         return bool(request.tools or (asks if chosen is None else chosen))
 
     def _check(self, request: GenerationRequest) -> None:
+        if request.task != (task := self._checkpoint.task):
+            raise InvalidRequest(SERVED_FOR[task])
         if not 1 <= request.n <= self._settings.max_choices:
             raise InvalidRequest(
                 f"n must be from 1 to {self._settings.max_choices} (--max-choices), not {request.n}"

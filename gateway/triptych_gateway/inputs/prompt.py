@@ -13,8 +13,6 @@ from triptych.settings import Limits
 from triptych_gateway.inputs.template import ChatTemplate, TemplateOptions
 from triptych_gateway.outputs.answer_parser import Section
 
-USUAL_TOKEN_CHARACTERS = 4
-SLICE_CHARACTERS = 2**15
 ENDING_TOKENS = 32  # enough for the reasoning's delimiters, however they are spelt
 
 
@@ -32,36 +30,14 @@ class PromptBuilder:
             if encoder.chat_template
         }
         self.template = ChatTemplate(checkpoint, template, limits)
-        self._context_tokens = checkpoint.context_tokens
-        self._longest_token = max(map(len, tokenizer.get_vocab()))
         bos = tokenizer.bos_token_id
-        self._opening = [bos] if tokenizer.encode("")[:1] == [bos] else []
+        has_processor = bool(checkpoint.family.encoders)
+        self._opening = [bos] if has_processor and tokenizer.encode("")[:1] == [bos] else []
         # Only then is thinking ever turned off unasked. Other templates would add words for that.
         self.opens_reasoning = False
         with suppress(InvalidRequest):  # a template may insist on an image
             hello = self.build([pb.Message(role=pb.ROLE_USER, parts=[pb.Part(text="Hi")])], [])
             self.opens_reasoning = self.first_section(hello) is Section.REASONING
-
-    def attachments(
-        self, messages: Sequence[pb.Message], other_texts: Sequence[str] = ()
-    ) -> list[Attachment]:
-        """The messages' files, in order.
-
-        Call this before `build`. Tokenising megabytes takes seconds, so it refuses what cannot fit.
-        """
-        if not messages:
-            raise InvalidRequest("messages is empty")
-        context = self._context_tokens
-        if len(messages) > context or sum(len(each.parts) for each in messages) > context:
-            raise ContextLengthExceeded(
-                f"so many parts cannot fit in the context of {context} tokens", context
-            )
-        parts = [part for message in messages for part in message.parts]
-        calls = [call for message in messages for call in message.tool_calls]
-        texts = [*(part.text for part in parts), *(call.name + call.arguments for call in calls)]
-        self._check_length([*texts, *(message.reasoning for message in messages), *other_texts])
-        kinds = ((part, part.WhichOneof("content")) for part in parts)
-        return [getattr(part, kind) for part, kind in kinds if kind and kind != "text"]
 
     def build(
         self,
@@ -69,7 +45,6 @@ class PromptBuilder:
         images: Sequence[MediaItem],
         options: TemplateOptions | None = None,
     ) -> pb.Prompt:
-        self._check_length([image.text_layer for image in images if image.shows_text])
         own = (self._own_templates.get(image.placeholders.modality) for image in images)
         template = next(filter(None, own), self.template)
         template_ids = template.token_ids(messages, options, images)
@@ -88,25 +63,3 @@ class PromptBuilder:
         if ending.endswith((reasoning.start.text + reasoning.label).rstrip()) and not is_spelt_out:
             return Section.REASONING
         return Section.TEXT if ending.endswith(reasoning.end.text) else Section.OPENING
-
-    def _check_length(self, texts: list[str]) -> None:
-        characters = sum(map(len, texts))
-        context = self._context_tokens
-        if characters <= context * USUAL_TOKEN_CHARACTERS:
-            return
-        # Twice the context, since the template may trim the text, and slices split some tokens.
-        if characters > context * self._longest_token or self._has_over(2 * context, texts):
-            raise ContextLengthExceeded(
-                f"{characters} characters cannot fit in the context of {context} tokens", context
-            )
-
-    def _has_over(self, most_tokens: int, texts: list[str]) -> bool:
-        """Tokenises a slice at a time, and only as far as it takes to know."""
-        text = "".join(texts)
-        tokens = 0
-        for start in range(0, len(text), SLICE_CHARACTERS):
-            piece = text[start : start + SLICE_CHARACTERS]
-            tokens += len(self._tokenizer.encode(piece, add_special_tokens=False, verbose=False))
-            if tokens > most_tokens:
-                return True
-        return False

@@ -6,6 +6,7 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.models.checkpoint import Checkpoint
 from triptych.multimodal.item import MediaItem
+from triptych.protocol.prompts import check_can_score
 from triptych.protocol.sampling import PREDICTION_CHARACTERS, complete_sampling
 from triptych.settings import Limits
 from triptych.structured_output.compiling import grammar_spec
@@ -27,7 +28,8 @@ def samplings_for(
     first = complete_sampling(request.sampling, checkpoint, prompt_tokens, context_tokens, limits)
     if request.field_confidence:
         first.logprobs = max(first.logprobs, min(ALTERNATIVES, limits.max_logprobs))
-    _fit_response(first, request, limits)
+    check_can_score(prompt, first)
+    _fit_response(first, prompt_tokens, request, limits)
     texts = filter(None, [first.prediction, *(item.text_layer for item in items)])
     first.prediction = "\n".join(texts)[:PREDICTION_CHARACTERS]
     if first.HasField("format"):
@@ -45,14 +47,20 @@ def grammar_of(sampling: pb.Sampling, checkpoint: Checkpoint, limits: Limits) ->
     return Grammar(checkpoint.vocabulary, spec)
 
 
-def _fit_response(sampling: pb.Sampling, request: GenerationRequest, limits: Limits) -> None:
+def _fit_response(
+    sampling: pb.Sampling, prompt_tokens: int, request: GenerationRequest, limits: Limits
+) -> None:
     """Bounds what the gateway may have to hold for a client. An unset max_tokens is lowered."""
-    longest = limits.max_response_tokens // (request.n * (1 + sampling.logprobs))
+    answers = request.n * request.prompts_in_all
+    share = limits.max_response_tokens // answers
+    if sampling.HasField("prompt_logprobs"):
+        share -= prompt_tokens * (1 + sampling.prompt_logprobs)
+    longest = share // (1 + sampling.logprobs)
     if not request.sampling.HasField("max_tokens"):
         sampling.max_tokens = min(sampling.max_tokens, max(longest, sampling.min_tokens, 1))
     if sampling.max_tokens > longest:
         raise InvalidRequest(
-            f"{request.n} answers of {sampling.max_tokens} tokens, with {sampling.logprobs} "
+            f"{answers} answers of {sampling.max_tokens} tokens, with {sampling.logprobs} "
             f"alternatives for each, are over the limit of {limits.max_response_tokens} "
             "(--max-response-tokens)"
         )

@@ -19,7 +19,7 @@ from triptych.multimodal.item import MediaItem
 from triptych.settings import Limits
 from triptych_gateway.inputs.control_tokens import ESCAPED_MARKS, ControlTokens
 from triptych_gateway.inputs.described_tools import describe_tools, stand_ins
-from triptych_gateway.inputs.placeholders import PlaceholderWriter
+from triptych_gateway.inputs.guarded_template import GuardedTemplate, read_template
 from triptych_gateway.inputs.template_probe import (
     IN_STRINGS,
     TemplateProbe,
@@ -52,7 +52,7 @@ class TemplateOptions:
     add_generation_prompt: bool = True
 
 
-class ChatTemplate:
+class ChatTemplate(GuardedTemplate):
     """The model's Jinja template or `--chat-template`, with the form of content for each role."""
 
     def __init__(
@@ -65,28 +65,22 @@ class ChatTemplate:
         """`default` takes the place of the checkpoint's template, but not of the `file`."""
         processor = checkpoint.family.processor
         self._limits = limits or Limits()
-        self._tokenizer = processor.tokenizer
-        source = _read(file) if file else default or default_chat_template(processor)
+        source = read_template(file) if file else default or default_chat_template(processor)
         if not isinstance(source, str):
             raise StartupError(f"{checkpoint.name} has no chat template; give --chat-template")
-        self.source = source
         self.markup = ResponseMarkup(checkpoint, source)
         reasoning = self.markup.reasoning
         self.knows_reasoning = reasoning is not None and reasoning.end.text in source
         written = stand_ins(self.markup)
         delimiters = [*written.values(), *(each.text for each in self.markup.delimiters)]
-        self._control_tokens = ControlTokens(self._tokenizer, source, delimiters)
-        self.placeholders = PlaceholderWriter(checkpoint.family)
-        written |= {IN_STRINGS[kind]: text for kind, text in self.placeholders.in_strings().items()}
-        source = self.placeholders.in_source(source)
-        self._source = _with_replacements(source, written)
-        self._probe = TemplateProbe(self._render, self.markup, str(processor.image_token))
+        super().__init__(checkpoint.family, source, delimiters)
+        self._replace(written)
+        self._probe = TemplateProbe(self._render, self.markup, str(processor.image_token or ""))
         self._forms = self._probe.forms
         self.takes_tools = "tool" in self._forms
         self.effort_levels = self._probe.effort_levels(self.source)
-        written |= dict.fromkeys(self._probe.around_carried_text, "")
-        written |= ESCAPED_MARKS if self._probe.escapes_marks else {}
-        self._source = _with_replacements(source, written)
+        self._replace(dict.fromkeys(self._probe.around_carried_text, ""))
+        self._replace(ESCAPED_MARKS if self._probe.escapes_marks else {})
         self._reserved_names = {
             *inspect.signature(self._tokenizer.apply_chat_template).parameters,
             *self._tokenizer.special_tokens_map,
@@ -118,39 +112,21 @@ class ChatTemplate:
         if self.markup.syntax == pb.CALL_SYNTAX_NAME_FIRST:
             shorten_call_ids(turns)
         conversation = [self._as_template_message(turn) for turn in turns]
-        guard_keys = self._control_tokens.guard_keys
+        guard_keys = self.control_tokens.guard_keys
         variables = {
             "tools": guard_keys(tools) or None,
             "add_generation_prompt": options.add_generation_prompt,
             "continue_final_message": options.continue_final_message,
             **guard_keys(options.variables),
         }
-        try:
-            if any(image.placeholders.markup for image in images):
-                return self._apply_with_markup(conversation, variables, images)
-            # Sanitised, so that a typed "<image>" stays text.
-            return list(self._apply(conversation, sanitize_control_tokens=True, **variables))
-        except Exception as error:  # a template can raise whatever Python can
-            raise InvalidRequest(f"the model's chat template refuses this: {error}") from None
-
-    def _apply_with_markup(
-        self, conversation: list[Any], variables: dict[str, Any], images: Sequence[MediaItem]
-    ) -> list[int]:
-        """Guard, render and tokenise apart, as a processor does, so as to write the markup in."""
-        [guarded], _, _, variables = self._tokenizer._mark_chat_inputs(
-            self._source, [conversation], None, None, variables, tokenize=True, assistant_mask=False
-        )
-        rendered = self._apply(guarded, tokenize=False, sanitize_control_tokens=False, **variables)
-        text = self.placeholders.write_markup(rendered, images)
-        encoded = self._tokenizer(text, add_special_tokens=False, sanitize_control_tokens=True)
-        return list(encoded["input_ids"])
+        return self.tokenize(conversation, variables, images)
 
     def _as_template_message(self, turn: Turn) -> dict[str, Any]:
         if not (form := self._forms.get(turn.role)):
             raise InvalidRequest(f"the model's chat template takes no {turn.role} messages")
         # The other forms put a newline between parts, which no control token can span.
         parts = (
-            self._control_tokens.join_split_tokens(turn.parts) if form is as_parts else turn.parts
+            self.control_tokens.join_split_tokens(turn.parts) if form is as_parts else turn.parts
         )
         content, fields = form(parts), dict(turn.fields)
         if "tool_calls" in fields and turn.parts == [text_part("")]:
@@ -160,7 +136,7 @@ class ChatTemplate:
             fields["tool_calls"] = [carrier_call(as_string(turn.parts)), *fields["tool_calls"]]
         if self._probe.takes_thinking_parts and (thought := fields.pop("reasoning_content", "")):
             content = [thinking_part(thought), *cast(ContentParts, content)]
-        return {"role": turn.role, "content": content, **self._control_tokens.guard_keys(fields)}
+        return {"role": turn.role, "content": content, **self.control_tokens.guard_keys(fields)}
 
     def _render(self, conversation: list[Any], **options: Any) -> str:
         try:
@@ -172,26 +148,3 @@ class ChatTemplate:
             raise StartupError(f"the chat template is wrong at line {line}: {error}") from None
         except Exception as error:
             raise InvalidRequest(str(error)) from None
-
-    def _apply(self, conversation: list[Any], **options: Any) -> Any:
-        return self._tokenizer.apply_chat_template(
-            conversation,
-            chat_template=self._source,
-            return_dict=False,
-            **options,
-        )
-
-
-def _with_replacements(source: str, replacements: dict[str, str]) -> str:
-    """A template that writes what `source` does, and then replaces some texts in it."""
-    literal = partial(json.dumps, ensure_ascii=False)
-    filters = (f"replace({literal(old)}, {literal(new)})" for old, new in replacements.items())
-    # Jinja drops one newline after the opening tag, and would have dropped a final one.
-    return f"{{% filter {' | '.join(filters)} %}}\n" + source.removesuffix("\n") + "{% endfilter %}"
-
-
-def _read(file: Path) -> str:
-    try:
-        return file.expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise StartupError(f"cannot read --chat-template: {error}") from None

@@ -35,6 +35,7 @@ class AnswerStream:
     ) -> None:
         self.sampling = sampling
         self.token_ids: list[int] = []
+        self.prompt_tokens: list[pb.Token] = []  # which go with its first message
         self.finish_reason = pb.FINISH_REASON_UNSPECIFIED
         # Decode knows nothing of stop strings, loops or a last call, so its caller must end it.
         self.has_stopped_early = False
@@ -113,6 +114,9 @@ class AnswerStream:
         self._send(last)
 
     def _emit(self, response: pb.GenerateResponse) -> None:
+        if self.prompt_tokens:
+            response.prompt_tokens.extend(map(self._with_bytes, self.prompt_tokens))
+            self.prompt_tokens = []
         if self._checks.text or self._confidence:
             self._sent_pieces.append(response.text)
         if self._parser and self._calls:
@@ -144,12 +148,16 @@ class AnswerStream:
         self.finish_reason = token.finish_reason
         text += self._stop_if_due(token)
         token.choice_index = self._choice_index
-        if token.HasField("logprob"):
-            for logprob in (token.logprob, *token.top_logprobs):
-                logprob.utf8 = self._detokenizer.bytes_of(logprob.id)
+        self._with_bytes(token)
         if self._confidence:
             self._confidence.take(token)
         return text
+
+    def _with_bytes(self, token: pb.Token) -> pb.Token:
+        if token.HasField("logprob"):
+            for logprob in (token.logprob, *token.top_logprobs):
+                logprob.utf8 = self._detokenizer.bytes_of(logprob.id)
+        return token
 
     def _stop_if_due(self, token: pb.Token) -> str:
         """Ends the answer for the reasons that decode cannot see. Returns any text that frees."""

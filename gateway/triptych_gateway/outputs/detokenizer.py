@@ -31,8 +31,8 @@ class Detokenizer:
     def stream(self, skipped: frozenset[int] = frozenset()) -> "TextStream":
         return TextStream(self._tokenizer, skipped)
 
-    def exact_stream(self) -> "ExactTextStream":
-        return ExactTextStream(self)
+    def exact_stream(self, skipped: frozenset[int] = frozenset()) -> "ExactTextStream":
+        return ExactTextStream(self, skipped)
 
     def text_of(self, token_ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(token_ids)))
@@ -87,17 +87,20 @@ class TextStream:
 
 
 class ExactTextStream:
-    """One answer's text as its tokens' own bytes, piece by piece, control tokens included.
+    """One answer's text as its tokens' own bytes, piece by piece.
 
-    Those are what a format is enforced on. A tokenizer may decode otherwise, as by dropping a
-    leading space.
+    Those are what a format is enforced on, and what carries a raw prompt on. A tokenizer may decode
+    otherwise, as by dropping a leading space.
     """
 
-    def __init__(self, detokenizer: Detokenizer) -> None:
+    def __init__(self, detokenizer: Detokenizer, skipped: frozenset[int]) -> None:
         self._detokenizer = detokenizer
+        self._skipped = skipped
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def push(self, token_id: int) -> str:
+        if token_id in self._skipped:
+            return ""
         return self._decoder.decode(self._detokenizer.bytes_of(token_id))
 
     def flush(self) -> str:

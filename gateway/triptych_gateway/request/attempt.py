@@ -84,14 +84,14 @@ class Attempt:
     @property
     def meets_at_rendezvous(self) -> bool:
         """Whether prefill and decode must be called at once, in place of passing a ticket."""
-        capabilities = self.placement.group.decode_info.capabilities
+        capabilities = self.placement.group.leader.capabilities
         return capabilities.handoff_kind == pb.HANDOFF_KIND_RENDEZVOUS
 
     @cached_property
     def turns(self) -> AnswerTurns:
         most_running = len(self.answers)
         if self.meets_at_rendezvous:  # there, each answer holds its own copy of the prompt's KV
-            pool_tokens = self.placement.group.decode_info.capabilities.pool_tokens
+            pool_tokens = self.placement.group.leader.capabilities.pool_tokens
             most_running = max(1, pool_tokens // len(self.prompt.token_ids))
         return AnswerTurns(self.request.admission.most_starting, most_running)
 

@@ -14,13 +14,14 @@ from triptych.rpc.admission import WaitingLine
 from triptych_gateway.fleet.fleet import Fleet
 from triptych_gateway.request.generation import PreparedRequest
 
-PLACES = 15  # in a caller's window, for each worker
-PLACES_PER_STEP = 4  # of prompt tokens
-MOST_PLACES = 5  # so that even the longest prompts keep three stages at work
+PLACES = 240  # in a caller's window, for each worker
+PLACES_PER_STEP = 64  # of prompt tokens
+ANSWER_PLACES = 16  # however short its prompt, since it may wait for a place in decode's batch
+MOST_PLACES = 80  # so that even the longest prompts keep three stages at work
 
 
 class StartWindow:
-    """The places that one caller's requests hold, from their turn until decode takes them."""
+    """The places that some prompts hold, from their turn until they have been read."""
 
     def __init__(self) -> None:
         self._taken = 0
@@ -51,8 +52,9 @@ class FairStarts:
         stages = [pb.STAGE_PREFILL, pb.STAGE_ENCODER] if prompt.images else [pb.STAGE_PREFILL]
         prefills = [each.info.capabilities for each in fleet.healthy(pb.STAGE_PREFILL)]
         steps = len(prompt.token_ids) / max([1, *(each.step_tokens for each in prefills)])
+        least = ANSWER_PLACES if pb.STAGE_DECODE in fleet.stages else 1
         await self._windows[prompt.caller, bool(prompt.images)].enter(
-            min(math.ceil(steps * PLACES_PER_STEP), MOST_PLACES),
+            min(max(least, math.ceil(steps * PLACES_PER_STEP)), MOST_PLACES),
             lambda: PLACES * max(1, *map(fleet.count_healthy, stages)),
             held,
         )

@@ -13,7 +13,7 @@ from triptych_gateway.outputs.answer_parser import ParsingPlan
 
 @dataclass(frozen=True)
 class GenerationRequest:
-    """A conversation to answer, from whichever API it came. Nothing in it has been checked."""
+    """One prompt to answer or to pool, from whichever API it came. Nothing in it is checked."""
 
     messages: Sequence[pb.Message]
     sampling: pb.Sampling
@@ -25,7 +25,14 @@ class GenerationRequest:
     may_retract_calls: bool = True  # or its client takes a call that has begun as the answer's
     thinks_by_default: bool = True  # or only if the request asks for that
     separate_reasoning: bool | None = None
+    task: str = "generate"  # or "embed", or "score", whose messages are a query and a document
+    label: str = ""  # what errors call it, if it is one of several
+    prompts_in_all: int = 1
+    input_type: str = ""
+    instruction: str | None = None
+    add_special_tokens: bool | None = None
     # The rest are as in the `GenerateRequest` message.
+    raw_prompt: pb.RawPrompt | None = None
     tools: Sequence[pb.Tool] = ()
     tool_choice: pb.ToolChoice = field(default_factory=pb.ToolChoice)
     parallel_tool_calls: bool = True
@@ -46,7 +53,7 @@ class PreparedRequest:
 
     prompt: pb.Prompt
     images: list[MediaItem]
-    samplings: list[pb.Sampling]  # one for each answer, with every default filled in
+    samplings: list[pb.Sampling]  # one for each answer, with every default filled in; blank to pool
     parsing: ParsingPlan | None = None  # if its answers may hold reasoning or calls
     skipped_token_ids: frozenset[int] = frozenset()  # which add nothing to the text
     new_grammar: Callable[[], Grammar] | None = None  # of its format, if it wants confidence

@@ -3,7 +3,10 @@
 Nothing here knows of failures. `Recovery` runs the stages again when a worker is lost.
 """
 
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import ExitStack
+from itertools import starmap
+from typing import cast
 from dataclasses import dataclass, field
 from functools import partial
 from weakref import WeakSet
@@ -28,7 +31,9 @@ from triptych_gateway.request.decode import decode, decode_from_cache
 from triptych_gateway.request.encode import Encoding
 from triptych_gateway.request.generation import GenerationRequest, PreparedRequest
 from triptych_gateway.request.handoff import Handoff
-from triptych_gateway.request.prefill import prefill
+from triptych_gateway.request.prefill import pool, prefill
+from triptych_gateway.request.prompt_window import PromptWindow
+from triptych.errors import TriptychError
 from triptych_gateway.request.queues import RequestQueues
 from triptych_gateway.request.recovery.retries import Recovery
 from triptych_gateway.request.shortcuts import (
@@ -38,7 +43,17 @@ from triptych_gateway.request.shortcuts import (
 )
 from triptych_gateway.request.stats import Fingerprint, RequestStats
 
-Prepare = Callable[[Reservation], Awaitable[PreparedRequest]]
+Stages = Callable[[Attempt], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Call:
+    """All that a client has asked for at once: most often one prompt."""
+
+    requests: Sequence[GenerationRequest]
+    prepare: Callable[[GenerationRequest, Reservation], Awaitable[PreparedRequest]]
+    bucket: TokenBucket
+    pooled: dict[int, Sequence[float]] = field(default_factory=dict)  # by request, as they come
 
 
 @dataclass(frozen=True)
@@ -55,31 +70,57 @@ class Pipeline:
     limits: Limits
     outboxes: WeakSet[Outbox] = field(default_factory=WeakSet)
 
-    def generate(
-        self, request: GenerationRequest, prepare: Prepare, bucket: TokenBucket
-    ) -> AsyncGenerator[pb.GenerateResponse]:
-        """Streams the answers. Closing the stream stops the work."""
+    def run(self, call: Call) -> AsyncGenerator[pb.GenerateResponse]:
+        """Streams the answers, numbered on from prompt to prompt. Closing it stops the work."""
         self.outboxes.add(outbox := Outbox())
-        return outbox.relay(partial(self._serve, request, prepare, bucket))
+        return outbox.relay(partial(self._serve_all, call))
+
+    async def _serve_all(self, call: Call, send: Send) -> None:
+        window = PromptWindow(self.queues.most_tokens)
+
+        async def serve(index: int, request: GenerationRequest) -> None:
+            def send_numbered(response: pb.GenerateResponse) -> None:
+                response.choice_index += index * request.n
+                send(response)
+
+            stages = _run_stages if request.task == "generate" else partial(_pool, call, index)
+            try:
+                await self._serve(request, call, window, stages, send_numbered if index else send)
+            except TriptychError as error:
+                error.args = (f"{request.label}: {error}",) if request.label else error.args
+                raise
+
+        if len(call.requests) == 1:
+            await serve(0, call.requests[0])
+        else:
+            await all_of(starmap(serve, enumerate(call.requests)))
 
     async def _serve(
-        self, request: GenerationRequest, prepare: Prepare, bucket: TokenBucket, send: Send
+        self,
+        request: GenerationRequest,
+        call: Call,
+        window: PromptWindow,
+        stages: Stages,
+        send: Send,
     ) -> None:
-        stats = RequestStats(self.metrics, send, self.system_fingerprint, bucket)
-        with (
-            stats.request(request.model),
-            self.progress.showing(request.progress_id, stats.current_stage),
-            self.queues.memory.reserve() as memory,
-        ):
-            with stats.stage("prepare"):
-                prepared = await prepare(memory)
-            stats.record_prepared(prepared)
+        with ExitStack() as held:
+            async with window.preparing:
+                stats = RequestStats(self.metrics, send, self.system_fingerprint, call.bucket)
+                held.enter_context(stats.request(request))
+                held.enter_context(self.progress.showing(request.progress_id, stats.current_stage))
+                memory = held.enter_context(self.queues.memory.reserve())
+                with stats.stage("prepare"):
+                    prepared = await call.prepare(request, memory)
+                stats.record_prepared(prepared)
+                await window.enter(len(prepared.prompt.token_ids), held)
             answers = self._open_answers(request, prepared, stats)
-            with self.queues.admit(prepared) as admission:
-                stats.record_admitted()
-                await self.queues.starts.wait_for_turn(prepared, admission.turn)
-                active = ActiveRequest(prepared, answers, stats, admission, self.tasks)
-                await self.recovery.run(active, _run_stages)
+            admission = held.enter_context(self.queues.admit(prepared))
+            if window.entered == 1:  # again, since a burst all passed before any was counted
+                call.bucket.check()
+            stats.record_admitted()
+            await self.queues.starts.wait_for_turn(prepared, admission.turn)
+            active = ActiveRequest(prepared, answers, stats, admission, self.tasks)
+            await self.recovery.run(active, stages)
 
     def _open_answers(
         self, request: GenerationRequest, prepared: PreparedRequest, stats: RequestStats
@@ -94,6 +135,8 @@ class Pipeline:
         def plain_text() -> TextDecoder:
             if prepared.samplings[0].HasField("format"):
                 return detokenizer.exact_stream()
+            if request.raw_prompt:
+                return detokenizer.exact_stream(prepared.skipped_token_ids)
             return detokenizer.stream(prepared.skipped_token_ids)
 
         def text() -> TextDecoder:
@@ -125,6 +168,17 @@ async def _run_stages(attempt: Attempt) -> None:
     with Encoding(attempt, worker, images) as encoding:
         answering = [_answer(attempt, answer, encoding, worker) for answer in attempt.answers]
         await all_of([encoding.run(), *answering])
+
+
+async def _pool(call: Call, index: int, attempt: Attempt) -> None:
+    """Its one answer has no tokens, and only reports the usage."""
+    worker = attempt.placement.choose_prefill()
+    images = await find_uncached_images(attempt, worker)
+    with Encoding(attempt, worker, images) as encoding:
+        _, values = await all_of([encoding.run(), pool(attempt, encoding, worker)])
+    call.pooled[index] = cast(Sequence[float], values)
+    attempt.answers[0].finish_reason = pb.FINISH_REASON_STOP
+    await attempt.answers[0].end()
 
 
 async def _answer_from_cache(attempt: Attempt, answer: AnswerStream, worker: WorkerClient) -> None:

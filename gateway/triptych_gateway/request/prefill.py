@@ -1,6 +1,9 @@
-"""The prefill stage: has the prompt read, and streams the first token."""
+"""The prefill stage: has the prompt read, and streams the first token or keeps the pooled values."""
+
+from collections.abc import Sequence
 
 from triptych import v1 as pb
+from triptych_gateway.fleet.worker_client import WorkerClient
 from triptych_gateway.outputs.answer import AnswerStream
 from triptych_gateway.request.attempt import Attempt
 from triptych_gateway.request.encode import Encoding
@@ -30,5 +33,22 @@ async def prefill(
         attempt.placement.check_can_decode()
         handoff.ticket = reply.handoff.ticket
     attempt.stats.record_cached(reply.cached_tokens)
+    if answer.sampling.HasField("prompt_logprobs") and not answer.token_ids:
+        answer.prompt_tokens = [pb.Token(id=attempt.prompt.token_ids[0]), *reply.prompt_tokens]
     answer.extend([reply.token])
     handoff.prefilled.set()
+
+
+async def pool(attempt: Attempt, encoding: Encoding, worker: WorkerClient) -> Sequence[float]:
+    [answer] = attempt.answers
+    await encoding.has_tickets.wait()
+    with attempt.stats.stage("prefill") as report_work:
+        async with encoding.read() as images:
+            attempt.remember_cached(worker, answer)
+            request_id = attempt.stats.request_id
+            reply = await worker.pool(
+                pb.PoolRequest(request_id=request_id, prompt=attempt.prompt, images=images)
+            )
+        report_work(reply.work_seconds)
+    attempt.stats.record_cached(reply.cached_tokens)
+    return reply.values

@@ -39,9 +39,9 @@ class RequestQueues:
         self.memory = QueueLimit(
             "bytes", "--max-queued-bytes", lambda: limits.max_queued_bytes, tally("bytes")
         )
-        self._text = QueueLimit("tokens", "--max-queued-tokens", self._most_tokens, tally("text"))
+        self._text = QueueLimit("tokens", "--max-queued-tokens", self.most_tokens, tally("text"))
         self._images = QueueLimit(
-            "tokens", "--max-queued-tokens", self._most_tokens, tally("images")
+            "tokens", "--max-queued-tokens", self.most_tokens, tally("images")
         )
 
     @contextmanager
@@ -55,7 +55,7 @@ class RequestQueues:
             tokens.add_leaving_room(prompt_tokens * most_starting)
             yield Admission(tokens, most_starting, turn)
 
-    def _most_tokens(self) -> int:
+    def most_tokens(self) -> int:
         return sum(self._tokens_by_worker())
 
     def _tokens_by_worker(self) -> list[int]:

@@ -42,7 +42,8 @@ def _may_trust_caches(attempt: Attempt) -> bool:
 
     Workers that meet at a rendezvous look into their caches only once they have the whole request.
     """
-    return attempt.is_first and not attempt.meets_at_rendezvous
+    scores_prompt = attempt.answers[0].sampling.HasField("prompt_logprobs")
+    return attempt.is_first and not (attempt.meets_at_rendezvous or scores_prompt)
 
 
 def _images_past(tokens: int, prompt: pb.Prompt) -> list[int]:

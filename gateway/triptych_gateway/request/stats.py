@@ -1,7 +1,8 @@
 """What one request leaves in traces, metrics and logs, and tells its client of itself."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from triptych import v1 as pb
@@ -13,11 +14,12 @@ from triptych.telemetry.tracing import span
 from triptych_gateway.callers.quotas import TokenBucket
 from triptych_gateway.metrics import GatewayMetrics
 from triptych_gateway.outputs.outbox import Send
-from triptych_gateway.request.generation import PreparedRequest
+from triptych_gateway.request.generation import GenerationRequest, PreparedRequest
 from triptych_gateway.request.timings import ReportWork, RequestTimer
 
 Fingerprint = Callable[[pb.ModelIdentity], str]
 
+OPERATIONS = {"embed": "embeddings", "score": "score"}
 SAMPLING_ATTRIBUTES = (
     "frequency_penalty",
     "max_tokens",
@@ -30,7 +32,7 @@ SAMPLING_ATTRIBUTES = (
 
 
 class RequestStats:
-    """One request's id, token counts and stage times. Every message to its client passes through.
+    """One prompt's id, token counts and stage times. Every message to its client passes through.
 
     The span's attribute names follow OpenTelemetry's GenAI semantic conventions.
     """
@@ -54,15 +56,17 @@ class RequestStats:
         self._started = time.perf_counter()
 
     @contextmanager
-    def request(self, model: str) -> Iterator[None]:
+    def request(self, request: GenerationRequest) -> Iterator[None]:
+        model, operation = request.model, "text_completion" if request.raw_prompt else "chat"
+        operation = OPERATIONS.get(request.task, operation)
         attributes = {
-            "gen_ai.operation.name": "chat",
+            "gen_ai.operation.name": operation,
             "gen_ai.provider.name": "triptych",
             "gen_ai.request.model": model,
             "gen_ai.response.model": model,
             "gen_ai.response.id": self.request_id,
         }
-        with span(f"chat {model}", attributes) as self._span:
+        with span(f"{operation} {model}", attributes) as self._span:
             try:
                 yield
             finally:
@@ -70,8 +74,10 @@ class RequestStats:
 
     def _end(self) -> None:
         seconds = self._timer.seconds()
-        self._record.figures = {each.name: count for each, count in self._usage.ListFields()}
-        self._record.figures |= seconds
+        figures = self._record.figures  # of all the request's prompts
+        for counted, count in self._usage.ListFields():
+            figures[counted.name] = figures.get(counted.name, 0) + count
+        figures |= seconds
         self._span.set_attributes({f"triptych.{name}": each for name, each in seconds.items()})
         self._span.set_attribute("triptych.request.id", self._record.id)
         for name, each in seconds.items():
@@ -116,7 +122,6 @@ class RequestStats:
         self._timer.write_off_attempt(max(self._last_token_at.values(), default=self._started))
 
     def record_admitted(self) -> None:
-        self._bucket.check()  # again, since a burst of requests all passed before any was counted
         self._bucket.spend(self._usage.prompt_tokens)
         self._record.is_admitted = True
 
@@ -128,7 +133,7 @@ class RequestStats:
         self._span.set_attribute("gen_ai.usage.input_tokens", self._usage.prompt_tokens)
         self._span.set_attribute("gen_ai.request.choice.count", self._choices)
         self._span.set_attributes(span_attributes(prepared.images))
-        for name in SAMPLING_ATTRIBUTES:
+        for name in SAMPLING_ATTRIBUTES if prepared.samplings[0].max_tokens else ():
             self._span.set_attribute(f"gen_ai.request.{name}", getattr(prepared.samplings[0], name))
 
     def send(self, response: pb.GenerateResponse) -> None:
@@ -175,3 +180,10 @@ class RequestStats:
         self._usage.completion_tokens += count
         self._bucket.spend(count)
         self._metrics.completion_tokens.inc(count)
+
+
+def total_usage(usages: Iterable[pb.Usage]) -> pb.Usage:
+    totals: Counter[str] = Counter()
+    for usage in usages:
+        totals.update({each.name: count for each, count in usage.ListFields()})
+    return pb.Usage(**totals)

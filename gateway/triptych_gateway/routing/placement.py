@@ -41,11 +41,11 @@ class Placement:
 
     def choose_prefill(self) -> WorkerClient:
         """A worker that also decodes is chosen as a decode worker, since answers weigh more."""
-        decode = self._choose(pb.STAGE_DECODE, self._is_isolated)
-        combined = self.group.same_worker(decode, pb.STAGE_PREFILL)
+        last = self._choose(self.group.needs.language_stages[-1], self._is_isolated)
+        combined = self.group.same_worker(last, pb.STAGE_PREFILL)
         prefill = combined or self._choose(pb.STAGE_PREFILL, self._is_isolated)
         # Marked now, or a burst of requests would all choose it before any had called.
-        chosen = decode if combined else prefill
+        chosen = last if combined else prefill
         chosen.mark_chosen()
         return self._use(prefill)
 
@@ -103,5 +103,5 @@ class Placement:
         if prefill is None:
             return False
         is_cut_off = self._is_cut_off_from(prefill)
-        needed = [pb.STAGE_DECODE, pb.STAGE_ENCODER] if self._prompt.images else [pb.STAGE_DECODE]
+        needed = set(self.group.needs.stages) - {pb.STAGE_PREFILL}
         return any(all(map(is_cut_off, self.group.members(stage))) for stage in needed)

@@ -1,15 +1,17 @@
 """The prefill stage's gRPC service, and the worker that serves it alone."""
 
+import asyncio
+import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 
 from triptych import v1 as pb
-from triptych.errors import InvalidRequest
+from triptych.errors import InvalidRequest, TriptychError
 from triptych.media.sources import naming_in_errors
 from triptych.protocol.ranges import positions_of, total_count
 from triptych.rpc.interceptor import Context
 from triptych.settings import PrefillSettings
-from triptych.workers.backends.interface import Backend, GenerationJob
+from triptych.workers.backends.interface import Backend, GenerationJob, token_message
 from triptych.workers.backends.loading import load_backend
 from triptych.workers.worker import Worker
 
@@ -30,12 +32,25 @@ class PrefillService(pb.PrefillServiceServicer):
             )
             rendezvous = request.rendezvous if request.HasField("rendezvous") else None
             with closing(job):
-                return await self._backend.prefill(
+                response = await self._backend.prefill(
                     job, _checked_segments(request), rendezvous, request.holder_id
                 )
+            response.prompt_tokens.extend(map(token_message, job.prompt_tokens))
+            return response
+
+    async def Pool(self, request: pb.PoolRequest, context: Context) -> pb.PoolResponse:
+        worker, prompt = self._worker, request.prompt
+        with worker.handling(pb.STAGE_PREFILL, request.request_id, len(prompt.token_ids)):
+            job = await asyncio.to_thread(
+                GenerationJob.for_pooling, prompt, worker.checkpoint, self._backend.context_tokens
+            )
+            response = await self._backend.pool(job, _checked_segments(request))
+        if not math.isfinite(sum(response.values)):
+            raise TriptychError("the model's outputs are not finite; try a wider --dtype")
+        return response
 
 
-def _checked_segments(request: pb.PrefillRequest) -> list[pb.Segment]:
+def _checked_segments(request: pb.PrefillRequest | pb.PoolRequest) -> list[pb.Segment]:
     """Every image's segments, once they are known to fill its placeholders."""
     layouts = request.prompt.images
     if len(request.images) != len(layouts):

@@ -6,6 +6,7 @@ with Client() as client:
 
 from triptych.client.clients import DEFAULT_ADDRESS, AsyncClient, Client
 from triptych.client.conversation import Answer, document, message, tool, tool_result
+from triptych.client.llm import LLM, PartlyFailed
 from triptych.rpc.security import Tls
 
 __all__ = [
@@ -13,6 +14,8 @@ __all__ = [
     "Answer",
     "AsyncClient",
     "Client",
+    "LLM",
+    "PartlyFailed",
     "Tls",
     "document",
     "message",

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import sys
-from collections.abc import AsyncGenerator, Generator, Mapping
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
 
@@ -21,6 +21,13 @@ from triptych.client.conversation import (
     generate_request,
 )
 from triptych.client.grpc_transport import AsyncGrpcTransport, GrpcTransport
+from triptych.client.retrieval import (
+    EmbeddingOptions,
+    Input,
+    ScoreOptions,
+    embeddings_request,
+    score_request,
+)
 from triptych.rpc.security import Metadata, Tls, bearer
 
 if TYPE_CHECKING:
@@ -81,6 +88,19 @@ class Client:
 
     def generate(self, prompt: Conversation, **options: Unpack[Options]) -> Answer:
         return Answer.join(list(self.stream(prompt, **options)))
+
+    def embeddings(
+        self, inputs: Sequence[Input], **options: Unpack[EmbeddingOptions]
+    ) -> list[list[float]]:
+        """An embedding model's vector for each input."""
+        reply = self._call(embeddings_request(inputs, options), pb.EmbeddingsResponse)
+        return [list(each.values) for each in reply.vectors]
+
+    def score(
+        self, query: Input, documents: Sequence[Input], **options: Unpack[ScoreOptions]
+    ) -> list[float]:
+        """How well each document matches the query, by a reranker or an embedding model."""
+        return list(self._call(score_request(query, documents, options), pb.ScoreResponse).scores)
 
     def embed(
         self,
@@ -173,6 +193,18 @@ class AsyncClient:
 
     async def generate(self, prompt: Conversation, **options: Unpack[Options]) -> Answer:
         return Answer.join([response async for response in self.stream(prompt, **options)])
+
+    async def embeddings(
+        self, inputs: Sequence[Input], **options: Unpack[EmbeddingOptions]
+    ) -> list[list[float]]:
+        reply = await self._call(embeddings_request(inputs, options), pb.EmbeddingsResponse)
+        return [list(each.values) for each in reply.vectors]
+
+    async def score(
+        self, query: Input, documents: Sequence[Input], **options: Unpack[ScoreOptions]
+    ) -> list[float]:
+        reply = await self._call(score_request(query, documents, options), pb.ScoreResponse)
+        return list(reply.scores)
 
     async def embed(
         self,

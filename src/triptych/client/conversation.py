@@ -79,6 +79,8 @@ class Options(TypedDict, total=False):
     frequency_penalty: float | None
     logit_bias: Mapping[int, float] | None
     logprobs: int | None
+    prompt_logprobs: int | None
+    raw: bool | None  # the prompt is a text to carry on, with no chat template
     no_repeat_ngram_size: int | None
     repetition_detection: dict[str, int] | None
     prediction: str | None
@@ -115,6 +117,7 @@ class Answer:
     system_fingerprint: str = ""  # names the weights and the gateway's defaults
     request_id: str = ""  # finds it in the server's logs and traces
     field_confidence: dict[str, float] = field(default_factory=dict)  # by JSON pointer
+    prompt_tokens: list[pb.Token] = field(default_factory=list, repr=False)  # with prompt_logprobs
 
     @classmethod
     def join(cls, responses: Sequence[pb.GenerateResponse]) -> Self:
@@ -143,6 +146,7 @@ class Answer:
             system_fingerprint=last.system_fingerprint,
             request_id=last.request_id,
             field_confidence=dict(responses[-1].field_confidence),
+            prompt_tokens=list(responses[0].prompt_tokens),
         )
 
     def to_message(self) -> pb.Message:
@@ -167,6 +171,28 @@ def message(
     """One turn of a conversation, with its files, images, videos and audio before its text."""
     parts = _parts(text, images, detail, files, videos, audios)
     return pb.Message(role=pb.Role.Value(f"ROLE_{role.upper()}"), parts=parts)
+
+
+def read_message(given: pb.Message | Mapping[str, Any]) -> pb.Message:
+    """Takes OpenAI's form too, with text and `image_url` parts."""
+    if isinstance(given, pb.Message):
+        return given
+    if others := given.keys() - {"role", "content"}:
+        raise TypeError(f"a message as a dict cannot have {min(others)!r}; see message()")
+    content = given["content"]
+    parts = [{"text": content}] if isinstance(content, str) else content
+    return pb.Message(
+        role=pb.Role.Value(f"ROLE_{given['role'].upper()}"), parts=map(_read_part, parts)
+    )
+
+
+def _read_part(part: Mapping[str, Any]) -> pb.Part:
+    match part:
+        case {"text": str(text)}:
+            return pb.Part(text=text)
+        case {"image_url": {"url": str(url)} as image}:
+            return pb.Part(image=pb.Image(url=url, detail=_detail(image.get("detail", "auto"))))
+    raise TypeError("a part as a dict must be a text or an image_url; see message()")
 
 
 def document(
@@ -260,7 +286,12 @@ def embed_audio_request(audio: MediaInput) -> pb.EmbedRequest:
 
 def generate_request(prompt: Conversation, options: Options) -> pb.GenerateRequest:
     rest: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    if isinstance(prompt, str):
+    raw_prompt = None
+    if rest.pop("raw", False):
+        if not isinstance(prompt, str) or rest.keys() & MESSAGE_OPTIONS:
+            raise TypeError("a raw prompt is a text alone")
+        raw_prompt, prompt = pb.RawPrompt(text=prompt), []
+    elif isinstance(prompt, str):
         attached = {name: rest.pop(name) for name in MESSAGE_OPTIONS if name in rest}
         prompt = [message("user", prompt, **attached)]
     elif rest.keys() & MESSAGE_OPTIONS:
@@ -279,6 +310,7 @@ def generate_request(prompt: Conversation, options: Options) -> pb.GenerateReque
     output = _output_format({name: rest.pop(name) for name in FORMATS if name in rest})
     return pb.GenerateRequest(
         messages=prompt,
+        raw_prompt=raw_prompt,
         sampling=pb.Sampling(format=output, **rest),
         stop=[stop] if isinstance(stop, str) else stop,
         **fields,

@@ -69,6 +69,8 @@ class KvCacheManager:
     def _cached_prefix(self, sequence: Sequence) -> CachedPrefix:
         token_ids = sequence.transcript.token_ids
         if sequence.stored_tokens is None:
+            if sequence.reader and sequence.reader.reads_every_token:
+                return CachedPrefix()
             return find_prefix(self._rows, self._layout, sequence.keys, token_ids)
         # Its window and state come with it. It must not write into a shared block.
         blocks = find_blocks(self._rows, sequence.keys, token_ids)

@@ -13,6 +13,9 @@ from triptych.memory.layout import CacheLayout
 from triptych.runner.plan import Chunk, Plan, SwapIn, SwapOut
 from triptych.settings import DEFAULT_MAX_LORAS
 
+# A worker has kept memory for the logits of a full batch, and a step of prompts may give as many.
+LEAST_SCORED_TOKENS = 64
+
 
 @dataclass(frozen=True)
 class BatchLimits:
@@ -152,6 +155,8 @@ class Scheduler:
             for each in prefilling
             if each.loaded >= each.length or each.loaded - each.computed >= self._block_size
         ]
+        if any(each.reader and each.reader.reads_logits for each in ready):
+            budget = min(budget, max(self._limits.sequences, LEAST_SCORED_TOKENS))
         if ready:
             plan.chunks += self._share_among_prompts(ready, budget)
 

@@ -9,6 +9,7 @@ import llguidance.hf
 from llguidance import LLTokenizer
 from transformers import AutoConfig
 
+from triptych import v1 as pb
 from triptych.errors import StartupError
 from triptych.models.adapter import ADAPTER_CONFIG, Adapter
 from triptych.models.digests import (
@@ -18,12 +19,13 @@ from triptych.models.digests import (
     digest_whole_weights,
     with_adapter,
 )
-from triptych.models.families.registry import check_servable, family_for
+from triptych.models.families.registry import architecture_of, check_servable, family_for
 from triptych.models.generation import end_token_ids, read_generation_config, sampling_defaults
 from triptych.models.hub import Snapshot
+from triptych.models.pooling import MODULES_FILE, Pooling, read_pooling
 from triptych.models.weight_files import find_unused_files, find_weight_files, weight_file_names
 from triptych.protocol.version import PROTOCOL_VERSION
-from triptych.settings import ServiceSettings
+from triptych.settings import RunnerChoice, ServiceSettings
 
 # Where a quantization_config names its method: today, in ModelOpt's, and in early bitsandbytes'.
 METHOD_KEYS = {"quant_method", "quant_algo", "quantization", "load_in_4bit", "load_in_8bit"}
@@ -38,10 +40,14 @@ class Checkpoint:
 
     @classmethod
     def from_settings(cls, settings: ServiceSettings) -> Self:
-        return cls(settings.model, settings.revision, settings.max_model_len)
+        return cls(settings.model, settings.revision, settings.max_model_len, settings.runner)
 
     def __init__(
-        self, name: str, revision: str | None = None, max_model_len: int | None = None
+        self,
+        name: str,
+        revision: str | None = None,
+        max_model_len: int | None = None,
+        runner: RunnerChoice = "auto",
     ) -> None:
         self.name = name
         snapshot = Snapshot(name, revision)
@@ -54,16 +60,27 @@ class Checkpoint:
         family_class = family_for(self._model_type())
         self.config = AutoConfig.from_pretrained(self.folder)
         check_servable(self.config)
+        self.family = family_class(self.folder, self.config)
         if self.quantisation and not self.quantisation.keys() & METHOD_KEYS:
             raise StartupError(
                 f"{name} is quantised, but its quantization_config names no quant_method, as in "
                 "MLX's checkpoints. Neither back end loads those; choose another release of it"
             )
-        self.family = family_class(self.folder, self.config)
+        self.pooling = self._pooling(snapshot.folder, runner)
         self.context_tokens = self._context_tokens(max_model_len)
-        self.vocabulary_size: int = self.config.text_config.vocab_size
-        self._generation = read_generation_config(self.folder)
+        self.vocabulary_size: int = self.family.text_config.vocab_size
+        self._generation = {} if self.pooling else read_generation_config(self.folder)
         self.sampling_defaults = sampling_defaults(self._generation)
+
+    @property
+    def task(self) -> str:
+        return self.pooling.task if self.pooling else "generate"
+
+    @property
+    def stages(self) -> list["pb.Stage.ValueType"]:
+        """Those that this model has any work for."""
+        encoder = [pb.STAGE_ENCODER] if self.family.encoder_classes else []
+        return [*encoder, pb.STAGE_PREFILL, *([] if self.pooling else [pb.STAGE_DECODE])]
 
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:
@@ -82,7 +99,7 @@ class Checkpoint:
     @property
     def quantisation(self) -> dict[str, Any]:
         """The config's `quantization_config`, which is empty if it has none."""
-        configs = self.config, self.config.text_config
+        configs = self.config, self.family.text_config
         found = (getattr(each, "quantization_config", None) for each in configs)
         return next(filter(None, found), {})
 
@@ -112,7 +129,7 @@ class Checkpoint:
     @cached_property
     def pairing_digest(self) -> str:
         """What a gateway and its workers must have in common, besides the weights."""
-        return digest_text(f"{self.config_digest} {PROTOCOL_VERSION}")
+        return digest_text(f"{self.config_digest} {PROTOCOL_VERSION} {self.pooling}")
 
     @cached_property
     def weights_origins(self) -> list[str]:
@@ -138,8 +155,22 @@ class Checkpoint:
     def _with_adapter(self, digest: str) -> str:
         return with_adapter(digest, self.adapter.digest if self.adapter else "")
 
+    def _pooling(self, own_folder: Path, runner: RunnerChoice) -> Pooling | None:
+        folders = [
+            each for each in (own_folder, self._base.folder) if (each / MODULES_FILE).exists()
+        ]
+        is_headless = not self.family.encoder_classes and architecture_of(self.config).endswith(
+            "Model"
+        )
+        if runner == "generate" or (runner == "auto" and not (folders or is_headless)):
+            return None
+        # Such code often makes the attention see both ways, and leaves no other trace of that.
+        if "AutoModel" in (getattr(self.config, "auto_map", None) or {}):
+            raise StartupError(f"{self.name} embeds by its makers' own code, which is never run")
+        return read_pooling(folders[0]) if folders else Pooling()
+
     def _context_tokens(self, max_model_len: int | None) -> int:
-        own: int = self.config.text_config.max_position_embeddings
+        own: int = self.family.text_config.max_position_embeddings
         if max_model_len and max_model_len > own:
             raise StartupError(
                 f"--max-model-len is {max_model_len}, but the context of {self.name} is only {own} "

@@ -47,7 +47,7 @@ class Family:
     refused_options: ClassVar[tuple[str, ...]] = ()
     # Whether it takes dynamic RoPE scaling, which in transformers begins only past the context.
     serves_dynamic_rope: ClassVar[bool] = False
-    # Attributes of the HF model's `.model`.
+    # Attributes of the HF model's `.model`, which without encoders is the language model itself.
     encoder_modules: ClassVar[tuple[str, ...]]
     language_module: ClassVar[str] = "language_model"
     position_axes: ClassVar[int] = 1
@@ -62,6 +62,7 @@ class Family:
     def __init__(self, folder: Path, config: Any) -> None:
         self._folder = folder
         self.config = config
+        self.text_config = config.get_text_config()
 
     @cached_property
     def processor(self) -> Any:
@@ -85,18 +86,27 @@ class Family:
     def images(self) -> ImageEncoder:
         return self.encoder_of(ImageEncoder)
 
+    @property
+    def image_token_ids(self) -> set[int]:
+        """The token that in a prompt must always stand for an embedding row, if there is one."""
+        return {self.images.token_id} if self.encoders else set()
+
+    @property
+    def language_path(self) -> str:
+        return f"model.{self.language_module}".removesuffix(".")
+
     def is_of_an_encoder(self, parameter: str) -> bool:
         return parameter.startswith(tuple(f"model.{each}" for each in self.encoder_modules))
 
     @property
     def embedding_shapes(self) -> dict[str, tuple[int, ...]]:
         """The tensors that make up one embedding row."""
-        return {"embeddings": (self.config.text_config.hidden_size,)}
+        return {"embeddings": (self.text_config.hidden_size,)}
 
     @property
     def layer_caches(self) -> list[LayerCache]:
         """What each decoder layer stores. The pool, the caches and the hand-off follow from it."""
-        text = self.config.text_config
+        text = self.text_config
         head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         return [FullKv(text.num_key_value_heads, head_size)] * int(text.num_hidden_layers)
 

@@ -8,6 +8,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from triptych.errors import StartupError
 from triptych.models.digests import digest_text
+from triptych.models.pooling import MODULES_FILE, NESTED_FILES
 
 SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
 HOW_TO_LOG_IN = "set HF_TOKEN to a token of an account that may read it, or run `hf auth login`"
@@ -26,6 +27,8 @@ class Snapshot:
         if not self.folder.is_dir():
             with disable_progress_bars():
                 self.folder = _download(name, revision, SMALL_FILES)
+                if (self.folder / MODULES_FILE).exists():
+                    _download(name, self.folder.name, NESTED_FILES, ignored="*/*/*")
             self.commit = self.folder.name
 
     def weights_origins(self) -> list[str]:
@@ -43,11 +46,11 @@ class Snapshot:
             _download(self.name, self.commit, [*SMALL_FILES, *patterns])
 
 
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+def _download(name: str, revision: str | None, patterns: list[str], ignored: str = "*/*") -> Path:
     try:
         return Path(
             snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+                name, revision=revision, allow_patterns=patterns, ignore_patterns=ignored
             )
         )
     except Exception as error:  # the hub client raises its own, httpx's and the system's

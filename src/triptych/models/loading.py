@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+from torch import nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 from triptych.errors import StartupError
 from triptych.models.adapter import Adapter
@@ -17,7 +18,7 @@ from triptych.models.weights.quantisation import UNNEEDED_TENSORS, is_quantised,
 
 
 def load_encoder(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Any:
-    dropped = [f"model.{checkpoint.family.language_module}", "lm_head"]
+    dropped = [checkpoint.family.language_path, "lm_head"]
     advice = "Choose a checkpoint whose tower was left unquantised"
     return PartLoader(checkpoint, "vision tower", dropped, advice).load(dtype, device)
 
@@ -25,16 +26,35 @@ def load_encoder(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.devic
 def load_language_model(
     checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, attention: str
 ) -> Any:
-    dropped = [f"model.{name}" for name in checkpoint.family.encoder_modules]
+    """A pooling model's head gives what is pooled, so every runner serves it like any other."""
+    family, pooling = checkpoint.family, checkpoint.pooling
+    dropped = [f"model.{name}" for name in family.encoder_modules]
+    dropped += ["lm_head"] if checkpoint.task == "embed" else []
     loader = PartLoader(checkpoint, "language model", dropped, "Use --backend sglang")
-    return loader.load(dtype, device, attn_implementation={"text_config": attention})
+    by_part = {"text_config": attention} if family.encoder_classes else attention
+    model = loader.load(dtype, device, attn_implementation=by_part)
+    if pooling and pooling.score_token_ids:
+        if type(model.lm_head) is not nn.Linear:
+            raise StartupError(f"the head of {checkpoint.name} is quantised. Use --backend sglang")
+        model.lm_head = _head(model.lm_head.weight[list(pooling.score_token_ids)])
+    elif pooling:
+        model.lm_head = _head(torch.eye(family.text_config.hidden_size, dtype=dtype, device=device))
+    return model
+
+
+def _head(weight: torch.Tensor) -> nn.Linear:
+    head = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+    head.weight = nn.Parameter(weight, requires_grad=False)
+    return head
 
 
 def load_skeleton(checkpoint: Checkpoint) -> Any:
     """Build the HF model with no weights, for its shapes and its methods."""
     config = copy.deepcopy(checkpoint.config)  # a model notes its choice of attention in it
+    has_encoders = checkpoint.family.encoder_classes
+    classes = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if has_encoders else MODEL_FOR_CAUSAL_LM_MAPPING
     with torch.device("meta"):
-        return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)](config)
+        return classes[type(config)](config)
 
 
 class PartLoader:
@@ -109,7 +129,7 @@ class PartLoader:
     def _from_pretrained(self, quantisation: dict[str, Any], **options: Any) -> Any:
         checkpoint = self._checkpoint
         config = copy.deepcopy(checkpoint.config)
-        for each in (config, config.text_config):
+        for each in (config, config.get_text_config()):
             vars(each).pop("quantization_config", None)
         if quantisation:
             config.quantization_config = quantisation

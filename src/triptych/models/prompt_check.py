@@ -23,7 +23,7 @@ def check_prompt(prompt: pb.Prompt, checkpoint: Checkpoint) -> None:
 
 def _check_spans(prompt: pb.Prompt, family: Family) -> None:
     own_ids = [family.encoder(image.modality).token_id for image in prompt.images]
-    placeholder_ids = {family.images.token_id, *own_ids}
+    placeholder_ids = {*family.image_token_ids, *own_ids}
     found = [(at, token) for at, token in enumerate(prompt.token_ids) if token in placeholder_ids]
     claimed = (
         (at, token)

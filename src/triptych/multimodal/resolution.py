@@ -50,7 +50,7 @@ class Resolution:
     def from_settings(cls, family: Family, settings: FrontSettings) -> Self:
         """The server's default. It fails at start if that would refuse every image."""
         resolution = cls(family, settings, max_image_tokens=settings.max_image_tokens)
-        if not settings.mm_processor_kwargs and not settings.max_image_tokens:
+        if not (family.encoders and (settings.mm_processor_kwargs or settings.max_image_tokens)):
             return resolution
         try:
             resolution = resolution.overridden(

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 
 from triptych import v1 as pb
-from triptych.errors import InvalidRequest
+from triptych.errors import ContextLengthExceeded, InvalidRequest
 from triptych.protocol.block_keys import BlockKeys
 from triptych.protocol.scopes import kv_scope
 
@@ -13,6 +13,18 @@ from triptych.protocol.scopes import kv_scope
 def check_token_ids(token_ids: Iterable[int], vocabulary_size: int) -> None:
     if (largest := max(token_ids, default=0)) >= vocabulary_size:
         raise InvalidRequest(f"token id {largest} is past the vocabulary of {vocabulary_size}")
+
+
+def check_prompt_fits(tokens: int, context_tokens: int) -> None:
+    """For a prompt that gets no answer, and so may fill the context."""
+    if tokens > context_tokens:
+        reason = f"it has {tokens} tokens, which is more than the context of {context_tokens}"
+        raise ContextLengthExceeded(reason, context_tokens, tokens)
+
+
+def check_can_score(prompt: pb.Prompt, sampling: pb.Sampling) -> None:
+    if prompt.images and sampling.HasField("prompt_logprobs"):
+        raise InvalidRequest("prompt_logprobs needs a prompt of text alone")
 
 
 def prompt_digest(prompt: pb.Prompt, generated_token_ids: Sequence[int]) -> str:

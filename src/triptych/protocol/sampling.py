@@ -12,7 +12,7 @@ from triptych.structured_output.compiling import check_format
 from triptych.structured_output.grammar import ServedModel
 
 # The fields of `Sampling` that are not among `SamplingParams`.
-OTHER_FIELDS = ("format", "reasoning_budget", "prediction")
+OTHER_FIELDS = ("format", "reasoning_budget", "prediction", "prompt_logprobs")
 PREDICTION_CHARACTERS = 2**17  # the rest is dropped, which can only cost speed
 
 
@@ -32,9 +32,11 @@ def complete_sampling(
                 f"{limits.max_listed_tokens} (--max-listed-tokens)"
             )
         check_token_ids(token_ids, model.vocabulary_size)
-    if message.logprobs > limits.max_logprobs:
+    if message.prompt_logprobs < 0:
+        raise InvalidRequest(f"prompt_logprobs must be at least 0, not {message.prompt_logprobs}")
+    if (most := max(message.logprobs, message.prompt_logprobs)) > limits.max_logprobs:
         raise InvalidRequest(
-            f"{message.logprobs} logprobs for each token are over the limit of "
+            f"{most} logprobs for each token are over the limit of "
             f"{limits.max_logprobs} (--max-logprobs)"
         )
     check_token_ids([message.reasoning_budget.end_token_id], model.vocabulary_size)

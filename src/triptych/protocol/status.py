@@ -16,6 +16,7 @@ def status_document(status: pb.StatusResponse) -> dict[str, Any]:
     return {
         "model": status.model,
         "models": {each.name: each.digest or None for each in status.models},
+        "task": status.task,
         "ready": status.ready,
         "problem": status.problem or None,
         "system_fingerprints": list(status.system_fingerprints),

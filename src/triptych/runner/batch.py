@@ -32,7 +32,7 @@ class Batch:
     context_ends: Tensor  # `context_lengths`, likewise
     image_indices: Tensor  # the tokens that stand for images
     image_rows: Tensor  # their embedding rows
-    logit_indices: Tensor  # the tokens to compute logits after
+    logit_indices: Tensor  # the tokens to compute logits after: to sample, and then for readers
     window_tables: Tensor | None = None  # [lanes, sequences, most blocks]
     # [tokens]: the index of the last token that each sees in a bidirectional layer.
     horizons: Tensor | None = None
@@ -88,6 +88,9 @@ def pack(
     logit_indices = [query_starts[at + 1] - 1 for at, chunk in enumerate(chunks) if chunk.samples]
     drafting = max((count for count, chunk in enumerate(chunks, 1) if chunk.draft), default=0)
     logit_indices[:drafting] = range(query_starts[drafting])
+    for chunk, end in zip(chunks, query_starts[1:], strict=True):
+        if chunk.sequence.reader:
+            logit_indices += range(end - chunk.read_tokens, end)
     tensor = partial(indices_on, tables.device)
     token_ids = tensor(_token_ids(chunks, drawn.index_of if drawn else {}))
     if drawn and drawn.index_of:

@@ -156,7 +156,7 @@ class DeviceExecutor:
             if chunk.restore_from:
                 self._copy_rows(chunk.restore_from, chunk.sequence.state_rows)
         states = self._saved_states([chunk for chunk in with_states if chunk.draft])
-        logits = self._runner(batch)
+        logits = _without_readers_rows(self._runner(batch), chunks)
         # Before the sampling, whose event tells the engine that the step is done with these rows.
         for chunk in with_states:
             if chunk.save_to:
@@ -246,3 +246,12 @@ class DeviceExecutor:
     def _check_device(self) -> None:
         """After some errors a GPU fails every call. This then raises, which ends the worker."""
         self._kv.synchronize()
+
+
+def _without_readers_rows(logits: torch.Tensor, chunks: list[Chunk[SequenceData]]) -> torch.Tensor:
+    """Hands the last rows to the readers that they are for."""
+    for chunk in reversed(chunks):
+        if chunk.sequence.reader and (count := chunk.read_tokens):
+            chunk.sequence.reader.take(logits[-count:], chunk.start)
+            logits = logits[:-count]
+    return logits

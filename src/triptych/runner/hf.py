@@ -86,7 +86,8 @@ class HfRunner:
             run_layer=run_layer,
             **arguments,
         ).last_hidden_state
-        return family.cap_logits(model.lm_head(hidden[0].index_select(0, batch.logit_indices)))
+        outputs: Tensor = model.lm_head(hidden[0].index_select(0, batch.logit_indices))
+        return outputs if self.inputs.task == "embed" else family.cap_logits(outputs)
 
 
 def _layer_forward(*arguments: Any, run_layer: Callable[..., Tensor], **options: Any) -> Tensor:

@@ -46,6 +46,7 @@ class RunnerInputs:
     cache: Tensor  # the KV pool, as `[blocks, *block_shape]`
     embeddings: Tensor | None  # the embedding pool's rows
     most_adapters: int = DEFAULT_MAX_LORAS  # on the device
+    task: str = "generate"  # for which the model was loaded
 
     @cached_property
     def layout(self) -> CacheLayout:

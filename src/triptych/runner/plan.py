@@ -13,6 +13,16 @@ if TYPE_CHECKING:
     from triptych.models.weights.lora import LoraAdapter
 
 
+class PromptReader(Protocol):
+    """Something that takes the head's outputs after a prompt's last token, or after every one."""
+
+    reads_every_token: bool  # so that no cached prefix can be used
+    reads_logits: bool  # which are so wide that a step may hold only a few
+
+    def take(self, outputs: Any, start: int) -> None:
+        """Is given a row for each token that it reads of the chunk at `start`, perhaps twice."""
+
+
 @dataclass(eq=False)
 class SequenceData:
     """What a step reads of one sequence: its tokens, their positions, and where its KV lies.
@@ -25,6 +35,7 @@ class SequenceData:
     prompt_positions: list[list[int]]  # [axes][prompt tokens]
     _: KW_ONLY
     adapter: "LoraAdapter | None" = None  # if it changes the language model
+    reader: PromptReader | None = None
     # Prompt positions that hold images, ascending, and the embedding row of each.
     image_positions: list[int] = field(default_factory=list)
     image_rows: list[int] = field(default_factory=list)
@@ -76,6 +87,13 @@ class Chunk(Generic[AnySequence]):
     restore_from: Sequence[int] = ()
     save_to: Sequence[int] = ()
     draft: Sequence[int] = ()  # its last tokens, which are guesses, and not in the transcript
+
+    @property
+    def read_tokens(self) -> int:
+        """How many of its last tokens go to its sequence's reader."""
+        if not (reader := self.sequence.reader):
+            return 0
+        return self.end - self.start if reader.reads_every_token else int(self.samples)
 
     @property
     def can_run_twice(self) -> bool:

@@ -48,7 +48,7 @@ class SelfTest:
         first, *others = map(inputs.family.processor.tokenizer.encode, PROMPTS)
         # The rest are short, and only there to fill a batch.
         fillers = (first[at % 20 :][:SHORTEST_PROMPT] for at in range(sequences))
-        longest = min(longest, inputs.family.config.text_config.max_position_embeddings)
+        longest = min(longest, inputs.family.text_config.max_position_embeddings)
         prompts = [list(islice(cycle(first), longest)), *(each[:PROMPT_TOKENS] for each in others)]
         self._rows_used = 0
         self._prompts = self._assign_rows(islice(chain(prompts, fillers), max(sequences, 3)))

@@ -45,6 +45,16 @@ class GatewayServiceStub:
                 request_serializer=triptych_dot_v1_dot_gateway__pb2.PrepareRequest.SerializeToString,
                 response_deserializer=triptych_dot_v1_dot_gateway__pb2.PrepareResponse.FromString,
                 _registered_method=True)
+        self.Embeddings = channel.unary_unary(
+                '/triptych.v1.GatewayService/Embeddings',
+                request_serializer=triptych_dot_v1_dot_gateway__pb2.EmbeddingsRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_gateway__pb2.EmbeddingsResponse.FromString,
+                _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/triptych.v1.GatewayService/Score',
+                request_serializer=triptych_dot_v1_dot_gateway__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_gateway__pb2.ScoreResponse.FromString,
+                _registered_method=True)
         self.Embed = channel.unary_unary(
                 '/triptych.v1.GatewayService/Embed',
                 request_serializer=triptych_dot_v1_dot_gateway__pb2.EmbedRequest.SerializeToString,
@@ -100,6 +110,20 @@ class GatewayServiceServicer:
 
     def Prepare(self, request, context):
         """Makes what the stages need from a conversation, without running any of them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embeddings(self, request, context):
+        """With an embedding model: answers with a vector for each input.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Score(self, request, context):
+        """With an embedding model or a reranker: says how well each document matches its query.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -173,6 +197,16 @@ def add_GatewayServiceServicer_to_server(servicer, server):
                     servicer.Prepare,
                     request_deserializer=triptych_dot_v1_dot_gateway__pb2.PrepareRequest.FromString,
                     response_serializer=triptych_dot_v1_dot_gateway__pb2.PrepareResponse.SerializeToString,
+            ),
+            'Embeddings': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embeddings,
+                    request_deserializer=triptych_dot_v1_dot_gateway__pb2.EmbeddingsRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_gateway__pb2.EmbeddingsResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=triptych_dot_v1_dot_gateway__pb2.ScoreRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_gateway__pb2.ScoreResponse.SerializeToString,
             ),
             'Embed': grpc.unary_unary_rpc_method_handler(
                     servicer.Embed,
@@ -270,6 +304,60 @@ class GatewayService:
             '/triptych.v1.GatewayService/Prepare',
             triptych_dot_v1_dot_gateway__pb2.PrepareRequest.SerializeToString,
             triptych_dot_v1_dot_gateway__pb2.PrepareResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embeddings(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.GatewayService/Embeddings',
+            triptych_dot_v1_dot_gateway__pb2.EmbeddingsRequest.SerializeToString,
+            triptych_dot_v1_dot_gateway__pb2.EmbeddingsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.GatewayService/Score',
+            triptych_dot_v1_dot_gateway__pb2.ScoreRequest.SerializeToString,
+            triptych_dot_v1_dot_gateway__pb2.ScoreResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,6 +37,10 @@ class GatewayServiceStub:
     """Answers a conversation. The stream's last message has a finish reason, the usage and timings."""
     Prepare: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.PrepareRequest, _gateway_pb2.PrepareResponse]
     """Makes what the stages need from a conversation, without running any of them."""
+    Embeddings: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.EmbeddingsRequest, _gateway_pb2.EmbeddingsResponse]
+    """With an embedding model: answers with a vector for each input."""
+    Score: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.ScoreRequest, _gateway_pb2.ScoreResponse]
+    """With an embedding model or a reranker: says how well each document matches its query."""
     Embed: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.EmbedRequest, _gateway_pb2.EmbedResponse]
     """Encodes one image, and answers with a file that can stand in for it."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.TokenizeRequest, _gateway_pb2.TokenizeResponse]
@@ -63,6 +67,10 @@ class GatewayServiceAsyncStub(GatewayServiceStub):
     """Answers a conversation. The stream's last message has a finish reason, the usage and timings."""
     Prepare: _aio.UnaryUnaryMultiCallable[_gateway_pb2.PrepareRequest, _gateway_pb2.PrepareResponse]  # type: ignore[assignment]
     """Makes what the stages need from a conversation, without running any of them."""
+    Embeddings: _aio.UnaryUnaryMultiCallable[_gateway_pb2.EmbeddingsRequest, _gateway_pb2.EmbeddingsResponse]  # type: ignore[assignment]
+    """With an embedding model: answers with a vector for each input."""
+    Score: _aio.UnaryUnaryMultiCallable[_gateway_pb2.ScoreRequest, _gateway_pb2.ScoreResponse]  # type: ignore[assignment]
+    """With an embedding model or a reranker: says how well each document matches its query."""
     Embed: _aio.UnaryUnaryMultiCallable[_gateway_pb2.EmbedRequest, _gateway_pb2.EmbedResponse]  # type: ignore[assignment]
     """Encodes one image, and answers with a file that can stand in for it."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_gateway_pb2.TokenizeRequest, _gateway_pb2.TokenizeResponse]  # type: ignore[assignment]
@@ -98,6 +106,22 @@ class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_gateway_pb2.PrepareResponse, _abc.Awaitable[_gateway_pb2.PrepareResponse]]:
         """Makes what the stages need from a conversation, without running any of them."""
+
+    @_abc_1.abstractmethod
+    def Embeddings(
+        self,
+        request: _gateway_pb2.EmbeddingsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_gateway_pb2.EmbeddingsResponse, _abc.Awaitable[_gateway_pb2.EmbeddingsResponse]]:
+        """With an embedding model: answers with a vector for each input."""
+
+    @_abc_1.abstractmethod
+    def Score(
+        self,
+        request: _gateway_pb2.ScoreRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_gateway_pb2.ScoreResponse, _abc.Awaitable[_gateway_pb2.ScoreResponse]]:
+        """With an embedding model or a reranker: says how well each document matches its query."""
 
     @_abc_1.abstractmethod
     def Embed(

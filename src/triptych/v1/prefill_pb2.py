@@ -27,7 +27,7 @@ from triptych.v1 import sampling_pb2 as triptych_dot_v1_dot_sampling__pb2
 from triptych.v1 import ticket_pb2 as triptych_dot_v1_dot_ticket__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19triptych/v1/prefill.proto\x12\x0btriptych.v1\x1a\x18triptych/v1/prompt.proto\x1a\x1atriptych/v1/sampling.proto\x1a\x18triptych/v1/ticket.proto\"\xfa\x01\n\x0ePrefillRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x11\n\tholder_id\x18\x02 \x01(\t\x12#\n\x06prompt\x18\x03 \x01(\x0b\x32\x13.triptych.v1.Prompt\x12)\n\x06images\x18\x04 \x03(\x0b\x32\x19.triptych.v1.EncodedImage\x12\'\n\x08sampling\x18\x05 \x01(\x0b\x32\x15.triptych.v1.Sampling\x12\x1b\n\x13generated_token_ids\x18\x06 \x03(\r\x12+\n\nrendezvous\x18\x07 \x01(\x0b\x32\x17.triptych.v1.Rendezvous\"\x8a\x01\n\x0fPrefillResponse\x12!\n\x05token\x18\x01 \x01(\x0b\x32\x12.triptych.v1.Token\x12\'\n\x07handoff\x18\x02 \x01(\x0b\x32\x16.triptych.v1.KvHandoff\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x14\n\x0cwork_seconds\x18\x04 \x01(\x01\x32V\n\x0ePrefillService\x12\x44\n\x07Prefill\x12\x1b.triptych.v1.PrefillRequest\x1a\x1c.triptych.v1.PrefillResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19triptych/v1/prefill.proto\x12\x0btriptych.v1\x1a\x18triptych/v1/prompt.proto\x1a\x1atriptych/v1/sampling.proto\x1a\x18triptych/v1/ticket.proto\"\xfa\x01\n\x0ePrefillRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x11\n\tholder_id\x18\x02 \x01(\t\x12#\n\x06prompt\x18\x03 \x01(\x0b\x32\x13.triptych.v1.Prompt\x12)\n\x06images\x18\x04 \x03(\x0b\x32\x19.triptych.v1.EncodedImage\x12\'\n\x08sampling\x18\x05 \x01(\x0b\x32\x15.triptych.v1.Sampling\x12\x1b\n\x13generated_token_ids\x18\x06 \x03(\r\x12+\n\nrendezvous\x18\x07 \x01(\x0b\x32\x17.triptych.v1.Rendezvous\"\xb5\x01\n\x0fPrefillResponse\x12!\n\x05token\x18\x01 \x01(\x0b\x32\x12.triptych.v1.Token\x12\'\n\x07handoff\x18\x02 \x01(\x0b\x32\x16.triptych.v1.KvHandoff\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x14\n\x0cwork_seconds\x18\x04 \x01(\x01\x12)\n\rprompt_tokens\x18\x05 \x03(\x0b\x32\x12.triptych.v1.Token\"q\n\x0bPoolRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06prompt\x18\x02 \x01(\x0b\x32\x13.triptych.v1.Prompt\x12)\n\x06images\x18\x03 \x03(\x0b\x32\x19.triptych.v1.EncodedImage\"K\n\x0cPoolResponse\x12\x0e\n\x06values\x18\x01 \x03(\x02\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x14\n\x0cwork_seconds\x18\x03 \x01(\x01\x32\x93\x01\n\x0ePrefillService\x12\x44\n\x07Prefill\x12\x1b.triptych.v1.PrefillRequest\x1a\x1c.triptych.v1.PrefillResponse\x12;\n\x04Pool\x12\x18.triptych.v1.PoolRequest\x1a\x19.triptych.v1.PoolResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,7 +37,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PREFILLREQUEST']._serialized_start=123
   _globals['_PREFILLREQUEST']._serialized_end=373
   _globals['_PREFILLRESPONSE']._serialized_start=376
-  _globals['_PREFILLRESPONSE']._serialized_end=514
-  _globals['_PREFILLSERVICE']._serialized_start=516
-  _globals['_PREFILLSERVICE']._serialized_end=602
+  _globals['_PREFILLRESPONSE']._serialized_end=557
+  _globals['_POOLREQUEST']._serialized_start=559
+  _globals['_POOLREQUEST']._serialized_end=672
+  _globals['_POOLRESPONSE']._serialized_start=674
+  _globals['_POOLRESPONSE']._serialized_end=749
+  _globals['_PREFILLSERVICE']._serialized_start=752
+  _globals['_PREFILLSERVICE']._serialized_end=899
 # @@protoc_insertion_point(module_scope)

@@ -40,6 +40,11 @@ class PrefillServiceStub:
                 request_serializer=triptych_dot_v1_dot_prefill__pb2.PrefillRequest.SerializeToString,
                 response_deserializer=triptych_dot_v1_dot_prefill__pb2.PrefillResponse.FromString,
                 _registered_method=True)
+        self.Pool = channel.unary_unary(
+                '/triptych.v1.PrefillService/Pool',
+                request_serializer=triptych_dot_v1_dot_prefill__pb2.PoolRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_prefill__pb2.PoolResponse.FromString,
+                _registered_method=True)
 
 
 class PrefillServiceServicer:
@@ -53,6 +58,13 @@ class PrefillServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Pool(self, request, context):
+        """For a pooling model: does the same, but answers with what the model makes of the prompt.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PrefillServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +72,11 @@ def add_PrefillServiceServicer_to_server(servicer, server):
                     servicer.Prefill,
                     request_deserializer=triptych_dot_v1_dot_prefill__pb2.PrefillRequest.FromString,
                     response_serializer=triptych_dot_v1_dot_prefill__pb2.PrefillResponse.SerializeToString,
+            ),
+            'Pool': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pool,
+                    request_deserializer=triptych_dot_v1_dot_prefill__pb2.PoolRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_prefill__pb2.PoolResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +107,33 @@ class PrefillService:
             '/triptych.v1.PrefillService/Prefill',
             triptych_dot_v1_dot_prefill__pb2.PrefillRequest.SerializeToString,
             triptych_dot_v1_dot_prefill__pb2.PrefillResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pool(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.PrefillService/Pool',
+            triptych_dot_v1_dot_prefill__pb2.PoolRequest.SerializeToString,
+            triptych_dot_v1_dot_prefill__pb2.PoolResponse.FromString,
             options,
             channel_credentials,
             insecure,

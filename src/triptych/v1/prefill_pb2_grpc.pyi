@@ -35,6 +35,8 @@ class PrefillServiceStub:
     def __new__(cls, channel: _aio.Channel) -> PrefillServiceAsyncStub: ...
     Prefill: _grpc.UnaryUnaryMultiCallable[_prefill_pb2.PrefillRequest, _prefill_pb2.PrefillResponse]
     """Redeems the images' tickets, reads the prompt and samples the next token."""
+    Pool: _grpc.UnaryUnaryMultiCallable[_prefill_pb2.PoolRequest, _prefill_pb2.PoolResponse]
+    """For a pooling model: does the same, but answers with what the model makes of the prompt."""
 
 @_typing.type_check_only
 class PrefillServiceAsyncStub(PrefillServiceStub):
@@ -43,6 +45,8 @@ class PrefillServiceAsyncStub(PrefillServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Prefill: _aio.UnaryUnaryMultiCallable[_prefill_pb2.PrefillRequest, _prefill_pb2.PrefillResponse]  # type: ignore[assignment]
     """Redeems the images' tickets, reads the prompt and samples the next token."""
+    Pool: _aio.UnaryUnaryMultiCallable[_prefill_pb2.PoolRequest, _prefill_pb2.PoolResponse]  # type: ignore[assignment]
+    """For a pooling model: does the same, but answers with what the model makes of the prompt."""
 
 class PrefillServiceServicer(metaclass=_abc_1.ABCMeta):
     """Runs the language model over a prompt."""
@@ -54,5 +58,13 @@ class PrefillServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_prefill_pb2.PrefillResponse, _abc.Awaitable[_prefill_pb2.PrefillResponse]]:
         """Redeems the images' tickets, reads the prompt and samples the next token."""
+
+    @_abc_1.abstractmethod
+    def Pool(
+        self,
+        request: _prefill_pb2.PoolRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_prefill_pb2.PoolResponse, _abc.Awaitable[_prefill_pb2.PoolResponse]]:
+        """For a pooling model: does the same, but answers with what the model makes of the prompt."""
 
 def add_PrefillServiceServicer_to_server(servicer: PrefillServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

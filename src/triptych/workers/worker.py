@@ -10,6 +10,8 @@ from typing import Protocol
 import torch
 
 from triptych import v1 as pb
+from triptych.errors import StartupError
+from triptych.protocol.names import stage_name
 from triptych.memory.pool import Pool
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.digests import digest_text
@@ -65,7 +67,8 @@ class Worker(pb.WorkerServiceServicer):
     def __init__(self, roles: list["pb.Stage.ValueType"], settings: WorkerSettings) -> None:
         if not (is_loopback(settings.host) or settings.tls_client_ca):
             settings = with_worker_token(settings)
-        self.roles = roles
+        self.checkpoint = Checkpoint.from_settings(settings)
+        self.roles = roles = _needed_roles(roles, self.checkpoint)
         self.stages: list[WorkerStage] = []  # an encoder, a back end, or both
         self.settings = settings
         self.host = settings.advertise_host or advertised_host(settings.host)
@@ -73,7 +76,6 @@ class Worker(pb.WorkerServiceServicer):
         self._pools: list[Pool] = []
         self._active_requests = ActiveRequests()
         self.fast_paths = FastPaths(settings.fast_paths)
-        self.checkpoint = Checkpoint.from_settings(settings)
         # Reading these loads the processor, so a bad one fails now and no request waits for it.
         logger.debug("answers end at the tokens %s", sorted(self.checkpoint.eos_token_ids))
         self.device = Device(settings, self.checkpoint.context_tokens, roles)
@@ -127,6 +129,8 @@ class Worker(pb.WorkerServiceServicer):
         for pool in self._pools:
             if pool.name == "embeddings":
                 return pool
+        if not self.checkpoint.family.encoders:
+            settings = settings.model_copy(update={"embedding_pool_tokens": 1})
         shapes = self.checkpoint.family.embedding_shapes
         return await self.register(self.device.embedding_pool(settings, shapes))
 
@@ -276,6 +280,15 @@ class Worker(pb.WorkerServiceServicer):
 
     def _is_busy(self) -> bool:
         return bool(self._active_requests.calls or len(self.leases) or self.transfers.writes)
+
+
+def _needed_roles(
+    roles: list["pb.Stage.ValueType"], checkpoint: Checkpoint
+) -> list["pb.Stage.ValueType"]:
+    if needed := [role for role in roles if role in checkpoint.stages]:
+        return needed
+    reason = "has no tower" if pb.STAGE_ENCODER in roles else "pools, and writes no answers"
+    raise StartupError(f"{checkpoint.name} {reason}, so it needs no {stage_name(roles[0])} worker")
 
 
 def _identify(checkpoint: Checkpoint, device: Device) -> pb.ModelIdentity:

@@ -67,7 +67,9 @@ async def test_no_cache_is_shared_whatever_the_salt(front):
     async def saved_work(client, salt=""):
         before = front.encoder.describe().load.tiles_encoded
         answer = await client.generate(CAT, cache_salt=salt, **GREEDY)
-        return bool(answer.usage.cached_tokens), before == front.encoder.describe().load.tiles_encoded
+        return bool(
+            answer.usage.cached_tokens
+        ), before == front.encoder.describe().load.tiles_encoded
 
     assert await saved_work(front.alice) == (False, False)
     assert await saved_work(front.alice) == (True, True)
@@ -95,7 +97,10 @@ async def test_only_an_admin_sees_others_work_or_clears_it(front):
         assert any(each.info.load.active_requests for each in (await front.root.status()).workers)
     await asking
     for route in ("GET /metrics", "GET /metrics/targets", "POST /cache/clear"):
-        replies = [await front.http.request(*route.split(), headers=key_of(name)) for name in ("nobody", "alice", "root")]
+        replies = [
+            await front.http.request(*route.split(), headers=key_of(name))
+            for name in ("nobody", "alice", "root")
+        ]
         assert [each.status_code for each in replies] == [401, 403, 200]
     with pytest.raises(TriptychError, match="admin"):
         await front.alice.clear_caches()
@@ -158,7 +163,7 @@ async def test_usage_is_counted_by_caller_and_model_and_no_key_is_logged(front, 
     caplog.set_level(logging.DEBUG, "triptych_gateway")
     usage = (await chat(front, "bob")).json()["usage"]
     await chat(front, "nobody")
-    keys.write_text(KEYS + 'key-of-dave\n')
+    keys.write_text(KEYS + "key-of-dave\n")
     metrics = (await front.http.get("/metrics", headers=key_of("root"))).text
     for kind in ("prompt", "completion"):
         labels = f'caller="bob",kind="{kind}",model="bobs"'

@@ -92,13 +92,22 @@ async def test_loads_at_once_all_count(front, options):
         assert [len((await each.status()).models) for each in clients[:2]] == [7, 7]
 
 
-async def test_only_an_admin_loads_and_only_from_the_allowed_folder(stack, saved, options, tmp_path):
+async def test_only_an_admin_loads_and_only_from_the_allowed_folder(
+    stack, saved, options, tmp_path
+):
     (tmp_path / "keys").write_text('[alice]\nkey = "a"\n')
     (options["allowed_lora_path"] / "link").symlink_to(saved["v1"].folder)
     async with beside(stack, api_keys=tmp_path / "keys", **options) as front:
-        for path, key in [("v1", "a"), ("link", "admin"), ("..", "admin"), (saved["v1"].folder, "admin")]:
+        for path, key in [
+            ("v1", "a"),
+            ("link", "admin"),
+            ("..", "admin"),
+            (saved["v1"].folder, "admin"),
+        ]:
             body = {"lora_name": "acme", "lora_path": str(path)}
-            reply = await front.http.post("/v1/load_lora_adapter", json=body, headers={"x-api-key": key})
+            reply = await front.http.post(
+                "/v1/load_lora_adapter", json=body, headers={"x-api-key": key}
+            )
             assert reply.status_code == 403
         async with failing("INVALID_ARGUMENT", "names the base model"):
             await front.client.load_lora_adapter(stack.model, "v1")

@@ -4,7 +4,17 @@ import os
 from pathlib import Path
 
 FLAGS = ["--backend=sglang", "--sglang-arg=attention_backend=torch_native"]
-NEEDED_MODELS = ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "glm_ocr", "paddleocr_vl")
+NEEDED_MODELS = (
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+    "qwen3_5",
+    "glm_ocr",
+    "paddleocr_vl",
+    "llama",
+    "qwen2",
+    "qwen3",
+)
 
 
 def python():

@@ -162,12 +162,19 @@ async def test_an_adapter(tiny, tmp_path, family):
         await check_parity(stack, adapter.reference)
 
 
-@pytest.mark.parametrize("family", ["smolvlm", "qwen3_vl", "internvl", "internvl_qwen2", "mistral3", "mistral3_mistral"])
+@pytest.mark.parametrize(
+    "family", ["smolvlm", "qwen3_vl", "internvl", "internvl_qwen2", "mistral3", "mistral3_mistral"]
+)
 async def test_adapters_by_request(tmp_path, family):
     model = published(family, tmp_path)
     adapters = save_several(model, tmp_path)
     async with (
         one_worker(model, tmp_path, "--enable-lora") as stack,
-        running_stack(model, running={"encoder": stack.encoder, "worker": stack.decode}, topology="e+pd", lora_modules=lora_modules(adapters)) as front,
+        running_stack(
+            model,
+            running={"encoder": stack.encoder, "worker": stack.decode},
+            topology="e+pd",
+            lora_modules=lora_modules(adapters),
+        ) as front,
     ):
         await assert_all_at_once(front, adapters)

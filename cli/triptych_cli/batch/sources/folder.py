@@ -15,7 +15,7 @@ from typing import IO
 from triptych.errors import InvalidRequest, TriptychError
 from triptych.media import pdf
 from triptych.media.sandbox.pool import ReaderPool
-from triptych_cli.batch.items import PAGE_MARK, BatchItem
+from triptych_cli.batch.items import CHAT_COMPLETIONS, PAGE_MARK, BatchItem
 from triptych_cli.batch.sources.pages import cut_page, list_pages, read_texts
 from triptych_cli.batch.sources.question import (
     HEAD_BYTES,
@@ -66,7 +66,8 @@ class FolderSource:
             name = _relative_name(path, base)
             if self._is_left_out(path) or not self._wants(path, name):
                 continue
-            item = BatchItem(name, name, path, name, wants_json=bool(self.question.schema))
+            route = self.question.route or CHAT_COMPLETIONS
+            item = BatchItem(name, name, path, name, route, wants_json=bool(self.question.schema))
             if not self._per_page:
                 yield item
                 continue

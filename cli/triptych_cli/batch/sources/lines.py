@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from triptych.errors import InvalidRequest
-from triptych_cli.batch.items import CHAT_COMPLETIONS, RESPONSES, BatchItem, BatchStopped
+from triptych_cli.batch.items import CHAT_COMPLETIONS, ROUTES, BatchItem, BatchStopped
 from triptych_cli.batch.upload import FileChanged, FileStamp, Upload
 
-ROUTES = (CHAT_COMPLETIONS, RESPONSES)
 BETWEEN_TOKENS = re.compile(r"[ \t\r\n]*[{:,][ \t\r\n]*")
 DECODER = json.JSONDecoder()
 
@@ -87,7 +86,7 @@ class LinesSource:
         if request.get("method", "POST") != "POST":
             return "its `method` must be POST"
         if request.get("url", CHAT_COMPLETIONS) not in ROUTES:
-            return f"its `url` must be {' or '.join(ROUTES)}"
+            return f"its `url` must be one of {', '.join(ROUTES)}"
         if request["body"].get("stream"):
             return "a batch cannot stream; leave out `stream`"
         if model and model not in self._served_models:

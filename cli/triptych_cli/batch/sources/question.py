@@ -1,4 +1,4 @@
-"""What is asked about each file, as the body of a chat completion."""
+"""What is asked about each file, as the body of a chat completion or of an embedding."""
 
 import json
 import mimetypes
@@ -57,6 +57,7 @@ class FileQuestion:
     model: str | None = None
     file_fields: dict[str, Any] | None = None  # other fields of a document's part
     more: dict[str, Any] | None = None  # other fields of the body
+    route: str | None = None  # if not that of chat completions
 
     def body(self, parts: list[ContentPart]) -> dict[str, Any]:
         prompt = self.prompt
@@ -66,19 +67,19 @@ class FileQuestion:
         content = [*parts, {"type": "text", "text": prompt}] if prompt else parts
         opening = [{"role": "system", "content": self.system}] if self.system else []
         output_format = {"type": "json_schema", "json_schema": {"schema": self.schema}}
-        return (
-            {
-                "max_tokens": self.max_tokens,
-                "temperature": self.temperature,
-                "seed": self.seed,
-                "mm_processor_kwargs": self.mm_processor_kwargs,
-                "skip_special_tokens": self.skip_special_tokens,
-                "response_format": output_format if self.schema else None,
-                "messages": [*opening, {"role": "user", "content": content}],
-            }
-            | ({"model": self.model} if self.model else {})
-            | (self.more or {})
-        )
+        body = {
+            "mm_processor_kwargs": self.mm_processor_kwargs,
+            "messages": [*opening, {"role": "user", "content": content}],
+        }
+        of_answers = {
+            "max_tokens": self.max_tokens,
+            "temperature": self.temperature,
+            "seed": self.seed,
+            "skip_special_tokens": self.skip_special_tokens,
+            "response_format": output_format if self.schema else None,
+        }
+        model = {"model": self.model} if self.model else {}
+        return {**({} if self.route else of_answers), **body, **model, **(self.more or {})}
 
     def trial_body(self) -> dict[str, Any]:
         """A request that is wrong only if every file's would be."""

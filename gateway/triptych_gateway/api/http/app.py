@@ -33,6 +33,7 @@ from triptych_gateway.api.http.rpc_routes import rpc_routes
 from triptych_gateway.api.openai import errors as openai_errors
 from triptych_gateway.api.openai.routes import openai_routes
 from triptych_gateway.api.openapi import FILE, describe, json_body
+from triptych_gateway.api.retrieval.routes import retrieval_routes
 from triptych_gateway.api.tokenize import vllm_routes
 from triptych_gateway.gateway import Gateway
 
@@ -62,7 +63,7 @@ def create_app(gateway: Gateway, settings: FrontSettings) -> ASGIApp:
             allow_private_network=True,
             expose_headers=["retry-after", "x-should-retry", *ID_HEADERS],
         )
-    for routes in (openai_routes, anthropic_routes, vllm_routes, adapter_routes):
+    for routes in (openai_routes, anthropic_routes, vllm_routes, adapter_routes, retrieval_routes):
         app.include_router(routes(gateway, bodies), dependencies=guarded)
     app.include_router(rpc_routes(GatewayService(gateway), bodies, settings), dependencies=guarded)
     app.include_router(page_routes())

@@ -12,6 +12,11 @@ from triptych.errors import NotFound
 from triptych_gateway.api.body_reader import BodyReader
 from triptych_gateway.api.openai.chat_request import ChatRequest, read_chat_request
 from triptych_gateway.api.openai.chat_response import ChatResponse
+from triptych_gateway.api.openai.completion_request import (
+    CompletionRequest,
+    read_completion_request,
+)
+from triptych_gateway.api.openai.completion_response import CompletionResponse
 from triptych_gateway.api.openai.errors import error_response
 from triptych_gateway.api.openai.responses.recent_items import RecentItems
 from triptych_gateway.api.openai.responses.reply import ResponsesReply
@@ -31,6 +36,13 @@ def openai_routes(gateway: Gateway, bodies: BodyReader) -> APIRouter:
         chat, generation = await bodies.read(request, read_chat_request)
         model_name = chat.model or gateway.models.default_name
         return ChatResponse(chat, model_name, gateway.generate(generation))
+
+    @routes.post("/v1/completions", openapi_extra=json_body(CompletionRequest), responses=STREAM)
+    async def completions(request: Request) -> Response:
+        options, generations = await bodies.read(request, read_completion_request)
+        model_name = options.model or gateway.models.default_name
+        answers = gateway.generate(*generations)
+        return CompletionResponse(options, model_name, answers, gateway.detokenizer.bytes_of)
 
     @routes.post("/v1/responses", openapi_extra=json_body(ResponsesRequest), responses=STREAM)
     async def responses(request: Request) -> Response:

@@ -14,6 +14,7 @@ from triptych import v1 as pb
 from triptych.protocol.names import finish_name
 from triptych_gateway.api.answer_response import timings_json
 from triptych_gateway.api.openai import chat_json
+from triptych_gateway.api.stoppable import dump_json
 
 CHUNK_BYTES = 2**20
 
@@ -62,7 +63,7 @@ class WholeCompletion:
         if self._with_logprobs:
             for token in response.tokens:
                 separator = b"," if choice.logprobs else b""
-                choice.logprobs += separator + _dump(chat_json.token_logprobs(token))
+                choice.logprobs += separator + dump_json(chat_json.token_logprobs(token))
 
     async def send(self, send: Send) -> None:
         pieces = list(self._pieces())
@@ -90,14 +91,10 @@ class WholeCompletion:
                 yield from (b'"logprobs":{"content":[', choice.logprobs, b"]}}")
             else:
                 yield b'"logprobs":null}'
-        usage, timings = _dump(chat_json.usage(self._last)), _dump(timings_json(self._last))
+        usage, timings = dump_json(chat_json.usage(self._last)), dump_json(timings_json(self._last))
         yield b'],"usage":%b,"timings":%b}' % (usage, timings)
 
 
 def _open_object(fields: dict[str, Any]) -> bytes:
     """A JSON object's beginning, to which more fields can be added."""
-    return _dump(fields).removesuffix(b"}") + b","
-
-
-def _dump(value: object) -> bytes:
-    return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
+    return dump_json(fields).removesuffix(b"}") + b","

@@ -81,13 +81,13 @@ class Recovery:
         while unfinished := [answer for answer in request.answers if not answer.finish_reason]:
             with span("await workers"):
                 placement = await self._router.place(prompt, needs, budget.failures)
-            request.stats.model = placement.group.decode_info.model
+            request.stats.model = placement.group.leader.model
             try:
                 await run_stages(Attempt(request, unfinished, placement, is_first, budget.reset))
             except TriptychError as error:
                 has_begun = any(answer.token_ids for answer in request.answers)
                 if has_begun:
-                    needs = replace(needs, model=placement.group.decode_info.model)
+                    needs = replace(needs, model=placement.group.leader.model)
                 request.stats.record_failed_attempt()
                 with span("await workers"):
                     await budget.wait_or_raise(error, placement.workers, has_begun)

@@ -19,7 +19,7 @@ class Qwen35(Qwen25Vl):
 
     @property
     def layer_caches(self) -> list[LayerCache]:
-        text = self.config.text_config
+        text = self.text_config
         key_width = text.linear_num_key_heads * text.linear_key_head_dim
         value_width = text.linear_num_value_heads * text.linear_value_head_dim
         by_type: dict[str, LayerCache] = {

@@ -67,7 +67,7 @@ class LoraFitter:
 
     def _is_of_encoders(self, stored: str, name: str) -> bool:
         """The gateway has decided this by the stored name, and keyed the embeddings by it."""
-        in_decoder = name.startswith(f"model.{self._family.language_module}.")
+        in_decoder = name.startswith(f"{self._family.language_path}.")
         if name not in self._modules and name not in self._names.parameters:
             raise ValueError(f"its {stored} fits no layer. Was it trained on this model?")
         if is_of_encoders(stored) and self._family.is_of_an_encoder(name):

@@ -68,6 +68,7 @@ class NativeRunner:
         tokens = len(batch.token_ids)
         partial_starts = [0, *accumulate(_partial_counts(batch))]
         logits = torch.empty(len(batch.logit_indices), self._model.head.outputs)
+        rows = max(tokens, len(logits))  # a token may give logits twice
         step = structures.StepStruct(
             **layer_inputs._asdict(),
             slots=batch.slot_mapping,
@@ -76,8 +77,8 @@ class NativeRunner:
             context_ends=batch.context_ends,
             image_indices=batch.image_indices,
             logit_indices=batch.logit_indices,
-            narrow=torch.empty(tokens, self._narrow),
-            prepared=scratch_for(tokens, self._narrow),
+            narrow=torch.empty(rows, self._narrow),
+            prepared=scratch_for(rows, self._narrow),
             wide=torch.empty(tokens, self._wide),
             partials=torch.empty(partial_starts[-1], *self._partials_shape),
             partial_starts=indices_on(logits.device, partial_starts),

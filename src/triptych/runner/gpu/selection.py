@@ -45,7 +45,7 @@ def gpu_runner(
     if inputs.layout.state:
         add("recurrent kernels", _with_recurrent_kernels)
     add("compiled layers", partial(_with_compiled_layers, most_tokens))
-    vocabulary = inputs.model.config.text_config.vocab_size
+    vocabulary = inputs.family.text_config.vocab_size
     paths.attempt("compiled top-p", lambda: compile_top_p(vocabulary, inputs.cache.device))
     if not has_kernel:  # plain attention reads the contexts' lengths on the host
         return runner

@@ -95,7 +95,9 @@ def draw(
 
     reported: tuple[Tensor, ...] = ()
     if logprobs is not None:
-        reported = _report(logprobs, token_ids.index_select(0, asking), max(alternatives.values()))
+        reported = report_logprobs(
+            logprobs, token_ids.index_select(0, asking), max(alternatives.values())
+        )
     return DeviceSamples(token_ids, is_finite, errors, alternatives, reported)
 
 
@@ -113,7 +115,7 @@ def _best(scores: Tensor) -> Tensor:
     )
 
 
-def _report(logprobs: Tensor, chosen: Tensor, alternatives: int) -> tuple[Tensor, Tensor]:
+def report_logprobs(logprobs: Tensor, chosen: Tensor, alternatives: int) -> tuple[Tensor, Tensor]:
     """The ids and log probabilities of each chosen token, and then of the likeliest."""
     likeliest = logprobs.topk(min(alternatives, logprobs.shape[1])).indices
     token_ids = torch.cat((chosen[:, None], likeliest), dim=1)

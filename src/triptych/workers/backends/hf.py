@@ -20,6 +20,7 @@ from triptych.protocol.ranges import positions_of
 from triptych.runner.executor import DeviceExecutor
 from triptych.runner.hf import ATTENTION
 from triptych.runner.interface import Runner, RunnerInputs
+from triptych.runner.prompt_readers import PooledOutputs, PromptLogprobs
 from triptych.runner.sampling.transcript import Token
 from triptych.settings import LanguageSettings
 from triptych.telemetry.requests import current_request
@@ -61,6 +62,7 @@ class HfBackend:
             checkpoint.family,
             embeddings=embeddings,
             most_adapters=settings.max_loras,
+            task=checkpoint.task,
         )
         kv, runner = await KvPoolBuilder(worker, settings, layout, step_tokens, inputs_for).build()
         inputs = inputs_for(kv.rows.view(-1, *layout.block_shape))
@@ -145,6 +147,8 @@ class HfBackend:
         return self._backlog.measure(load)
 
     def match_prefix(self, prompt: pb.Prompt) -> int:
+        if (pooling := self._checkpoint.pooling) and pooling.is_mean:
+            return 0
         keys = block_keys(prompt, self._block_size)
         return find_prefix(self._kv.allocator, self._layout, keys, prompt.token_ids).tokens
 
@@ -160,28 +164,59 @@ class HfBackend:
     ) -> pb.PrefillResponse:
         if rendezvous is not None:
             raise InvalidRequest("the HF back end hands off by ticket, not by rendezvous")
+        sequence, scores = self._new_sequence(job, prefill_only=True), None
+        if job.scores_prompt:
+            scores = PromptLogprobs(list(job.prompt.token_ids), job.sampling.prompt_logprobs)
+        sequence.reader = scores
+        async with AsyncExitStack() as held:
+            response = await self._read_prompt(job, sequence, segments, held)
+            job.prompt_tokens.extend(scores.result() if scores else ())
+            if not response.token.finish_reason:
+                response.handoff.ticket.CopyFrom(self._issue_ticket(job, sequence, holder_id))
+        return response
+
+    async def pool(self, job: GenerationJob, segments: abc.Sequence[pb.Segment]) -> pb.PoolResponse:
+        pooling = self._checkpoint.pooling
+        assert pooling
+        sequence = self._new_sequence(job, prefill_only=True)
+        sequence.reader = outputs = PooledOutputs(pooling.is_mean)
+        async with AsyncExitStack() as held:
+            read = await self._read_prompt(job, sequence, segments, held)
+        values = outputs.result()
+        return pb.PoolResponse(
+            values=[values[0] - values[1]] if pooling.score_token_ids else values,
+            cached_tokens=read.cached_tokens,
+            work_seconds=read.work_seconds,
+        )
+
+    async def _read_prompt(
+        self,
+        job: GenerationJob,
+        sequence: Sequence,
+        segments: abc.Sequence[pb.Segment],
+        held: AsyncExitStack,
+    ) -> pb.PrefillResponse:
+        """The sequence keeps its rows until `held` is closed."""
         if self._inbox is None:
             raise Mismatch("this worker cannot prefill")
         self._inbox.check(segments)
-        sequence = self._new_sequence(job, prefill_only=True)
-        async with AsyncExitStack() as held:
-            is_pending = any(segment.ticket.embedding.pending for segment in segments)
-            if is_pending and not self._early_starts.try_take(len(sequence), held):
-                await self._inbox.wait_for(segments)
-            # KV blocks before embedding rows, always: whoever holds embedding rows can then
-            # finish and give them back.
-            await held.enter_async_context(self._engine.admit(sequence))
-            cached_tokens = sequence.computed
-            needed = needed_after(cached_tokens, job.prompt, segments)
-            await self._receive_embeddings(self._inbox, sequence, needed, held)
-            work_beside_encoders = sequence.work.seconds if is_pending else 0
-            with span("run prefill", _span_attributes(sequence, cached_tokens)):
-                [[token]] = [tokens async for tokens in self._engine.generate(sequence)]
-            response = pb.PrefillResponse(token=token_message(token), cached_tokens=cached_tokens)
-            response.work_seconds = sequence.work.seconds - work_beside_encoders
-            if not token.finish:
-                response.handoff.ticket.CopyFrom(self._issue_ticket(job, sequence, holder_id))
-        return response
+        is_pending = any(segment.ticket.embedding.pending for segment in segments)
+        if is_pending and not self._early_starts.try_take(len(sequence), held):
+            await self._inbox.wait_for(segments)
+        # KV blocks before embedding rows, always: whoever holds embedding rows can then finish and
+        # give them back.
+        await held.enter_async_context(self._engine.admit(sequence))
+        cached_tokens = sequence.computed
+        needed = needed_after(cached_tokens, job.prompt, segments)
+        await self._receive_embeddings(self._inbox, sequence, needed, held)
+        work_beside_encoders = sequence.work.seconds if is_pending else 0
+        with span("run prefill", _span_attributes(sequence, cached_tokens)):
+            [[token]] = [tokens async for tokens in self._engine.generate(sequence)]
+        return pb.PrefillResponse(
+            token=token_message(token),
+            cached_tokens=cached_tokens,
+            work_seconds=sequence.work.seconds - work_beside_encoders,
+        )
 
     async def decode(
         self, job: GenerationJob, handoff: pb.KvHandoff, divert: Divert | None = None

@@ -2,14 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from triptych import v1 as pb
 from triptych.errors import InvalidRequest
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.prompt_check import check_prompt
-from triptych.protocol.prompts import check_token_ids
+from triptych.protocol.prompts import check_can_score, check_prompt_fits, check_token_ids
 from triptych.protocol.sampling import complete_sampling, read_sampling
 from triptych.runner.sampling.transcript import FinishReason, ReasoningBudget, Token, Transcript
 from triptych.settings import Limits
@@ -34,6 +34,11 @@ class GenerationJob:
     generated: list[int]
     sampling: pb.Sampling  # with every default filled in
     transcript: Transcript  # grows as the back end generates
+    prompt_tokens: list[Token] = field(default_factory=list)  # filled in, if `scores_prompt`
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.sampling.HasField("prompt_logprobs") and not self.generated
 
     @classmethod
     async def read(
@@ -51,6 +56,7 @@ class GenerationJob:
                 request.sampling, checkpoint, len(prompt.token_ids), context_tokens, limits
             )
             check_prompt(prompt, checkpoint)
+            check_can_score(prompt, sampling)
             if len(generated) >= sampling.max_tokens:
                 raise InvalidRequest("generated_token_ids has already reached max_tokens")
             check_token_ids(generated, checkpoint.vocabulary_size)
@@ -62,9 +68,23 @@ class GenerationJob:
                 job.transcript.grammar.allowed()  # raises on a fault in the format or the answer
             return job
 
+        if checkpoint.pooling:
+            raise InvalidRequest("this is a pooling model, which writes no answers; call Pool")
         current_request().caller_name = request.prompt.caller
         with current_request().work.running():
             return await asyncio.to_thread(checked)
+
+    @classmethod
+    def for_pooling(
+        cls, prompt: pb.Prompt, checkpoint: Checkpoint, context_tokens: int
+    ) -> "GenerationJob":
+        """Its one token means nothing. Drawing it ends the job, and finds values that overflow."""
+        if not checkpoint.pooling:
+            raise InvalidRequest("this model generates; to pool it, give --runner pooling")
+        check_prompt_fits(len(prompt.token_ids), context_tokens)
+        check_prompt(prompt, checkpoint)
+        sampling = pb.Sampling(max_tokens=1, seed=0, temperature=0)
+        return cls.from_checked(prompt, [], sampling, None, checkpoint)
 
     @classmethod
     def from_checked(
@@ -138,6 +158,9 @@ class Backend(Protocol):
 
         `segments` fill the prompt's placeholders in order, except for whole images left out.
         """
+
+    async def pool(self, job: GenerationJob, segments: Sequence[pb.Segment]) -> pb.PoolResponse:
+        """Read the prompt of a pooling model, with `segments` as in `prefill`."""
 
     def decode(
         self, job: GenerationJob, handoff: pb.KvHandoff, divert: Divert | None = None

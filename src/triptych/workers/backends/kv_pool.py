@@ -89,7 +89,7 @@ class KvPoolBuilder:
         lengths = [*[1] * (self._settings.max_batch_size - 1), self._step_tokens]
         axes = inputs.family.position_axes
         sequences = [trial_sequence([0] * length, axes, self._layout, rows) for length in lengths]
-        for sequence in sequences:
+        for sequence in sequences if inputs.task == "generate" else ():
             sequence.transcript.sampling = TRIAL_SAMPLING
         chunks = [Chunk(sequence, 0, len(sequence)) for sequence in sequences]
         try:

@@ -43,6 +43,6 @@ def warm_up_runner(runner: Runner, inputs: RunnerInputs) -> None:
     sequence = trial_sequence([0] * (PROMPT_TOKENS + 1), inputs.family.position_axes, layout, rows)
     tables = BlockTables(layout, cache.device)
     steps = [(0, PROMPT_TOKENS, GREEDY), (PROMPT_TOKENS, PROMPT_TOKENS + 1, EVERY_OPTION)]
-    for start, end, sampling in steps:
+    for start, end, sampling in steps if inputs.task == "generate" else steps[:1]:
         sequence.transcript.sampling = sampling
         sample(runner(pack([Chunk(sequence, start, end)], tables)), [sequence.transcript])

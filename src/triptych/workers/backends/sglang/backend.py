@@ -14,6 +14,8 @@ from triptych import v1 as pb
 from triptych.errors import InvalidRequest, Mismatch, Unavailable
 from triptych.models.digests import whole_fingerprint
 from triptych.models.loading import load_skeleton
+from triptych.models.weights.lora import LoraAdapter
+from triptych.workers.backends.sglang.prompt_outputs import pooled_values, pooling_options
 from triptych.protocol.names import stage_name
 from triptych.protocol.prompts import prompt_digest
 from triptych.protocol.scopes import kv_scope
@@ -64,7 +66,7 @@ class SglangBackend:
         self._backlog = EngineBacklog()
         self._rendezvous = None
         self._local_rendezvous = LocalRendezvous() if len(worker.roles) > 1 else None
-        arguments = _engine_arguments(worker, settings)
+        arguments = _engine_arguments(worker, settings, self._skeleton)
         arguments |= pool_arguments(worker.checkpoint, worker.device, settings, options)
         arguments |= lora_arguments(settings, worker.device.is_gpu)
         if isinstance(settings, PrefillSettings):
@@ -122,22 +124,14 @@ class SglangBackend:
         rendezvous: pb.Rendezvous | None,
         holder_id: str,
     ) -> pb.PrefillResponse:
-        if self._inbox is None or self._rendezvous is None:
+        if self._rendezvous is None:
             raise Mismatch("this worker cannot prefill")
         own = self._rendezvous.host, self._rendezvous.port
         if rendezvous is None or (rendezvous.host, rendezvous.port) != own:
             raise InvalidRequest(
                 f"the SGLang back end needs a rendezvous at this worker's {join_address(*own)}"
             )
-        self._inbox.check(segments)
-        needed_after(0, job.prompt, segments)  # raises if an image has no embeddings
-        await self._inbox.wait_for(segments)
-        # Copied out at once: embedding rows held while waiting for decode could deadlock the two
-        # stages.
-        pool = self._inbox.pool
-        async with self._inbox.reserve_rows(segments) as rows:
-            await self._inbox.fill(rows, segments)
-            embeddings = await self._worker.device.run(lambda: pool.rows[rows].cpu())
+        embeddings = await self._receive_embeddings(job, segments)
         with span("run prefill", {"triptych.tokens": len(job.prompt.token_ids)}):
             stream = self._generate(job, rendezvous, embeddings)
             if self._local_rendezvous:
@@ -153,6 +147,35 @@ class SglangBackend:
             cached_tokens=cached_tokens,
             work_seconds=current_request().work.seconds,
         )
+
+    async def pool(self, job: GenerationJob, segments: Sequence[pb.Segment]) -> pb.PoolResponse:
+        pooling = self._worker.checkpoint.pooling
+        assert pooling
+        embeddings = await self._receive_embeddings(job, segments)
+        adapter = self._worker.adapters.find(job.prompt.adapter)  # held until it has been read
+        with span("run prefill", {"triptych.tokens": len(job.prompt.token_ids)}):
+            inputs = self._inputs(job, embeddings, adapter) | pooling_options(pooling)
+            meta_info = await self._engine.read(job, **inputs)
+        return pb.PoolResponse(
+            values=pooled_values(pooling, meta_info),
+            cached_tokens=meta_info.get("cached_tokens", 0),
+            work_seconds=current_request().work.seconds,
+        )
+
+    async def _receive_embeddings(
+        self, job: GenerationJob, segments: Sequence[pb.Segment]
+    ) -> Tensor:
+        if self._inbox is None:
+            raise Mismatch("this worker cannot prefill")
+        self._inbox.check(segments)
+        needed_after(0, job.prompt, segments)  # raises if an image has no embeddings
+        await self._inbox.wait_for(segments)
+        # Copied out at once: embedding rows held while waiting for decode could deadlock the two
+        # stages.
+        pool = self._inbox.pool
+        async with self._inbox.reserve_rows(segments) as rows:
+            await self._inbox.fill(rows, segments)
+            return await self._worker.device.run(lambda: pool.rows[rows].cpu())
 
     async def decode(
         self, job: GenerationJob, handoff: pb.KvHandoff, divert: Divert | None = None
@@ -200,17 +223,22 @@ class SglangBackend:
             "bootstrap_room": self._rendezvous_id(job, rendezvous),
         }
         adapter = self._worker.adapters.find(job.prompt.adapter)  # held until the stream ends
-        stream = self._engine.generate(
-            job,
-            prefill_address,
-            image_data=image_data(job, embeddings, self._worker.checkpoint.family, self._skeleton),
-            cache_salt=kv_scope(job.prompt).hex() or None,
-            lora_path=self._adapters.names.get(adapter) if adapter else None,
-            **({} if self._local_rendezvous else bootstrap),
+        inputs = self._inputs(job, embeddings, adapter) | (
+            {} if self._local_rendezvous else bootstrap
         )
-        async with aclosing(stream):
+        async with aclosing(self._engine.generate(job, prefill_address, **inputs)) as stream:
             async for output in stream:
                 yield output
+
+    def _inputs(
+        self, job: GenerationJob, embeddings: Tensor | None, adapter: LoraAdapter | None
+    ) -> dict[str, Any]:
+        family = self._worker.checkpoint.family
+        return {
+            "image_data": image_data(job, embeddings, family, self._skeleton),
+            "cache_salt": kv_scope(job.prompt).hex() or None,
+            "lora_path": self._adapters.names.get(adapter) if adapter else None,
+        }
 
     def _rendezvous_id(self, job: GenerationJob, rendezvous: pb.Rendezvous) -> int:
         """The number under which a prefill call and a decode call find each other.
@@ -238,16 +266,18 @@ async def _check_reachable(rendezvous: pb.Rendezvous) -> None:
     connection.close()
 
 
-def _engine_arguments(worker: Worker, settings: LanguageSettings) -> dict[str, Any]:
+def _engine_arguments(worker: Worker, settings: LanguageSettings, skeleton: Any) -> dict[str, Any]:
     device, checkpoint = worker.device, worker.checkpoint
+    hands_off = len(worker.roles) == 1 and not checkpoint.pooling
     return FIXED | {
         "model_path": str(checkpoint.weights_folder),
-        "json_model_override_args": json.dumps(config_overrides(checkpoint)),
+        "json_model_override_args": json.dumps(config_overrides(checkpoint, skeleton)),
         "dtype": str(device.dtype).removeprefix("torch."),
         "device": device.torch.type,
         "base_gpu_id": device.torch.index or 0,
         "host": settings.host,
-        "disaggregation_mode": stage_name(worker.roles[0]) if len(worker.roles) == 1 else "null",
+        "disaggregation_mode": stage_name(worker.roles[0]) if hands_off else "null",
+        "return_hidden_states_mode": "last" if checkpoint.task == "embed" else None,
         "disaggregation_decode_retraction_backup": "cpu_tensor",
         "context_length": checkpoint.context_tokens + context_margin(settings.block_size),
         "max_running_requests": settings.max_batch_size,

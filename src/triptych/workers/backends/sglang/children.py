@@ -5,13 +5,19 @@ import signal
 import threading
 from typing import Any, NoReturn
 
+from triptych.settings import RunnerChoice
 from triptych.workers.backends.sglang.patches.late_writes import guard_against_late_writes
 from triptych.workers.backends.sglang.patches.redial import redial_after_failed_writes
 from triptych.workers.lifetime import die_with_parent, exit_now
 
 
 def run_scheduler(
-    model: str, commit: str | None, server_args: Any, *arguments: Any, **options: Any
+    model: str,
+    commit: str | None,
+    runner: RunnerChoice,
+    server_args: Any,
+    *arguments: Any,
+    **options: Any,
 ) -> None:
     _follow_the_worker()
     from sglang.srt.managers.scheduler import run_scheduler_process
@@ -22,7 +28,7 @@ def run_scheduler(
     from triptych.workers.backends.sglang.sampler import SampledAnswer
 
     families.import_all()
-    SampledAnswer.checkpoint = checkpoint = Checkpoint(model, commit)
+    SampledAnswer.checkpoint = checkpoint = Checkpoint(model, commit, runner=runner)
     checkpoint.vocabulary  # noqa: B018 (built now, or the first request would wait seconds)
     load_only_the_language_model(checkpoint, server_args.model_path)
     guard_against_late_writes()

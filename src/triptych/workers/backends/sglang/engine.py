@@ -20,6 +20,8 @@ from sglang.srt.managers import tokenizer_manager
 from triptych.errors import InvalidRequest, StartupError, TriptychError, Unavailable
 from triptych.models.checkpoint import Checkpoint
 from triptych.runner.sampling.transcript import Token, Transcript
+from triptych.settings import RunnerChoice
+from triptych.workers.backends.sglang.prompt_outputs import PROMPT_LOGPROBS, scored_tokens
 from triptych.telemetry.requests import current_request
 from triptych.telemetry.work import WorkClock
 from triptych.workers.backends.interface import GenerationJob
@@ -57,7 +59,8 @@ class SglangEngine:
 
     def __init__(self, checkpoint: Checkpoint, arguments: dict[str, Any]) -> None:
         self._died = asyncio.Event()
-        scheduler = partial(run_scheduler, checkpoint.name, checkpoint.commit)
+        runner: RunnerChoice = "pooling" if checkpoint.pooling else "generate"
+        scheduler = partial(run_scheduler, checkpoint.name, checkpoint.commit, runner)
         _PatchedEngine.run_scheduler_process_func = staticmethod(scheduler)
         try:
             wrap(tokenizer_manager, "get_mm_processor", lambda *_, **__: ReadyProcessor())
@@ -129,19 +132,11 @@ class SglangEngine:
         """
         transcript = job.transcript
         options = sampler.generation_options(job)
-        outputs = await self._engine.async_generate(
-            rid=secrets.token_hex(16),  # of one length, because aborts match by prefix
-            input_ids=list(transcript.token_ids),
-            stream=True,
-            **options,
-            **inputs,
-        )
+        if scores_prompt := job.scores_prompt and not prefill_address:
+            options |= PROMPT_LOGPROBS | {"top_logprobs_num": job.sampling.prompt_logprobs}
         input_length, preemptions = len(transcript), 0
-        async with aclosing(outputs):
-            with self._reading_prompt() as work:
-                output = await anext(outputs, None)
-            if output and (began := output["meta_info"].get("forward_entry_time")):
-                work.add(max(0, time.time() - began))
+        async with aclosing(await self._start(job, options | inputs)) as outputs:
+            output = await self._first_of(outputs)
             while output:
                 meta_info = output["meta_info"]
                 counted, preemptions = preemptions, meta_info.get("num_retractions", preemptions)
@@ -152,6 +147,8 @@ class SglangEngine:
                     # On either side, the first token comes only once the KV has been handed off.
                     in_handoff = self.hands_off and not received
                     raise _abort_error(finish_reason, in_handoff, prefill_address)
+                if scores_prompt and not received:
+                    job.prompt_tokens[:] = scored_tokens(job, meta_info)
                 tokens, error = _append_new_tokens(transcript, output, received, made_up_tokens)
                 if tokens:
                     yield tokens, meta_info.get("cached_tokens", 0)
@@ -161,6 +158,33 @@ class SglangEngine:
                     return
                 output = await anext(outputs, None)
         raise TriptychError(f"SGLang ended the answer after {transcript.generated} tokens")
+
+    async def read(self, job: GenerationJob, **inputs: Any) -> dict[str, Any]:
+        """Have a prompt read and not answered, and return what SGLang says of it."""
+        options = {"sampling_params": {"temperature": 0, "max_new_tokens": 0}}
+        async with aclosing(await self._start(job, options | inputs)) as outputs:
+            if not (output := await self._first_of(outputs)):
+                raise TriptychError("SGLang said nothing of the prompt")
+        meta_info: dict[str, Any] = output["meta_info"]
+        if (finish_reason := meta_info["finish_reason"]) and finish_reason["type"] == "abort":
+            raise _abort_error(finish_reason, in_handoff=False, prefill_address="")
+        return meta_info
+
+    async def _start(self, job: GenerationJob, options: dict[str, Any]) -> AsyncGenerator[Any]:
+        outputs: AsyncGenerator[Any] = await self._engine.async_generate(
+            rid=secrets.token_hex(16),  # of one length, because aborts match by prefix
+            input_ids=list(job.transcript.token_ids),
+            stream=True,
+            **options,
+        )
+        return outputs
+
+    async def _first_of(self, outputs: AsyncGenerator[Any]) -> Any:
+        with self._reading_prompt() as work:
+            output = await anext(outputs, None)
+        if output and (began := output["meta_info"].get("forward_entry_time")):
+            work.add(max(0, time.time() - began))
+        return output
 
     @contextmanager
     def _reading_prompt(self) -> Iterator[WorkClock]:

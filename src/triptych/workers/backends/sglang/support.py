@@ -18,16 +18,20 @@ def check_runs_on_sglang(checkpoint: Checkpoint, with_adapters: bool = False) ->
 
 def sglang_problem(checkpoint: Checkpoint, with_adapters: bool = False) -> str:
     """Why SGLang may not serve a checkpoint, by its config; empty if it may."""
-    family, text = checkpoint.family, checkpoint.config.text_config
+    family, text = checkpoint.family, checkpoint.family.text_config
     layout = family.cache_layout(1, 2)
     has_experts = bool(getattr(text, "num_experts", None))
     if not (family.runs_on_sglang or _is_plain(checkpoint)):
         return f"it has not been compared with transformers on {family.title}"
     if with_adapters and text.model_type not in LORA_ON_SGLANG:
         return f"its adapters by request have not been compared with peft on {family.title}"
+    if checkpoint.pooling and checkpoint.pooling.is_mean:
+        return "it would lose part of the mean of a prompt that it reads in chunks"
+    if checkpoint.adapter and checkpoint.pooling:
+        return "an adapter is not merged into a pooling model for it"
     if checkpoint.adapter and has_experts:
         return "an adapter is not merged into experts for it"
-    if checkpoint.quantisation and _is_plain(checkpoint):
+    if checkpoint.quantisation and _is_plain(checkpoint) and family.encoder_classes:
         return f"it cannot tell which of {family.title}'s layers are quantised"
     if layout.bidirectional_tokens:
         return (
@@ -48,12 +52,14 @@ def sglang_problem(checkpoint: Checkpoint, with_adapters: bool = False) -> str:
     return ""
 
 
-def config_overrides(checkpoint: Checkpoint) -> dict[str, Any]:
+def config_overrides(checkpoint: Checkpoint, skeleton: Any) -> dict[str, Any]:
     """Tell SGLang what it would not read, or read otherwise than transformers does."""
-    rope = checkpoint.config.text_config.rope_parameters
+    rope = checkpoint.family.text_config.rope_parameters
     tying = {"tie_word_embeddings": not stores_its_head(checkpoint)}
     text: dict[str, Any] = tying | checkpoint.family.sglang_config
     text["partial_rotary_factor"] = rope.get("partial_rotary_factor", 1.0)
+    if not checkpoint.family.encoder_classes:  # it would take a bare model for its own embedder
+        return tying | {"architectures": [type(skeleton).__name__]}
     if _is_plain(checkpoint):
         if rope["rope_type"] == "dynamic":  # in transformers it begins only past the context
             text["rope_parameters"] = {"rope_type": "default", "rope_theta": rope["rope_theta"]}
@@ -72,7 +78,7 @@ def stores_its_head(checkpoint: Checkpoint) -> bool:
 
 
 def _is_plain(checkpoint: Checkpoint) -> bool:
-    return checkpoint.config.text_config.model_type in PLAIN_DECODERS
+    return checkpoint.family.text_config.model_type in PLAIN_DECODERS
 
 
 def _has_window(text: Any) -> bool:
@@ -83,7 +89,7 @@ def _has_window(text: Any) -> bool:
 
 
 def _uncompared_rope(checkpoint: Checkpoint) -> str:
-    text = checkpoint.config.text_config
+    text = checkpoint.family.text_config
     rope: str = text.rope_parameters.get("rope_type", "default")  # Gemma's are by type of layer
     is_compared = rope in ("default", "dynamic", SCALED_ROPE_ON_SGLANG.get(text.model_type))
     return "" if is_compared else rope

@@ -61,6 +61,8 @@ class EngineWarmUp:
         await self._engine.clear_cache()
 
     def _with_image(self, text: list[int]) -> pb.Prompt:
+        if not self._checkpoint.family.encoders:
+            return pb.Prompt(token_ids=text)
         images = self._checkpoint.family.images
         image = images.expand(IMAGE_SIDE, IMAGE_SIDE, low_detail=True)
         at = [at for at, each in enumerate(image.token_ids) if each == images.token_id]

@@ -25,7 +25,8 @@ def check_weights_are_whole(checkpoint: Checkpoint, skeleton: Any) -> None:
         if "scale" not in name.rpartition(".")[2] or names.of_weight(name) in names.parameters:
             by_parameter[_parameter_of(name, names)].append(tensor)
     for name, parameter in skeleton.named_parameters():
-        if checkpoint.family.is_of_an_encoder(name):
+        is_unused_head = checkpoint.task == "embed" and name.startswith("lm_head.")
+        if is_unused_head or checkpoint.family.is_of_an_encoder(name):
             continue
         if problem := _shortfall(by_parameter[name], parameter.numel()):
             raise StartupError(f"{checkpoint.name} lacks {problem} {name}")

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from triptych.errors import StartupError
 from triptych.models.checkpoint import Checkpoint
+from triptych.models.families.registry import architecture_of
 from triptych.models.loading import load_language_model, load_skeleton
 from triptych.models.weights.names import WeightNames
 from triptych.workers.backends.sglang.patches import wrap
@@ -54,16 +55,16 @@ def language_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
     """From the files that transformers reads. SGLang would add any others in the folder."""
     names = WeightNames(load_skeleton(checkpoint))
     merged = _merged_weights(checkpoint) if checkpoint.adapter else {}
+    is_bare = architecture_of(checkpoint.config).endswith("Model")
     for path in checkpoint.weight_files:
         with safe_open(path, "pt") as file:
             for stored in file.offset_keys():
                 if checkpoint.family.is_of_an_encoder(name := names.of_weight(stored)):
                     continue
                 tensor = merged[name] if name in merged else file.get_tensor(stored)
-                yield (
-                    stored,
-                    tensor.mT if names.was_saved_untransposed(stored, tensor.shape) else tensor,
-                )
+                tensor = tensor.mT if names.was_saved_untransposed(stored, tensor.shape) else tensor
+                # An embedding model is often saved bare, without the prefix that SGLang expects.
+                yield name if name == f"model.{stored}" and is_bare else stored, tensor
 
 
 def _merged_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:

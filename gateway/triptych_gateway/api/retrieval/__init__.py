@@ -1,0 +1,1 @@
+"""OpenAI's embeddings, Cohere's rerank and vLLM's score."""
