@@ -8,15 +8,15 @@ import pytest
 import torch
 import transformers as hf
 
-from tests.support.builders import gemma4, internvl, llava, mistral3, ocr, qwen, smolvlm
+from tests.support.builders import gemma4, internvl, llava, mistral3, ocr, qwen, smolvlm, text
 
 WITH_EXPERTS = ["qwen3_vl_moe", "qwen3_5_moe", "gemma4_moe", "deepseek_ocr2"]
 
 
 def build(family, folder, seed=0):
     torch.manual_seed(seed)
-    processor, config = (BUILDERS | VARIANTS | SHALLOW)[family](family)
-    model = hf.AutoModelForImageTextToText.from_config(config)
+    processor, config = (BUILDERS | VARIANTS | SHALLOW | TEXT_ONLY)[family](family)
+    model = auto_class(config).from_config(config)
     for name, weight in model.named_parameters():
         if name.endswith("proj.bias"):
             weight.data.normal_(std=0.2)
@@ -24,7 +24,8 @@ def build(family, folder, seed=0):
             weight.data.normal_(std=0.2)
         if name.endswith("A_log"):  # as initialised, a recurrent state forgets within a few tokens
             weight.data.uniform_(-6, -1)
-    model.generation_config = hf.GenerationConfig(eos_token_id=processor.tokenizer.eos_token_id)
+    tokenizer = getattr(processor, "tokenizer", processor)
+    model.generation_config = hf.GenerationConfig(eos_token_id=tokenizer.eos_token_id)
     if family == "qwen2_5_vl":  # as published
         model.generation_config.repetition_penalty = 1.05
         model.to(torch.bfloat16)
@@ -33,6 +34,11 @@ def build(family, folder, seed=0):
     if family in PUBLISHED_LAYOUTS:
         PUBLISHED_LAYOUTS[family](Path(folder))
     return str(folder)
+
+
+def auto_class(config):
+    is_text_only = config.model_type in TEXT_ONLY
+    return hf.AutoModelForCausalLM if is_text_only else hf.AutoModelForImageTextToText
 
 
 def case(family, *others):
@@ -91,6 +97,7 @@ VARIANTS = {
 }
 # For tests that dictate a long answer, and so have no use for the model's depth.
 SHALLOW = {"qwen3_5_shallow": qwen.shallow_qwen3_5, "gemma4_shallow": gemma4.gemma4}
+TEXT_ONLY = dict.fromkeys(text.OPTIONS, text.text_only)
 # What turns the folder that transformers saves into the one that the makers publish.
 PUBLISHED_LAYOUTS = {
     "paddleocr_vl": ocr.flatten_paddleocr_vl,

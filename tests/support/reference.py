@@ -8,9 +8,10 @@ from functools import cache
 import numpy as np
 import torch
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoConfig, AutoProcessor
 from transformers.video_utils import default_sample_indices_fn, read_video_pyav
 
+from tests.support.checkpoints import auto_class
 from triptych import v1 as pb
 
 NEAR_TIE = 0.01
@@ -22,7 +23,9 @@ class Reference:
         self.processor = AutoProcessor.from_pretrained(model)
         if video_processor := getattr(self.processor, "video_processor", None):
             video_processor.fetch_videos = _read_with_pyav
-        self.model = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
+        self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
+        kind = auto_class(AutoConfig.from_pretrained(model))
+        self.model = kind.from_pretrained(model, dtype=torch.float32)
 
     def inputs(self, messages, **processor_options):
         is_qwen2_5 = self.model.config.model_type == "qwen2_5_vl"
@@ -49,6 +52,9 @@ class Reference:
             }
             for message in messages
         ]
+        if self.tokenizer is self.processor:
+            for turn in conversation:
+                [turn["content"]] = [part["text"] for part in turn["content"]]
         return self.processor.apply_chat_template(
             conversation,
             add_generation_prompt=True,
@@ -105,14 +111,23 @@ class Reference:
         answer = self.model(torch.tensor([token_ids]), past_key_values=prompt.past_key_values)
         return torch.cat([prompt.logits[0, -1:], answer.logits[0]])
 
+    @torch.inference_mode()
+    def embedding(self, messages):
+        """The last token's state, normalised."""
+        state = self.model.base_model(**self.inputs(messages)).last_hidden_state[0, -1]
+        return (state / state.norm()).numpy()
+
+    @torch.inference_mode()
+    def prompt_logprobs(self, token_ids):
+        """The log probabilities of every token, after each of these but the last."""
+        return self.model(torch.tensor([token_ids])).logits[0, :-1].log_softmax(dim=1)
+
     def assert_parity(self, answer, messages, max_tokens, processor_options=None, **options):
         inputs = self.inputs(messages, **processor_options or {})
         assert answer.usage.prompt_tokens == inputs["input_ids"].shape[1]
         expected = self.generate_along(answer.token_ids, inputs, max_tokens, **options)
         assert_same_tokens(answer.token_ids, *expected)
-        assert answer.text == self.processor.tokenizer.decode(
-            answer.token_ids, skip_special_tokens=True
-        )
+        assert answer.text == self.tokenizer.decode(answer.token_ids, skip_special_tokens=True)
 
     def assert_logprobs(self, answer, messages, count, processor_options=None):
         inputs = self.inputs(messages, **processor_options or {})

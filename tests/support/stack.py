@@ -56,20 +56,24 @@ def serve(role, model, **options):
 @dataclass
 class Stack:
     model: str
-    encoder: object
     prefill: object
-    decode: object
     gateway: object
     client: AsyncClient
     http: httpx.AsyncClient
     channels: dict
+    encoder: object = None
+    decode: object = None
+
+    @property
+    def roles(self):
+        return [role for role in WORKERS if getattr(self, role)]
 
     def stub(self, role, service=None):
         return getattr(pb, f"{service or role.title()}ServiceStub")(self.channels[role])
 
     def held(self, *roles):
         """Requests, leases and rows that these workers, or all, still hold."""
-        loads = [getattr(self, role).describe().load for role in roles or WORKERS]
+        loads = [getattr(self, role).describe().load for role in roles or self.roles]
         return sum(
             load.active_requests
             + load.waiting_requests
@@ -79,7 +83,7 @@ class Stack:
         )
 
     async def clear_caches(self):
-        for role in WORKERS:
+        for role in self.roles:
             await self.stub(role, "Worker").ClearCache(pb.ClearCacheRequest())
 
     async def until_unhealthy(self):
@@ -117,15 +121,16 @@ async def running_stack(model, running=None, topology="e+p+d", **options):
             role: await held.enter_async_context(open_channel(each.server.address))
             for role, each in services.items()
         }
-        await wait_for_workers(client, 3)
+        await wait_for_workers(client, len(addresses))
         await held.enter_async_context(http)
         yield Stack(model, **services, client=client, http=http, channels=channels)
 
 
 def beside(stack, **options):
     """Another gateway on the same workers."""
-    workers = {role: getattr(stack, role) for role in WORKERS}
-    return running_stack(stack.model, running=workers, **options)
+    workers = {role: getattr(stack, role) for role in stack.roles}
+    topology = "+".join(role[0] for role in workers)
+    return running_stack(stack.model, running=workers, topology=topology, **options)
 
 
 @asynccontextmanager

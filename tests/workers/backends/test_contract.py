@@ -6,6 +6,7 @@ from contextlib import aclosing
 
 import pytest
 
+from tests.gateway.api.test_completions import assert_scores_prompts
 from tests.scaling.loads import assert_backlog_names
 from tests.support import clips
 from tests.support.builders.parts import CONTEXT_TOKENS
@@ -128,6 +129,10 @@ async def test_sampling_and_stopping_mean_the_same(stack, shared_stack, options)
 async def test_logprobs(stack):
     answer = await stack.client.generate(TWO_IMAGES, logprobs=3, max_tokens=16, seed=1)
     reference_for(stack.model).assert_logprobs(answer, TWO_IMAGES, 3)
+
+
+async def test_a_prompts_logprobs(stack):
+    await assert_scores_prompts(stack)
 
 
 async def test_an_embedding_file(stack):

@@ -5,12 +5,16 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from tests.gateway.api.test_completions import assert_scores_prompts
 from tests.models.loading.quantised import as_published, quantise
 from tests.models.test_adapters_by_request import assert_all_at_once
+from tests.models.test_pooling import assert_close, assert_embeds
+from tests.models.test_text_only import assert_answers
 from tests.support.adapters import lora_modules, save_adapter, save_several
 from tests.support.builders.qwen import QWEN_HYBRID_LAYERS
 from tests.support.checkpoints import BUILDERS, VARIANTS, build
 from tests.support.pictures import photo
+from tests.support.pooling import TEXTS, save_embedder, save_reranker
 from tests.support.reference import reference_for
 from tests.support.stack import running_stack
 from tests.workers.backends import test_contract as contract
@@ -178,3 +182,39 @@ async def test_adapters_by_request(tmp_path, family):
         ) as front,
     ):
         await assert_all_at_once(front, adapters)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+async def test_a_model_without_a_tower(tiny, tmp_path, family):
+    with worker("worker", tiny(family), tmp_path, "--stages=pd", CHUNKS) as both:
+        running = {"worker": both.wait_until_ready()}
+        async with running_stack(tiny(family), running=running, topology="pd") as stack:
+            await assert_answers(stack, reference_for(stack.model))
+            await assert_scores_prompts(stack)
+
+
+@asynccontextmanager
+async def pooling_stack(model, folder, topology):
+    with worker("prefill", model, folder, CHUNKS, "--runner=pooling") as prefill:
+        options = {"running": {"prefill": prefill.wait_until_ready()}, "runner": "pooling"}
+        async with running_stack(str(model), topology=topology, **options) as stack:
+            yield stack
+            await stack.assert_nothing_held()
+
+
+async def test_embeddings_of_images(tmp_path):
+    async with pooling_stack(published("qwen3_vl", tmp_path), tmp_path, "e+p") as stack:
+        await assert_embeds(stack, reference_for(stack.model))
+
+
+async def test_embeddings_of_text_by_a_model_without_a_head(tiny, tmp_path):
+    theirs = save_embedder(tiny("qwen2"), tmp_path / "model", plain=True)
+    async with pooling_stack(tmp_path / "model", tmp_path, "p") as stack:
+        assert_close(await stack.client.embeddings(TEXTS), theirs.encode(TEXTS))
+
+
+async def test_a_reranker(tiny, tmp_path):
+    theirs = save_reranker(tiny("qwen3"), tmp_path / "model")
+    async with pooling_stack(tmp_path / "model", tmp_path, "p") as stack:
+        expected = theirs.predict([("Who?", each) for each in TEXTS])
+        assert_close(await stack.client.score("Who?", TEXTS), expected)
