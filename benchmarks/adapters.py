@@ -99,7 +99,7 @@ def main() -> None:
         names = save_adapters(settings.model, folder, arguments.rank, dtype)
         file_bytes = (folder / names[0] / ADAPTER_WEIGHTS).stat().st_size
         with running_stack(settings) as stack:
-            asyncio.run(measure(stack.address, names, file_bytes))
+            asyncio.run(measure(stack.local_address, names, file_bytes))
 
 
 if __name__ == "__main__":

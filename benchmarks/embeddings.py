@@ -72,7 +72,7 @@ def race(name: str, items: list[Any]) -> None:
             partial(by_triptych, llm.url),
             partial(by_transformers, model, processor),
         ]
-        difference = np.abs(np.subtract(*(side(items[:4]) for side in sides))).max()
+        difference = np.ptp([side(items[:4]) for side in sides], axis=0).max()
         rounds = [[rate(side, items) for side in sides] for _ in range(ROUNDS)]
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
     print(

@@ -7,12 +7,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, NoReturn
-from triptych.protocol.names import stage_name
 
 from rich.console import Console
 
 from triptych import v1 as pb
 from triptych.errors import StartupError, TriptychError
+from triptych.protocol.names import stage_name
 from triptych.settings import BACKEND_REASON
 from triptych.workers.backends.registry import backend_spec
 from triptych_cli.extras import require

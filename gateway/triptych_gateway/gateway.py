@@ -10,6 +10,7 @@ from triptych import v1 as pb
 from triptych.errors import CacheMiss, ContextLengthExceeded, Unavailable
 from triptych.media.sources import Attachment
 from triptych.models.checkpoint import Checkpoint
+from triptych.models.processor import default_chat_template
 from triptych.multimodal.messages import only_item
 from triptych.protocol.names import stage_name
 from triptych.protocol.prompts import check_token_ids
@@ -23,7 +24,6 @@ from triptych_gateway.catalog import ChosenModel, ModelCatalog
 from triptych_gateway.fleet.fleet import Fleet
 from triptych_gateway.fleet.link_speeds import measure_links
 from triptych_gateway.fleet.needs import WorkerNeeds
-from triptych.models.processor import default_chat_template
 from triptych_gateway.inputs.preparer import Preparer
 from triptych_gateway.inputs.raw_text import RawTokenizer
 from triptych_gateway.metrics import GatewayMetrics
@@ -31,10 +31,10 @@ from triptych_gateway.outputs.detokenizer import Detokenizer
 from triptych_gateway.progress import ProgressBoard
 from triptych_gateway.request.generation import GenerationRequest, PreparedRequest
 from triptych_gateway.request.pipeline import Call, Pipeline
-from triptych_gateway.request.stats import total_usage
-from triptych_gateway.retrieval import Pooled, Retrieval
 from triptych_gateway.request.queues import RequestQueues
 from triptych_gateway.request.recovery.retries import Recovery
+from triptych_gateway.request.stats import total_usage
+from triptych_gateway.retrieval import Pooled, Retrieval
 from triptych_gateway.routing.router import Router
 from triptych_gateway.siblings import Siblings
 

@@ -6,10 +6,10 @@ from triptych.errors import TriptychError
 
 if TYPE_CHECKING:
     from triptych.client import (
+        LLM,
         Answer,
         AsyncClient,
         Client,
-        LLM,
         PartlyFailed,
         Tls,
         document,
@@ -19,10 +19,10 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "LLM",
     "Answer",
     "AsyncClient",
     "Client",
-    "LLM",
     "PartlyFailed",
     "Tls",
     "TriptychError",

@@ -46,7 +46,7 @@ def save_adapters(model, folder, count):
 
 
 async def make_cases(model, adapters, client, rng: random.Random, count):
-    """Greedy answers come from transformers and peft. The rest come from the stack, before any fault."""
+    """Greedy answers come from transformers and peft. The rest are from before any fault."""
     references = {name: each.reference for name, each in adapters.items()}
     references[None], cases = reference_for(model), []
     for at in range(max(count, 2 * len(references))):

@@ -29,7 +29,7 @@ def test_it_answers_in_order_and_leaves_no_process(tiny, capfd):
         }
         chats = [[{"role": "user", "content": each}] for each in questions]
         answers = llm.chat(chats, temperature=0, max_tokens=8)
-        with pytest.raises(PartlyFailed, match="1 of 3 failed.* index 1") as raised:
+        with pytest.raises(PartlyFailed, match=r"1 of 3 failed.* index 1") as raised:
             llm.chat([questions[0], "x" * 2000, questions[2]], temperature=0, max_tokens=8)
     assert all(map(is_gone, started))
     assert "Answering" in capfd.readouterr().err

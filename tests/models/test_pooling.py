@@ -42,7 +42,7 @@ def pooling_stack(model, topology="e+p", **options):
     return running_stack(str(model), topology=topology, max_batch_tokens=48, **options)
 
 
-@pytest.mark.parametrize("family", map(case, FAMILIES))
+@pytest.mark.parametrize("family", [case(each) for each in FAMILIES])
 async def test_every_family_gives_its_last_state(tiny, family):
     async with pooling_stack(tiny(family), runner="pooling") as stack:
         await assert_embeds(stack, reference_for(stack.model))

@@ -43,7 +43,7 @@ async def test_parity_with_no_encoder(tiny, tmp_path, family):
 
 async def test_an_image_is_refused_and_so_is_an_encoder(tiny):
     async with running_stack(tiny("llama"), topology="pd") as stack:
-        with pytest.raises(TriptychError, match="image") as raised:
+        with pytest.raises(TriptychError, match="no tower") as raised:
             await stack.client.generate("What?", images=[photo()])
         assert raised.value.code == "INVALID_ARGUMENT"
     with pytest.raises(StartupError, match="has no tower, so it needs no encoder"):

@@ -1,4 +1,4 @@
-"""Tiny embedding models and rerankers, which sentence-transformers saves and is the reference for."""
+"""Tiny embedding models and rerankers, saved by sentence-transformers, their reference."""
 
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.base.modules import Transformer

@@ -3,7 +3,7 @@
 import json
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
 
 import httpx2
@@ -34,9 +34,17 @@ KEEP_ALIVE = [
 class Endpoint:
     """An HTTP client for one gateway."""
 
-    def __init__(self, url: str, http: httpx2.AsyncClient) -> None:
+    def __init__(self, url: str, connection: Connection) -> None:
         self.url = url
-        self._http = http
+        self._options = http_options(url, connection.tls_files)
+        self._headers = {"content-type": "application/json", **dict(bearer(connection.api_key))}
+        # A client for each connection, since a shared one goes over all of them for each request.
+        self._clients: list[httpx2.AsyncClient] = []
+        self._idle: list[httpx2.AsyncClient] = []
+
+    async def aclose(self) -> None:
+        for client in self._clients:
+            await client.aclose()
 
     async def status(self) -> Status:
         return await self._call("GET", "/status", expected="workers")
@@ -80,15 +88,29 @@ class Endpoint:
         raise kind(str(reply_error(response)))
 
     async def _request(self, method: str, route: str, **options: Any) -> httpx2.Response:
+        client = self._idle.pop() if self._idle else self._new_client()
         try:
-            response = await self._http.request(method, route, **options)
+            response = await client.request(method, route, **options)
         except httpx2.RequestError as error:
             raise Unavailable(str(error) or type(error).__name__) from None
+        finally:
+            self._idle.append(client)
         if response.status_code == 401:
             raise BatchStopped("the gateway refuses the key; give its --api-key")
         if response.status_code == 403:
             raise BatchStopped(f"the gateway refuses every request: {reply_error(response)}")
         return response
+
+    def _new_client(self) -> httpx2.AsyncClient:
+        verify = self._options["verify"]
+        client = httpx2.AsyncClient(
+            **self._options,
+            headers=self._headers,
+            timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),
+            transport=httpx2.AsyncHTTPTransport(verify=verify, socket_options=KEEP_ALIVE),
+        )
+        self._clients.append(client)
+        return client
 
 
 def json_body(response: httpx2.Response) -> dict[str, Any]:
@@ -108,20 +130,7 @@ async def connect(connection: Connection) -> AsyncIterator[Endpoint]:
     else:
         url, model = _ask_for_url(connection)
         advice = "If its HTTP port is published as another, give that URL as --gateway"
-    options = http_options(url, connection.tls_files)
-    transport = httpx2.AsyncHTTPTransport(
-        verify=options["verify"],
-        limits=httpx2.Limits(max_connections=None, max_keepalive_connections=64),
-        socket_options=KEEP_ALIVE,
-    )
-    http = httpx2.AsyncClient(
-        **options,
-        headers={"content-type": "application/json", **dict(bearer(connection.api_key))},
-        timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),
-        transport=transport,
-    )
-    async with http:
-        endpoint = Endpoint(url, http)
+    async with aclosing(Endpoint(url, connection)) as endpoint:
         try:
             status = await endpoint.status()
         except (Unavailable, InvalidRequest) as error:

@@ -1,9 +1,7 @@
 """`triptych up` runs a whole stack on this machine."""
 
 import sys
-import time
 from contextlib import suppress
-from typing import NoReturn
 
 from triptych.client import DEFAULT_ADDRESS
 from triptych_cli.supervisor import Supervisor, UpSettings

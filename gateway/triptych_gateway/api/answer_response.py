@@ -6,7 +6,6 @@ from contextlib import aclosing
 from functools import partial
 from typing import ClassVar, Generic, TypeVar
 
-from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from triptych import v1 as pb

@@ -7,8 +7,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fastapi.responses import Response
-from triptych_gateway.api.keep_alive import send_whole
 from starlette.types import Receive, Scope, Send
+
+from triptych_gateway.api.keep_alive import send_whole
 
 # Puts an error in one dialect's shape.
 ErrorResponder = Callable[[Exception], Response]

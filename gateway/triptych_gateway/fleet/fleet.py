@@ -5,8 +5,8 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import replace
 from contextlib import suppress
+from dataclasses import replace
 from statistics import fmean
 
 from triptych import v1 as pb

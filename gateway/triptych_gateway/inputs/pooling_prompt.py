@@ -113,7 +113,7 @@ class PoolingPromptBuilder:
         return [self.template.control_tokens.join_split_tokens(turn.parts) for turn in turns]
 
     def _adds_special_tokens(self, request: GenerationRequest, token_ids: list[int]) -> bool:
-        """After a template, a processor adds them unless it has written a BOS. A tokenizer never."""
+        """After a template, a processor adds them unless there is a BOS. A tokenizer does not."""
         if request.add_special_tokens is not None:
             return request.add_special_tokens
         has_bos = token_ids[:1] == [self._tokenizer.bos_token_id]

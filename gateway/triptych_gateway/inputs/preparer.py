@@ -13,15 +13,19 @@ from triptych.media.image.decoding import sample_image
 from triptych.media.sources import Attachment
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.digests import digest_text, whole_fingerprint
+from triptych.models.processor import default_chat_template
 from triptych.multimodal.item import MediaItem
 from triptych.multimodal.loader import MediaLoader
 from triptych.multimodal.messages import files_for_gateway
 from triptych.multimodal.resolution import Resolution
+from triptych.protocol.prompts import check_prompt_fits, check_token_ids
 from triptych.rpc.admission import Reservation
 from triptych.settings import FrontSettings
 from triptych.telemetry.tracing import span
 from triptych_gateway.inputs.answer_plan import plan_answers
+from triptych_gateway.inputs.pooling_prompt import PoolingPromptBuilder
 from triptych_gateway.inputs.prompt import PromptBuilder
+from triptych_gateway.inputs.prompt_limits import PromptLimits
 from triptych_gateway.inputs.reasoning import (
     budget_of,
     check_reasoning,
@@ -31,13 +35,9 @@ from triptych_gateway.inputs.reasoning import (
 from triptych_gateway.inputs.sampling import grammar_of, samplings_for
 from triptych_gateway.inputs.template import TemplateOptions
 from triptych_gateway.inputs.tools import Toolbox, load_object
-from triptych.models.processor import default_chat_template
-from triptych.protocol.prompts import check_prompt_fits, check_token_ids
-from triptych_gateway.inputs.pooling_prompt import PoolingPromptBuilder
-from triptych_gateway.inputs.prompt_limits import PromptLimits
-from triptych_gateway.outputs.markup import ResponseMarkup
 from triptych_gateway.outputs.answer_parser import ParsingPlan, Section
 from triptych_gateway.outputs.loops import check_repetition_detection
+from triptych_gateway.outputs.markup import ResponseMarkup
 from triptych_gateway.outputs.stop_strings import check_stop_strings
 from triptych_gateway.request.generation import GenerationRequest, PreparedRequest
 

@@ -5,8 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from triptych import v1 as pb
-from triptych.errors import ContextLengthExceeded, InvalidRequest
-from triptych.media.sources import Attachment
+from triptych.errors import InvalidRequest
 from triptych.models.checkpoint import Checkpoint
 from triptych.multimodal.item import MediaItem
 from triptych.settings import Limits

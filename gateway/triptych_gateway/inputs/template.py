@@ -1,10 +1,8 @@
 """Applies a chat template, giving each message in a form that the template can read."""
 
 import inspect
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any, cast
@@ -17,11 +15,10 @@ from triptych.models.checkpoint import Checkpoint
 from triptych.models.processor import default_chat_template
 from triptych.multimodal.item import MediaItem
 from triptych.settings import Limits
-from triptych_gateway.inputs.control_tokens import ESCAPED_MARKS, ControlTokens
+from triptych_gateway.inputs.control_tokens import ESCAPED_MARKS
 from triptych_gateway.inputs.described_tools import describe_tools, stand_ins
 from triptych_gateway.inputs.guarded_template import GuardedTemplate, read_template
 from triptych_gateway.inputs.template_probe import (
-    IN_STRINGS,
     TemplateProbe,
     as_parts,
     as_string,

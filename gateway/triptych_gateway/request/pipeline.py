@@ -5,13 +5,14 @@ Nothing here knows of failures. `Recovery` runs the stages again when a worker i
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import ExitStack
-from itertools import starmap
-from typing import cast
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import starmap
+from typing import cast
 from weakref import WeakSet
 
 from triptych import v1 as pb
+from triptych.errors import TriptychError
 from triptych.rpc.admission import Reservation
 from triptych.rpc.tasks import BackgroundTasks, all_of
 from triptych.settings import Limits
@@ -33,7 +34,6 @@ from triptych_gateway.request.generation import GenerationRequest, PreparedReque
 from triptych_gateway.request.handoff import Handoff
 from triptych_gateway.request.prefill import pool, prefill
 from triptych_gateway.request.prompt_window import PromptWindow
-from triptych.errors import TriptychError
 from triptych_gateway.request.queues import RequestQueues
 from triptych_gateway.request.recovery.retries import Recovery
 from triptych_gateway.request.shortcuts import (

@@ -1,4 +1,4 @@
-"""The prefill stage: has the prompt read, and streams the first token or keeps the pooled values."""
+"""The prefill stage: has the prompt read, and gives its first token or its pooled values."""
 
 from collections.abc import Sequence
 

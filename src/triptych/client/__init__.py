@@ -11,10 +11,10 @@ from triptych.rpc.security import Tls
 
 __all__ = [
     "DEFAULT_ADDRESS",
+    "LLM",
     "Answer",
     "AsyncClient",
     "Client",
-    "LLM",
     "PartlyFailed",
     "Tls",
     "document",

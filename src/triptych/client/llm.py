@@ -16,7 +16,7 @@ from triptych import v1 as pb
 from triptych.client.clients import Client
 from triptych.client.conversation import Answer, Options, read_message
 from triptych.client.retrieval import EmbeddingOptions, Input, ScoreOptions
-from triptych.errors import Overloaded, StartupError, TriptychError
+from triptych.errors import Overloaded, StartupError
 
 IN_FLIGHT = 256  # a full batch
 Item = TypeVar("Item")
@@ -52,7 +52,8 @@ class LLM:
             start_new_session=True,
         )
         self._stop = weakref.finalize(self, _stop, stack, os.getpid())
-        assert stack.stdin and stack.stdout
+        assert stack.stdin
+        assert stack.stdout
         try:
             with stack.stdin, stack.stdout:
                 stack.stdin.write(json.dumps(settings, default=os.fspath).encode())

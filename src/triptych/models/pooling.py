@@ -20,7 +20,7 @@ PROMPT_NAMES = {"query": ["query"], "document": ["document", "passage", "corpus"
 
 @dataclass(frozen=True)
 class Pooling:
-    """A model's way from an input to a vector or a score. The defaults are for one with no files."""
+    """A model's way from an input to a vector or a score. The defaults are for no files."""
 
     is_mean: bool = False  # over all tokens, in place of the last token's state
     normalises: bool = True

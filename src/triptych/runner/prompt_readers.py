@@ -4,6 +4,7 @@ Each keeps its chunks' results by where they start, since a chunk may run twice.
 asked for without a wait once the prompt's last step has ended.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,7 +28,7 @@ class PooledOutputs:
 
     def result(self) -> list[float]:
         """With NumPy, since torch would start a second team of threads beside the model's."""
-        total = sum(copy.wait()[0].numpy() for copy, _ in self._sums.values())
+        total = np.sum([copy.wait()[0].numpy() for copy, _ in self._sums.values()], axis=0)
         return list((total / sum(count for _, count in self._sums.values())).tolist())
 
 

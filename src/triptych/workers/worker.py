@@ -11,11 +11,11 @@ import torch
 
 from triptych import v1 as pb
 from triptych.errors import StartupError
-from triptych.protocol.names import stage_name
 from triptych.memory.pool import Pool
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.digests import digest_text
 from triptych.models.prompt_check import check_prompt
+from triptych.protocol.names import stage_name
 from triptych.protocol.version import PROTOCOL_VERSION
 from triptych.rpc.addresses import advertised_host, is_loopback, join_address
 from triptych.rpc.admission import QueueLimit, Reservation

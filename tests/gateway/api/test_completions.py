@@ -113,7 +113,7 @@ async def test_a_stream_adds_up_to_the_whole(complete):
         ({"prompt": ["a", "b" * 2000]}, "prompt 1"),
         ({"prompt": "a", "suffix": "b"}, "suffix"),
         ({"prompt": "a", "max_tokens": 0}, "max_tokens"),
-        ({"prompt": "a", "prompt_logprobs": 500}, "prompt_logprobs"),
+        ({"prompt": "a", "prompt_logprobs": 500}, "--max-logprobs"),
     ],
 )
 async def test_a_bad_request_names_its_cause(llama, body, cause):

@@ -3,18 +3,16 @@
 import json
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoProcessor
 
 from tests.support.adapters import WEIGHTS, edit_weights, save_adapter
 from tests.support.checkpoints import FAMILIES, edit_json
 from tests.support.pictures import photo
-from tests.support.reference import Reference, reference_for
+from tests.support.reference import reference_for
 from tests.support.stack import eventually, running_stack
 from triptych import TriptychError, message
 from triptych.errors import StartupError

@@ -7,17 +7,16 @@ from contextlib import aclosing
 import pytest
 
 from tests.gateway.api.test_completions import assert_scores_prompts
+from tests.models.test_adapters_by_request import assert_all_at_once
 from tests.scaling.loads import assert_backlog_names
 from tests.support import clips
-from tests.support.builders.parts import CONTEXT_TOKENS
-from tests.models.test_adapters_by_request import assert_all_at_once
 from tests.support.adapters import lora_modules, save_several
-from tests.support.stack import beside
+from tests.support.builders.parts import CONTEXT_TOKENS
 from tests.support.by_hand import ByHand
 from tests.support.pictures import photo
 from tests.support.processes import is_gone
 from tests.support.reference import reference_for
-from tests.support.stack import eventually, refused, running_stack
+from tests.support.stack import beside, eventually, refused, running_stack
 from triptych import Answer, TriptychError, message
 from triptych import v1 as pb
 from triptych_gateway.fleet.replica import REFRESH_SECONDS

@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from typing import Any
 
 from starlette.types import ASGIApp
@@ -86,7 +86,11 @@ class CompletionResponse(AnswerResponse):
         if request.only_echoes:
             text, tokens, reason = "", [], reason and "length"
         if request.echo and index not in self._begun:
-            text, tokens = self._prompt_text(index) + text, [*first.prompt_tokens, *tokens]
+            prompt = self._prompt_text(index)
+            text, tokens = prompt + text, [*first.prompt_tokens, *tokens]
+            # What the tokenizer has put before a prompt, such as a BOS, is not in its text.
+            spelt = self._spell(each.id for each in first.prompt_tokens)
+            self._offsets[index] = -max(0, spelt.find(prompt))
         self._begun.add(index)
         logprobs = None if request.logprobs is None else self._logprobs(index, tokens)
         choice = {
@@ -104,14 +108,15 @@ class CompletionResponse(AnswerResponse):
 
     def _prompt_text(self, choice_index: int) -> str:
         prompt = self._request.prompt[choice_index // (self._request.n or 1)]
-        if isinstance(prompt, str):
-            return prompt
-        return b"".join(map(self._bytes_of, prompt)).decode(errors="replace")
+        return prompt if isinstance(prompt, str) else self._spell(prompt)
+
+    def _spell(self, token_ids: Iterable[int]) -> str:
+        return b"".join(map(self._bytes_of, token_ids)).decode(errors="replace")
 
     def _logprobs(self, index: int, tokens: Sequence[pb.Token]) -> Json:
         contents, offsets = [self._bytes_of(each.id) for each in tokens], []
         for content in contents:
-            offsets.append(self._offsets[index])
+            offsets.append(max(0, self._offsets[index]))
             self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in content)  # characters begun
         most = self._request.logprobs or 0
         return {

@@ -1,7 +1,6 @@
 """Gathers the answers into one chat completion, for a client that does not stream."""
 
 import asyncio
-import json
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field

@@ -112,7 +112,7 @@ class EmbeddingsBody(PoolingBody):
         if (self.input is None) == (self.messages is None):
             raise InvalidRequest("give either `input` or `messages`")
         request = pb.EmbeddingsRequest(
-            options=self.options(), input_type=self.input_type, dimensions=self.dimensions
+            options=self.options(), input_type=self.input_type or "", dimensions=self.dimensions
         )
         if self.messages is not None:
             request.inputs.add(messages=[each.to_message() for each in self.messages])

@@ -16,7 +16,7 @@ from triptych.telemetry.requests import current_request
 from triptych_gateway.api.body_reader import BodyReader
 from triptych_gateway.api.openai.errors import error_response
 from triptych_gateway.api.openapi import json_body
-from triptych_gateway.api.retrieval.bodies import EmbeddingsBody, PoolingBody, RerankBody, ScoreBody
+from triptych_gateway.api.retrieval.bodies import EmbeddingsBody, RerankBody, ScoreBody
 from triptych_gateway.api.stoppable import ComputedResponse
 from triptych_gateway.gateway import Gateway
 

@@ -15,7 +15,6 @@ from triptych.errors import InvalidRequest, Mismatch, Unavailable
 from triptych.models.digests import whole_fingerprint
 from triptych.models.loading import load_skeleton
 from triptych.models.weights.lora import LoraAdapter
-from triptych.workers.backends.sglang.prompt_outputs import pooled_values, pooling_options
 from triptych.protocol.names import stage_name
 from triptych.protocol.prompts import prompt_digest
 from triptych.protocol.scopes import kv_scope
@@ -36,6 +35,7 @@ from triptych.workers.backends.sglang.engine import SglangEngine
 from triptych.workers.backends.sglang.load import engine_load, load_message
 from triptych.workers.backends.sglang.local_rendezvous import LocalRendezvous, Stream
 from triptych.workers.backends.sglang.media import image_data
+from triptych.workers.backends.sglang.prompt_outputs import pooled_values, pooling_options
 from triptych.workers.backends.sglang.sizes import check_engine_fits, context_margin, pool_arguments
 from triptych.workers.backends.sglang.support import check_runs_on_sglang, config_overrides
 from triptych.workers.backends.sglang.warm_up import EngineWarmUp

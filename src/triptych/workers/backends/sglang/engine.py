@@ -21,7 +21,6 @@ from triptych.errors import InvalidRequest, StartupError, TriptychError, Unavail
 from triptych.models.checkpoint import Checkpoint
 from triptych.runner.sampling.transcript import Token, Transcript
 from triptych.settings import RunnerChoice
-from triptych.workers.backends.sglang.prompt_outputs import PROMPT_LOGPROBS, scored_tokens
 from triptych.telemetry.requests import current_request
 from triptych.telemetry.work import WorkClock
 from triptych.workers.backends.interface import GenerationJob
@@ -29,6 +28,7 @@ from triptych.workers.backends.sglang import sampler
 from triptych.workers.backends.sglang.children import run_detokenizer, run_scheduler
 from triptych.workers.backends.sglang.media import ReadyProcessor
 from triptych.workers.backends.sglang.patches import wrap
+from triptych.workers.backends.sglang.prompt_outputs import PROMPT_LOGPROBS, scored_tokens
 from triptych.workers.watchdog import Activity
 
 CLEAR_SECONDS = 5

@@ -25,7 +25,7 @@ def pooled_values(pooling: Pooling, meta_info: dict[str, Any]) -> list[float]:
 
 
 def scored_tokens(job: GenerationJob, meta_info: dict[str, Any]) -> list[Token]:
-    """The prompt's tokens after its first. SGLang gives each as its logprob, its id and its text."""
+    """The prompt's tokens after its first. SGLang gives each as its logprob, id and text."""
     own, token_ids = meta_info["input_token_logprobs"][1:], job.prompt.token_ids[1:]
     likeliest = (
         meta_info["input_top_logprobs"][1:] if job.sampling.prompt_logprobs else [[]] * len(own)
