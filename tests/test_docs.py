@@ -20,6 +20,7 @@ OTHER_PROGRAMS_FLAGS = {
     "docker": ["--env-file", "--profile", "--scale", "--target"],
     "jq": ["--arg"],
     "kubectl": ["--for", "--from-literal", "--replicas", "--timeout", "--watch"],
+    "lm_eval": ["--tasks"],
     "systemctl": ["--now"],
     "vllm": ["--max-model-len", "--max-num-seqs", "--mm-processor-kwargs"],
 }

@@ -40,6 +40,7 @@ def test_only_the_families_know_their_names():
         str(path)
         for path, tree in SOURCES.items()
         if "families" not in path.parts
+        and path.name != "unsupported.py"  # which has other servers' options
         and names.search(ast.unparse(tree).replace(DEFAULT_MODEL, ""))
     ]
     assert knowing == []

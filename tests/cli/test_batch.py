@@ -516,7 +516,7 @@ async def test_a_full_stack_slows_it_down_and_fails_nothing(stack, batch, folder
     async with another_gateway(stack, max_queued_tokens=1) as gateway:  # one request at a time
         run = await batch(folder, *ASK, gateway=gateway.url)
         metrics = (await stack.http.get(f"{gateway.url}/metrics")).text
-    [refusals] = re.findall(r"requests_total\{.*RESOURCE_EXHAUSTED.*\} (\S+)", metrics)
+    [refusals] = re.findall(r"triptych_requests_total\{.*RESOURCE_EXHAUSTED.*\} (\S+)", metrics)
     assert (run.status, len(results_in(output))) == (0, 13)
     assert 0 < float(refusals) < 3 * 13
 

@@ -115,9 +115,9 @@ async def test_an_embedding_file_serves_only_those_with_its_tower(served):
     async def ask(model, image):
         return (await served.client.generate("Hi", images=[image], model=model, **GREEDY)).text
 
-    files = {name: await served.client.embed(PICTURE, model=name) for name in (None, "tower")}
-    assert await served.client.embed(PICTURE, model="half") == files[None]
-    for model, maker in [("half", None), ("tower", "tower")]:
+    makers = None, "half", "tower"
+    files = {name: await served.client.embed(PICTURE, model=name) for name in makers}
+    for model, maker in [("half", None), (None, "half"), ("tower", "tower")]:
         assert await ask(model, files[maker]) == await ask(model, PICTURE)
     for model, maker in [(None, "tower"), ("tower", None), ("merger", "tower")]:
         with pytest.raises(TriptychError, match="other weights"):

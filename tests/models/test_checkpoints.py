@@ -33,7 +33,8 @@ SIDES = st.integers(4, 700) | st.sampled_from(EDGES)
 
 def prompt_ids(checkpoint, messages):
     builder = builder_for(checkpoint)
-    sizes = [upright_size(image.data, Limits()) for image in builder.attachments(messages)]
+    files = [part.image.data for each in messages for part in each.parts if part.HasField("image")]
+    sizes = [upright_size(file, Limits()) for file in files]
     images = [
         measured_item(index, checkpoint.family.images.expand(*size, low_detail=False))
         for index, size in enumerate(sizes)

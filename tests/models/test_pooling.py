@@ -16,7 +16,6 @@ from tests.support.reference import reference_for
 from tests.support.stack import running_stack, serve
 from triptych import TriptychError, document, message
 from triptych.errors import StartupError
-from triptych.models.checkpoint import Checkpoint
 
 PICTURES = [photo("chelsea", (200, 90)), photo("rocket", (70, 180))]
 INPUTS = [
@@ -140,8 +139,9 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("cause", REFUSED)
-def test_what_would_give_other_vectors_is_refused_at_start(tiny, tmp_path, cause):
+async def test_what_would_give_other_vectors_is_refused_at_start(tiny, tmp_path, cause):
     save_embedder(tiny("qwen3"), tmp_path)
     REFUSED[cause](tmp_path)
     with pytest.raises(StartupError, match=cause):
-        Checkpoint(str(tmp_path))
+        async with serve("prefill", str(tmp_path)):
+            pass

@@ -6,13 +6,12 @@ import pytest
 import torch
 
 from tests.gpu.test_bfloat16 import ERROR_RATIO, strays
-from tests.support.checkpoints import FAMILIES
+from tests.support.checkpoints import FAMILIES, WITH_EXPERTS
 from tests.support.stack import running_stack, serve
 from triptych.errors import StartupError
 from triptych.runner.cpu import quantisation
 from triptych_cli.doctor.host import judge_processor
 
-WITH_EXPERTS = [each for each in FAMILIES if "moe" in each]
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "qwen3_vl", "llava_next"])

@@ -86,9 +86,9 @@ def test_a_request_that_is_larger_than_the_queue_leaves_room_for_a_small_one():
 async def test_a_small_image_is_in_one_of_the_next_two_batches(tiny, monkeypatch):
     batches, encode = [], VisionTower.encode
 
-    def noting(tower, inputs, destinations):
+    def noting(tower, inputs, destinations, *others):
         batches.append([len(rows) for rows in destinations])
-        return encode(tower, inputs, destinations)
+        return encode(tower, inputs, destinations, *others)
 
     async with running_stack(tiny("qwen2_5_vl")) as stack:
         monkeypatch.setattr(VisionTower, "encode", noting)

@@ -63,11 +63,11 @@ class RequestRecord:
         fields = {
             "route": self.route,
             "caller": self.caller,
-            "caller_name": self.caller_name,
-            "model": self.model,
             "status": self.http_status,
             "cause": self.cause,
             "failed_stage": self.failed_stage != "gateway" and self.failed_stage,
+            "caller_name": self.caller_name,
+            "model": self.model,
             **self.figures,
             "work_seconds": self.work.seconds,
             "answer_id": self.given_id and "prompt_tokens" in self.figures and self.own_id,

@@ -19,7 +19,7 @@ LEAST_CHARACTERS = 20  # fewer can be read in any page by chance
 MARGIN = 2  # how many times better another way up must read
 
 
-class Reading(NamedTuple):
+class Legibility(NamedTuple):
     """How many characters Tesseract read on a page, and how many of them it was sure of."""
 
     characters: int
@@ -54,7 +54,7 @@ class PageTurner:
         )
 
 
-async def read(png: bytes) -> Reading:
+async def read(png: bytes) -> Legibility:
     one_thread = os.environ | {"OMP_THREAD_LIMIT": "1"}
     try:
         process = await asyncio.create_subprocess_exec(
@@ -67,4 +67,4 @@ async def read(png: bytes) -> Reading:
         raise BatchStopped(f"Tesseract failed: {errors.decode(errors='replace').strip()[:300]}")
     words = [line.split(b"\t")[-2:] for line in table.splitlines()[1:]]
     sure = [word for score, word in words if float(score) >= SURE_WORD and len(word) > 2]
-    return Reading(sum(len(word) for _, word in words), sum(map(len, sure)))
+    return Legibility(sum(len(word) for _, word in words), sum(map(len, sure)))

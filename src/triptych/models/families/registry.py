@@ -82,8 +82,6 @@ def check_servable(config: Any) -> None:
     for option in family.refused_options:
         if getattr(text, option, None):
             raise StartupError(f"{option} is not supported with {family.title}")
-    if getattr(text, "is_causal", True) is False:
-        raise StartupError("is_causal=False is not supported: tokens would see those after them")
     if family.encoder_classes:
         _check_tower(config, family)
     elif not architecture_of(config).endswith(("ForCausalLM", "Model")):

@@ -25,6 +25,8 @@ def sglang_problem(checkpoint: Checkpoint, with_adapters: bool = False) -> str:
         return f"it has not been compared with transformers on {family.title}"
     if with_adapters and text.model_type not in LORA_ON_SGLANG:
         return f"its adapters by request have not been compared with peft on {family.title}"
+    if getattr(text, "is_causal", True) is False:
+        return "it would ignore is_causal=false"
     if checkpoint.pooling and checkpoint.pooling.is_mean:
         return "it would lose part of the mean of a prompt that it reads in chunks"
     if checkpoint.adapter and checkpoint.pooling:
