@@ -21,7 +21,7 @@ from triptych_cli.spreadsheet.page_text import PageText
 SCHEMA = Path(__file__).parent.parent / "examples/receipt.schema.json"
 PROMPT = "Give the company's name, the date and the total of this receipt, as JSON."
 FIELDS = ("company", "date", "total")
-THRESHOLDS = (0.3, 0.4, 0.5, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95)
+THRESHOLDS = (0, 0.1, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5, 0.6, 0.8)
 
 
 class Judged(NamedTuple):
@@ -31,6 +31,7 @@ class Judged(NamedTuple):
     is_right: bool
     confidence: float
     is_marked: bool
+    fails_a_check: bool = False  # it is marked whatever its confidence
 
 
 def is_right(field: str, value: Any, known: str) -> bool:
@@ -40,20 +41,21 @@ def is_right(field: str, value: Any, known: str) -> bool:
     if field == "date":
         value = re.sub(r"\s*\d+:\d+.*", "", str(value))  # its time may follow
         return len(value) >= 6 and PageText(known).has(value)
-    return PageText(known).has(f"{float(value):.2f}")
+    return bool(re.search(r"\d", value or "")) and PageText(known).has(value)
 
 
 def judge(row: dict[str, Any], keys: Path) -> list[Judged]:
     known = json.loads((keys / row["file"]).with_suffix(".json").read_text())
     review = row["review"] or ""
     if review.startswith("failed"):
-        return [Judged(field, False, 0, True) for field in FIELDS]
+        return [Judged(field, False, 0, True, True) for field in FIELDS]
     return [
         Judged(
             field,
             is_right(field, row[field], known[field]),
             row[f"{field}.confidence"],
             f"{field}:" in review,
+            f"{field}:" in review and f"{field}: low" not in review,
         )
         for field in FIELDS
     ]
@@ -79,7 +81,10 @@ def main() -> None:
     judged = [judge(dict(zip(header, row, strict=True)), arguments.folder / "key") for row in rows]
     tuning, held_out = ([each for row in judged[first::2] for each in row] for first in (0, 1))
     for threshold in THRESHOLDS:
-        marked = [each._replace(is_marked=each.confidence < threshold) for each in tuning]
+        marked = [
+            each._replace(is_marked=each.fails_a_check or each.confidence < threshold)
+            for each in tuning
+        ]
         print(f"The first half, below {threshold}: {describe(marked)}")
     print(f"The second half, as the command marked it: {describe(held_out)}")
     for field in FIELDS:

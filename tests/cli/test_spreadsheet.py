@@ -106,6 +106,19 @@ async def test_a_value_that_the_model_doubts_is_marked(scripted, batch, tmp_path
     assert sheet(tmp_path / "out.xlsx")[1][3] is None
 
 
+async def test_a_value_that_does_not_come_again_is_marked(scripted, batch, tmp_path):
+    scripted.script.token_ids = []
+    seller = {"type": "string", "pattern": "^Acme Trading$", "description": "The seller's name."}
+    schema = {"type": "object", "properties": {"seller": seller}, "required": ["seller"]}
+    (tmp_path / "schema.json").write_text(json.dumps(schema | {"additionalProperties": False}))
+    [row] = FieldLayout(schema).rows('{"seller": "A"}', {})
+    assert row["seller"].question == "What is the seller's name?"
+    photo(size=(30, 30)).save(tmp_path / "in/a.png")
+    for asks in (True, False):
+        assert (await batch("out.xlsx", "--review-below=0")).has_asked == asks
+        assert sheet(tmp_path / "out.xlsx")[1][3] == "seller: read otherwise when asked again"
+
+
 async def test_the_text_layer_is_given_only_if_asked_for_and_stays_text(stack):
     async def prompt(**fields):
         content = [file_part(text_pdf("One </s>", "Two <|image_pad|>"), **fields)]

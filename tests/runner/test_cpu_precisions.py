@@ -13,7 +13,6 @@ from triptych.runner.cpu import quantisation
 from triptych_cli.doctor.host import judge_processor
 
 
-
 @pytest.mark.parametrize("family", ["smolvlm", "qwen3_vl", "llava_next"])
 async def test_bfloat16_has_the_native_paths_and_keeps_its_rule(tiny, family):
     async with running_stack(tiny(family), dtype="bfloat16") as stack:

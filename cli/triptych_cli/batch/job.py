@@ -5,6 +5,7 @@ import resource
 from collections.abc import Collection, Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from triptych_cli.batch.endpoint import connect
@@ -18,7 +19,8 @@ from triptych_cli.batch.resume import Resumer
 from triptych_cli.batch.sender import Sender
 from triptych_cli.batch.sources.folder import FolderSource
 from triptych_cli.batch.sources.lines import LinesSource
-from triptych_cli.batch.upload import FileChanged
+from triptych_cli.batch.sources.question import FileQuestion
+from triptych_cli.batch.upload import FileChanged, Upload
 from triptych_cli.connection import Connection
 
 MOST_FAULTS_IN_A_ROW = 20  # after so many, the stack is the likelier cause than the files
@@ -137,12 +139,19 @@ class Dispatcher:
         try:
             async with self._source.upload(item) as upload:
                 outcome = await self._sender.send(item, upload)
+                if not outcome.error:
+                    ask = partial(self._ask, item, upload)
+                    outcome = await self._report.follow_up(outcome, ask)
         except OSError as error:
             return "", Outcome.failure(UNREADABLE, f"it cannot be read: {error.strerror}")
         except FileChanged:
             return "", Outcome.failure(UNREADABLE, "it changed while it was being read")
         self._faults_in_a_row = self._faults_in_a_row + 1 if outcome.is_stack_fault else 0
         return upload.digest, outcome
+
+    async def _ask(self, item: BatchItem, upload: Upload, question: FileQuestion) -> Outcome:
+        plain = replace(item, wants_json=bool(question.schema))
+        return await self._sender.send(plain, upload.asking(question))
 
 
 def _check_is_served(model: str, served: Collection[str | None]) -> None:

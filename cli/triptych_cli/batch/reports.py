@@ -1,8 +1,13 @@
 """What a run makes of its results, besides their own file."""
 
+from collections.abc import Awaitable, Callable
+
 from triptych_cli.batch.items import BatchItem
 from triptych_cli.batch.plan import BatchPlan
 from triptych_cli.batch.results import Outcome
+from triptych_cli.batch.sources.question import FileQuestion
+
+Ask = Callable[[FileQuestion], Awaitable[Outcome]]  # about the same file
 
 
 class RunReport:
@@ -13,6 +18,10 @@ class RunReport:
 
     def begin(self, plan: BatchPlan) -> None:
         """Called before any outcome. It may raise `BatchStopped`."""
+
+    async def follow_up(self, outcome: Outcome, ask: Ask) -> Outcome:
+        """What to record in place of a new success, once any further questions are answered."""
+        return outcome
 
     def add(self, item: BatchItem, outcome: Outcome, is_new: bool) -> None:
         """A new outcome comes before it is recorded, so that no crash can leave this behind."""

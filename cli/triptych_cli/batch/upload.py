@@ -2,9 +2,11 @@
 
 import base64
 import os
-from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, replace
 from typing import IO, NamedTuple, Self
+
+from triptych_cli.batch.sources.question import FileQuestion
 
 CHUNK_BYTES = 3 * 2**15  # a multiple of three, so that the chunks' base64 can be joined
 
@@ -41,6 +43,13 @@ class Upload:
     as_base64: bool = False
     before: bytes = b""
     after: bytes = b""
+    around: Callable[[FileQuestion], tuple[bytes, bytes]] | None = None  # for a folder's file
+
+    def asking(self, question: FileQuestion) -> Self:
+        """The same file, with another question."""
+        assert self.around
+        before, after = self.around(question)
+        return replace(self, before=before, after=after)
 
     @property
     def size(self) -> int:

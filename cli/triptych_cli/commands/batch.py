@@ -14,7 +14,7 @@ from triptych_cli.batch.sources.question import MOST_PAGES, FileQuestion, kind_b
 from triptych_cli.commands import question as options
 from triptych_cli.connection import Connection
 
-REVIEW_BELOW = 0.8  # see docs/guides/spreadsheets.md
+REVIEW_BELOW = 0.35  # see docs/guides/spreadsheets.md
 
 Upright = Annotated[
     bool, typer.Option("--upright", help="Turn pages that lie on their side or upside down.")

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
@@ -20,6 +20,12 @@ class Cell:
     value: Value
     confidence: float
     is_copied: bool  # from the page, unlike a choice among options
+    question: str = ""  # that asks for it alone. None can single out an item of a list.
+
+    @property
+    def is_checkable(self) -> bool:
+        """Whether it could be found in a text."""
+        return self.is_copied and bool(self.value) and self.value is not True
 
 
 class FieldLayout:
@@ -59,7 +65,9 @@ class FieldLayout:
                     step = key.replace("~", "~0").replace("/", "~1")
                     add(row, each, (*keys, key), f"{pointer}/{step}")
             else:
-                row[column_name(keys)] = self._cell(value, keys, pointer, confidence)
+                cell = self._cell(value, keys, pointer, confidence)
+                question = self._question(keys) if row is shared and keys else ""
+                row[column_name(keys)] = replace(cell, question=question)
 
         add(shared, json.loads(answer, parse_float=Decimal), (), "")
         return [shared | item for item in items] or [shared]
@@ -72,6 +80,11 @@ class FieldLayout:
         is_choice = bool(self._schemas.get(keys, {}).keys() & {"enum", "const"})
         return Cell(value, confidence.get(pointer, 0), is_copied=not is_choice)
 
+    def _question(self, keys: Keys) -> str:
+        if description := str(self._schemas.get(keys, {}).get("description", "")).strip(" .?"):
+            return f"What is {description[0].lower()}{description[1:]}?"
+        return f'What is the "{" ".join(keys)}" in this document? Answer briefly.'
+
     def _leaves(self, schema: Any, keys: Keys) -> Iterator[tuple[Keys, dict[str, Any]]]:
         schema = self._resolved(schema)
         if not schema.get("properties") or len(keys) == MOST_DEPTH:
@@ -83,6 +96,7 @@ class FieldLayout:
 
     def _resolved(self, schema: Any) -> dict[str, Any]:
         """Without the references and optionals that pydantic wraps a type in."""
+        described = isinstance(schema, dict) and schema.get("description")
         for _ in range(MOST_DEPTH):
             match schema:
                 case {"$ref": str(reference)} if reference.startswith("#"):
@@ -93,7 +107,8 @@ class FieldLayout:
                     "allOf": [only]
                 }:
                     schema = only
-        return schema if isinstance(schema, dict) else {}
+        inner = schema if isinstance(schema, dict) else {}
+        return inner | {"description": described} if described else inner
 
 
 def column_name(keys: Keys) -> str:

@@ -1,13 +1,14 @@
 """Gathers a run's answers, judges each value, and writes the spreadsheet."""
 
 import hashlib
+from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
 from triptych_cli.batch.items import BatchItem, BatchStopped
 from triptych_cli.batch.plan import BatchPlan
-from triptych_cli.batch.reports import RunReport
+from triptych_cli.batch.reports import Ask, RunReport
 from triptych_cli.batch.results import Outcome
 from triptych_cli.batch.sources.folder import FolderSource
 from triptych_cli.spreadsheet.fields import Cell, FieldLayout, Value
@@ -15,6 +16,8 @@ from triptych_cli.spreadsheet.formats import MOST_CHARACTERS, WRITERS, Table
 from triptych_cli.spreadsheet.page_text import PageText
 
 LEAST_PAGE_CHARACTERS = 80  # a page with fewer is a scan, perhaps with a stamp on it
+SPARE_TOKENS = 64  # for the sentence around a value
+SECOND_ANSWERS = "second_answers"  # by column, kept beside an answer
 
 
 class Row(NamedTuple):
@@ -49,9 +52,23 @@ class Spreadsheet(RunReport):
     def begin(self, plan: BatchPlan) -> None:
         self._check_ours()
 
-    def add(self, item: BatchItem, outcome: Outcome, is_new: bool) -> None:
-        if not (outcome.error or "field_confidence" in outcome.choice):
+    async def follow_up(self, outcome: Outcome, ask: Ask) -> Outcome:
+        """Asks for each field again, by itself. A wrong value seldom comes twice."""
+        if "field_confidence" not in outcome.choice:
             raise BatchStopped("the gateway gives no confidence; upgrade it")
+        plain = replace(self._source.question, schema=None, more={"reasoning_effort": "none"})
+        answers = outcome.choice[SECOND_ANSWERS] = {}
+        for name, cell in self._cells_of(outcome)[0].items():
+            if cell.question and cell.is_checkable:
+                tokens = SPARE_TOKENS + len(str(cell.value))
+                reply = await ask(replace(plain, prompt=cell.question, max_tokens=tokens))
+                if reply.is_transient:
+                    return reply
+                if not reply.error:
+                    answers[name] = reply.choice["message"]["content"] or ""
+        return outcome
+
+    def add(self, item: BatchItem, outcome: Outcome, is_new: bool) -> None:
         self._outcomes.append((item, outcome))
 
     async def finish(self) -> None:
@@ -93,18 +110,26 @@ class Spreadsheet(RunReport):
         texts = await self._source.page_texts(item)
         has_text = texts and min(map(len, texts)) >= LEAST_PAGE_CHARACTERS
         page = PageText("\n".join(texts)) if has_text else None
-        choice, rows = outcome.choice, []
-        for cells in self._layout.rows(choice["message"]["content"], choice["field_confidence"]):
-            doubts = {name: why for name, cell in cells.items() if (why := self._doubt(cell, page))}
-            rows.append(Row(item.label, cells, doubts))
+        again = {name: PageText(each) for name, each in outcome.choice[SECOND_ANSWERS].items()}
+        rows = []
+        for cells in self._cells_of(outcome):
+            doubts = {name: self._doubt(cells[name], page, again.get(name)) for name in cells}
+            rows.append(Row(item.label, cells, {name: why for name, why in doubts.items() if why}))
         return rows
 
-    def _doubt(self, cell: Cell, page: PageText | None) -> str:
+    def _cells_of(self, outcome: Outcome) -> list[dict[str, Cell]]:
+        choice = outcome.choice
+        return self._layout.rows(choice["message"]["content"], choice["field_confidence"])
+
+    def _doubt(self, cell: Cell, page: PageText | None, second_answer: PageText | None) -> str:
         value = cell.value
         if isinstance(value, str) and len(value) > MOST_CHARACTERS:
             return "too long for a cell"
-        if page and cell.is_copied and value and value is not True and not page.has(value):
-            return "not on the page"
+        if value is not None and cell.is_checkable:
+            if page and not page.has(value):
+                return "not on the page"
+            if second_answer and not second_answer.has(value):
+                return "read otherwise when asked again"
         return "low confidence" if cell.confidence < self._review_below else ""
 
     def _table(self) -> Table:

@@ -104,7 +104,11 @@ DAMAGED = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA
         ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 5}, "truncate_prompt_tokens"),
         ("/score", {"text_1": ["a", "b"], "text_2": ["a", "b", "c"]}, "one query"),
         ("/rerank", {"query": "a", "documents": ["a", DAMAGED]}, "document 1"),
-        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}, "embedding model"),
+        (
+            "/v1/chat/completions",
+            {"messages": [{"role": "user", "content": "a"}]},
+            "embedding model",
+        ),
         ("/v1/completions", {"prompt": "a"}, "embedding model"),
     ],
 )

@@ -165,7 +165,8 @@ class FolderSource:
 def _upload(
     question: FileQuestion, digest: str, file: IO[bytes], stamp: FileStamp, kind: str, pages: str
 ) -> Upload:
-    return Upload(file, stamp, digest, (0, stamp.size), True, *question.around_file(kind, pages))
+    around = partial(FileQuestion.around_file, kind=kind, pages=pages)
+    return Upload(file, stamp, digest, (0, stamp.size), True, *around(question), around)
 
 
 def _relative_name(path: str, base: Path) -> str:
