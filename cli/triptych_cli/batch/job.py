@@ -13,13 +13,13 @@ from triptych_cli.batch.items import INVALID, UNREADABLE, BatchItem, BatchSource
 from triptych_cli.batch.output import OutputFile
 from triptych_cli.batch.plan import BatchPlan, temporary_plan
 from triptych_cli.batch.progress import BatchProgress
+from triptych_cli.batch.question import FileQuestion
 from triptych_cli.batch.reports import RunReport
 from triptych_cli.batch.results import Outcome, ResultSigner
 from triptych_cli.batch.resume import Resumer
 from triptych_cli.batch.sender import Sender
 from triptych_cli.batch.sources.folder import FolderSource
 from triptych_cli.batch.sources.lines import LinesSource
-from triptych_cli.batch.sources.question import FileQuestion
 from triptych_cli.batch.upload import FileChanged, Upload
 from triptych_cli.connection import Connection
 

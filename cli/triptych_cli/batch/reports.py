@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable
 
 from triptych_cli.batch.items import BatchItem
 from triptych_cli.batch.plan import BatchPlan
+from triptych_cli.batch.question import FileQuestion
 from triptych_cli.batch.results import Outcome
-from triptych_cli.batch.sources.question import FileQuestion
 
 Ask = Callable[[FileQuestion], Awaitable[Outcome]]  # about the same file
 

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, replace
 from typing import IO, NamedTuple, Self
 
-from triptych_cli.batch.sources.question import FileQuestion
+from triptych_cli.batch.question import FileQuestion
 
 CHUNK_BYTES = 3 * 2**15  # a multiple of three, so that the chunks' base64 can be joined
 

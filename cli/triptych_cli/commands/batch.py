@@ -10,7 +10,7 @@ import typer
 from triptych.errors import InvalidRequest
 from triptych.media.pages import select_pages
 from triptych_cli.batch.items import EMBEDDINGS
-from triptych_cli.batch.sources.question import MOST_PAGES, FileQuestion, kind_by_name
+from triptych_cli.batch.question import MOST_PAGES, FileQuestion, kind_by_name
 from triptych_cli.commands import question as options
 from triptych_cli.connection import Connection
 

@@ -7,8 +7,8 @@ from pathlib import Path, PurePath
 
 from triptych import v1 as pb
 from triptych_cli.batch.items import BatchItem
+from triptych_cli.batch.question import FileQuestion, kind_by_name
 from triptych_cli.batch.sources.folder import FolderSource
-from triptych_cli.batch.sources.question import FileQuestion, kind_by_name
 
 # A short pattern matches as a multiple of itself, so it must fill 384 tokens to count as a loop.
 # A row of dots or a few empty rows of a table are no loop.

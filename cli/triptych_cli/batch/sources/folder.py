@@ -16,13 +16,13 @@ from triptych.errors import InvalidRequest, TriptychError
 from triptych.media import pdf
 from triptych.media.sandbox.pool import ReaderPool
 from triptych_cli.batch.items import CHAT_COMPLETIONS, PAGE_MARK, BatchItem
-from triptych_cli.batch.sources.pages import cut_page, list_pages, read_texts
-from triptych_cli.batch.sources.question import (
+from triptych_cli.batch.question import (
     HEAD_BYTES,
     TIFF_SIGNATURES,
     FileQuestion,
     kind_by_name,
 )
+from triptych_cli.batch.sources.pages import cut_page, list_pages, read_texts
 from triptych_cli.batch.sources.upright import PageTurner
 from triptych_cli.batch.sources.walk import walk
 from triptych_cli.batch.upload import FileStamp, Upload

@@ -18,7 +18,7 @@ from triptych.media.image.tiff import frame_of_page, page_frames, pixel_stretch
 from triptych.media.pages import select_pages
 from triptych.media.pdf.file import PdfFile
 from triptych.settings import DEFAULT_MAX_PIXELS, DEFAULT_PDF_DPI
-from triptych_cli.batch.sources.question import HEAD_BYTES, MOST_PAGES, TIFF_SIGNATURES
+from triptych_cli.batch.question import HEAD_BYTES, MOST_PAGES, TIFF_SIGNATURES
 
 PNG_MODES = ("1", "L", "RGB")  # which a PNG holds exactly
 

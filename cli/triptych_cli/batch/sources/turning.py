@@ -13,8 +13,8 @@ from triptych.errors import InvalidRequest
 from triptych.media import pdf
 from triptych.media.image.tiff import page_frames, pixel_stretch
 from triptych.media.pages import select_pages
+from triptych_cli.batch.question import HEAD_BYTES
 from triptych_cli.batch.sources.pages import open_pdf
-from triptych_cli.batch.sources.question import HEAD_BYTES
 
 PREVIEW_PIXELS = 1700 * 2200  # a letter at 200 dpi
 MOST_PAGES = 1000  # whose previews are held at once
