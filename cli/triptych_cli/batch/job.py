@@ -26,6 +26,7 @@ from triptych_cli.connection import Connection
 MOST_FAULTS_IN_A_ROW = 20  # after so many, the stack is the likelier cause than the files
 DESCRIPTORS_PER_REQUEST = 3  # its connection, its file, and a page that is cut from that
 SPARE_DESCRIPTORS = 128
+USUAL_FILE_ROWS = 2048  # about a page
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class BatchJob:
             most = _fit_descriptors(self.max_concurrency)
             sender = Sender(endpoint, progress, self.wait_seconds)
             await sender.wait_until_ready()
+            if self.report.follows_up:  # or the stack would forget a file between its questions
+                most = min(most, max(2, sender.embedding_rows // USUAL_FILE_ROWS))
             if model := self.folder.question.model if self.folder else None:
                 _check_is_served(model, sender.adapters)
             if question := self.folder and self.folder.question:

@@ -13,6 +13,8 @@ Ask = Callable[[FileQuestion], Awaitable[Outcome]]  # about the same file
 class RunReport:
     """Is shown each item's final outcome once. This one makes nothing of them."""
 
+    follows_up = False
+
     def __init__(self) -> None:
         self.faults: list[str] = []  # of answers that came, but are not whole
 

@@ -34,6 +34,7 @@ class Sender:
         self.system_fingerprint = ""  # the base model's, which must last for the whole run
         # Each name's adapter's digest, as at the start. None stands for the caller's default.
         self.adapters: dict[str | None, str] = {}
+        self.embedding_rows = 0  # that the encoders can cache
         self._used_names: set[str] = set()
         self._endpoint = endpoint
         self._progress = progress
@@ -66,6 +67,9 @@ class Sender:
             self.system_fingerprint = serving[0]
             self.adapters = {name: digest or "" for name, digest in status["models"].items()}
             self.adapters[None] = self.adapters.get(status["model"], "")
+            encoders = [each for each in status["workers"] if each["role"] == "encoder"]
+            pools = [each["pools"]["embeddings"] for each in encoders if each["healthy"]]
+            self.embedding_rows = sum(each["total_rows"] for each in pools)
             if len(serving) > 1:
                 raise BatchStopped("the gateway serves several weights or dtypes under one name")
         for fingerprint in serving:

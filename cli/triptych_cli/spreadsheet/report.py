@@ -37,6 +37,8 @@ def results_path(spreadsheet: Path) -> Path:
 class Spreadsheet(RunReport):
     """It is written once every file has an outcome, and never over what a person has saved."""
 
+    follows_up = True
+
     def __init__(
         self, path: Path, source: FolderSource, layout: FieldLayout, review_below: float
     ) -> None:
