@@ -1,7 +1,8 @@
 """Items a second from `/v1/embeddings`, against transformers on batches of 16.
 
 Run it as `python -m benchmarks.embeddings`. Both give the last token's state, of the same inputs in
-the same order. The texts are the paragraphs of this project's manual, so their lengths vary.
+the same order. The texts are the paragraphs of this project's manual, sorted by length so that
+transformers pads little.
 """
 
 import argparse
@@ -29,7 +30,8 @@ ONE_TILE = {"do_image_splitting": False}
 def paragraphs(count: int) -> list[str]:
     pages = sorted(Path(__file__).parents[1].glob("docs/*/*.md"))
     found = [each for page in pages for each in page.read_text().split("\n\n")]
-    return [each for each in found if each[0].isalpha() and "<" not in each][:count]
+    prose = [each for each in found if each[0].isalpha() and "<" not in each]
+    return sorted(prose[:count], key=len)
 
 
 def crops(count: int) -> list[Image]:
