@@ -86,6 +86,11 @@ def test_a_split_is_given_up_only_for_a_real_saving(rate, counts, topology, on_s
     assert sizing.choose(SGLANG_TOPOLOGIES) == on_sglang
 
 
+def test_a_model_without_a_tower_needs_no_encoder():
+    sizing = Sizing({"prefill": 0.09, "decode": 0.19}, rate=10, utilisation=0.7)
+    assert [sizing.workers(letters) for letters in ("e", "p", "d", "pd")] == [0, 2, 3, 4]
+
+
 def test_stages_that_share_a_device_share_its_time():
     def most_rate(**devices):
         workers = [

@@ -38,7 +38,8 @@ class Planner:
             self.say("running the whole traffic")
             measured_rate = await probes.whole(costs)
 
-        seconds = {stage: costs[stage].seconds if stage in costs else 0 for stage in STAGES}
+        stages = filter(workers.of, STAGES)
+        seconds = {stage: costs[stage].seconds if stage in costs else 0 for stage in stages}
         sizing = Sizing(seconds, self.traffic.rate, self.utilisation)
         topology, advice = self._advise(sizing, workers)
         return {
@@ -76,7 +77,7 @@ class Planner:
         """The topology to run, and why."""
         topologies = list(SGLANG_TOPOLOGIES if workers.runs_sglang else TOPOLOGIES)
         unsplit = ""
-        image_seconds = sizing.costs["encoder"] / max(1, self.traffic.images)
+        image_seconds = sizing.costs.get("encoder", 0) / max(1, self.traffic.images)
         if "epd" in topologies and image_seconds > self.token_target:
             topologies.remove("epd")
             unsplit = (
@@ -85,9 +86,10 @@ class Planner:
             )
         topology = sizing.choose(topologies)
         if topology == SPLIT:
-            return SPLIT, f"Split all three stages, over {sizing.total(SPLIT)} workers.{unsplit}"
+            return SPLIT, f"Split every stage, over {sizing.total(SPLIT)} workers.{unsplit}"
         verdict = "Do not split" if topology == "epd" else "Split only in part"
-        kinds = [f"{sizing.workers(letters)} {letters}" for letters in topology.split("+")]
+        counts = {letters: sizing.workers(letters) for letters in topology.split("+")}
+        kinds = [f"{count} {letters}" for letters, count in counts.items() if count]
         return topology, (
             f"{verdict}: --topology {topology} takes {' and '.join(kinds)}, where the full split "
             f"takes {sizing.total(SPLIT)} workers.{unsplit}"

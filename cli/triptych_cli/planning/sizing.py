@@ -23,8 +23,10 @@ class Sizing:
     def workers(self, letters: str) -> int:
         """How many workers it takes that each serve these stages, such as "pd".
 
-        It is never 0, since a gateway is ready only with every stage.
+        It is 0 only if the model has no such stage, since a gateway needs every other.
         """
+        if not any(stage[0] in letters for stage in self.costs):
+            return 0
         return max(1, math.ceil(self.rate * self._cost(letters) / self.utilisation))
 
     def total(self, topology: str) -> int:

@@ -28,8 +28,11 @@ export class WorkersPanel {
     if (!ready) this.#summarise("down", sentence(`Not ready: ${problem}`));
     else if (unhealthy) this.#summarise("degraded", `Ready, with ${unhealthy} unhealthy.`);
     else this.#summarise("ready", "Ready. Every worker is healthy.");
-    const stages = STAGES.map((stage) => stageView(stage, workers));
+    // A model may need only some of the stages, and only an admin is told of the workers.
+    const stages = STAGES.filter(({ role }) => !ready || workers.some((each) => each.role === role))
+      .map((stage) => stageView(stage, workers));
     const shown = this.#stages.children;
+    while (shown.length > stages.length) this.#stages.lastChild.remove();
     // Only what has changed, so that an address can be selected and copied.
     stages.forEach((stage, index) => {
       if (!shown[index]) this.#stages.append(stage);
