@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import ExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
 from triptych import v1 as pb
-from triptych.errors import CacheMiss, ContextLengthExceeded, Unavailable
+from triptych.errors import CacheMiss, ContextLengthExceeded, TriptychError, Unavailable
 from triptych.media.sources import Attachment
 from triptych.models.checkpoint import Checkpoint
 from triptych.models.processor import default_chat_template
@@ -18,6 +18,7 @@ from triptych.rpc.admission import Reservation
 from triptych.rpc.tasks import BackgroundTasks
 from triptych.settings import FrontSettings
 from triptych.telemetry.requests import current_request
+from triptych.telemetry.tracing import span
 from triptych_gateway.callers.keys import CallerKeys
 from triptych_gateway.callers.quotas import Quotas, TokenBucket
 from triptych_gateway.catalog import ChosenModel, ModelCatalog
@@ -203,12 +204,20 @@ class Gateway:
             raise Unavailable("the server is stopping, and takes no new requests")
         self.active_requests += 1
         try:
-            record, chosen = current_request(), await self.models.choose(model)
-            record.model = chosen.name
-            with self._quotas.running(record.caller_name or "", self.keys.current()) as bucket:
-                yield chosen, bucket
+            with ExitStack() as held:
+                yield await self._admit(model, held)
         finally:
             self.active_requests -= 1
+
+    async def _admit(self, model: str, held: ExitStack) -> tuple[ChosenModel, TokenBucket]:
+        try:
+            record, chosen = current_request(), await self.models.choose(model)
+            record.model = chosen.name
+            quota = self._quotas.running(record.caller_name or "", self.keys.current())
+            return chosen, held.enter_context(quota)
+        except TriptychError:
+            with span("refuse"):  # or its trace would show no failure
+                raise
 
     async def _prepare(
         self, model: ChosenModel, request: GenerationRequest, memory: Reservation

@@ -219,13 +219,13 @@ async def test_a_wait_is_shown_apart_from_the_work(chat, stack):
 async def test_a_model_can_be_chosen_where_there_are_several(chat, stack, other_gateway, tmp_path):
     await chat.open()
     await chat.button("Options").click()
-    await expect(chat.page.get_by_label("Model")).to_be_hidden()
+    await expect(chat.page.locator("#model-choice")).to_be_hidden()
     adapter = save_language_adapter(stack.model, tmp_path)
     async with other_gateway(lora_modules=[f"invoices={adapter.folder}"]) as other:
         await chat.open(other.gateway.url)
         await chat.set_options({"Most tokens": "2"})
         await chat.button("Options").click()
-        await chat.page.get_by_label("Model").select_option("invoices")
+        await chat.page.locator("#model-choice").select_option("invoices")
         await chat.send("Hi")
         await eventually(lambda: chat.requests)
         assert chat.requests[0]["model"] == "invoices"
