@@ -123,8 +123,7 @@ async def send_under_fault(run, faults, role, kind, count):
     elif kind == READER_KILL:
         await faults.prepare(role)
         await run.start(before)
-        await run.start_slow_documents(2)
-        await faults.kill_readers()
+        await faults.kill_readers(lambda: run.start_slow_documents(2))
     else:
         await faults.prepare(role)
         await run.start(before)

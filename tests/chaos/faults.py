@@ -4,7 +4,7 @@ import asyncio
 import random
 import signal
 from collections import Counter
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from tests.support.processes import signal_all
 from tests.support.stack import eventually
@@ -73,20 +73,28 @@ class Faults:
         self.done[kind] += 1
         self._healing[role] = asyncio.create_task(self._heal(role, kind, victim, process))
 
-    async def kill_readers(self):
+    async def kill_readers(self, start_work):
         """All of the encoders' readers, once one has been at work for a while."""
+        # First, since a frozen worker can delay this until the work is over.
         encoders = [self._process(each) for each in await self._workers("encoder")]
 
         def readers():
             return [each for encoder in encoders for each in encoder.children()]
 
         def worked():
-            return sum(each.cpu_times().user for each in readers())
+            """By reader, since one that has been idle may end at any time."""
+            seconds = Counter()
+            for each in readers():
+                with suppress(psutil.NoSuchProcess):
+                    seconds[each.pid] = each.cpu_times().user
+            return seconds
 
         before = worked()
-        await eventually(lambda: worked() > before + 0.5, seconds=120)
+        starting = asyncio.create_task(start_work())
+        await eventually(lambda: (worked() - before).total() > 0.5, seconds=120)
         for reader in readers():
             reader.kill()
+        await starting
         self.done[READER_KILL] += 1
 
     @asynccontextmanager
