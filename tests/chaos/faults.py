@@ -6,6 +6,8 @@ import signal
 from collections import Counter
 from contextlib import asynccontextmanager, suppress
 
+import psutil
+
 from tests.support.processes import signal_all
 from tests.support.stack import eventually
 from triptych.protocol.names import stage_name
