@@ -52,7 +52,7 @@ def known(monkeypatch):
             ids = [each.token_ids for each in answers if each.token_ids[: len(so_far)] == so_far]
             rest = [*(ids[0][len(so_far) :] if ids else []), 1, 2, 3]
             draft = rest[: min(most_tokens, rng.randrange(24))]
-            return Draft([each ^ (rng.random() < 1 / 6) for each in draft], len(draft))
+            return Draft([abs(each - (rng.random() < 1 / 6)) for each in draft], len(draft))
 
     monkeypatch.setattr(hf, "Drafter", Oracle)
     monkeypatch.setattr(hf, "draft_costs", lambda *_: ALWAYS)

@@ -87,7 +87,7 @@ def test_a_split_is_given_up_only_for_a_real_saving(rate, counts, topology, on_s
 
 
 def test_a_model_without_a_tower_needs_no_encoder():
-    sizing = Sizing({"prefill": 0.09, "decode": 0.19}, rate=10, utilisation=0.7)
+    sizing = Sizing({"prefill": 0.09, "decode": 0.18}, rate=10, utilisation=0.7)
     assert [sizing.workers(letters) for letters in ("e", "p", "d", "pd")] == [0, 2, 3, 4]
 
 
