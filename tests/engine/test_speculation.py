@@ -2,8 +2,10 @@
 
 import asyncio
 import random
+import shutil
 
 import pytest
+from transformers import AutoTokenizer
 
 from tests.support.pictures import photo
 from tests.support.stack import busy_one, crash, fleet, running_stack
@@ -100,6 +102,18 @@ async def test_under_preemption(tiny, family, pool, known):
         assert load.preemptions
         assert load.accepted_tokens
         await stack.assert_nothing_held()
+
+
+async def test_a_prediction_may_spell_a_token_that_the_model_lacks(tiny, tmp_path):
+    folder = shutil.copytree(tiny("llama"), tmp_path / "model")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<extra>"])
+    tokenizer.save_pretrained(folder)
+    text = "abcdefghijklmnopqrstuvwxyz0123456789"
+    async with running_stack(str(folder), topology="pd") as stack:
+        answer = await stack.client.generate("Hi", regex=f"{text}ABC", prediction=f"{text}<extra>")
+    assert answer.text == f"{text}ABC"
+    assert answer.usage.accepted_prediction_tokens
 
 
 async def test_through_a_failover(stack, known):

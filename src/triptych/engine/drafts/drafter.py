@@ -48,7 +48,10 @@ def _keys(guess: Guess) -> tuple[Hashable, Hashable]:
 class Drafter:
     """One answer's source of drafts. It learns from every token, drafted or not."""
 
-    def __init__(self, transcript: Transcript, vocabulary: LLTokenizer, prediction: str) -> None:
+    def __init__(
+        self, transcript: Transcript, vocabulary: LLTokenizer, prediction: str, model_tokens: int
+    ) -> None:
+        self._model_tokens = model_tokens  # a prediction may spell one that only the tokenizer has
         # Of the drafted tokens that came from the prediction.
         self.accepted_prediction_tokens = self.rejected_prediction_tokens = 0
         self._token_ids = transcript.token_ids
@@ -72,7 +75,9 @@ class Drafter:
         self._sources = []
         while len(token_ids) < min(most_tokens, LONGEST_DRAFT):
             guess = max(self._guesser.guesses(context), key=self._rates.chance, default=None)
-            if not guess or (chance := chance * self._rates.chance(guess)) < least_chance:
+            if not guess or guess.token_id >= self._model_tokens:
+                break
+            if (chance := chance * self._rates.chance(guess)) < least_chance:
                 break
             token_ids.append(guess.token_id)
             self._sources.append(guess.source)

@@ -228,8 +228,8 @@ class HfBackend:
             self._check_ticket(job, handoff.ticket)
         sequence = self._new_sequence(job, prefill_only=False)
         if self._speculates:
-            vocabulary = self._checkpoint.vocabulary
-            sequence.drafter = Drafter(job.transcript, vocabulary, job.sampling.prediction)
+            vocabulary, size = self._checkpoint.vocabulary, self._checkpoint.vocabulary_size
+            sequence.drafter = Drafter(job.transcript, vocabulary, job.sampling.prediction, size)
         is_adopted = has_ticket and self._worker.leases.issued(handoff.ticket)
         if is_adopted:
             self._adopt_rows(sequence, handoff.ticket)
