@@ -49,13 +49,15 @@ class BatchJob:
             await sender.wait_until_ready()
             if self.report.follows_up:  # or the stack would forget a file between its questions
                 most = min(most, max(2, sender.embedding_rows // USUAL_FILE_ROWS))
-            if model := self.folder.question.model if self.folder else None:
-                _check_is_served(model, sender.adapters)
-            if question := self.folder and self.folder.question:
-                await endpoint.check_request(question.trial_body(), question.route)
-            source = self.folder or LinesSource(self.source_path, sender.adapters)
             # Each line of a batch file has its own model, whose adapter is in its digest.
-            fingerprint = sender.fingerprint_of(model) if self.folder else sender.system_fingerprint
+            fingerprint = sender.system_fingerprint
+            if self.folder:
+                question = self.folder.question
+                if question.model:
+                    _check_is_served(question.model, sender.adapters)
+                await endpoint.check_request(question.trial_body(), question.route)
+                fingerprint = sender.fingerprint_of(question.model)
+            source = self.folder or LinesSource(self.source_path, sender.adapters)
             signer = ResultSigner(sender.model, fingerprint, source.options, source.max_tokens)
             with ExitStack() as held:
                 plan = held.enter_context(temporary_plan())

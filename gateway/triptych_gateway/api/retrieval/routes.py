@@ -42,9 +42,9 @@ def retrieval_routes(gateway: Gateway, bodies: BodyReader) -> APIRouter:
         reply = await gateway.retrieval.score(request)
         best = sorted(enumerate(reply.scores), key=lambda each: -each[1])[: body.top_n or None]
         results: list[Json] = [{"index": at, "relevance_score": each} for at, each in best]
-        for result, (at, _) in zip(results, best, strict=True):
-            if body.return_documents is not False:
-                parts = request.documents[at].messages[0].parts
+        if body.return_documents is not False:
+            for result in results:
+                parts = request.documents[result["index"]].messages[0].parts
                 result["document"] = {"text": "".join(part.text for part in parts)}
         return _heading(reply) | {"results": results}
 
