@@ -65,14 +65,22 @@ def measure_tower(checkpoint: Checkpoint, setting: str) -> tuple[float, float]:
     with FlopCounterMode(display=False) as counter:
         tower_call(checkpoint, plain)()
     linear = sum(n for op, n in counter.get_flop_counts()["Global"].items() if "addmm" in str(op))
-    use_native_layers(model := load(load_encoder, checkpoint, setting), FastPaths(True))
+    model = load(load_encoder, checkpoint, setting)
+    use_native_layers(model, checkpoint.family.images.packs_images, FastPaths(True))
     floats = torch.randn(SIDE, SIDE)
     narrow = floats.to({"int8": torch.int8, "bfloat16": torch.bfloat16}.get(setting, torch.float32))
     product = torch._int_mm if setting == "int8" else torch.mm
-    seconds, in_float32, in_its_type = best_seconds(
-        4, tower_call(checkpoint, model), lambda: floats @ floats, lambda: product(narrow, narrow.T)
+    blocked = floats.to_mkldnn()  # oneDNN's, since MKL leaves AVX-512 unused on AMD's processors
+    seconds, in_its_type, *float32s = best_seconds(
+        4,
+        tower_call(checkpoint, model),
+        lambda: product(narrow, narrow.T),
+        lambda: floats @ floats,
+        lambda: torch.nn.functional.linear(blocked, blocked),
     )
-    work = linear * min(in_its_type, in_float32) + (counter.get_total_flops() - linear) * in_float32
+    for_linear = min(in_its_type, *float32s)
+    for_others = for_linear if setting == "bfloat16" else min(float32s)
+    work = linear * for_linear + (counter.get_total_flops() - linear) * for_others
     return seconds, work / (2 * SIDE**3)
 
 

@@ -20,8 +20,9 @@ from tests.support.stack import running_stack
 from triptych import message
 from triptych.runner.cpu import compiler, weights
 from triptych.runner.cpu.compiler import load_library
-from triptych.runner.cpu.layers import NativeGelu, NativeLinear, native_attention
+from triptych.runner.cpu.layers import NativeGelu, NativeLinear
 from triptych.runner.cpu.runner import NativeRunner
+from triptych.runner.cpu.tower_attention import NativeAttention
 from triptych.runner.cpu.weights import Int8Weights, PanelFormat, pack_linear
 from triptych_cli.doctor.finding import Verdict
 from triptych_cli.doctor.stack import judge_worker
@@ -125,12 +126,29 @@ def test_int8_is_close_on_any_processor_even_beside_an_outlier(flags):
     assert layer(inputs).isfinite().any(dim=1).tolist() == [False, False, *[True] * 95]
 
 
-@pytest.mark.parametrize(("tokens", "size"), [(1, 8), (61, 72), (200, 64)])
-def test_a_towers_attention(tokens, size):
-    query, key, value = torch.randn(3, 2, tokens, 3, size).transpose(2, 3)
-    expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, scale=0.3)
-    found = native_attention(load_library("tower"), query, key, value, 0.3)
-    torch.testing.assert_close(found, expected.transpose(1, 2))
+@pytest.mark.parametrize("threads", [3], indirect=True)
+@pytest.mark.parametrize("flags", ["", pytest.param("-mno-avx", marks=on_x86)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.04)])
+@pytest.mark.parametrize(
+    ("lengths", "size"), [([1], 8), ([61, 61], 72), ([200], 64), ([65, 1, 129, 4], 7)]
+)
+def test_a_towers_attention(lengths, size, dtype, tolerance, flags, threads):
+    torch.manual_seed(0)
+    inputs = torch.randn(3, sum(lengths), 3, size)
+    expected = [
+        torch.nn.functional.scaled_dot_product_attention(*each.transpose(1, 2), scale=0.3)
+        for each in inputs.split(lengths, dim=1)
+    ]
+    attention = NativeAttention(load_library("tower", flags), dtype)
+    boundaries = torch.tensor([0, *lengths]).cumsum(0)
+    found = attention(*inputs, boundaries, 0.3)
+    torch.testing.assert_close(
+        found, torch.cat(expected, 1).transpose(0, 1), atol=tolerance, rtol=0
+    )
+
+    inputs[1, -1, 0, -1] = torch.nan  # it must reach its own segment, and no other
+    found = attention(*inputs, boundaries, 0.3).isnan().any(2).any(1)
+    assert torch.equal(found, torch.arange(sum(lengths)) >= boundaries[-2])
 
 
 def test_gelu_over_its_whole_range():

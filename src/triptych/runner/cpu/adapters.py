@@ -18,11 +18,6 @@ STACKS = (
     ("mlp.gate_proj", "mlp.up_proj"),
     ("mlp.down_proj",),
 )
-FORMATS = {
-    torch.float32: PanelFormat.FLOAT32,
-    torch.float16: PanelFormat.FLOAT16,
-    torch.bfloat16: PanelFormat.BFLOAT16,
-}
 GROUP_TOKENS = 8
 CPU = torch.device("cpu")
 
@@ -69,7 +64,7 @@ class NativeAdapters:
                     rank=len(rows),
                     outputs=rows.shape[1] - inputs,
                     first_output=first,
-                    format=FORMATS[rows.dtype],
+                    format=PanelFormat.of(rows.dtype),
                     scale=scale,
                 )
         return table

@@ -51,3 +51,8 @@ INLINE uint16_t to_bfloat16(float x) {
     uint32_t bits = (FloatBits){.value = x}.bits;
     return x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fc0;
 }
+
+// Two values in bfloat16, in the place of one float.
+INLINE float pair(float first, float second) {
+    return (FloatBits){.bits = to_bfloat16(first) | (uint32_t)to_bfloat16(second) << 16}.value;
+}

@@ -1,7 +1,7 @@
 """Stand-ins for torch's layers, which compute in tower.c."""
 
 import ctypes
-from ctypes import byref, c_float, c_int64, c_void_p
+from ctypes import byref, c_int64, c_void_p
 
 import torch
 from torch import Tensor, nn
@@ -48,21 +48,6 @@ class NativeGelu(nn.Module):
         count = c_int64(inputs.numel())
         self._activate(_address(inputs), count, _address(outputs), torch.get_num_threads())
         return outputs
-
-
-def native_attention(
-    library: ctypes.CDLL, query: Tensor, key: Tensor, value: Tensor, scale: float
-) -> Tensor:
-    """Unmasked attention of `[images, heads, tokens, size]`, with the heads then after tokens."""
-    query = query.float().transpose(1, 2).contiguous()
-    key, value = key.float().contiguous(), value.float().contiguous()
-    output = torch.empty_like(query)
-    sizes = list(map(c_int64, query.shape[1:]))
-    for image in zip(query, key, value, output, strict=True):
-        library.apply_attention(
-            *map(_address, image), *sizes, c_float(scale), torch.get_num_threads()
-        )
-    return output
 
 
 def _address(tensor: Tensor) -> c_void_p:

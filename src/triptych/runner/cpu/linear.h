@@ -20,6 +20,11 @@ const int64_t multiplies_bfloat16 = 1;
 #else
 const int64_t multiplies_bfloat16 = 0;
 #endif
+#if defined(__AMX_BF16__)
+const int64_t has_amx = 1;
+#else
+const int64_t has_amx = 0;
+#endif
 
 // Returns the rows in the form that the panels are multiplied by, with the steps through both.
 static Product prepare(const Linear *layer, const float *in, int64_t rows, void *scratch) {
@@ -35,13 +40,10 @@ static Product prepare(const Linear *layer, const float *in, int64_t rows, void 
                          .upcoming_stride = sizeof(WeightGroup)};
     }
     if (layer->format == BFLOAT16) {
-        int64_t pairs = ceiling(size, 2);
+        int64_t pairs = steps(size, BFLOAT16);
 #pragma omp for
-        for (int64_t row = 0; row < rows; row++) {
-            uint16_t *narrow = (uint16_t *)scratch + row * 2 * pairs;
-            narrow[2 * pairs - 1] = 0;
-            for (int64_t i = 0; i < size; i++) narrow[i] = to_bfloat16(in[row * size + i]);
-        }
+        for (int64_t row = 0; row < rows; row++)
+            to_steps((float *)scratch + row * pairs, in + row * size, size, BFLOAT16);
         return (Product){scratch, pairs, 1, .depth = pairs, .upcoming_stride = sizeof(Row)};
     }
     int64_t row_bytes = layer->format == FLOAT16 ? sizeof(Row) / 2 : sizeof(Row);

@@ -13,6 +13,17 @@ INLINE Vector load(const void *array, int64_t index, Format format) {
     return format == FLOAT16 ? load_halves(array, index) : ((const Vector *)array)[index];
 }
 
+// How many steps of `depth` so many values make, in FLOAT32 or BFLOAT16.
+INLINE int64_t steps(int64_t count, Format format) {
+    return format == BFLOAT16 ? ceiling(count, 2) : count;
+}
+
+INLINE void to_steps(float *out, const float *in, int64_t count, Format format) {
+    if (format == FLOAT32) return (void)memcpy(out, in, count * sizeof *in);
+    for (int64_t i = 0; i < count / 2; i++) out[i] = pair(in[2 * i], in[2 * i + 1]);
+    if (count % 2) out[count / 2] = pair(in[count - 1], 0);
+}
+
 typedef struct {
     const float *left;  // the value at (row, k) is left[row * row_stride + k * k_stride]
     int64_t row_stride, k_stride;

@@ -36,7 +36,7 @@ static void attend_panel(const Task *t, int64_t first_query) {
     QueryPanel panel = {.queries = queries, .sums = sums, .size = size};
     for (int64_t lane = 0; lane < PANEL; lane++) {
         int64_t number = first_query + least(lane, lanes - 1);  // spare lanes repeat the last
-        set_query(&panel, lane, query_of(t, number), t->model->scale);
+        set_query(&panel, lane, query_of(t, number), t->model->scale, FLOAT32);
         position[lane] = t->first_position + number / t->group;
     }
     int64_t end = position[PANEL - 1] + 1;
@@ -53,12 +53,12 @@ static void attend_panel(const Task *t, int64_t first_query) {
                     read_piece(key + t->model->kv_heads * size + i * PIECE);
             }
         }
-        score_keys(&panel, keys, count);
+        score_keys(&panel, keys, count, FLOAT32);
         for (int32_t k = 0; k < count; k++) EACH_LANE {
                 uint32_t back = position[lane] - ((int32_t)first + k);  // huge for a later key
                 panel.scores[k][lane] = back < (uint32_t)t->window ? panel.scores[k][lane] : UNSEEN;
             }
-        add_values(&panel, values, count);
+        add_values(&panel, values, count, FLOAT32);
     }
     for (int64_t lane = 0; lane < lanes; lane++)
         get_output(&panel, lane, output_of(t, first_query + lane));

@@ -1,4 +1,4 @@
-"""The structs of linear.h, adapters.h and model.h, field for field."""
+"""The structs of linear.h, tower.c, adapters.h and model.h, field for field."""
 
 import ctypes
 from typing import Any
@@ -32,6 +32,16 @@ class LinearStruct(TensorStruct):
     _fields_ = (
         *_fields(ctypes.c_void_p, "panels bias"),
         *_fields(ctypes.c_int64, "inputs outputs format panel_bytes"),
+    )
+
+
+class AttentionStruct(TensorStruct):
+    """tower.c's `Attention`: that of one layer, for every image of a batch."""
+
+    _fields_ = (
+        *_fields(ctypes.c_void_p, "query key value output scratch boundaries"),
+        *_fields(ctypes.c_int64, "segments heads size format"),
+        ("scale", ctypes.c_float),
     )
 
 

@@ -27,6 +27,10 @@ class PanelFormat(IntEnum):
     BFLOAT16 = 2
     INT8 = 3
 
+    @classmethod
+    def of(cls, dtype: torch.dtype) -> "PanelFormat":
+        return cls[str(dtype).removeprefix("torch.").upper()]
+
 
 class Int8Weights(NamedTuple):
     """A quantised matrix, before it is laid out for a processor."""
@@ -102,6 +106,10 @@ def pack_linear(
 
 def multiplies_bfloat16(library: ctypes.CDLL) -> bool:
     return bool(ctypes.c_int64.in_dll(library, "multiplies_bfloat16").value)
+
+
+def has_amx(library: ctypes.CDLL) -> bool:
+    return bool(ctypes.c_int64.in_dll(library, "has_amx").value)
 
 
 def scratch_for(rows: int, inputs: int) -> Tensor:

@@ -10,8 +10,8 @@ from triptych.runner.vision.tower import VisionTower
 
 def speed_up_tower(tower: VisionTower, encoder: ImageEncoder, paths: FastPaths) -> None:
     is_on_gpu = next(tower.model.parameters()).is_cuda
-    use_native_layers(tower.model, paths)
-    if encoder.packs_images:
+    is_native = use_native_layers(tower.model, encoder.packs_images, paths)
+    if encoder.packs_images and not is_native:
         use_packed_attention(tower.model, paths)
     if is_on_gpu:
         paths.attempt("compiled vision layers", lambda: compile_tower(tower, encoder))
