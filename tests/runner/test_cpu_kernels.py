@@ -1,9 +1,11 @@
 """The C kernels, and what a worker does when a fast path fails its check."""
 
 import platform
+from dataclasses import replace
 
 import pytest
 import torch
+from torch import nn
 from transformers.activations import GELUTanh
 
 from tests.support.pictures import photo
@@ -18,16 +20,20 @@ from tests.support.runners import (
 )
 from tests.support.stack import running_stack
 from triptych import message
+from triptych.models.weights.lora import LoraAdapter, LowRankUpdate
 from triptych.runner.cpu import compiler, weights
 from triptych.runner.cpu.compiler import load_library
 from triptych.runner.cpu.layers import NativeGelu, NativeLinear
 from triptych.runner.cpu.runner import NativeRunner
 from triptych.runner.cpu.tower_attention import NativeAttention
 from triptych.runner.cpu.weights import Int8Weights, PanelFormat, pack_linear
+from triptych.runner.fast_paths import check_close, relative_errors
+from triptych.runner.hf import HfRunner
 from triptych_cli.doctor.finding import Verdict
 from triptych_cli.doctor.stack import judge_worker
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are x86's")
+NARROWER = "-mno-avx512f", "-mno-avx"
 
 
 def packed(weight, bias, flags=""):
@@ -73,6 +79,27 @@ def test_the_portable_code_for_other_processors(tiny, family):
     )
 
 
+@pytest.mark.parametrize("flags", ["", *(pytest.param(each, marks=on_x86) for each in NARROWER)])
+@pytest.mark.parametrize("stored", [torch.float32, torch.float16, torch.bfloat16])
+@torch.inference_mode()
+def test_an_adapter_gives_what_its_merged_weights_do(tiny, stored, flags):
+    torch.manual_seed(0)
+    inputs, adapter = runner_inputs(tiny("llava")), LoraAdapter("", "")
+    for mlp in (layer.mlp for layer in inputs.model.get_decoder().layers):
+        mlp.gate_proj, mlp.up_proj = (nn.Linear(mlp.hidden_size, 37) for _ in range(2))
+        mlp.down_proj = nn.Linear(37, mlp.hidden_size)  # which no vector's width divides
+    runner, batches = NativeRunner(inputs, flags), steps(inputs, MIXED)
+    layers = [each for each in inputs.model.named_modules() if each[0].endswith("_proj")]
+    for rank, (name, layer) in enumerate(layers, 1):
+        a, b = (0.1 * torch.randn(rank, size).to(stored) for size in layer.weight.T.shape)
+        adapter.language[name] = LowRankUpdate(torch.cat((a, b), 1), layer.in_features, 0.5)
+        layer.weight += 0.5 * b.float().T @ a.float()
+    adapted = [replace(each, adapters={adapter: [*range(len(each.token_ids))]}) for each in batches]
+    expected, _ = results(HfRunner(inputs), inputs, batches)
+    check_close("logits", results(runner, inputs, adapted)[0], expected)
+    assert relative_errors(results(runner, inputs, batches)[0], expected).min() > 0.01
+
+
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("weight", ["self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj"])
 def test_a_value_that_is_not_finite_reaches_the_logits(tiny, weight, poison):
@@ -87,7 +114,7 @@ def test_a_value_that_is_not_finite_reaches_the_logits(tiny, weight, poison):
 @pytest.mark.parametrize(("dtype", "is_half"), [(torch.bfloat16, True), (torch.float32, False)])
 def test_a_linear_layer_keeps_16_bits_only_if_it_loses_nothing(rows, dtype, is_half, threads):
     torch.manual_seed(0)
-    plain = torch.nn.Linear(45, 37).to(dtype).float().requires_grad_(False)
+    plain = nn.Linear(45, 37).to(dtype).float().requires_grad_(False)
     layer, inputs = packed(plain.weight, plain.bias), torch.randn(45, rows, 2).transpose(0, 2)
     assert layer.packed.format == (PanelFormat.FLOAT16 if is_half else PanelFormat.FLOAT32)
     torch.testing.assert_close(layer(inputs), plain(inputs), rtol=0, atol=2e-6)
@@ -110,7 +137,7 @@ def test_it_builds_for_instructions_that_this_processor_may_lack(processor):
 
 
 @on_x86
-@pytest.mark.parametrize("flags", ["", "-mno-avx512vnni -mno-avxvnni", "-mno-avx512f", "-mno-avx"])
+@pytest.mark.parametrize("flags", ["", "-mno-avx512vnni -mno-avxvnni", *NARROWER])
 def test_int8_is_close_on_any_processor_even_beside_an_outlier(flags):
     torch.manual_seed(0)
     weight, inputs = torch.randn(37, 150), torch.randn(97, 150)
@@ -136,7 +163,7 @@ def test_a_towers_attention(lengths, size, dtype, tolerance, flags, threads):
     torch.manual_seed(0)
     inputs = torch.randn(3, sum(lengths), 3, size)
     expected = [
-        torch.nn.functional.scaled_dot_product_attention(*each.transpose(1, 2), scale=0.3)
+        nn.functional.scaled_dot_product_attention(*each.transpose(1, 2), scale=0.3)
         for each in inputs.split(lengths, dim=1)
     ]
     attention = NativeAttention(load_library("tower", flags), dtype)

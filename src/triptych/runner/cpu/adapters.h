@@ -25,51 +25,68 @@ typedef struct {
     int64_t group_count;
 } Adapters;
 
-// One row as floats: itself, or a copy in `buffer`, which has room for a vector more.
-static const float *float_row(const Update *u, int64_t index, int64_t width, float *buffer) {
-    if (u->format == FLOAT32) return (const float *)u->rows + index * width;
-    const uint16_t *row = (const uint16_t *)u->rows + index * width;
-    if (u->format == BFLOAT16) {
-        for (int64_t i = 0; i < width; i++)
-            buffer[i] = (FloatBits){.bits = (uint32_t)row[i] << 16}.value;
-        return buffer;
-    }
-    int64_t whole = width / LANES;
-    uint16_t rest[LANES] = {0};
-    memcpy(rest, row + whole * LANES, width % LANES * sizeof *row);
-    for (int64_t v = 0; v < whole; v++) ((Vector *)buffer)[v] = load_halves(row, v);
-    ((Vector *)buffer)[whole] = load_halves(rest, 0);
-    return buffer;
+INLINE int64_t item_size(Format format) { return format == FLOAT32 ? 4 : 2; }
+
+// `count` values from `start` on, and zeros in the other lanes.
+INLINE Vector read_values(const void *array, int64_t start, int64_t count, Format format) {
+    Vector bytes = {0};
+    memcpy(&bytes, (const char *)array + start * item_size(format), count * item_size(format));
+    return format == BFLOAT16 ? load_bfloat16(&bytes) : load(&bytes, 0, format);
 }
 
-// Past the last rank, `rows` repeats one whose `scales` entry is 0.
-INLINE void add_ranks(const float *rows[], const float scales[], const float *in, int64_t inputs,
-                      float *restrict out, int64_t outputs) {
-    const float *a = rows[0], *b = rows[1], *c = rows[2], *d = rows[3];
-    float p = 0, q = 0, r = 0, s = 0;
-#pragma omp simd reduction(+ : p, q, r, s)
-    for (int64_t i = 0; i < inputs; i++)
-        p += a[i] * in[i], q += b[i] * in[i], r += c[i] * in[i], s += d[i] * in[i];
-    p *= scales[0], q *= scales[1], r *= scales[2], s *= scales[3];
-    a += inputs, b += inputs, c += inputs, d += inputs;
-#pragma omp simd
-    for (int64_t i = 0; i < outputs; i++) out[i] += p * a[i] + q * b[i] + r * c[i] + s * d[i];
+#define EACH_RANK _Pragma("GCC unroll 4") for (int r = 0; r < RANKS_AT_ONCE; r++)
+
+// A few rows of an update. Past its last rank, that one is repeated with no weight.
+typedef struct {
+    const char *rows[RANKS_AT_ONCE], *upcoming;
+    Vector products[RANKS_AT_ONCE];  // of A's rows and the inputs, lane by lane
+    float weights[RANKS_AT_ONCE];    // of B's columns
+} Ranks;
+
+INLINE void fetch_ahead(Ranks *ranks, Format format) {
+    int64_t bytes = RANKS_AT_ONCE * LANES * item_size(format);
+    prefetch(ranks->upcoming, bytes), ranks->upcoming += bytes;
+}
+
+INLINE void shrink(Ranks *ranks, const float *in, int64_t at, int64_t count, Format format) {
+    fetch_ahead(ranks, format);
+    Vector values = read_values(in, at, count, FLOAT32);
+    EACH_RANK ranks->products[r] += values * read_values(ranks->rows[r], at, count, format);
+}
+
+INLINE void expand(Ranks *ranks, float *out, int64_t at, int64_t count, Format format) {
+    fetch_ahead(ranks, format);
+    Vector sum = read_values(out, at, count, FLOAT32);
+    EACH_RANK sum += ranks->weights[r] * read_values(ranks->rows[r], at, count, format);
+    memcpy(out + at, &sum, count * sizeof *out);
+}
+
+// Takes one token through the ranks from `first` on, and fetches those after them meanwhile.
+INLINE void add_ranks(const Update *u, int64_t first, const float *in, int64_t inputs, float *out,
+                      Format format) {
+    int64_t outputs = u->outputs, row_bytes = (inputs + outputs) * item_size(format), at;
+    Ranks ranks = {.upcoming = u->rows + (first + RANKS_AT_ONCE) * row_bytes};
+    EACH_RANK ranks.rows[r] = u->rows + least(first + r, u->rank - 1) * row_bytes;
+    for (at = 0; at + LANES <= inputs; at += LANES) shrink(&ranks, in, at, LANES, format);
+    if (at < inputs) shrink(&ranks, in, at, inputs - at, format);
+    EACH_RANK {
+        ranks.weights[r] = first + r < u->rank ? u->scale * sum_of_lanes(ranks.products[r]) : 0;
+        ranks.rows[r] += inputs * item_size(format);
+    }
+    for (at = 0; at + LANES <= outputs; at += LANES) expand(&ranks, out, at, LANES, format);
+    if (at < outputs) expand(&ranks, out, at, outputs - at, format);
 }
 
 static void add_update(const Update *u, const Linear *layer, const int64_t *tokens, int64_t count,
                        const float *in, float *out) {
-    int64_t width = layer->inputs + u->outputs;
-    float buffers[RANKS_AT_ONCE][u->format == FLOAT32 ? 1 : width + LANES];
     for (int64_t first = 0; first < u->rank; first += RANKS_AT_ONCE) {
-        const float *rows[RANKS_AT_ONCE];
-        float scales[RANKS_AT_ONCE];
-        for (int at = 0; at < RANKS_AT_ONCE; at++) {
-            rows[at] = float_row(u, least(first + at, u->rank - 1), width, buffers[at]);
-            scales[at] = first + at < u->rank ? u->scale : 0;
+        for (int64_t at = 0; at < count; at++) {
+            const float *from = in + tokens[at] * layer->inputs;
+            float *to = out + tokens[at] * layer->outputs + u->first_output;
+            if (u->format == FLOAT32) add_ranks(u, first, from, layer->inputs, to, FLOAT32);
+            else if (u->format == FLOAT16) add_ranks(u, first, from, layer->inputs, to, FLOAT16);
+            else add_ranks(u, first, from, layer->inputs, to, BFLOAT16);
         }
-        for (int64_t at = 0; at < count; at++)
-            add_ranks(rows, scales, in + tokens[at] * layer->inputs, layer->inputs,
-                      out + tokens[at] * layer->outputs + u->first_output, u->outputs);
     }
 }
 

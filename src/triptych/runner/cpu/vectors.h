@@ -41,9 +41,27 @@ INLINE Vector load_halves(const void *array, int64_t index) {
 #elif defined(__F16C__)
     return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)array + index));
 #else
-    typedef _Float16 Halves __attribute__((vector_size(2 * LANES), aligned(2)));
+    typedef _Float16 Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
     return __builtin_convertvector(((const Halves *)array)[index], Vector);
 #endif
+}
+
+INLINE Vector load_bfloat16(const void *array) {
+#if defined(__AVX512F__)
+    return (Vector)((Bits)_mm512_cvtepu16_epi32(_mm256_loadu_si256(array)) << 16);
+#elif defined(__AVX2__)
+    return (Vector)((Bits)_mm256_cvtepu16_epi32(_mm_loadu_si128(array)) << 16);
+#else
+    typedef uint16_t Narrow __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+    return (Vector)(__builtin_convertvector(*(const Narrow *)array, Bits) << 16);
+#endif
+}
+
+INLINE float sum_of_lanes(Vector values) {
+    float sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int lane = 0; lane < LANES; lane++) sum += values[lane];
+    return sum;
 }
 
 // The two bfloat16 values in each lane.
