@@ -72,16 +72,28 @@ def test_a_choice_is_the_same_alone_and_in_a_batch_of_other_options():
 @pytest.mark.parametrize("top_k", [0, 1, 40])
 @pytest.mark.parametrize("top_p", [1e-9, 0.3, 0.95, 0.9999])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])  # the second has many ties
-def test_top_p_keeps_what_a_sort_would(top_k, top_p, dtype):
+def test_top_p_keeps_what_a_sort_would(top_k, top_p, dtype, monkeypatch):
     logits = torch.randn(16, 3000, generator=torch.Generator().manual_seed(0)).to(dtype).float()
     logits *= torch.arange(16)[:, None]  # from flat to peaked
     warped = TopKLogitsWarper(top_k)(None, logits) if top_k else logits
     probabilities, order = warped.softmax(1).double().sort(descending=True, stable=True)
     before = (probabilities.cumsum(1) - probabilities) / probabilities.sum(1, keepdim=True)
-    apply_filters(logits, [transcript(1, top_k=top_k, top_p=top_p).sampling] * 16)
+    options, as_on_gpu = [transcript(1, top_k=top_k, top_p=top_p).sampling] * 16, logits.clone()
+    apply_filters(logits, options)
+    emulate_gpu(monkeypatch)
+    apply_filters(as_on_gpu, options)
+    assert torch.equal(logits, as_on_gpu)
     is_kept = logits.isfinite().gather(1, order)
     is_clear = (before - top_p).abs() > 1e-6 * top_p
     assert torch.equal(is_kept[is_clear], (before < top_p)[is_clear])
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_top_p_fails_only_the_sequence_whose_logits_are_not_finite(poison):
+    logits = torch.tensor([[0, poison, 0], [0, 0, 9.0]])
+    spoilt, sound = sample(logits, [transcript(1, top_p=0.5) for _ in logits])
+    assert "not finite" in str(spoilt)
+    assert sound.token_id == 2
 
 
 def test_draws_across_groups_of_tokens_follow_their_probabilities():
@@ -97,12 +109,13 @@ def test_draws_across_groups_of_tokens_follow_their_probabilities():
     assert 699 - 150 < chi_square < 699 + 150  # four standard deviations
 
 
-def test_a_large_batch_launches_no_more_than_a_small_one_and_sorts_nothing(tiny):
+def test_a_large_batch_launches_no_more_than_a_small_one_and_sorts_nothing(tiny, monkeypatch):
     class Launches(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
             names.append(str(operation))
             return operation(*args, **kwargs or {})
 
+    emulate_gpu(monkeypatch)
     vocabulary = Checkpoint(tiny("llava")).vocabulary
     spec = GrammarSpec(lark_source("start: /[a-z]+/"), 1000, "request")
     everything = {"top_p": 0.9, "min_p": 0.01, "logprobs": 2, "logit_bias": {70: 1.0}}

@@ -24,6 +24,7 @@ def emulate_gpu(monkeypatch, with_inductor=False):
     monkeypatch.setattr("triptych.runner.gpu.delta_net.chunk_gated_delta_rule", chunk_rule)
     monkeypatch.setattr("triptych.runner.gpu.delta_net.fused_recurrent_kda_fwd", recurrent_rule)
     monkeypatch.setattr(selection, "GraphRecorder", lambda: lambda work: work)
+    monkeypatch.setattr(filters, "SORTING_DEVICES", ())
     if not with_inductor:
         monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda graph, *_, **__: graph)
     torch.compiler.reset()

@@ -1,4 +1,4 @@
-"""Temperature, top-k, top-p and min-p, for a whole batch at once and with no sort."""
+"""Temperature, top-k, top-p and min-p, for a whole batch at once. A GPU never sorts."""
 
 import math
 from collections.abc import Callable
@@ -17,6 +17,8 @@ MASS_OF_ONE = 2.0**40
 # The bits of a float32 from 0 to 1 are in the order of its value, and make three such digits.
 DIGIT_BITS = 10
 DIGIT_SHIFTS = (20, 10, 0)
+# NumPy sorts a row within the cache, several times as fast as the batch can be walked for a cut.
+SORTING_DEVICES = ("cpu",)
 
 Filter = Callable[[Tensor, list[SamplingParams]], None]
 
@@ -52,7 +54,9 @@ def _keep_top_k(scores: Tensor, options: list[SamplingParams]) -> None:
     last_ranks = indices_on(scores.device, counts - 1)
     scores.masked_fill_(scores < largest.values.gather(1, last_ranks), -torch.inf)
     if all(each.top_p >= 1 for each in options):
-        return
+        return None
+    if scores.device.type in SORTING_DEVICES:
+        return _keep_top_p(scores, options)
     probabilities = scores.softmax(dim=1)
     likeliest = probabilities.gather(1, largest.indices)
     is_cut = _cut_among(probabilities, _top_p(scores, options), likeliest, last_ranks)
@@ -60,7 +64,23 @@ def _keep_top_k(scores: Tensor, options: list[SamplingParams]) -> None:
 
 
 def _keep_top_p(scores: Tensor, options: list[SamplingParams]) -> None:
-    scores.masked_fill_(_cut(scores.softmax(dim=1), _top_p(scores, options)), -torch.inf)
+    cut = _cut_by_sorting if scores.device.type in SORTING_DEVICES else _cut
+    scores.masked_fill_(cut(scores.softmax(dim=1), _top_p(scores, options)), -torch.inf)
+
+
+def _cut_by_sorting(probabilities: Tensor, top_p: Tensor) -> Tensor:
+    """The very same as `_cut`, a row at a time."""
+    is_cut = np.zeros(probabilities.shape, bool)
+    for row, (share,), cut in zip(probabilities.numpy(), top_p.tolist(), is_cut, strict=True):
+        ordered = np.sort(row[row > 0])[::-1]
+        if not len(ordered):
+            continue  # its logits are not finite, which fails it later
+        totals = np.ceil(ordered * MASS_OF_ONE).astype(np.int64).cumsum()
+        kept = totals.searchsorted(int(totals[-1] * share)) + 1
+        least = ordered[kept - 1]
+        np.less(row, least, out=cut)
+        cut[np.flatnonzero(row == least)[kept - np.count_nonzero(row > least) :]] = True
+    return torch.from_numpy(is_cut)
 
 
 def _top_p(like: Tensor, options: list[SamplingParams]) -> Tensor:
