@@ -144,7 +144,7 @@ async def fleet(model, counts, topology="e+p+d", **options):
             started = [await held.enter_async_context(each) for each in services]
             workers |= {ROLES[letter]: started for letter in stages}
         addresses = {
-            f"{role}_addresses": [each.server.address for each in workers[role]] for role in WORKERS
+            f"{role}_addresses": [each.server.address for each in workers[role]] for role in workers
         }
         gateway = await held.enter_async_context(serve("gateway", model, **addresses, **options))
         client = await held.enter_async_context(AsyncClient(gateway.server.address))

@@ -5,8 +5,10 @@ from contextlib import AsyncExitStack
 
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from numpy.testing import assert_allclose
 
 from tests.support.pictures import photo
+from tests.support.reference import reference_for
 from tests.support.stack import (
     WORKERS,
     busy_one,
@@ -38,6 +40,16 @@ async def test_a_lost_encoder_or_prefill_is_retried_on_another(stack, role):
             asking = asyncio.create_task(ours.client.generate(CAT, temperature=0, max_tokens=8))
             await crash(await busy_one(workers))
         assert (await asking).token_ids == expected.token_ids
+
+
+@pytest.mark.parametrize(("role", "counts"), [("encoder", [2, 1]), ("prefill", [1, 2])])
+async def test_an_embedding_outlives_a_worker(stack, role, counts):
+    async with fleet(stack.model, counts, "e+p", runner="pooling") as ours:
+        workers = getattr(ours, role)
+        with paused(workers[0].device.thread), paused(workers[1].device.thread):
+            asking = asyncio.create_task(ours.client.embeddings(CAT))
+            await crash(await busy_one(workers))
+        assert_allclose(await asking, [reference_for(stack.model).embedding(CAT)], atol=1e-4)
 
 
 @pytest.mark.parametrize(

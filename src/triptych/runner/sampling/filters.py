@@ -54,9 +54,10 @@ def _keep_top_k(scores: Tensor, options: list[SamplingParams]) -> None:
     last_ranks = indices_on(scores.device, counts - 1)
     scores.masked_fill_(scores < largest.values.gather(1, last_ranks), -torch.inf)
     if all(each.top_p >= 1 for each in options):
-        return None
+        return
     if scores.device.type in SORTING_DEVICES:
-        return _keep_top_p(scores, options)
+        _keep_top_p(scores, options)
+        return
     probabilities = scores.softmax(dim=1)
     likeliest = probabilities.gather(1, largest.indices)
     is_cut = _cut_among(probabilities, _top_p(scores, options), likeliest, last_ranks)
