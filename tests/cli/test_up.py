@@ -45,7 +45,9 @@ def test_replicas_status_restarts_and_a_second_ctrl_c(tiny, tmp_path, certificat
             "prefill",
             *["decode"] * 2,
         ]
-        assert run("status", "--gateway", up.address).stdout.count("healthy") == 4
+        table = run("status", "--gateway", up.address, COLUMNS="80").stdout
+        assert table.count("healthy") == 4
+        assert all(each["address"] in table for each in status["workers"])
 
         refused = run("ask", "--gateway", up.address, "--image", up.log, "What?")
         assert (refused.returncode, refused.stderr.count("\n")) == (1, 1)

@@ -21,6 +21,7 @@ COLUMNS = {
     "leases": "leases",
     "tiles": "tiles_encoded",
 }
+WIDTH = 1000
 
 
 def status(
@@ -42,6 +43,7 @@ def _print_table(document: dict[str, Any]) -> None:
     for worker in document["workers"]:
         cells = ["-" if worker[key] is None else str(worker[key]) for key in COLUMNS.values()]
         table.add_row(*cells, worker["problem"] or "healthy")
-    console = Console(highlight=False, markup=False)
-    console.print(f"{document['model']}: {document['problem'] or 'ready'}", soft_wrap=True)
+    # Fitted to 80 columns, as it is in a pipe too, the table would lose its addresses' ports.
+    console = Console(highlight=False, markup=False, width=WIDTH)
+    console.print(f"{document['model']}: {document['problem'] or 'ready'}")
     console.print(table)
