@@ -1,7 +1,6 @@
 """The HTTP application: each dialect's routes, our own, and the errors."""
 
 import asyncio
-from importlib import metadata
 from typing import Any
 
 from fastapi import Depends, FastAPI, Request
@@ -49,7 +48,7 @@ def create_app(gateway: Gateway, settings: FrontSettings) -> ASGIApp:
 
     app = FastAPI(
         title="Triptych",
-        version=metadata.version("triptych"),
+        version="v1",  # the API's, since a checkout that is not installed has no other
         openapi_url=None,  # its route would skip the check of the host
         generate_unique_id_function=lambda route: route.name,
         dependencies=[Depends(access.check_host)],
