@@ -9,9 +9,13 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import (
 )
 
 from triptych.runner.attention import flash, triton_kernel
+from triptych.runner.executor import DeviceExecutor
 from triptych.runner.gpu import layers, selection
 from triptych.runner.sampling import filters
 from triptych.runner.vision import compiled
+from triptych.runner.vision.packed_attention import use_packed_attention
+from triptych.workers import device
+from triptych.workers.backends import draft_costs, kv_pool
 
 H100 = SimpleNamespace(multi_processor_count=132, shared_memory_per_block_optin=227 * 1024)
 COMPILED = [layers.compiled_layer, compiled._call_layer, filters._cut, filters._cut_among]
@@ -30,6 +34,29 @@ def emulate_gpu(monkeypatch, with_inductor=False):
     torch.compiler.reset()
     for each in COMPILED:  # so that later tests find them plain again
         monkeypatch.setattr(each, "_function", each.plain)
+
+
+def emulate_gpu_workers(monkeypatch, free_bytes=2**26):
+    """Workers then start as on a GPU, with its defaults, and their pools size themselves."""
+
+    def speed_up_tower(tower, encoder, paths):
+        if encoder.packs_images:
+            use_packed_attention(tower.model, paths)
+        paths.attempt("compiled vision layers", lambda: compiled.compile_tower(tower, encoder))
+
+    emulate_gpu(monkeypatch)
+    always = property(lambda self: True, lambda self, value: None)
+    monkeypatch.setattr(device.Device, "is_gpu", always, raising=False)
+    monkeypatch.setattr(DeviceExecutor, "reads_late", always, raising=False)
+    monkeypatch.setenv("UCX_CUDA_IPC_CACHE", "n")  # as the worker would, but not for good
+    monkeypatch.setattr(device, "TOWER_BYTES", free_bytes // 8)
+    gpu = SimpleNamespace(uuid="emulated", total_memory=free_bytes)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free_bytes, free_bytes))
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.setattr(kv_pool, "choose_runner", torch.inference_mode()(selection.gpu_runner))
+    monkeypatch.setattr(draft_costs, "TORCH_ON_CPU", draft_costs.GPU)
+    monkeypatch.setattr("triptych_encoder.service.speed_up_tower", speed_up_tower)
 
 
 def forbid_plain_fallback(monkeypatch):

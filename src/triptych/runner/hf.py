@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -53,7 +54,8 @@ class HfRunner:
             layer.forward = partial(_layer_forward, index, layer)
             if layout.state and index in layout.state_layers:
                 module = getattr(layer, layout.state.module)
-                module.forward = partial(_recurrent_forward, module)
+                # Not a partial, which some versions of torch compile anew for each layer.
+                module.forward = MethodType(_recurrent_forward, module)
 
     def __call__(self, batch: Batch) -> Tensor:
         if not batch.adapters:

@@ -48,8 +48,8 @@ class SequenceData:
     # Each block's contents while preempted, which only the executor reads.
     swapped: list[Any] | None = None
     has_ended: bool = False  # the executor then skips whatever was planned for it
-    # Names it in a record that must not keep it in memory.
-    number: int = field(default_factory=count().__next__)
+    # Names it in a record that must not keep it in memory. `replace` gives a copy a new one.
+    number: int = field(default_factory=count().__next__, init=False)
 
     def __post_init__(self) -> None:
         # Under M-RoPE an image takes fewer positions than tokens, and the answer follows on from

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Iterator
-from copy import copy
+from dataclasses import replace
 from itertools import chain, cycle, islice, pairwise
 
 import torch
@@ -77,7 +77,7 @@ class SelfTest:
         first = self._prompts[0]
         whole, rest = divmod(tokens, len(first))
         ends = filter(None, [*[len(first)] * whole, rest])
-        return self._pack([Chunk(copy(first), 0, end) for end in ends])
+        return self._pack([Chunk(replace(first), 0, end) for end in ends])
 
     def _pack(self, chunks: list[Chunk[SequenceData]]) -> Batch:
         return pack(chunks, BlockTables(self._layout, self._cache.device))
