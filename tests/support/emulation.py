@@ -1,5 +1,6 @@
 """Lets a CPU run the code that a GPU would be given. Only the kernels at the bottom stand in."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -10,7 +11,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import (
 
 from triptych.runner.attention import flash, triton_kernel
 from triptych.runner.executor import DeviceExecutor
-from triptych.runner.gpu import layers, selection
+from triptych.runner.gpu import delta_net, layers, selection
 from triptych.runner.sampling import filters
 from triptych.runner.vision import compiled
 from triptych.runner.vision.packed_attention import use_packed_attention
@@ -25,8 +26,8 @@ def emulate_gpu(monkeypatch, with_inductor=False):
     """Without Inductor, which is slow on a CPU, the traced graphs run as they are."""
     monkeypatch.setattr(triton_kernel, "paged_attention", rounding_kernel)
     monkeypatch.setattr(flash, "varlen_attn", flash_attention)
-    monkeypatch.setattr("triptych.runner.gpu.delta_net.chunk_gated_delta_rule", chunk_rule)
-    monkeypatch.setattr("triptych.runner.gpu.delta_net.fused_recurrent_kda_fwd", recurrent_rule)
+    monkeypatch.setattr(delta_net, "chunk_gated_delta_rule", chunk_rule)
+    monkeypatch.setattr(delta_net, "fused_recurrent_kda_fwd", recurrent_rule)
     monkeypatch.setattr(selection, "GraphRecorder", lambda: lambda work: work)
     monkeypatch.setattr(filters, "SORTING_DEVICES", ())
     if not with_inductor:
@@ -45,6 +46,10 @@ def emulate_gpu_workers(monkeypatch, free_bytes=2**26):
         paths.attempt("compiled vision layers", lambda: compiled.compile_tower(tower, encoder))
 
     emulate_gpu(monkeypatch)
+    # The trial of a step's memory gives its sequences the same states, and drops its results.
+    monkeypatch.setattr(
+        delta_net, "fused_recurrent_kda_fwd", partial(recurrent_rule, may_share=True)
+    )
     always = property(lambda self: True, lambda self, value: None)
     monkeypatch.setattr(device.Device, "is_gpu", always, raising=False)
     monkeypatch.setattr(DeviceExecutor, "reads_late", always, raising=False)
@@ -111,11 +116,14 @@ def chunk_rule(*tensors, initial_state, cu_seqlens, **unused):
     return torch.cat(outputs, dim=1), torch.cat(states)
 
 
-def recurrent_rule(*tensors, initial_state, cu_seqlens, ssm_state_indices, out, **unused):
+def recurrent_rule(
+    *tensors, initial_state, cu_seqlens, ssm_state_indices, out, may_share=False, **unused
+):
     has_token = cu_seqlens.diff().bool()
     query, key, value, decay, beta = (each[0, has_token, None] for each in tensors)
     indices = ssm_state_indices[has_token]
-    assert len(indices.unique()) == len(indices), "two programs would race for one state"
+    is_shared = len(indices.unique()) < len(indices)
+    assert may_share or not is_shared, "two programs would race for one state"
     outputs, initial_state[indices] = torch_recurrent_gated_delta_rule(
         query, key, value, decay[..., 0], beta, initial_state[indices], output_final_state=True
     )
