@@ -151,8 +151,9 @@ def with_context(tiny, folder):
 
     def longer(family):
         config = shutil.copytree(tiny(family), folder / "longer") / "config.json"
-        text_config = json.loads(config.read_text())["text_config"]
-        edit_json(config, text_config=text_config | {"max_position_embeddings": 4096})
+        change = {"max_position_embeddings": 4096}
+        text_config = json.loads(config.read_text()).get("text_config")  # some are flat
+        edit_json(config, **{"text_config": text_config | change} if text_config else change)
         return str(config.parent)
 
     return longer
