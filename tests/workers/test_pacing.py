@@ -4,8 +4,11 @@ import asyncio
 from contextlib import ExitStack
 
 import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.by_hand import ByHand
+from tests.support.pictures import photo
 from tests.support.stack import eventually, paused, running_stack
 from triptych import message
 from triptych import v1 as pb
@@ -35,6 +38,24 @@ async def test_decode_rests_only_while_another_worker_computes(tiny, tmp_path, m
             await asyncio.sleep(0.3)
             assert 0 < steps() == before < 199
         assert len((await asking).token_ids) == 200
+
+
+async def test_the_event_loop_starts_no_team_of_threads(tiny):
+    """torch would share out work on so many values, and a second team slows every step."""
+    large = []
+
+    class Watching(TorchDispatchMode):  # it sees only this thread
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            result = operation(*args, **kwargs or {})
+            if torch.is_tensor(result) and result.numel() >= 2**15 and not operation.is_view:
+                large.append(operation)
+            return result
+
+    folder, picture = tiny("llava"), photo()
+    with Watching():
+        async with running_stack(folder) as stack:
+            await stack.client.generate("Hi", images=[picture], max_tokens=4)
+    assert not large
 
 
 async def test_a_worker_that_never_lets_go_only_slows_answers(tiny, tmp_path):

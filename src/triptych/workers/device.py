@@ -76,6 +76,7 @@ class Device:
         self.share = self._join_gpu(roles) if self.is_gpu else None
         decodes = pb.STAGE_DECODE in roles
         # All arithmetic is on one thread, since each thread that computes gets an OpenMP team.
+        # With more threads than cores, even idle ones, GNU's runtime sleeps at every barrier.
         work_context: WorkContext = nullcontext if decodes else self.cores.wanted
         self.thread = self.new_thread("model", work_context)
 

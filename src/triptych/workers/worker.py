@@ -117,7 +117,7 @@ class Worker(pb.WorkerServiceServicer):
     async def register(self, pool: Pool) -> Pool:
         """Make a pool reachable by NIXL, and list it in the worker's description."""
         # Touched now, so that no request waits for page faults and memory stays level under load.
-        pool.rows.zero_()
+        await self.device.run(pool.rows.zero_)
         await self._agent.register(pool)
         self._pools.append(pool)
         size = pool.rows.nbytes / 2**20
