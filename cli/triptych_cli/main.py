@@ -1,7 +1,6 @@
 """The commands. Each imports what it needs when it runs, so the bare client stays light."""
 
 import sys
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
@@ -14,6 +13,7 @@ from triptych.settings import (
     GatewaySettings,
     PrefillSettings,
 )
+from triptych.version import VERSION
 from triptych_cli.commands.ask import ask
 from triptych_cli.commands.batch import batch
 from triptych_cli.commands.cache import cache
@@ -48,7 +48,7 @@ app.add_typer(cache, name="cache")
 
 def _print_version(is_asked: bool) -> None:
     if is_asked:
-        print(f"triptych {version('triptych')}")
+        print(f"triptych {VERSION}")
         raise typer.Exit
 
 

@@ -173,6 +173,9 @@ def test_a_towers_attention(lengths, size, dtype, tolerance, flags, threads):
         found, torch.cat(expected, 1).transpose(0, 1), atol=tolerance, rtol=0
     )
 
+    with pytest.raises(RuntimeError, match="segments of"):  # C would read past their end
+        attention(*inputs, 2 * boundaries, 0.3)
+
     inputs[1, -1, 0, -1] = torch.nan  # it must reach its own segment, and no other
     found = attention(*inputs, boundaries, 0.3).isnan().any(2).any(1)
     assert torch.equal(found, torch.arange(sum(lengths)) >= boundaries[-2])

@@ -19,6 +19,7 @@ from triptych.errors import (
 )
 from triptych.protocol.status import status_document
 from triptych.settings import FrontSettings
+from triptych.version import VERSION
 from triptych_gateway.api.adapters import adapter_routes
 from triptych_gateway.api.anthropic import errors as anthropic_errors
 from triptych_gateway.api.anthropic.routes import MESSAGES, anthropic_routes
@@ -48,7 +49,7 @@ def create_app(gateway: Gateway, settings: FrontSettings) -> ASGIApp:
 
     app = FastAPI(
         title="Triptych",
-        version="v1",  # the API's, since a checkout that is not installed has no other
+        version=VERSION,
         openapi_url=None,  # its route would skip the check of the host
         generate_unique_id_function=lambda route: route.name,
         dependencies=[Depends(access.check_host)],

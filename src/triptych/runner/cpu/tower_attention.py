@@ -26,6 +26,8 @@ class NativeAttention:
         self, query: Tensor, key: Tensor, value: Tensor, boundaries: Tensor, scale: float
     ) -> Tensor:
         """Tensors are `[tokens, heads, head size]`."""
+        if not query.shape == key.shape == value.shape or boundaries[-1] != len(query):
+            raise RuntimeError(f"segments of {boundaries[-1]} tokens got keys of {key.shape}")
         output = torch.empty(query.shape)
         attention = AttentionStruct(
             query=query.float(),
